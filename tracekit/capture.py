@@ -1,0 +1,140 @@
+"""What the parsers hand on: format-neutral tables and facts.
+
+No later stage asks which format a capture came from, only which evidence it has.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from tracekit.stacks import Stacks
+
+ALLOC = "alloc"
+FREE = "free"  # the program let go of the block
+RELEASE = "release"  # the allocator may hand it out again: later than FREE if another stream used it
+RESERVE = "reserve"
+UNRESERVE = "unreserve"
+OOM = "oom"
+ACTIONS = (ALLOC, FREE, RELEASE, RESERVE, UNRESERVE, OOM)
+
+# One row per allocator event, in order within each device.
+EVENTS = pl.Schema(
+    {
+        "device": pl.Categorical(),
+        "action": pl.Enum(ACTIONS),
+        "address": pl.UInt64(),
+        "size": pl.Int64(),
+        "stream": pl.UInt64(),
+        "time_ns": pl.Int64(),  # since the Unix epoch, where the file allows
+        "thread": pl.UInt32(),
+        "stack": pl.UInt32(),
+        "total_allocated": pl.Int64(),  # the allocator's own counters after the event
+        "total_reserved": pl.Int64(),
+        "device_free": pl.Int64(),  # what the driver had left at an OOM
+    }
+)
+# Operators and annotations on host threads. Python calls survive only as stacks.
+SPANS = pl.Schema({"name": pl.Categorical(), "thread": pl.UInt32(), "start_ns": pl.Int64(), "end_ns": pl.Int64()})
+# The allocator's memory when the capture ended.
+SEGMENTS = pl.Schema(
+    {
+        "device": pl.Categorical(),
+        "address": pl.UInt64(),
+        "size": pl.Int64(),
+        "private": pl.Boolean(),  # of a CUDA graph or a MemPool: its idle blocks serve nobody else
+    }
+)
+# The blocks in use when the capture ended.
+BLOCKS = pl.Schema(
+    {
+        "device": pl.Categorical(),
+        "address": pl.UInt64(),
+        "size": pl.Int64(),
+        "stack": pl.UInt32(),
+    }
+)
+
+
+def table(schema: pl.Schema, height: int = 0, **columns: Any) -> pl.DataFrame:
+    """A table of `schema` from the columns that are known; the others are null."""
+    return pl.DataFrame(
+        [
+            pl.Series(name, columns[name], dtype=dtype)
+            if isinstance(columns.get(name), list)
+            else columns[name].cast(dtype).alias(name)
+            if name in columns
+            else pl.repeat(None, height, dtype=dtype, eager=True).alias(name)
+            for name, dtype in schema.items()
+        ]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """One process's recording."""
+
+    path: Path
+    events: pl.DataFrame
+    stacks: Stacks
+    spans: pl.DataFrame = field(default_factory=lambda: table(SPANS))
+    segments: pl.DataFrame = field(default_factory=lambda: table(SEGMENTS))
+    blocks: pl.DataFrame = field(default_factory=lambda: table(BLOCKS))
+    rank: int | None = None
+    world_size: int | None = None
+    main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all
+    capacities: dict[str, int] = field(default_factory=dict)
+    expandable_segments: bool | None = None
+    # Sizes are whole blocks, up to 1 MiB above what was asked for.
+    rounded_sizes: bool = False
+    # Whether operators were seen to work on 16-bit floats; None if no types were recorded.
+    half_precision: bool | None = None
+    # What to change in the recording, when it holds no memory events.
+    missing_history: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def devices(self) -> list[str]:
+        names = {*self.events["device"].unique(), *self.segments["device"].unique()}
+        return sorted(names)
+
+
+@dataclass(frozen=True)
+class OomMessage:
+    """torch's out-of-memory message. Its figures are rounded to two decimals of their unit."""
+
+    request: int
+    rank: int | None = None
+    device: str | None = None
+    capacity: int | None = None
+    free: int | None = None
+    allowed: int | None = None
+    allocated: int | None = None
+    cached: int | None = None
+    this_process: int | None = None
+    other_processes: tuple[tuple[int, int], ...] = ()  # process id, bytes
+    # The traceback above the message: stack 1 of its own table.
+    traceback: Stacks | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Log:
+    path: Path
+    messages: tuple[OomMessage, ...]
+
+
+@dataclass(frozen=True)
+class DeepSpeedConfig:
+    """The settings that advice depends on. None where the file leaves one open, or says "auto"."""
+
+    path: Path
+    stage: int | None
+    micro_batch: int | None
+    reduce_bucket_size: int | None
+    overlap_comm: bool | None
+    offload_optimizer: bool
+    offload_param: bool
+    max_live_parameters: int | None
+    max_reuse_distance: int | None

@@ -1,0 +1,150 @@
+"""Memory snapshots: the pickles of torch.cuda.memory._dump_snapshot()."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import polars as pl
+
+from tracekit import capture as c
+from tracekit.errors import TracekitError, UnrelatedFileError
+from tracekit.parsers.safe_pickle import HOW_TO_DUMP, load_data
+from tracekit.parsers.snapshot_frames import FrameInterner
+from tracekit.parsers.text import clean
+from tracekit.stacks import NO_STACK
+
+Record = dict[str, Any]
+
+_ACTIONS = {
+    "alloc": c.ALLOC,
+    "free_requested": c.FREE,
+    "free_completed": c.RELEASE,
+    "segment_alloc": c.RESERVE,
+    "segment_map": c.RESERVE,
+    "segment_free": c.UNRESERVE,
+    "segment_unmap": c.UNRESERVE,
+    "oom": c.OOM,
+}
+_MAX_SIZE = 1 << 50
+_RECORD_HISTORY = "call torch.cuda.memory._record_memory_history() before the model is built"
+
+
+def read_snapshot(path: Path, file: BinaryIO) -> c.Capture:
+    snapshot = load_data(path, file)
+    if isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
+        snapshot = {"segments": snapshot}  # torch.cuda.memory_snapshot() gives only this list
+    if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
+        raise UnrelatedFileError(path, "a pickle, but not a memory snapshot", HOW_TO_DUMP)
+    try:
+        return _capture(path, snapshot)
+    except (
+        AttributeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        TypeError,
+        ValueError,
+        pl.exceptions.PolarsError,
+    ) as error:
+        detail = f"no {error} key" if isinstance(error, KeyError) else str(error).partition("\n")[0][:80]
+        raise TracekitError(path, f"the snapshot is malformed ({detail})", HOW_TO_DUMP) from error
+
+
+def _capture(path: Path, snapshot: Record) -> c.Capture:
+    frames = FrameInterner()
+    histories = enumerate(snapshot.get("device_traces") or [])
+    events = pl.concat(
+        [c.table(c.EVENTS), *(_events(index, entries, frames) for index, entries in histories if entries)]
+    )
+    raw_segments = snapshot.get("segments") or []
+    segments, blocks = _segments(raw_segments), _blocks(raw_segments, frames)
+    for sizes in (events.filter(pl.col("action") != c.OOM)["size"], segments["size"], blocks["size"]):
+        if sizes.has_nulls() or not sizes.is_between(0, _MAX_SIZE).all():
+            raise ValueError("a size is missing or impossible")
+    if segments["address"].has_nulls() or blocks["address"].has_nulls():
+        raise ValueError("an address is missing")
+    expandable = (snapshot.get("allocator_settings") or {}).get("expandable_segments")
+    if expandable is None and raw_segments:
+        expandable = any(segment.get("is_expandable") for segment in raw_segments)
+    return c.Capture(
+        path=path,
+        events=events,
+        stacks=frames.stacks,
+        spans=_annotations(snapshot.get("external_annotations") or []),
+        segments=segments,
+        blocks=blocks,
+        expandable_segments=None if expandable is None else bool(expandable),
+        missing_history=None if (events["action"] == c.ALLOC).any() else _RECORD_HISTORY,
+    )
+
+
+def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.DataFrame:
+    entries = [entry for entry in entries if entry["action"] in _ACTIONS]
+    actions = pl.Series([_ACTIONS[entry["action"]] for entry in entries], dtype=pl.String)
+    # A release carries the stack of whoever noticed it, which says nothing about the block.
+    stack = frames.stack
+    stacks = [NO_STACK if e["action"] == "free_completed" else stack(e.get("frames")) for e in entries]
+    failures = (actions == c.OOM).arg_true()
+    device_free = pl.repeat(None, len(entries), dtype=pl.Int64, eager=True)
+    if len(failures):
+        device_free.scatter(failures, pl.Series([entries[i].get("device_free") for i in failures], dtype=pl.Int64))
+    events = c.table(
+        c.EVENTS,
+        len(entries),
+        device=pl.repeat(f"cuda:{device}", len(entries), eager=True),
+        action=actions,
+        address=[entry.get("addr") for entry in entries],
+        size=[entry["size"] for entry in entries],
+        stream=[entry.get("stream") for entry in entries],
+        time_ns=pl.Series([entry.get("time_us") for entry in entries], dtype=pl.Int64) * 1000,
+        stack=stacks,
+        device_free=device_free,
+    )
+    if events["size"].has_nulls() or events["address"].null_count() > len(failures):
+        raise ValueError("an entry lacks its size or address")
+    return events
+
+
+def _segments(segments: list[Record]) -> pl.DataFrame:
+    return c.table(
+        c.SEGMENTS,
+        device=[_device(segment) for segment in segments],
+        address=[segment["address"] for segment in segments],
+        size=[segment["total_size"] for segment in segments],
+        private=[any(segment.get("segment_pool_id") or ()) for segment in segments],
+    )
+
+
+def _blocks(segments: list[Record], frames: FrameInterner) -> pl.DataFrame:
+    rows: dict[str, list[Any]] = {name: [] for name in c.BLOCKS}
+    for segment in segments:
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                # Until torch 2.1 a block had no address, and kept its frames under "history".
+                older = (block.get("history") or [{}])[0]
+                rows["device"].append(_device(segment))
+                rows["address"].append(block.get("address", address))
+                rows["size"].append(block.get("requested_size") or older.get("real_size") or block["size"])
+                rows["stack"].append(frames.stack(block.get("frames") or older.get("frames")))
+            address += block["size"]
+    return c.table(c.BLOCKS, 0, **rows)
+
+
+def _device(segment: Record) -> str:
+    return f"cuda:{int(segment.get('device', 0))}"
+
+
+def _annotations(marks: list[Record]) -> pl.DataFrame:
+    opened: defaultdict[str, list[int]] = defaultdict(list)
+    spans = []
+    for mark in marks:
+        name, time_ns = clean(mark["name"]), int(mark["time_us"]) * 1000
+        if mark["stage"] == "START":
+            opened[name].append(time_ns)
+        elif opened[name]:
+            spans.append((name, opened[name].pop(), time_ns))
+    names, starts, ends = ([span[column] for span in spans] for column in range(3))
+    return c.table(c.SPANS, len(spans), name=names, start_ns=starts, end_ns=ends)

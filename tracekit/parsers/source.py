@@ -1,0 +1,81 @@
+"""Opening a file: decompression found from the content, and progress."""
+
+from __future__ import annotations
+
+import io
+import lzma
+import stat
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+from isal import igzip, isal_zlib
+
+from tracekit.errors import TracekitError
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+# Called with the file being read and the number of its bytes, as stored, just consumed.
+Progress = Callable[[Path, int], None]
+
+_BUFFER_BYTES = 1 << 18
+_CORRUPT = (isal_zlib.error, zlib.error, lzma.LZMAError, igzip.BadGzipFile)
+
+
+class Source(io.RawIOBase):
+    """A file's decompressed bytes. A compressed stream that stops early ends there, with `cut_short` set."""
+
+    def __init__(self, path: Path, file: io.BufferedReader, progress: Progress | None) -> None:
+        self.path = path
+        self.cut_short = False
+        self._file = file
+        self._progress = progress
+        self._reported = 0
+        magic = file.peek(6)
+        self._stream: BinaryIO | io.BufferedIOBase = file
+        if magic.startswith(b"\x1f\x8b"):
+            self._stream = igzip.IGzipFile(fileobj=file)  # type: ignore[no-untyped-call]
+        elif magic.startswith(b"\xfd7zXZ\0"):
+            self._stream = lzma.LZMAFile(file)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
+        view = memoryview(buffer)
+        try:
+            # Small reads, because the one that meets a cut-off stream loses all that it had inflated.
+            data = b"" if self.cut_short else self._stream.read(min(len(view), _BUFFER_BYTES // 4))
+        except EOFError:
+            self.cut_short, data = True, b""
+        except _CORRUPT as error:
+            raise TracekitError(
+                self.path, f"the compressed data is corrupt ({error})", "Copy the file again from its source"
+            ) from error
+        view[: len(data)] = data
+        if self._progress:
+            consumed = self._file.tell()
+            self._progress(self.path, consumed - self._reported)
+            self._reported = consumed
+        return len(data)
+
+
+@contextmanager
+def open_source(path: Path, progress: Progress | None = None) -> Iterator[io.BufferedReader[Source]]:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise TracekitError(path, "not a regular file", "Save the capture to a file and give its path")
+        with (
+            path.open("rb") as file,
+            io.BufferedReader(Source(path, file, progress), _BUFFER_BYTES) as reader,
+        ):
+            yield reader
+    except FileNotFoundError as error:
+        raise TracekitError(path, "no such file or folder", "Check the path") from error
+    except OSError as error:
+        raise TracekitError(
+            path, f"cannot be read ({error.strerror or error})", "Check the path and its permissions"
+        ) from error
