@@ -1,0 +1,68 @@
+"""The operator call that each allocation was made in, and the calls around it.
+
+Without Python stacks, a framework's buffers are known by their company: an `aten::empty` just
+before an all-gather is that collective's output.
+"""
+
+from __future__ import annotations
+
+import polars as pl
+
+from tracekit import capture as c
+
+# Operators that only describe a tensor, and so say nothing about what their neighbours are for.
+_VIEWS = r"^aten::(view|view_as|narrow|slice|as_strided|detach_?|alias|reshape|flatten|chunk|split|record_stream)$"
+_NAMES = ("operator", "previous_operator", "next_operator", "next_work")
+
+
+def calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+    """For each allocation or failed request, by position (`born`):
+
+    call                a number shared by the allocations of one call
+    operator            the outermost tensor operator running, if known
+    previous_operator   the call before it on its thread
+    next_operator       the call after it
+    next_work           the next call on its thread that is more than a view
+    """
+    requests = events.filter(pl.col("action").is_in([c.ALLOC, c.OOM])).select(
+        "thread", "time_ns", "stack", born="position"
+    )
+    calls = _outermost_calls(spans)
+    if calls.is_empty():
+        # With no operators, back-to-back allocations from one stack are taken for one call.
+        unknown = pl.lit(None, dtype=pl.String)
+        blocks = events.filter(pl.col("action").is_in([c.ALLOC, c.FREE, c.OOM]))
+        run = pl.struct("stack", pl.col("action") == c.FREE).rle_id().cast(pl.Int64)
+        return (
+            blocks.with_columns(call=run)
+            .filter(pl.col("action") != c.FREE)
+            .select("call", born="position", **dict.fromkeys(_NAMES, unknown))
+        )
+    inside = pl.col("time_ns") <= pl.col("end_ns")
+    return requests.join_asof(
+        calls, left_on="time_ns", right_on="start_ns", by="thread", check_sortedness=False
+    ).select(
+        pl.when(inside).then("call").otherwise(-1 - pl.col("born")).alias("call"),
+        "born",
+        pl.when(inside).then(pl.col(_NAMES)),
+    )
+
+
+def _outermost_calls(spans: pl.DataFrame) -> pl.DataFrame:
+    operator = pl.col("operator")
+    earlier_end = pl.col("end_ns").cum_max().shift().over("thread")
+    work = pl.when(~operator.str.contains(_VIEWS)).then(operator)
+    return (
+        spans.lazy()
+        .select("thread", "start_ns", "end_ns", operator=pl.col("name").cast(pl.String))
+        .filter(operator.str.contains(r"^(aten|c10d)::") & pl.col("thread").is_not_null())
+        .sort("start_ns", "end_ns", descending=[False, True], maintain_order=True)
+        .filter((pl.col("start_ns") >= earlier_end).fill_null(True))
+        .with_columns(
+            call=pl.int_range(pl.len()),
+            previous_operator=operator.shift().over("thread"),
+            next_operator=operator.shift(-1).over("thread"),
+            next_work=work.shift(-1).backward_fill().over("thread"),
+        )
+        .collect()
+    )

@@ -1,0 +1,187 @@
+"""One device's events replayed into one row per allocation.
+
+Instants are positions in the device's events: an allocation holds memory at instant t when
+`born <= t < released`. Position -1 is the moment before the first event.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import capture as c
+from tracekit.stacks import NO_STACK
+
+BEFORE = -1
+NEVER = 1 << 62
+
+SCHEMA = pl.Schema(
+    {
+        "address": pl.UInt64(),
+        "size": pl.Int64(),
+        "stream": pl.UInt64(),
+        "born": pl.Int64(),
+        "freed": pl.Int64(),  # the program let go
+        "released": pl.Int64(),  # the allocator could reuse it
+        "stack": pl.UInt32(),
+        "free_stack": pl.UInt32(),
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Lifetimes:
+    events: pl.DataFrame
+    allocations: pl.DataFrame
+    # Bytes after each event, with the level before the first one in front: index = position + 1.
+    allocated: pl.Series
+    reserved: pl.Series | None
+    # Whether the capture's own totals disagree with its events.
+    has_gaps: bool
+
+    def peak(self) -> int:
+        """The first instant of the highest level."""
+        return (self.allocated.arg_max() or 0) - 1
+
+    def allocated_at(self, instant: int) -> int:
+        return int(self.allocated[instant + 1])
+
+    def reserved_at(self, instant: int) -> int | None:
+        return None if self.reserved is None else int(self.reserved[instant + 1])
+
+
+def live_at(instant: int) -> pl.Expr:
+    return (pl.col("born") <= instant) & (pl.col("released") > instant)
+
+
+def replay(capture: c.Capture, device: str) -> Lifetimes:
+    on_device = pl.col("device") == device
+    events = capture.events.filter(on_device).drop("device").with_columns(position=pl.int_range(pl.len()))
+    paired = _pair(events)
+    older = _older(events, paired, capture.blocks.filter(on_device))
+    allocations = pl.concat([older, paired]).sort("born", maintain_order=True)
+    replayed = _levels(allocations, events.height)
+    counted = pl.concat([replayed[:1], events["total_allocated"]])
+    # The allocator's own count outranks the replay, and stands in for any events that were lost.
+    drift = (counted - replayed).forward_fill()
+    return Lifetimes(
+        events=events,
+        allocations=allocations,
+        allocated=(replayed + drift).clip(0),
+        reserved=_reserved(events, capture.segments.filter(on_device)),
+        has_gaps=drift[-1] != 0,
+    )
+
+
+def _pair(events: pl.DataFrame) -> pl.DataFrame:
+    """A row for each block that has an event. Its events are a run of those at its address."""
+    action, position = pl.col("action"), pl.col("position")
+    events = events.filter(action.is_in([c.ALLOC, c.FREE, c.RELEASE]))
+    key = _pair_by_size(events) if events["address"].has_nulls() else events["address"]
+    # A run goes alloc, free, release; any of them may be missing.
+    stage = pl.when(action == c.ALLOC).then(0).when(action == c.FREE).then(1).otherwise(2)
+    ordered = (
+        events.lazy()
+        .select("address", "size", "stream", "stack", "position", key=pl.lit(key), stage=stage)
+        .sort("key", maintain_order=True)
+    )
+
+    def next_of_key(column: str, ahead: int) -> pl.Expr:
+        return pl.when(pl.col("key").shift(-ahead) == pl.col("key")).then(pl.col(column).shift(-ahead))
+
+    stage, following = pl.col("stage"), next_of_key("stage", 1)
+    starts = ((pl.col("key").shift() != pl.col("key")) | (stage <= stage.shift())).fill_null(True)
+    # An address handed out again while live lost its free event; the old block ends there.
+    freed = pl.when(stage == 0).then(next_of_key("position", 1)).otherwise(position)
+    released = (
+        pl.when((stage == 0) & (following == 1) & (next_of_key("stage", 2) == 2))
+        .then(next_of_key("position", 2))
+        .when((stage == 1) & (following == 2))
+        .then(next_of_key("position", 1))
+    )
+    # Where releases are recorded, a block freed last at its address and not released is still pending.
+    last_free = pl.when(stage == 0).then((following == 1) & next_of_key("stage", 2).is_null())
+    pending = last_free.otherwise((stage == 1) & following.is_null()) & (stage == 2).any()
+    paired = (
+        ordered.select(
+            "address",
+            "size",
+            "stream",
+            born=pl.when(stage == 0).then(position).otherwise(BEFORE),
+            freed=freed.fill_null(NEVER),
+            released=pl.when(pending).then(NEVER).otherwise(pl.coalesce(released, freed, NEVER)),
+            stack=pl.when(stage == 0).then("stack").otherwise(NO_STACK),
+            free_stack=pl.when(stage == 1)
+            .then("stack")
+            .when((stage == 0) & (following == 1))
+            .then(next_of_key("stack", 1))
+            .otherwise(NO_STACK),
+            starts=starts,
+        )
+        .filter("starts")
+        .drop("starts")
+        .collect()
+    )
+    return _without_echoed_stacks(paired.cast(SCHEMA))
+
+
+def _pair_by_size(events: pl.DataFrame) -> pl.Series:
+    """Stand-ins for addresses, which the oldest traces lack: a free ends the newest block of its size."""
+    live: defaultdict[int, list[int]] = defaultdict(list)
+    keys = []
+    for index, (action, size) in enumerate(events.select("action", "size").iter_rows()):
+        if action == c.ALLOC:
+            live[size].append(index)
+        keys.append(live[size].pop() if action != c.ALLOC and live[size] else index)
+    return pl.Series(keys, dtype=pl.UInt64)
+
+
+def _without_echoed_stacks(allocations: pl.DataFrame) -> pl.DataFrame:
+    """With context="alloc" a free repeats the allocating stack, which must not pass for the freeing one."""
+    stack, free_stack = pl.col("stack"), pl.col("free_stack")
+    ended = allocations.filter((pl.col("freed") != NEVER) & (pl.col("born") != BEFORE) & (stack != NO_STACK))
+    if ended.height < 20 or not (ended["stack"] == ended["free_stack"]).all():
+        return allocations
+    return allocations.with_columns(stack=pl.max_horizontal(stack, free_stack), free_stack=free_stack * 0)
+
+
+def _older(events: pl.DataFrame, paired: pl.DataFrame, blocks: pl.DataFrame) -> pl.DataFrame:
+    """Memory that no event touches: blocks of the final state, or else what the first total implies."""
+    older = blocks.join(paired.select("address"), on="address", how="anti", maintain_order="left")
+    counted = events.filter(pl.col("total_allocated").is_not_null()).head(1)
+    if counted.height:
+        explained = paired.filter(live_at(counted["position"][0]))["size"].sum()
+        # Blocks that appear later only as a free were part of that total, unless events were lost.
+        if (rest := counted["total_allocated"][0] - explained) > 0:
+            older = c.table(c.BLOCKS, 1, size=[rest], stack=[NO_STACK])
+    lifetime = {"born": BEFORE, "freed": NEVER, "released": NEVER, "free_stack": NO_STACK, "stream": None}
+    return older.with_columns(**{name: pl.lit(value) for name, value in lifetime.items()}).select(*SCHEMA).cast(SCHEMA)
+
+
+def _levels(allocations: pl.DataFrame, event_count: int) -> pl.Series:
+    ended = allocations.filter(pl.col("released") != NEVER)
+    changes = pl.concat(
+        [
+            allocations.select(index=pl.col("born") + 1, change="size"),
+            ended.select(index=pl.col("released") + 1, change=-pl.col("size")),
+        ]
+    )
+    changes = changes.group_by("index").sum().sort("index")
+    steps = pl.zeros(event_count + 1, pl.Int64, eager=True)
+    return (steps.scatter(changes["index"], changes["change"]) if changes.height else steps).cum_sum()
+
+
+def _reserved(events: pl.DataFrame, segments: pl.DataFrame) -> pl.Series | None:
+    totals = events["total_reserved"]
+    if (totals > 0).any():
+        return pl.concat([totals[:1], totals]).forward_fill().backward_fill()
+    action, size = pl.col("action"), pl.col("size")
+    change = pl.when(action == c.RESERVE).then(size).when(action == c.UNRESERVE).then(-size).otherwise(0)
+    changes = events.select(change).to_series()
+    if segments.is_empty() and not (changes != 0).any():
+        return None
+    # The final segments are known, so earlier levels come from undoing events, wherever history begins.
+    levels = pl.concat([pl.Series([0]), changes.cum_sum()])
+    return levels + max(segments["size"].sum() - changes.sum(), -levels.sort()[0])

@@ -1,0 +1,134 @@
+"""A device's history cut into phases, micro-steps and optimizer steps. Annotations help but are not needed."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import capture as c
+from tracekit.lifetimes import BEFORE, Lifetimes
+from tracekit.steps.hints import Hint, StackHints
+from tracekit.steps.passes import Pass, passes_from_hints
+from tracekit.steps.rhythm import passes_from_rhythm
+
+SETUP = "setup"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+BETWEEN = "between"
+PHASES = (SETUP, FORWARD, BACKWARD, OPTIMIZER, BETWEEN)
+
+# One row per phase, which lasts until the next row's start. Numbers count from 0 within the capture.
+INTERVALS = pl.Schema(
+    {
+        "start": pl.Int64(),
+        "phase": pl.Enum(PHASES),
+        "micro_step": pl.Int64(),  # forward passes begun so far, less one
+        "step": pl.Int64(),  # optimizer steps finished before this micro-step
+    }
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    intervals: pl.DataFrame
+    # The instants just before an Optimizer.step() began, where the capture marks them.
+    step_entries: list[int]
+    # The failed request that ended the job, if one did.
+    fatal_oom: int | None
+    from_rhythm: bool
+
+    def at(self, instant: int) -> tuple[str, int, int]:
+        """Phase, micro-step and step."""
+        row = self.intervals.row(max(0, self.intervals["start"].search_sorted(instant, "right") - 1))
+        return row[1], row[2], row[3]
+
+    def starts(self, phase: str) -> list[int]:
+        return self.intervals.filter(pl.col("phase") == phase)["start"].to_list()
+
+
+def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> Steps:
+    events = lifetimes.events.filter(pl.col("action").is_in([c.ALLOC, c.FREE, c.OOM])).select(
+        "position",
+        "stack",
+        request=pl.col("action") != c.FREE,
+        hint=pl.lit(pl.Series(hints.hints, dtype=pl.UInt8)).gather(pl.col("stack")),
+    )
+    entries, exits = _optimizer_spans(lifetimes.events, spans)
+    hinted = events.filter("request")["hint"]
+    # Stacks that only the survivors have (context="state") say nothing of the history.
+    from_rhythm = not (hinted == Hint.FORWARD.value).any() and not (events["stack"] > 0).any()
+    passes = (
+        passes_from_rhythm(lifetimes, entries, exits) if from_rhythm else passes_from_hints(events, hints, lifetimes)
+    )
+    optimizer_marks = sorted([*events.filter(pl.col("hint") == Hint.OPTIMIZER.value)["position"], *exits])
+    fatal_oom = _fatal_oom(lifetimes.events, passes)
+    older = lifetimes.allocations.filter(pl.col("born") == BEFORE)["size"].sum()
+    began_empty = older < 0.01 * lifetimes.allocated_at(lifetimes.peak())
+    opening = SETUP if began_empty or (hinted == Hint.SETUP.value).head(100).any() else BETWEEN
+    end = lifetimes.events.height if fatal_oom is None else fatal_oom + 1
+    if fatal_oom is not None and events.filter(position=fatal_oom)["hint"][0] == Hint.NONE.value:
+        passes = _extended_to(passes, optimizer_marks, fatal_oom)
+    return Steps(_intervals(passes, optimizer_marks, opening, end), entries, fatal_oom, from_rhythm)
+
+
+def _optimizer_spans(events: pl.DataFrame, spans: pl.DataFrame) -> tuple[list[int], list[int]]:
+    """The last event before each annotated optimizer step began, and before it ended."""
+    if events["time_ns"].has_nulls() or events.is_empty():
+        return [], []
+    times = events["time_ns"].cum_max()
+    steps = spans.filter(
+        pl.col("name").cast(pl.String).str.starts_with("Optimizer.step#") & (pl.col("end_ns") >= times[0])
+    )
+    entries, exits = (times.search_sorted(steps[edge], "right").cast(pl.Int64) - 1 for edge in ("start_ns", "end_ns"))
+    return sorted(entries), sorted(exits)
+
+
+def _fatal_oom(events: pl.DataFrame, passes: list[Pass]) -> int | None:
+    failures = events.filter(pl.col("action") == c.OOM)["position"]
+    if failures.is_empty():
+        return None
+    last: int = failures[-1]
+    later = events.filter((pl.col("position") > last) & (pl.col("action") == c.ALLOC))["position"]
+    trained_on = bool(len(later) and passes and passes[-1].last_request >= later[0])
+    return None if trained_on else last
+
+
+def _extended_to(passes: list[Pass], optimizer_marks: list[int], failure: int) -> list[Pass]:
+    """A failed request may have no stack. It then belongs to the phase that was running."""
+    if passes and not any(passes[-1].end <= mark <= failure for mark in optimizer_marks):
+        return [*passes[:-1], passes[-1]._replace(end=failure + 1)]
+    if optimizer_marks:
+        optimizer_marks.append(failure)
+        optimizer_marks.sort()
+    return passes
+
+
+def _intervals(passes: list[Pass], optimizer_marks: list[int], opening: str, end: int) -> pl.DataFrame:
+    rows = [(BEFORE, opening, -1, 0)]
+    micro_step, step = -1, 0
+    if opening == BETWEEN:  # a history that begins inside an optimizer step
+        first = passes[0].start if passes else end
+        if marks := optimizer_marks[: bisect_left(optimizer_marks, first)]:
+            rows = [(BEFORE, OPTIMIZER, -1, 0), (marks[-1] + 1, BETWEEN, -1, 0)]
+    for index, current in enumerate(passes):
+        if current.start >= end:
+            break
+        micro_step += not current.backward or index == 0
+        rows.append((current.start, BACKWARD if current.backward else FORWARD, micro_step, step))
+        gap_end = min(passes[index + 1].start if index + 1 < len(passes) else end, end)
+        marks = optimizer_marks[
+            bisect_left(optimizer_marks, current.end - 1) : bisect_right(optimizer_marks, gap_end - 1)
+        ]
+        if current.backward and marks:
+            rows.append((current.end, OPTIMIZER, micro_step, step))
+            rows.append((max(current.end, marks[-1] + 1), BETWEEN, micro_step, step))
+            step += 1
+        elif current.end < gap_end:
+            rows.append((current.end, BETWEEN, micro_step, step))
+    rows = [row for row in rows if row[0] < end or row[0] == BEFORE]
+    # What follows a fatal failure is the stack unwinding, not the phase that it interrupted.
+    rows.append((end, BETWEEN, micro_step, step))
+    return pl.DataFrame(rows, schema=INTERVALS, orient="row")
