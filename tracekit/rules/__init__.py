@@ -1,0 +1,1 @@
+"""Rules that name memory (`categories`) and rules that draw conclusions (`findings`)."""

@@ -1,0 +1,55 @@
+"""Ordered rules that give each allocation a category. The first rule that applies wins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from tracekit.rules.categories import (
+    autograd,
+    ddp,
+    deepspeed_patterns,
+    deepspeed_resident,
+    deepspeed_sites,
+    fallback,
+    fsdp,
+    model,
+    optimizer,
+    workspaces,
+)
+from tracekit.rules.categories.rule import UNLABELLED, CategoryRule, Evidence
+from tracekit.stacks import Stacks
+
+BUILT_IN = (
+    *workspaces.RULES,
+    *optimizer.RULES,
+    *deepspeed_sites.RULES,
+    *deepspeed_resident.RULES,
+    *fsdp.RULES,
+    *ddp.RULES,
+    *model.RULES,
+    *deepspeed_patterns.RULES,
+    *autograd.RULES,
+    *fallback.RULES,
+)
+
+
+def label(
+    features: pl.DataFrame, stacks: Stacks, rounded_sizes: bool, extra: Sequence[CategoryRule] = ()
+) -> pl.DataFrame:
+    """`features` with the columns `category` and `rule`."""
+    rules = (*extra, *BUILT_IN)
+    types = {
+        "category": pl.Enum(list(dict.fromkeys(rule.category for rule in rules))),
+        "rule": pl.Enum(list(dict.fromkeys(rule.name for rule in rules))),
+    }
+    table = features.with_columns(pl.lit(None, dtype).alias(column) for column, dtype in types.items())
+    for rule in rules:
+        matches = table.select(rule.applies(Evidence(table, stacks, rounded_sizes)) & UNLABELLED).to_series()
+        if matches.any():
+            table = table.with_columns(
+                pl.when(matches).then(pl.lit(value, types[column])).otherwise(column).alias(column)
+                for column, value in (("category", rule.category), ("rule", rule.name))
+            )
+    return table.cast(dict.fromkeys(types, pl.String))

@@ -1,0 +1,92 @@
+"""The table that category rules read: lifetimes, placed among the phases and operator calls."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from tracekit import capture as c
+from tracekit import steps as s
+from tracekit.calls import calls_of_allocations
+from tracekit.lifetimes import BEFORE, NEVER, SCHEMA, Lifetimes
+from tracekit.stacks import NO_STACK
+from tracekit.steps.hints import Hint, StackHints
+
+_PHASE_OF_HINT = {
+    Hint.NONE: s.SETUP,
+    Hint.SETUP: s.SETUP,
+    Hint.FORWARD: s.FORWARD,
+    Hint.BACKWARD: s.BACKWARD,
+    Hint.RECOMPUTE: s.BACKWARD,
+    Hint.OPTIMIZER: s.OPTIMIZER,
+}
+
+
+def feature_table(lifetimes: Lifetimes, steps: s.Steps, hints: StackHints, spans: pl.DataFrame) -> pl.DataFrame:
+    """A row per allocation, and one per failed request (`failed`), since what was wanted needs a name too."""
+    born, freed, stack = pl.col("born"), pl.col("freed"), pl.col("stack")
+    rows = pl.concat([lifetimes.allocations.with_columns(failed=False), _failed_requests(lifetimes)])
+    end = steps.intervals["start"][-1]
+    intervals = steps.intervals.with_columns(end=pl.col("start").shift(-1, fill_value=NEVER))
+
+    def interval(column: str, instant: pl.Expr) -> pl.Expr:
+        return pl.lit(intervals[column]).gather(pl.lit(intervals["start"]).search_sorted(instant, "right") - 1)
+
+    def per_stack(values: pl.Series) -> pl.Expr:
+        return pl.lit(values).gather(stack)
+
+    hint = per_stack(pl.Series(hints.hints, dtype=pl.UInt8))
+    # A wrapped history's surviving blocks have lost their events but not their stacks.
+    phase_by_stack = per_stack(pl.Series([_PHASE_OF_HINT[hint] for hint in hints.hints], dtype=pl.Enum(s.PHASES)))
+    entries = pl.lit(pl.Series(steps.step_entries, dtype=pl.Int64))
+    recorded = born != BEFORE
+    last_model_request = born.filter(hint == Hint.FORWARD.value).max().over("micro_step")
+    return (
+        rows.lazy()
+        .sort("born", maintain_order=True)
+        .with_row_index("row")
+        # Frees after a fatal failure come from the stack unwinding, and say nothing about the block.
+        .with_columns(
+            freed=pl.when(freed >= end).then(NEVER).otherwise(freed),
+            free_stack=pl.when(freed >= end).then(NO_STACK).otherwise("free_stack"),
+        )
+        .with_columns(
+            phase=pl.when(recorded).then(interval("phase", born)).when(stack != NO_STACK).then(phase_by_stack),
+            phase_start=interval("start", born),
+            phase_end=pl.when(recorded).then(interval("end", born)).otherwise(BEFORE),
+            micro_step=interval("micro_step", born),
+            step=interval("step", born),
+            freed_phase=pl.when(freed != NEVER).then(interval("phase", freed)),
+            passes_seen=interval("micro_step", freed) - interval("micro_step", born),
+            steps_seen=interval("step", freed) - interval("step", born),
+            recomputed=hint == Hint.RECOMPUTE.value,
+            enters_step=entries.search_sorted(freed, "left") > entries.search_sorted(born, "left"),
+            freed_in_opening_step=freed < _opening_step_end(steps),
+        )
+        .with_columns(
+            interrupted=recorded & (pl.col("phase_end") == end) & (steps.fatal_oom is not None),
+            after_model=born > last_model_request,
+        )
+        .join(calls_of_allocations(lifetimes.events, spans).lazy(), on="born", how="left", maintain_order="left")
+        .collect()
+    )
+
+
+def _failed_requests(lifetimes: Lifetimes) -> pl.DataFrame:
+    failures = lifetimes.events.filter(pl.col("action") == c.OOM).select(
+        "address",
+        "size",
+        "stream",
+        born="position",
+        freed=pl.lit(NEVER),
+        released="position",
+        stack="stack",
+        free_stack=pl.lit(NO_STACK),
+    )
+    return failures.cast(SCHEMA).with_columns(failed=True)
+
+
+def _opening_step_end(steps: s.Steps) -> int:
+    """Where the first backward pass ends, if the capture begins with a pass already under way."""
+    rows = steps.intervals.with_columns(end=pl.col("start").shift(-1))
+    backward = rows.filter((pl.col("phase") == s.BACKWARD) & (pl.col("micro_step") == 0))
+    return backward["end"][0] if backward.height and rows["start"][1] < 8 else BEFORE

@@ -1,0 +1,117 @@
+"""What a category rule is, and the evidence that it may consult."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import steps
+from tracekit.lifetimes import BEFORE, NEVER
+from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, frame_test
+from tracekit.units import MIB
+
+SIZE = pl.col("size")
+UNLABELLED = pl.col("category").is_null()
+RECORDED = pl.col("born") != BEFORE
+HAS_STACK = pl.col("stack") != NO_STACK
+
+IN_SETUP = pl.col("phase") == steps.SETUP
+IN_FORWARD = pl.col("phase") == steps.FORWARD
+IN_BACKWARD = pl.col("phase") == steps.BACKWARD
+IN_OPTIMIZER = pl.col("phase") == steps.OPTIMIZER
+BETWEEN_STEPS = pl.col("phase") == steps.BETWEEN
+AFTER_BACKWARD = IN_OPTIMIZER | BETWEEN_STEPS
+RECOMPUTED = pl.col("recomputed")
+
+NEVER_FREED = pl.col("freed") == NEVER
+OUTLIVES_PHASE = pl.col("freed") >= pl.col("phase_end")
+# Forward passes that began while it was alive.
+PASSES_SEEN = pl.col("passes_seen")
+# Born in the phase that a fatal OOM cut short, so that never being freed says nothing about it.
+INTERRUPTED = pl.col("interrupted")
+# It stays from one micro-step to the next, or to the end of a capture that was not cut short.
+LASTS = (PASSES_SEEN > 0) | (NEVER_FREED & ~INTERRUPTED)
+FREED_IN_BACKWARD = pl.col("freed_phase") == steps.BACKWARD
+FREED_AFTER_BACKWARD = pl.col("freed_phase").is_in([steps.OPTIMIZER, steps.BETWEEN])
+# Alive as the optimizer's own step() begins.
+ENTERS_STEP = pl.col("enters_step")
+
+OPERATOR = pl.col("operator")
+PREVIOUS_OPERATOR = pl.col("previous_operator")
+NEXT_OPERATOR = pl.col("next_operator")
+NEXT_WORK = pl.col("next_work")
+FOLLOWS_IN_CALL = pl.col("call") == pl.col("call").shift()
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """One device's allocations, with the labels that earlier rules gave."""
+
+    table: pl.DataFrame
+    stacks: Stacks
+    rounded_sizes: bool
+
+    def within(self, file: str, function: str = ".*") -> pl.Expr:
+        """Allocated anywhere below a Python function."""
+        return _one_of("stack", self.stacks.containing(frame_test(Kind.PYTHON, function, file)))
+
+    def at(self, file: str, function: str = ".*") -> pl.Expr:
+        """Allocated by a Python function itself."""
+        return self.at_frame(frame_test(Kind.PYTHON, function, file))
+
+    def at_frame(self, test: Callable[[Frame], bool]) -> pl.Expr:
+        return _one_of("stack", self.stacks.ending_in(test))
+
+    def freed_within(self, file: str, function: str = ".*") -> pl.Expr:
+        return _one_of("free_stack", self.stacks.containing(frame_test(Kind.PYTHON, function, file)))
+
+    def under(self, name: str) -> pl.Expr:
+        """Allocated inside an operator, an annotation or a C++ function."""
+        return self.where(_named(name))
+
+    def freed_under(self, name: str) -> pl.Expr:
+        return _one_of("free_stack", self.stacks.containing(_named(name)))
+
+    def where(self, test: Callable[[Frame], bool]) -> pl.Expr:
+        return _one_of("stack", self.stacks.containing(test))
+
+    def sized_like(self, others: pl.Expr, *factors: float) -> pl.Expr:
+        """As large as an allocation that meets `others`, or as one of the given multiples of it."""
+        known = self.table.filter(others)["size"].unique()
+        sizes = pl.concat([(known * factor).cast(pl.Int64) for factor in factors or (1,)])
+        if not self.rounded_sizes or sizes.is_empty():
+            return SIZE.is_in(sizes.implode())
+        seen = self.table["size"].unique().to_list()
+        return SIZE.is_in([size for size in seen if ((sizes - size).abs() <= self.slack(size)).any()])
+
+    def first(self, condition: pl.Expr, *per: str | pl.Expr) -> pl.Expr:
+        """The earliest allocation that meets `condition`, in each group of `per`."""
+        rows = self.table.filter(condition).group_by(*per or [pl.lit(0)]).agg(pl.col("row").min())["row"]
+        return pl.col("row").is_in(rows.implode())
+
+    def slack(self, size: int) -> int:
+        """How far a recorded size can be from the request: large blocks keep remainders of up to 1 MiB."""
+        return 0 if not self.rounded_sizes else MIB if size > MIB else 511
+
+
+@dataclass(frozen=True)
+class CategoryRule:
+    name: str
+    category: str
+    why: str
+    applies: Callable[[Evidence], pl.Expr]
+
+
+def labelled(*categories: str) -> pl.Expr:
+    return pl.col("category").cast(pl.String).is_in(categories).fill_null(False)
+
+
+def _named(name: str) -> Callable[[Frame], bool]:
+    tests = [frame_test(kind, name) for kind in (Kind.OPERATOR, Kind.ANNOTATION, Kind.NATIVE)]
+    return lambda frame: any(test(frame) for test in tests)
+
+
+def _one_of(column: str, stacks: list[int]) -> pl.Expr:
+    return pl.col(column).is_in(stacks)
