@@ -1,0 +1,33 @@
+"""Names the GPU memory of PyTorch and DeepSpeed runs, and explains their out-of-memory errors.
+
+The names in `__all__` are the public interface. Every submodule is internal.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tracekit._version import __version__
+from tracekit.errors import TracekitError
+
+if TYPE_CHECKING:
+    from tracekit.analysis import Analysis, analyze
+    from tracekit.rules.categories.custom import Rule
+
+__all__ = ["Analysis", "Rule", "TracekitError", "__version__", "analyze"]
+
+# Imported on first use, so that `tracekit --help` does not wait for polars.
+_LAZY = {"Analysis": "analysis", "analyze": "analysis", "Rule": "rules.categories.custom"}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'tracekit' has no attribute {name!r}")
+        return getattr(import_module(f"tracekit.{_LAZY[name]}"), name)

@@ -1,0 +1,69 @@
+"""Memory that is kept from one forward pass to the next, and piles up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import categories as cat
+from tracekit import steps as s
+from tracekit.memory import Holder, Memory
+from tracekit.rules.categories import rule as r
+from tracekit.units import MIB
+
+# A loop's variables keep the previous pass's outputs beside the current ones, so two passes prove nothing.
+_MIN_PASSES = 3
+# A list of loss scalars grows too, and harms nobody.
+_MIN_BYTES_PER_PASS = MIB // 4
+_MADE_ONCE = (cat.PARAMETER, cat.MASTER_WEIGHT, cat.OPTIMIZER_STATE, cat.WORKSPACE)
+
+
+@dataclass(frozen=True)
+class Growth:
+    kept: int  # bytes that earlier passes left behind
+    per_pass: int
+    passes: int
+    holders: tuple[Holder, ...]
+    # No backward pass freed these graphs: evaluation with autograd on, or losses summed for later.
+    whole_graphs: bool
+
+
+def find_growth(memory: Memory, instant: int) -> Growth | None:
+    """What has piled up by `instant`: blocks from one site that are alive from several passes at once."""
+    current, micro_step = memory.steps.at(instant)[1], pl.col("micro_step")
+    live = memory.live(instant).filter(r.RECORDED & (micro_step >= 0) & ~r.labelled(*_MADE_ONCE))
+    piled = live.filter(micro_step.n_unique().over("stack", "category") >= _MIN_PASSES)
+    earlier = piled.filter(micro_step < current)
+    if earlier.is_empty():
+        return None
+    kept, passes = int(earlier["size"].sum()), earlier["micro_step"].n_unique()
+    intervals = memory.steps.intervals.filter(micro_step.is_between(earlier["micro_step"][0], current))
+    # A bounded queue holds several passes too, but then the level at the start of a pass has stopped rising.
+    starts = intervals.filter(pl.col("phase") == s.FORWARD)["start"]
+    levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]
+    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < _MIN_PASSES:
+        return None
+    if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < kept / 4:
+        return None
+    backward_passes = intervals.filter(pl.col("phase") == s.BACKWARD)["micro_step"]
+    unconsumed = earlier.filter(r.IN_FORWARD & ~micro_step.is_in(backward_passes.implode()))
+    whole_graphs = unconsumed["size"].sum() > kept / 2 and unconsumed.height > 5 * passes
+    return Growth(kept, kept // passes, passes, memory.holders(earlier), whole_graphs)
+
+
+def find_lasting_growth(memory: Memory) -> Growth | None:
+    """Growth in a run that did not fail: at its last pass, or else piled up at its peak."""
+    starts = memory.steps.starts(s.FORWARD)
+    if len(starts) < _MIN_PASSES:
+        return None
+    end = memory.lifetimes.events.height - 1
+    found = find_growth(memory, end) or find_growth(memory, starts[-1])
+    if found and not found.whole_graphs:
+        return found
+    # Pipelines also run several passes ahead, but a backward pass then frees each of them.
+    peak = memory.lifetimes.peak()
+    found = found or find_growth(memory, peak)
+    piled = memory.live(peak).filter(r.IN_FORWARD & r.labelled(cat.ACTIVATION))
+    consumed = piled.filter(r.FREED_IN_BACKWARD)["size"].sum() > piled["size"].sum() / 2
+    return None if found and found.whole_graphs and consumed else found

@@ -1,0 +1,98 @@
+"""The repeated layers of a forward pass, found from the repetition in its allocations."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median, median_low
+
+import polars as pl
+
+from tracekit import categories as cat
+from tracekit.rules.categories import rule as r
+from tracekit.stacks import Kind, Stacks
+
+_MIN_LAYERS = 2
+_INSTANCE = re.compile(r"_\d+$")
+_LAYER_CLASS = re.compile(r"(\w*(Layer|Block|Bottleneck))_\d+")
+
+
+@dataclass(frozen=True)
+class Layers:
+    noun: str
+    starts: list[int]
+    # Where the last layer ends, or None if the pass stopped inside it.
+    end: int | None
+    bytes_each: int  # activations that one layer keeps
+
+    def name_at(self, instant: int) -> str | None:
+        number = bisect_right(self.starts, instant)
+        inside = number and (self.end is None or instant < self.end)
+        return f"{self.noun} {number}" if inside else None
+
+
+def find_layers(table: pl.DataFrame, stacks: Stacks, micro_step: int) -> Layers | None:
+    rows = table.filter(
+        r.IN_FORWARD & r.RECORDED & (pl.col("micro_step") == micro_step) & r.labelled(cat.ACTIVATION, cat.TEMPORARY)
+    )
+    found = _by_modules(rows, stacks) or _by_repetition(rows, stacks)
+    if not found or len(found[1]) < _MIN_LAYERS:
+        return None
+    noun, starts, stop = found
+    kept = rows.select(pl.when(r.labelled(cat.ACTIVATION)).then(r.SIZE).otherwise(0)).to_series()
+    each = median(kept[first:last].sum() for first, last in pairwise(starts))
+    born = rows["born"]
+    return Layers(noun, [born[start] for start in starts], born[stop] if stop < len(born) else None, int(each))
+
+
+def _by_modules(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int] | None:
+    """A trace with stacks names each module instance; the outermost one called a layer or block counts."""
+    layer_of = {
+        stack: next(
+            (f.name for f in reversed(stacks[stack]) if f.kind is Kind.MODULE and _LAYER_CLASS.fullmatch(f.name)),
+            None,
+        )
+        for stack in rows["stack"].unique()
+    }
+    layers = [layer_of[stack] for stack in rows["stack"]]
+    firsts: dict[str, int] = {}
+    for index, layer in enumerate(layers):
+        if layer:
+            firsts.setdefault(layer, index)
+    if len(firsts) < _MIN_LAYERS:
+        return None
+    classes = {_INSTANCE.sub("", name) for name in firsts}
+    role = re.search("Decoder|Encoder", classes.pop()) if len(classes) == 1 else None
+    stop = max(index for index, layer in enumerate(layers) if layer) + 1
+    return f"{role[0].lower()} layer" if role else "layer", list(firsts.values()), stop
+
+
+def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int] | None:
+    """The loop is the longest stretch in which the sequence of sites repeats with one period."""
+    if rows.is_empty():
+        return None
+    sites = rows["stack"] if rows["stack"].n_unique() > 1 else rows["size"]
+    if stacks.has(lambda frame: frame.kind is Kind.MODULE):  # the same code under another instance is the same site
+        plain = {stack: tuple(_INSTANCE.sub("", frame.name) for frame in stacks[stack]) for stack in sites.unique()}
+        numbers = {site: number for number, site in enumerate(plain.values())}
+        sites = pl.Series([numbers[plain[stack]] for stack in sites])
+    visits = pl.DataFrame({"site": sites}).with_row_index().group_by("site").agg(pl.col("index").diff().drop_nulls())
+    periods = sorted({median_low(gaps) for gaps in visits["index"].to_list() if gaps})
+    loops = [(*_longest_repeat(sites, period), period) for period in periods]
+    start, stop, period = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, 0, 1))
+    # Less than most of the pass is one of several loops, or no loop at all, and its count would mislead.
+    if stop - start < max(0.6 * len(sites), 1.5 * period):
+        return None
+    whole_layers_only = stop < len(sites)
+    count = round((stop - start) / period) if whole_layers_only else -(-(stop - start) // period)
+    return "layer", [start + period * layer for layer in range(count)], stop
+
+
+def _longest_repeat(sites: pl.Series, period: int) -> tuple[int, int]:
+    runs = (sites == sites.shift(-period)).fill_null(False).rle().struct.unnest()
+    repeats = runs.with_columns(stop=pl.col("len").cum_sum()).filter("value").sort("len", maintain_order=True)
+    if repeats.is_empty():
+        return 0, 0
+    return repeats["stop"][-1] - repeats["len"][-1], repeats["stop"][-1] + period

@@ -1,0 +1,45 @@
+"""What a capture cannot show, said in the notes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tracekit import categories as cat
+from tracekit import steps as s
+from tracekit.device import Device
+from tracekit.stacks import Kind
+from tracekit.units import format_bytes
+
+_WORTH_A_NOTE = 0.02
+
+
+def notes_on(device: Device) -> Iterator[str]:
+    memory, oom = device.memory, device.oom
+    if device.missing_history:
+        yield f"Allocations were not recorded: {device.missing_history}."
+    if oom and oom.account.capacity is None and oom.account.free is not None and not oom.account.capped:
+        reach = format_bytes(oom.account.reserved + oom.account.free)
+        yield f"PyTorch could reach {reach}. If the GPU is much larger, something else held the rest: give the log to see what."
+    if memory is None or device.missing_history:
+        return
+    moment = oom.moment if oom else device.peak
+    if moment and moment.of(cat.BEFORE_CAPTURE) > _WORTH_A_NOTE * moment.size:
+        yield "before_capture is memory older than the recording. To name it, record from before the model is built."
+    if memory.assumption:
+        yield f"Memory older than the trace is split assuming {memory.assumption}: give the DeepSpeed config to be sure."
+    if memory.steps.from_rhythm and device.name != "cpu":
+        yield "The history has no stacks, so phases and categories are inferred from lifetimes and sizes alone."
+    elif not memory.steps.starts(s.FORWARD) and not oom and device.name != "cpu":
+        yield "No forward pass was found in the capture."
+    if memory.lifetimes.has_gaps:
+        yield "Memory events are missing. Totals are the allocator's own, and the categories are approximate."
+    if memory.lifetimes.events["total_allocated"].is_null().all() and memory.capture.segments.is_empty():
+        yield "The capture has no allocator totals, so memory that was allocated before it and never freed is not counted."
+    if oom and oom.message is None and memory.capture.rounded_sizes:
+        has_python = memory.capture.stacks.has(lambda frame: frame.kind is Kind.PYTHON)
+        lines = (
+            "A trace gives the lines where functions start"
+            if has_python
+            else "The trace has no stacks (with_stack=True)"
+        )
+        yield f"{lines}. Give the log too for the failing line and the free memory."

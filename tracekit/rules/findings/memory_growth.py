@@ -1,0 +1,35 @@
+"""Memory that grows from step to step."""
+
+from __future__ import annotations
+
+from tracekit import advice
+from tracekit.device import Device
+from tracekit.oom.cause import LEAK
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.units import format_bytes, plural
+
+_EXPLANATION = """\
+Blocks from one place in the code are alive from three or more forward passes at once, they add at
+least 256 KiB a pass, and the level at which passes start is still rising. Left alone, the job runs
+out of memory.
+
+The usual causes are outputs or losses appended to a list, a metric that stores its inputs, and
+evaluation without torch.no_grad(). The finding names where the kept tensors were made; what keeps
+them is usually the line that receives them.
+
+Optimizer state made in the first step, batches of varying length and a growing cache are not growth."""
+
+
+def _check(device: Device) -> Claim | None:
+    growth = device.growth
+    if growth is None or (device.oom and device.oom.cause == LEAK):
+        return None
+    evidence = [f"{plural(growth.passes, 'pass')} left {format_bytes(growth.kept)} behind"]
+    evidence += [
+        f"{format_bytes(holder.size)} of {holder.category} from {holder.site}" for holder in growth.holders[:2]
+    ]
+    title = f"Memory grows by {format_bytes(growth.per_pass)} with each forward pass"
+    return Claim("warning", title, tuple(evidence), tuple(advice.for_growth(growth)))
+
+
+CHECK = Check("memory-growth", "Memory is kept from step to step, and grows", _EXPLANATION, _check)

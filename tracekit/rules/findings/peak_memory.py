@@ -1,0 +1,51 @@
+"""What the peak of a run without an OOM is made of."""
+
+from __future__ import annotations
+
+from tracekit import advice
+from tracekit.device import Device
+from tracekit.oom import cause as k
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.units import format_bytes, plural
+
+_EXPLANATION = """\
+The instant of most allocated bytes, where in the step it falls, and the largest kind of memory at
+that instant, grouped as for an out-of-memory error. Nothing is wrong: the advice is what to try
+first if you need room. After a change the peak may move to another part of the step."""
+
+_NOUNS = {
+    k.ACTIVATIONS: "activations and their gradients",
+    k.MODEL_STATE: "weights, gradients and optimizer state",
+    k.COMM_BUFFERS: "communication buffers",
+    k.GATHERED_PARAMETERS: "gathered weights",
+    k.UNDETERMINED: "blocks outside training, or older than the capture,",
+}
+
+
+def _check(device: Device) -> Claim | None:
+    peak, memory = device.peak, device.memory
+    if not peak or not peak.size or not memory or device.oom:
+        return None
+    composition = k.compose(memory, memory.lifetimes.peak())
+    group = max(composition.groups, key=composition.groups.__getitem__)
+    size = composition.groups[group]
+    noun = _NOUNS.get(group) or plural(len(composition.huge), "huge tensor")
+    verb = "is" if group == k.LARGE_ALLOCATION and len(composition.huge) == 1 else "are"
+    opening = (
+        f"{format_bytes(peak.size)} at the dump"
+        if device.missing_history
+        else f"Peak of {format_bytes(peak.size)} {peak.place()}"
+    )
+    evidence = [f"reached at {peak.site}"] if peak.site else []
+    fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, size)
+    if group == k.UNDETERMINED:
+        fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
+    return Claim(
+        "info",
+        f"{opening.strip()}: {noun} {verb} {size / max(composition.total, 1):.0%} of it",
+        (f"{format_bytes(size)} of {format_bytes(peak.size)}", *evidence),
+        tuple(fixes),
+    )
+
+
+CHECK = Check("peak-memory", "What the peak is made of", _EXPLANATION, _check)
