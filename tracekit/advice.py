@@ -96,9 +96,7 @@ def for_comm_buffers(settings: Settings, size: int) -> list[str]:
     now = config.reduce_bucket_size if config else None
     lower = min(_SMALL_BUCKET_ELEMENTS, 10 ** (len(str(now or size // 4)) - 2) * 2)
     change = f" from {scientific(now)}" if now else ""
-    fixes = [
-        f"lower zero_optimization.reduce_bucket_size{change} to {scientific(int(lower))} (it counts elements, not bytes)"
-    ]
+    fixes = [f"lower zero_optimization.reduce_bucket_size{change} to {scientific(int(lower))} (elements, not bytes)"]
     if config and config.overlap_comm and settings.zero_stage != 3:
         fixes.append("set overlap_comm to false, which drops the second bucket")
     return fixes

@@ -97,8 +97,9 @@ class Capture:
     notes: tuple[str, ...] = ()
 
     def devices(self) -> list[str]:
+        """GPUs first."""
         names = {*self.events["device"].unique(), *self.segments["device"].unique()}
-        return sorted(names)
+        return sorted(names, key=lambda name: (name == "cpu", name))
 
 
 @dataclass(frozen=True)

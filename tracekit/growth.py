@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import polars as pl
 
 from tracekit import categories as cat
 from tracekit import steps as s
+from tracekit.lifetimes import bytes_of
 from tracekit.memory import Holder, Memory
 from tracekit.rules.categories import rule as r
 from tracekit.units import MIB
@@ -37,7 +39,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     earlier = piled.filter(micro_step < current)
     if earlier.is_empty():
         return None
-    kept, passes = int(earlier["size"].sum()), earlier["micro_step"].n_unique()
+    kept, passes = bytes_of(earlier), earlier["micro_step"].n_unique()
     intervals = memory.steps.intervals.filter(micro_step.is_between(earlier["micro_step"][0], current))
     # A bounded queue holds several passes too, but then the level at the start of a pass has stopped rising.
     starts = intervals.filter(pl.col("phase") == s.FORWARD)["start"]
@@ -48,7 +50,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
         return None
     backward_passes = intervals.filter(pl.col("phase") == s.BACKWARD)["micro_step"]
     unconsumed = earlier.filter(r.IN_FORWARD & ~micro_step.is_in(backward_passes.implode()))
-    whole_graphs = unconsumed["size"].sum() > kept / 2 and unconsumed.height > 5 * passes
+    whole_graphs = bytes_of(unconsumed) > kept / 2 and unconsumed.height > 5 * passes
     return Growth(kept, kept // passes, passes, memory.holders(earlier), whole_graphs)
 
 
@@ -63,7 +65,17 @@ def find_lasting_growth(memory: Memory) -> Growth | None:
         return found
     # Pipelines also run several passes ahead, but a backward pass then frees each of them.
     peak = memory.lifetimes.peak()
-    found = found or find_growth(memory, peak)
+    found = found or _pile_that_was_dropped(memory, peak, starts)
     piled = memory.live(peak).filter(r.IN_FORWARD & r.labelled(cat.ACTIVATION))
-    consumed = piled.filter(r.FREED_IN_BACKWARD)["size"].sum() > piled["size"].sum() / 2
+    consumed = bytes_of(piled.filter(r.FREED_IN_BACKWARD)) > bytes_of(piled) / 2
     return None if found and found.whole_graphs and consumed else found
+
+
+def _pile_that_was_dropped(memory: Memory, peak: int, starts: list[int]) -> Growth | None:
+    """An evaluation loop's outputs go when it ends. A queue that has filled up stays as it is."""
+    found = find_growth(memory, peak)
+    levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]
+    at_peak = bisect_right(starts, peak)
+    if found and at_peak < len(levels) and min(levels[at_peak:]) > levels[at_peak - 1] - found.kept / 2:
+        return None
+    return found

@@ -10,10 +10,9 @@ from pathlib import Path
 from tracekit.capture import Capture, DeepSpeedConfig, Log, OomMessage
 from tracekit.errors import TracekitError, UnrelatedFileError
 from tracekit.parsers import Progress, read
-from tracekit.units import plural
+from tracekit.units import listed, plural
 
 _RANK_IN_NAME = re.compile(r"(?i)rank[-_ ]?(\d{1,7})")
-_NAMES_SHOWN = 4
 
 
 @dataclass
@@ -64,8 +63,7 @@ def read_inputs(paths: Sequence[Path], progress: Progress | None = None) -> Inpu
         raise broken[0] if broken else _nothing_to_analyse(paths[0], inputs)
     inputs.notes += [f"Left out {error}" for error in broken]
     if unrelated:
-        shown = ", ".join(unrelated[:_NAMES_SHOWN]) + ", ..." * (len(unrelated) > _NAMES_SHOWN)
-        inputs.notes.append(f"Passed over {plural(len(unrelated), 'file')} of other kinds: {shown}.")
+        inputs.notes.append(f"Passed over {plural(len(unrelated), 'file')} of other kinds: {listed(unrelated)}.")
     return inputs
 
 

@@ -42,7 +42,7 @@ def find_layers(table: pl.DataFrame, stacks: Stacks, micro_step: int) -> Layers 
         return None
     noun, starts, stop = found
     kept = rows.select(pl.when(r.labelled(cat.ACTIVATION)).then(r.SIZE).otherwise(0)).to_series()
-    each = median(kept[first:last].sum() for first, last in pairwise(starts))
+    each = median(int(kept[first:last].sum()) for first, last in pairwise(starts))
     born = rows["born"]
     return Layers(noun, [born[start] for start in starts], born[stop] if stop < len(born) else None, int(each))
 

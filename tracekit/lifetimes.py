@@ -38,6 +38,8 @@ class Lifetimes:
     # Bytes after each event, with the level before the first one in front: index = position + 1.
     allocated: pl.Series
     reserved: pl.Series | None
+    # Whether memory from before the first event is counted. The host's totals start at zero with the profiler.
+    knows_older: bool
     # Whether the capture's own totals disagree with its events.
     has_gaps: bool
 
@@ -50,6 +52,11 @@ class Lifetimes:
 
     def reserved_at(self, instant: int) -> int | None:
         return None if self.reserved is None else int(self.reserved[instant + 1])
+
+
+def bytes_of(rows: pl.DataFrame) -> int:
+    """The bytes of a table of blocks."""
+    return int(rows["size"].sum())
 
 
 def live_at(instant: int) -> pl.Expr:
@@ -71,6 +78,7 @@ def replay(capture: c.Capture, device: str) -> Lifetimes:
         allocations=allocations,
         allocated=(replayed + drift).clip(0),
         reserved=_reserved(events, capture.segments.filter(on_device)),
+        knows_older=device != "cpu" and (capture.segments.height > 0 or not events["total_allocated"].is_null().all()),
         has_gaps=drift[-1] != 0,
     )
 
@@ -152,7 +160,7 @@ def _older(events: pl.DataFrame, paired: pl.DataFrame, blocks: pl.DataFrame) -> 
     older = blocks.join(paired.select("address"), on="address", how="anti", maintain_order="left")
     counted = events.filter(pl.col("total_allocated").is_not_null()).head(1)
     if counted.height:
-        explained = paired.filter(live_at(counted["position"][0]))["size"].sum()
+        explained = bytes_of(paired.filter(live_at(counted["position"][0])))
         # Blocks that appear later only as a free were part of that total, unless events were lost.
         if (rest := counted["total_allocated"][0] - explained) > 0:
             older = c.table(c.BLOCKS, 1, size=[rest], stack=[NO_STACK])
@@ -161,16 +169,12 @@ def _older(events: pl.DataFrame, paired: pl.DataFrame, blocks: pl.DataFrame) -> 
 
 
 def _levels(allocations: pl.DataFrame, event_count: int) -> pl.Series:
-    ended = allocations.filter(pl.col("released") != NEVER)
-    changes = pl.concat(
-        [
-            allocations.select(index=pl.col("born") + 1, change="size"),
-            ended.select(index=pl.col("released") + 1, change=-pl.col("size")),
-        ]
-    )
-    changes = changes.group_by("index").sum().sort("index")
-    steps = pl.zeros(event_count + 1, pl.Int64, eager=True)
-    return (steps.scatter(changes["index"], changes["change"]) if changes.height else steps).cum_sum()
+    """Each event begins at most one lifetime and ends at most one."""
+    recorded, ended = allocations.filter(pl.col("born") != BEFORE), allocations.filter(pl.col("released") != NEVER)
+    gains, losses = (pl.zeros(event_count + 1, pl.Int64, eager=True) for _ in range(2))
+    gains.scatter(recorded["born"] + 1, recorded["size"])
+    losses.scatter(ended["released"] + 1, ended["size"])
+    return (gains - losses).cum_sum() + (bytes_of(allocations) - bytes_of(recorded))
 
 
 def _reserved(events: pl.DataFrame, segments: pl.DataFrame) -> pl.Series | None:
@@ -184,4 +188,5 @@ def _reserved(events: pl.DataFrame, segments: pl.DataFrame) -> pl.Series | None:
         return None
     # The final segments are known, so earlier levels come from undoing events, wherever history begins.
     levels = pl.concat([pl.Series([0]), changes.cum_sum()])
-    return levels + max(segments["size"].sum() - changes.sum(), -levels.sort()[0])
+    opening: int = max(bytes_of(segments) - levels[-1], -levels.bottom_k(1)[0])
+    return levels + opening

@@ -19,22 +19,22 @@ def notes_on(device: Device) -> Iterator[str]:
         yield f"Allocations were not recorded: {device.missing_history}."
     if oom and oom.account.capacity is None and oom.account.free is not None and not oom.account.capped:
         reach = format_bytes(oom.account.reserved + oom.account.free)
-        yield f"PyTorch could reach {reach}. If the GPU is much larger, something else held the rest: give the log to see what."
+        yield f"PyTorch could reach {reach}. If the GPU is much larger, give the log: it names what held the rest."
     if memory is None or device.missing_history:
         return
     moment = oom.moment if oom else device.peak
     if moment and moment.of(cat.BEFORE_CAPTURE) > _WORTH_A_NOTE * moment.size:
         yield "before_capture is memory older than the recording. To name it, record from before the model is built."
     if memory.assumption:
-        yield f"Memory older than the trace is split assuming {memory.assumption}: give the DeepSpeed config to be sure."
+        yield f"Older memory is split assuming {memory.assumption}. Give the config to be sure."
     if memory.steps.from_rhythm and device.name != "cpu":
-        yield "The history has no stacks, so phases and categories are inferred from lifetimes and sizes alone."
+        yield "The history has no stacks: phases and categories are inferred from lifetimes and sizes alone."
     elif not memory.steps.starts(s.FORWARD) and not oom and device.name != "cpu":
         yield "No forward pass was found in the capture."
     if memory.lifetimes.has_gaps:
         yield "Memory events are missing. Totals are the allocator's own, and the categories are approximate."
-    if memory.lifetimes.events["total_allocated"].is_null().all() and memory.capture.segments.is_empty():
-        yield "The capture has no allocator totals, so memory that was allocated before it and never freed is not counted."
+    if not memory.lifetimes.knows_older and memory.capture.devices()[0] == device.name:
+        yield "Memory that was allocated before the capture and never freed is not in it, and is not counted."
     if oom and oom.message is None and memory.capture.rounded_sizes:
         has_python = memory.capture.stacks.has(lambda frame: frame.kind is Kind.PYTHON)
         lines = (

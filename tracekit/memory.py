@@ -15,7 +15,7 @@ from tracekit.lifetimes import BEFORE, Lifetimes, live_at, replay
 from tracekit.rules.categories import label
 from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.features import feature_table
-from tracekit.rules.categories.older import split_opening_total
+from tracekit.rules.categories.older_total import split_opening_total
 from tracekit.rules.categories.rule import CategoryRule
 from tracekit.settings import Settings, read_settings
 from tracekit.steps.hints import read_hints
@@ -114,10 +114,7 @@ class Memory:
             )
         if phase == s.BETWEEN:
             return "between steps"
-        # cuBLAS makes its workspace once, so a capture that saw it saw the job's first pass.
-        saw_start = (
-            self.steps.starts(s.SETUP) or self.table.select((r.RECORDED & r.labelled(cat.WORKSPACE)).any()).item()
-        )
+        saw_start = self.steps.starts(s.SETUP) or self.table.select(r.SAW_FIRST_PASS).item()
         number = step if phase == s.OPTIMIZER else max(micro_step, 0)
         if number == 0:
             return ("in the first " if saw_start else "in the capture's first ") + _PHASE_NOUNS[phase]

@@ -20,6 +20,7 @@ from tracekit.rules.categories.rule import CategoryRule
 from tracekit.rules.findings import raise_findings
 from tracekit.rules.findings.finding import Raised
 from tracekit.settings import settings_from_config
+from tracekit.units import listed
 
 _Key = tuple[int | None, str]
 
@@ -36,13 +37,15 @@ def analyse_run(inputs: Inputs, rules: Sequence[CategoryRule]) -> Run:
     notes = list(inputs.notes)
     several = len(inputs.captures) > 1
     notes += [f"{one.path.name}: {note}" if several else note for one in inputs.captures for note in one.notes]
-    devices = []
+    devices, used = [], set()
     for (rank, name), captures in _by_device(inputs.captures).items():
         capture = _best(captures, name)
-        if len(captures) > 1 and name in capture.devices():
-            others = ", ".join(other.path.name for other in captures if other.path != capture.path)
-            notes.append(f"Several captures show the same device: used {capture.path.name}, not {others}.")
-        devices.append(_device(rank, name, capture, inputs, rules))
+        # A trace that lost its GPU to the snapshot beside it is not kept for the host's few tensors.
+        if name != "cpu" or capture.path in used or capture.devices() in ([], ["cpu"]):
+            devices.append(_device(rank, name, capture, inputs, rules))
+            used.add(capture.path)
+    if unused := [capture.path.name for capture in inputs.captures if capture.path not in used]:
+        notes.append(f"Another capture shows more of the same device than {listed(unused)}, and was used instead.")
     devices = _with_logged_failures(devices, inputs, notes)
     devices.sort(key=_importance)
     notes += [note for device in devices for note in notes_on(device)]
@@ -69,13 +72,9 @@ def _rank(capture: c.Capture) -> int | None:
     """As given, else the index of the GPU on which a snapshot holds most."""
     if capture.rank is not None or capture.rounded_sizes:
         return capture.rank
-    sizes = pl.concat([capture.segments.select("device", "size"), capture.events.select("device", "size")])
-    busiest = (
-        sizes.group_by(pl.col("device").cast(pl.String))
-        .agg(pl.col("size").cast(pl.Float64).sum())
-        .sort("size", "device")
-    )
-    return int(busiest["device"][-1].partition(":")[2]) if busiest.height else None
+    sizes = capture.segments if capture.segments.height else capture.events
+    busiest = sizes.group_by("device").agg(pl.col("size").cast(pl.Float64).sum()).cast({"device": pl.String})
+    return int(busiest.sort("size", "device")["device"][-1].partition(":")[2]) if busiest.height else None
 
 
 def _likely_device(capture: c.Capture, captures: Sequence[c.Capture], rank: int | None) -> str:

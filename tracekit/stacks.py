@@ -116,7 +116,7 @@ class Stacks:
         inner = next((frame for frame in python if not _PLUMBING_FILE.search(frame.file)), python[0])
         if inner is user and not python[0].file.endswith(("nn/modules/module.py", "nn/functional.py")):
             inner = python[0]
-        return inner.place() if user in (None, inner) or user is None else f"{inner.place()} <- {user.place()}"
+        return inner.place() if user is None or user == inner else f"{inner.place()} <- {user.place()}"
 
     def _passing(self, test: Callable[[Frame], bool]) -> set[int]:
         return {number for number, frame in enumerate(self.frames) if test(frame)}

@@ -9,6 +9,7 @@ import polars as pl
 from tracekit import categories as cat
 from tracekit import steps as s
 from tracekit.growth import Growth
+from tracekit.lifetimes import bytes_of
 from tracekit.memory import Memory, Moment
 from tracekit.oom.account import Account
 from tracekit.rules.categories import rule as r
@@ -84,7 +85,7 @@ def compose(memory: Memory, instant: int) -> Composition:
     groups = dict.fromkeys(_WEIGHTS, 0) | dict(rows.group_by("group").agg(r.SIZE.sum()).iter_rows())
     if memory.steps.at(instant)[0] == s.OPTIMIZER:
         # Activations are gone by now, so what predates the capture and is still here is the model.
-        older = int(rows.filter(r.labelled(cat.BEFORE_CAPTURE))["size"].sum())
+        older = bytes_of(rows.filter(r.labelled(cat.BEFORE_CAPTURE)))
         groups[MODEL_STATE] += older
         groups[UNDETERMINED] -= older
     return Composition(groups, tuple(huge["size"]), _state_to_come(memory, instant, rows))
@@ -92,8 +93,8 @@ def compose(memory: Memory, instant: int) -> Composition:
 
 def _huge(rows: pl.DataFrame) -> pl.DataFrame:
     """The few tensors that tower over the rest. As many as the model has layers would be its activations."""
-    total = rows["size"].sum()
-    loose = rows.filter(pl.col("group").is_in([ACTIVATIONS, UNDETERMINED]) & r.RECORDED)
+    total = bytes_of(rows)
+    loose = rows.filter(pl.col("group").is_in([ACTIVATIONS, UNDETERMINED]) & r.RECORDED & ~r.labelled(cat.WORKSPACE))
     sizes = [*loose["size"].head(_MAX_HUGE + 1), 0]
     counts = [
         n for n in range(1, min(_MAX_HUGE, loose.height) + 1) if sizes[n - 1] >= max(_HUGE_SHARE * total, 3 * sizes[n])
@@ -108,7 +109,7 @@ def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:
         return 0
 
     def held(category: str) -> int:
-        return int(rows.filter(r.labelled(category))["size"].sum())
+        return bytes_of(rows.filter(r.labelled(category)))
 
     if memory.settings.framework == DEEPSPEED and held(cat.MASTER_WEIGHT):
         return max(0, 2 * held(cat.MASTER_WEIGHT) - held(cat.OPTIMIZER_STATE))

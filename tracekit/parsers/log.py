@@ -92,7 +92,8 @@ def _message(body: str, backend: str, rank: int | None, before: deque[str]) -> O
 
 
 def _traceback(before: deque[str], rank: int | None) -> Stacks | None:
-    stacks, frames = Stacks(), []
+    stacks = Stacks()
+    frames: list[int] = []
     for line in reversed(before):
         if _rank(line) != rank:
             continue

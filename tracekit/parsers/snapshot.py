@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,6 +28,7 @@ _ACTIONS = {
     "segment_unmap": c.UNRESERVE,
     "oom": c.OOM,
 }
+_BATCH_ENTRIES = 8192
 _MAX_SIZE = 1 << 50
 _RECORD_HISTORY = "call torch.cuda.memory._record_memory_history() before the model is built"
 
@@ -55,9 +57,8 @@ def read_snapshot(path: Path, file: BinaryIO) -> c.Capture:
 def _capture(path: Path, snapshot: Record) -> c.Capture:
     frames = FrameInterner()
     histories = enumerate(snapshot.get("device_traces") or [])
-    events = pl.concat(
-        [c.table(c.EVENTS), *(_events(index, entries, frames) for index, entries in histories if entries)]
-    )
+    parts = [_events(index, batch, frames) for index, entries in histories for batch in _drain(entries or [])]
+    events = pl.concat([c.table(c.EVENTS), *parts], rechunk=True)
     raw_segments = snapshot.get("segments") or []
     segments, blocks = _segments(raw_segments), _blocks(raw_segments, frames)
     for sizes in (events.filter(pl.col("action") != c.OOM)["size"], segments["size"], blocks["size"]):
@@ -78,6 +79,15 @@ def _capture(path: Path, snapshot: Record) -> c.Capture:
         expandable_segments=None if expandable is None else bool(expandable),
         missing_history=None if (events["action"] == c.ALLOC).any() else _RECORD_HISTORY,
     )
+
+
+def _drain(entries: list[Record]) -> Iterator[list[Record]]:
+    """Batches that stay in the CPU's cache while each column is read, and are freed as the table grows."""
+    entries.reverse()
+    while entries:
+        batch = entries[: -_BATCH_ENTRIES - 1 : -1]
+        del entries[-_BATCH_ENTRIES:]
+        yield batch
 
 
 def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.DataFrame:

@@ -24,16 +24,14 @@ _OPERATORS = (
 
 
 class FrameInterner:
-    """Finds a frame list's stack by the cheapest test that works: the last list, identities, then values.
-
-    Identities are safe because the unpickled snapshot keeps every frame alive meanwhile.
-    """
+    """Finds a frame list's stack by the cheapest test that works: the last list, identities, then values."""
 
     def __init__(self) -> None:
         self.stacks = Stacks()
         self._last: RawFrames | None = None
         self._last_stack = NO_STACK
         self._by_identity: dict[tuple[int, ...], int] = {}
+        self._kept_alive: list[RawFrames] = []  # or their identities could be reused
         self._by_value: dict[tuple[object, object, object], int] = {}
 
     def stack(self, frames: RawFrames | None) -> int:
@@ -45,8 +43,9 @@ class FrameInterner:
         stack = self._by_identity.get(identities)
         if stack is None:
             stack = self.stacks.add(map(self._frame, frames))
-            if len(self._by_identity) < 100_000:  # old releases share no frames, and would only fill this
+            if len(self._by_identity) < 20_000:  # old releases share no frames, and would only fill this
                 self._by_identity[identities] = stack
+                self._kept_alive.append(frames)
         self._last, self._last_stack = frames, stack
         return stack
 

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, cast
 
 from isal import igzip, isal_zlib
 
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 Progress = Callable[[Path, int], None]
 
 _BUFFER_BYTES = 1 << 18
-_CORRUPT = (isal_zlib.error, zlib.error, lzma.LZMAError, igzip.BadGzipFile)
+_INFLATE_ERROR = cast("type[Exception]", isal_zlib.error)  # its stub calls it an instance
+_CORRUPT = (_INFLATE_ERROR, zlib.error, lzma.LZMAError, igzip.BadGzipFile)
 
 
 class Source(io.RawIOBase):
@@ -39,7 +40,7 @@ class Source(io.RawIOBase):
         if magic.startswith(b"\x1f\x8b"):
             self._stream = igzip.IGzipFile(fileobj=file)  # type: ignore[no-untyped-call]
         elif magic.startswith(b"\xfd7zXZ\0"):
-            self._stream = lzma.LZMAFile(file)
+            self._stream = lzma.LZMAFile(file)  # noqa: SIM115  (the caller closes `file`)
 
     def readable(self) -> bool:
         return True

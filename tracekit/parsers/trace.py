@@ -84,6 +84,14 @@ def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: 
     )
 
 
+class _ThreadNumbers(dict[object, int]):
+    """Old traces spell one thread both 123 and "123"."""
+
+    def __missing__(self, thread: object) -> int:
+        self[thread] = self.setdefault(str(thread), len(self))
+        return self[thread]
+
+
 class _Tables:
     """Events folded into columns as they arrive, with names and threads kept as numbers."""
 
@@ -93,7 +101,7 @@ class _Tables:
         self.gpu: int | None = None
         self.half_precision: bool | None = None
         self.names: defaultdict[str, int] = defaultdict(count().__next__)
-        self._threads: defaultdict[object, int] = defaultdict(count().__next__)
+        self._threads: dict[object, int] = _ThreadNumbers()
         self.spans: list[pl.DataFrame] = []
         self.memory = [c.table(c.EVENTS)]
 
@@ -174,7 +182,7 @@ def _device(args: _MemoryArgs) -> str:
 
 def _nanoseconds(microseconds: Sequence[msgspec.Raw]) -> pl.Series:
     """Decimal text to integers without passing through a float. Null where it is no number."""
-    joined = b"\0".join(microseconds).decode("ascii", "replace").replace('"', "")  # type: ignore[arg-type]
+    joined = b"\0".join(microseconds).decode("ascii", "replace").replace('"', "")
     texts = pl.Series([joined]).str.split("\0")[0] if microseconds else pl.Series(dtype=pl.String)
     nanoseconds: pl.Series = texts.cast(pl.Decimal(38, 3), strict=False).to_physical()
     return nanoseconds.cast(pl.Int64, strict=False)

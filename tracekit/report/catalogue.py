@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from tracekit.categories import MEANINGS
-from tracekit.rules.categories import BUILT_IN, older
+from tracekit.rules.categories import BUILT_IN, older_total
 from tracekit.rules.findings import catalogue
 
 _WIDTH = 100
@@ -24,7 +24,7 @@ def topics() -> dict[str, str]:
         rules = [f"  {rule.name}\n{_indented(rule.why)}" for rule in BUILT_IN if rule.category == name]
         pages[name] = "\n".join([f"{name}: {meaning}", "", "Rules, in the order they are tried:", *rules])
     pages |= {rule.name: f"{rule.name} gives {rule.category}\n{_indented(rule.why)}" for rule in BUILT_IN}
-    return pages | {older.RULE: f"{older.RULE}\n{_indented(older.WHY)}"}
+    return pages | {older_total.RULE: f"{older_total.RULE}\n{_indented(older_total.WHY)}"}
 
 
 def _indented(text: str) -> str:

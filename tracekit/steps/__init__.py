@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from tracekit import capture as c
-from tracekit.lifetimes import BEFORE, Lifetimes
+from tracekit.lifetimes import BEFORE, Lifetimes, bytes_of
 from tracekit.steps.hints import Hint, StackHints
 from tracekit.steps.passes import Pass, passes_from_hints
 from tracekit.steps.rhythm import passes_from_rhythm
@@ -65,8 +65,8 @@ def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> 
     )
     optimizer_marks = sorted([*events.filter(pl.col("hint") == Hint.OPTIMIZER.value)["position"], *exits])
     fatal_oom = _fatal_oom(lifetimes.events, passes)
-    older = lifetimes.allocations.filter(pl.col("born") == BEFORE)["size"].sum()
-    began_empty = older < 0.01 * lifetimes.allocated_at(lifetimes.peak())
+    older = bytes_of(lifetimes.allocations.filter(pl.col("born") == BEFORE))
+    began_empty = lifetimes.knows_older and older < 0.01 * lifetimes.allocated_at(lifetimes.peak())
     opening = SETUP if began_empty or (hinted == Hint.SETUP.value).head(100).any() else BETWEEN
     end = lifetimes.events.height if fatal_oom is None else fatal_oom + 1
     if fatal_oom is not None and events.filter(position=fatal_oom)["hint"][0] == Hint.NONE.value:

@@ -103,7 +103,7 @@ def _forward_and_backward(pile: pl.DataFrame, blocks: pl.DataFrame, floor: int, 
     turn = min([halfway, *blocks.filter(loss < _BORN, _SIZE > _SMALL_BYTES)["born"].head(1)])
     # Scratch made before the first saved tensor belongs to the pass as well.
     earlier = blocks.filter(_BORN.is_between(floor, start), min(turn, start + 20) > _FREED, start < _FREED)
-    end = max(late + 1, scalars.filter(turn > _BORN)["freed"].tail(1).sum())
+    end = max(late + 1, int(scalars.filter(turn > _BORN)["freed"].tail(1).sum()))
     return [
         Pass(False, min([start, *earlier["born"].head(1)]), turn, turn - 1),
         Pass(True, turn, end, end - 1),

@@ -15,6 +15,7 @@ from tracekit.rules.categories import (
     fallback,
     fsdp,
     model,
+    older_blocks,
     optimizer,
     workspaces,
 )
@@ -31,6 +32,7 @@ BUILT_IN = (
     *model.RULES,
     *deepspeed_patterns.RULES,
     *autograd.RULES,
+    *older_blocks.RULES,
     *fallback.RULES,
 )
 

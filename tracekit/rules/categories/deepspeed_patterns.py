@@ -12,7 +12,6 @@ from tracekit.rules.categories.rule import CategoryRule, Evidence
 
 ACCUMULATE_GRAD = r".*torch::autograd::AccumulateGrad"
 ZERO3_HOOK = r".*(PreBackwardFunction|PostBackwardFunction|LinearFunctionForZeroStage3)\w*"
-_RELEASE_HOOK = r".*PostBackwardFunction(Module)?Backward"
 _ALL_GATHER = r"^c10d::_?allgather"
 
 
@@ -74,7 +73,7 @@ def _weights_again(e: Evidence) -> pl.Expr:
     first_pass = r.IN_FORWARD & (pl.col("micro_step") == 0)
     both = moved.join(e.table.filter(first_pass).group_by("size").len("again"), on="size", how="left").fill_null(0)
     returned = both.filter((pl.col("again") / pl.col("weights")).is_between(0.2, 1.2))
-    is_sharded = returned.height > 1 and returned["weights"].sum() > 0.5 * both["weights"].sum()
+    is_sharded = returned.height > 1 and 2 * returned["weights"].sum() > both["weights"].sum()
     return r.SIZE.is_in(returned["size"].implode()) & ~r.IN_BACKWARD & r.OUTLIVES_PHASE & ~r.NEVER_FREED & is_sharded
 
 

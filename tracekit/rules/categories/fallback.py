@@ -9,7 +9,8 @@ from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.rule import CategoryRule, Evidence
 from tracekit.stacks import is_user_code
 
-_OUTSIDE_PASSES = r.IN_SETUP | r.AFTER_BACKWARD
+# Where no model was seen at all, being outside it says nothing.
+_OUTSIDE_PASSES = (r.IN_SETUP | r.AFTER_BACKWARD) & (r.IN_FORWARD | r.IN_BACKWARD | r.labelled(cat.PARAMETER)).any()
 _BATCH_MOVERS = "_prepare_input|send_to_device|move_data_to_device|batch_to|_recursive_to"
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from tracekit import steps
+from tracekit.categories import WORKSPACE
 from tracekit.lifetimes import BEFORE, NEVER
 from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, frame_test
 from tracekit.units import MIB
@@ -37,6 +38,8 @@ FREED_IN_BACKWARD = pl.col("freed_phase") == steps.BACKWARD
 FREED_AFTER_BACKWARD = pl.col("freed_phase").is_in([steps.OPTIMIZER, steps.BETWEEN])
 # Alive as the optimizer's own step() begins.
 ENTERS_STEP = pl.col("enters_step")
+# cuBLAS makes its workspace once, so a capture that saw it made saw the job's first pass.
+SAW_FIRST_PASS = ((pl.col("category").cast(pl.String) == WORKSPACE) & RECORDED & IN_FORWARD & OUTLIVES_PHASE).any()
 
 OPERATOR = pl.col("operator")
 PREVIOUS_OPERATOR = pl.col("previous_operator")

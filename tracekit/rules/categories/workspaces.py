@@ -38,6 +38,12 @@ RULES = (
         lambda e: e.under(r".*(setWorkspaceForHandle|get(New|CUDABlasLt)\w*Workspace).*"),
     ),
     CategoryRule(
+        "workspace.per-product",
+        WORKSPACE,
+        "hipBLASLt's workspace, made after a matrix product's output and gone with the call.",
+        lambda e: e.under(_MATRIX_PRODUCT) & e.freed_under(_MATRIX_PRODUCT) & r.FOLLOWS_IN_CALL & (_ROCM[0] == r.SIZE),
+    ),
+    CategoryRule(
         "workspace.first-product",
         WORKSPACE,
         "The first block of a library's default workspace size that a forward or backward pass makes and keeps.",

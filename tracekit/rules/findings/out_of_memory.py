@@ -86,7 +86,8 @@ def _evidence(verdict: Verdict) -> list[str]:
     if verdict.cause == k.LEAK and verdict.growth:
         growth = verdict.growth
         lines.append(
-            f"{plural(growth.passes, 'earlier pass')} left {format_bytes(growth.kept)} behind, {format_bytes(growth.per_pass)} each"
+            f"{plural(growth.passes, 'earlier pass')} left {format_bytes(growth.kept)} behind, "
+            f"{format_bytes(growth.per_pass)} each"
         )
     if verdict.cause == k.LARGE_ALLOCATION and composition and len(composition.huge) > 1:
         lines.append(f"held or wanted: {', '.join(map(format_bytes, composition.huge))}")

@@ -18,13 +18,15 @@ _NOUNS = {
     k.MODEL_STATE: "weights, gradients and optimizer state",
     k.COMM_BUFFERS: "communication buffers",
     k.GATHERED_PARAMETERS: "gathered weights",
-    k.UNDETERMINED: "blocks outside training, or older than the capture,",
+    k.UNDETERMINED: "blocks that are no known part of training",
 }
 
 
 def _check(device: Device) -> Claim | None:
     peak, memory = device.peak, device.memory
     if not peak or not peak.size or not memory or device.oom:
+        return None
+    if device.name == "cpu" and len(memory.capture.devices()) > 1:
         return None
     composition = k.compose(memory, memory.lifetimes.peak())
     group = max(composition.groups, key=composition.groups.__getitem__)
@@ -36,14 +38,14 @@ def _check(device: Device) -> Claim | None:
         if device.missing_history
         else f"Peak of {format_bytes(peak.size)} {peak.place()}"
     )
-    evidence = [f"reached at {peak.site}"] if peak.site else []
+    evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}" + f"; the peak is at {peak.site}" * bool(peak.site)
     fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, size)
     if group == k.UNDETERMINED:
         fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
     return Claim(
         "info",
         f"{opening.strip()}: {noun} {verb} {size / max(composition.total, 1):.0%} of it",
-        (f"{format_bytes(size)} of {format_bytes(peak.size)}", *evidence),
+        (evidence,),
         tuple(fixes),
     )
 

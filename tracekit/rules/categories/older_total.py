@@ -11,6 +11,7 @@ import polars as pl
 
 from tracekit import categories as cat
 from tracekit.capture import Capture
+from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
 from tracekit.settings import DDP, DEEPSPEED, DEFAULT_BUCKET_ELEMENTS, Settings
 from tracekit.units import MIB
@@ -51,7 +52,7 @@ def split_opening_total(table: pl.DataFrame, capture: Capture, settings: Setting
 
 def _layout(table: pl.DataFrame, capture: Capture, settings: Settings, total: int) -> Layout | None:
     def recorded(category: str) -> int:
-        return int(table.filter(r.labelled(category) & r.RECORDED & r.NEVER_FREED)["size"].sum())
+        return bytes_of(table.filter(r.labelled(category) & r.RECORDED & r.NEVER_FREED))
 
     uses_adam = capture.spans["name"].unique().cast(pl.String).str.contains(_ADAM).any()
     moments = 2 * (uses_adam and not recorded(cat.OPTIMIZER_STATE))
@@ -93,14 +94,16 @@ def _zero3_before_first_step(
     table: pl.DataFrame, capture: Capture, settings: Settings, total: int, configured: int | None
 ) -> Layout | None:
     """A job that has not stepped yet holds 2 + 2 + 4 bytes per element of its shard, and the bucket."""
-    first_ever = table.select((r.labelled(cat.WORKSPACE) & r.IN_FORWARD).any()).item()
+    first_ever = table.select(r.SAW_FIRST_PASS).item()
     bucket = 2 * (configured or DEFAULT_BUCKET_ELEMENTS)
     shards = (total - bucket) // 4
-    gathered = table.filter(
-        pl.col("rule").is_in(["zero3.gathered", "zero3.gathered-by-operator"]),
-        r.IN_FORWARD,
-        pl.col("micro_step") == 0,
-    )["size"].sum()
+    gathered = bytes_of(
+        table.filter(
+            pl.col("rule").is_in(["zero3.gathered", "zero3.gathered-by-operator"]),
+            r.IN_FORWARD,
+            pl.col("micro_step") == 0,
+        )
+    )
     # The shards must at least cover what was gathered from them; with offload they would not.
     if (
         not (first_ever and capture.half_precision and settings.world_size)
