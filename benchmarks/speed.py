@@ -1,0 +1,114 @@
+"""Times `tracekit analyze --json` against merely loading the same file with the standard library."""
+
+from __future__ import annotations
+
+import gzip
+import json
+import pickle
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+# A child's peak memory starts at its parent's, so each run is launched from a small process of its own.
+_METER = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
+_, status, usage = os.wait4(child.pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+sys.exit(status != 0)
+"""
+_OPEN = "import gzip, {0}, sys; {0}.load({1}(sys.argv[1], 'rb'))"
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: float
+
+
+# The most that the analysis may cost, as ratios to the loader.
+MARKS = {"json": Cost(0.7, 0.5), "pickle": Cost(1.5, 1.5)}
+
+
+def measure(*command: str) -> Cost:
+    done = subprocess.run([sys.executable, "-c", _METER, *command], check=True, stdout=subprocess.PIPE, text=True)
+    return Cost(*map(float, done.stdout.split()))
+
+
+def compare(path: Path, rounds: int) -> bool:
+    """Prints one file's figures, and returns whether they meet the marks."""
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    with gzip.open(path) if compressed else path.open("rb") as file:
+        loader = "pickle" if file.read(1) == b"\x80" else "json"
+    baseline = _OPEN.format(loader, "gzip.open" if compressed else "open")
+    pairs = [
+        (
+            measure(sys.executable, "-m", "tracekit", "analyze", "--json", str(path)),
+            measure(sys.executable, "-c", baseline, str(path)),
+        )
+        for _ in range(rounds)
+    ]
+    click.echo(path.name)
+    for side, name in enumerate(("tracekit analyze", f"{loader}.load")):
+        seconds, memory = (statistics.median(pair[side][figure] for pair in pairs) for figure in range(2))
+        click.echo(f"  {name:<17} {seconds:6.2f} s  {memory / 1e6:6.0f} MB")
+    ratio = Cost(*(statistics.median(ours[figure] / theirs[figure] for ours, theirs in pairs) for figure in range(2)))
+    mark = MARKS[loader]
+    click.echo(
+        f"  {'ratio':<17} {ratio.seconds:6.2f} x  {ratio.memory:6.2f} x   marks: {mark.seconds} and {mark.memory}"
+    )
+    return ratio.seconds <= mark.seconds and ratio.memory <= mark.memory
+
+
+def long_trace(folder: Path, repeats: int = 16) -> Path:
+    """A fixture's step over and over, each later than the last."""
+    trace = json.loads(gzip.decompress((FIXTURES / "zero2-accumulate/rank0.trace.json.gz").read_bytes()))
+    events, path = trace["traceEvents"], folder / "long.trace.json.gz"
+    with gzip.open(path, "wt", compresslevel=1) as file:
+        file.write('{"traceEvents": [\n')
+        for turn in range(repeats):
+            shifted = [{**event, "ts": round(event["ts"] + turn * 1e7, 3)} for event in events]
+            file.write(",\n" * bool(turn) + json.dumps(shifted)[1:-1])
+        file.write("]}")
+    return path
+
+
+def long_snapshot(folder: Path, repeats: int = 450) -> Path:
+    """A fixture's history with its last step run again and again."""
+    snapshot = pickle.loads(gzip.decompress((FIXTURES / "zero3-checkpointing/rank0.snapshot.pickle.gz").read_bytes()))
+    history, path = snapshot["device_traces"][0], folder / "long.snapshot.pickle"
+    *_, start, end = (mark["time_us"] for mark in snapshot["external_annotations"] if mark["stage"] == "END")
+    before = [entry for entry in history if entry["time_us"] <= start]
+    step = [entry for entry in history if start < entry["time_us"] <= end and not entry["action"].startswith("segment")]
+    snapshot["device_traces"][0] = before + [
+        {**entry, "frames": list(entry["frames"]), "time_us": entry["time_us"] + turn * (end - start)}
+        for turn in range(repeats)
+        for entry in step
+    ]
+    path.write_bytes(pickle.dumps(snapshot))
+    return path
+
+
+@click.command()
+@click.argument("paths", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--rounds", default=3, show_default=True, help="Runs of each side, alternating.")
+def main(paths: tuple[Path, ...], rounds: int) -> None:
+    """Exits with 1 if a mark is missed. With no PATHS, builds two large captures from the fixtures.
+
+    The baseline is a plain pickle.load, so give only snapshots that you trust.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        met = [compare(path, rounds) for path in paths or (long_trace(Path(folder)), long_snapshot(Path(folder)))]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
