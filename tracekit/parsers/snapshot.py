@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import compress, repeat
+from operator import itemgetter, ne
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,7 +16,6 @@ from tracekit.errors import TracekitError, UnrelatedFileError
 from tracekit.parsers.safe_pickle import HOW_TO_DUMP, load_data
 from tracekit.parsers.snapshot_frames import FrameInterner
 from tracekit.parsers.text import clean
-from tracekit.stacks import NO_STACK
 
 Record = dict[str, Any]
 
@@ -28,7 +29,10 @@ _ACTIONS = {
     "segment_unmap": c.UNRESERVE,
     "oom": c.OOM,
 }
-_BATCH_ENTRIES = 8192
+_ACTION_CODES = {name: c.ACTIONS.index(action) for name, action in _ACTIONS.items()}
+_ACTION_NAMES = pl.Series(c.ACTIONS, dtype=c.EVENTS["action"])
+_RELEASE_CODE, _OOM_CODE = c.ACTIONS.index(c.RELEASE), c.ACTIONS.index(c.OOM)
+_BATCH_ENTRIES = 16384
 _MAX_SIZE = 1 << 50
 _RECORD_HISTORY = "call torch.cuda.memory._record_memory_history() before the model is built"
 
@@ -61,11 +65,12 @@ def _capture(path: Path, snapshot: Record) -> c.Capture:
     events = pl.concat([c.table(c.EVENTS), *parts], rechunk=True)
     raw_segments = snapshot.get("segments") or []
     segments, blocks = _segments(raw_segments), _blocks(raw_segments, frames)
-    for sizes in (events.filter(pl.col("action") != c.OOM)["size"], segments["size"], blocks["size"]):
-        if sizes.has_nulls() or not sizes.is_between(0, _MAX_SIZE).all():
-            raise ValueError("a size is missing or impossible")
-    if segments["address"].has_nulls() or blocks["address"].has_nulls():
-        raise ValueError("an address is missing")
+    # A request that failed has no address, and may be absurd.
+    for table in (events.select("action", "address", "size").filter(pl.col("action") != c.OOM), segments, blocks):
+        if table["address"].has_nulls() or not table["size"].is_between(0, _MAX_SIZE).all():
+            raise ValueError("an address or a size is missing or impossible")
+    if any(table["size"].has_nulls() for table in (events, segments, blocks)):
+        raise ValueError("a size is missing")
     expandable = (snapshot.get("allocator_settings") or {}).get("expandable_segments")
     if expandable is None and raw_segments:
         expandable = any(segment.get("is_expandable") for segment in raw_segments)
@@ -91,30 +96,27 @@ def _drain(entries: list[Record]) -> Iterator[list[Record]]:
 
 
 def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.DataFrame:
-    entries = [entry for entry in entries if entry["action"] in _ACTIONS]
-    actions = pl.Series([_ACTIONS[entry["action"]] for entry in entries], dtype=pl.String)
+    def column(key: str, rows: Iterable[Record] = entries) -> list[Any]:
+        return list(map(dict.get, rows, repeat(key)))  # twice as fast as a comprehension
+
+    codes = list(map(_ACTION_CODES.get, map(itemgetter("action"), entries)))
     # A release carries the stack of whoever noticed it, which says nothing about the block.
-    stack = frames.stack
-    stacks = [NO_STACK if e["action"] == "free_completed" else stack(e.get("frames")) for e in entries]
-    failures = (actions == c.OOM).arg_true()
-    device_free = pl.repeat(None, len(entries), dtype=pl.Int64, eager=True)
-    if len(failures):
-        device_free.scatter(failures, pl.Series([entries[i].get("device_free") for i in failures], dtype=pl.Int64))
+    has_stack = map(ne, codes, repeat(_RELEASE_CODE))
+    stacks = pl.Series(frames.stacks_of(column("frames", compress(entries, has_stack))), dtype=pl.UInt32)
+    action = pl.Series(codes, dtype=pl.UInt8)
     events = c.table(
         c.EVENTS,
         len(entries),
-        device=pl.repeat(f"cuda:{device}", len(entries), eager=True),
-        action=actions,
-        address=[entry.get("addr") for entry in entries],
-        size=[entry["size"] for entry in entries],
-        stream=[entry.get("stream") for entry in entries],
-        time_ns=pl.Series([entry.get("time_us") for entry in entries], dtype=pl.Int64) * 1000,
-        stack=stacks,
-        device_free=device_free,
+        device=pl.repeat(f"cuda:{device}", len(entries), dtype=pl.Categorical, eager=True),
+        action=_ACTION_NAMES.gather(action),
+        address=column("addr"),
+        size=column("size"),
+        stream=column("stream"),
+        time_ns=pl.Series(column("time_us"), dtype=pl.Int64) * 1000,
+        stack=pl.zeros(len(entries), pl.UInt32, eager=True).scatter(action.ne_missing(_RELEASE_CODE).arg_true(), stacks),
+        **({"device_free": column("device_free")} if _OOM_CODE in codes else {}),
     )
-    if events["size"].has_nulls() or events["address"].null_count() > len(failures):
-        raise ValueError("an entry lacks its size or address")
-    return events
+    return events.drop_nulls("action") if action.has_nulls() else events
 
 
 def _segments(segments: list[Record]) -> pl.DataFrame:
@@ -138,9 +140,9 @@ def _blocks(segments: list[Record], frames: FrameInterner) -> pl.DataFrame:
                 rows["device"].append(_device(segment))
                 rows["address"].append(block.get("address", address))
                 rows["size"].append(block.get("requested_size") or older.get("real_size") or block["size"])
-                rows["stack"].append(frames.stack(block.get("frames") or older.get("frames")))
+                rows["stack"].append(block.get("frames") or older.get("frames"))
             address += block["size"]
-    return c.table(c.BLOCKS, 0, **rows)
+    return c.table(c.BLOCKS, 0, **rows | {"stack": frames.stacks_of(rows["stack"])})
 
 
 def _device(segment: Record) -> str:

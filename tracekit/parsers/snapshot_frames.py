@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict, deque
 from typing import Any
 
 from tracekit.parsers.text import clean
@@ -24,21 +25,37 @@ _OPERATORS = (
 
 
 class FrameInterner:
-    """Finds a frame list's stack by the cheapest test that works: the last list, identities, then values."""
+    """Finds a frame list's stack by the cheapest test that works.
+
+    torch shares equal frames, so lists compare at the speed of pointers, and training repeats itself,
+    so the list that followed the last one before is nearly always the right guess.
+    """
 
     def __init__(self) -> None:
         self.stacks = Stacks()
-        self._last: RawFrames | None = None
-        self._last_stack = NO_STACK
         self._by_identity: dict[tuple[int, ...], int] = {}
         self._kept_alive: list[RawFrames] = []  # or their identities could be reused
         self._by_value: dict[tuple[object, object, object], int] = {}
+        self._followers: defaultdict[int, deque[tuple[RawFrames, int]]] = defaultdict(lambda: deque(maxlen=3))
 
-    def stack(self, frames: RawFrames | None) -> int:
-        if not frames:
-            return NO_STACK
-        if frames == self._last:
-            return self._last_stack
+    def stacks_of(self, frame_lists: list[RawFrames | None]) -> list[int]:
+        found, followers = [], self._followers
+        guesses = followers[NO_STACK]
+        for frames in frame_lists:
+            if not frames:
+                found.append(NO_STACK)
+                continue
+            for guess, stack in guesses:  # noqa: B007  (the loop's last value is its result)
+                if guess == frames:
+                    break
+            else:
+                stack = self._stack(frames)
+                guesses.appendleft((frames, stack))
+            found.append(stack)
+            guesses = followers[stack]
+        return found
+
+    def _stack(self, frames: RawFrames) -> int:
         identities = tuple(map(id, frames))
         stack = self._by_identity.get(identities)
         if stack is None:
@@ -46,7 +63,6 @@ class FrameInterner:
             if len(self._by_identity) < 20_000:  # old releases share no frames, and would only fill this
                 self._by_identity[identities] = stack
                 self._kept_alive.append(frames)
-        self._last, self._last_stack = frames, stack
         return stack
 
     def _frame(self, raw: dict[str, Any]) -> int:

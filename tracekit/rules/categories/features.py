@@ -28,8 +28,8 @@ def feature_table(lifetimes: Lifetimes, steps: s.Steps, hints: StackHints, spans
     end = steps.intervals["start"][-1]
     intervals = steps.intervals.with_columns(end=pl.col("start").shift(-1, fill_value=NEVER))
 
-    def interval(column: str, instant: pl.Expr) -> pl.Expr:
-        return pl.lit(intervals[column]).gather(pl.lit(intervals["start"]).search_sorted(instant, "right") - 1)
+    def interval(column: str, instant: str) -> pl.Expr:
+        return pl.lit(intervals[column]).gather(pl.col(f"{instant}_in"))
 
     def per_stack(values: pl.Series) -> pl.Expr:
         return pl.lit(values).gather(stack)
@@ -50,14 +50,18 @@ def feature_table(lifetimes: Lifetimes, steps: s.Steps, hints: StackHints, spans
             free_stack=pl.when(freed >= end).then(NO_STACK).otherwise("free_stack"),
         )
         .with_columns(
-            phase=pl.when(recorded).then(interval("phase", born)).when(stack != NO_STACK).then(phase_by_stack),
-            phase_start=interval("start", born),
-            phase_end=pl.when(recorded).then(interval("end", born)).otherwise(BEFORE),
-            micro_step=interval("micro_step", born),
-            step=interval("step", born),
-            freed_phase=pl.when(freed != NEVER).then(interval("phase", freed)),
-            passes_seen=interval("micro_step", freed) - interval("micro_step", born),
-            steps_seen=interval("step", freed) - interval("step", born),
+            born_in=pl.lit(intervals["start"]).search_sorted(born, "right") - 1,
+            freed_in=pl.lit(intervals["start"]).search_sorted(freed, "right") - 1,
+        )
+        .with_columns(
+            phase=pl.when(recorded).then(interval("phase", "born")).when(stack != NO_STACK).then(phase_by_stack),
+            phase_start=interval("start", "born"),
+            phase_end=pl.when(recorded).then(interval("end", "born")).otherwise(BEFORE),
+            micro_step=interval("micro_step", "born"),
+            step=interval("step", "born"),
+            freed_phase=pl.when(freed != NEVER).then(interval("phase", "freed")),
+            passes_seen=interval("micro_step", "freed") - interval("micro_step", "born"),
+            steps_seen=interval("step", "freed") - interval("step", "born"),
             recomputed=hint == Hint.RECOMPUTE.value,
             enters_step=entries.search_sorted(freed, "left") > entries.search_sorted(born, "left"),
             freed_in_opening_step=freed < _opening_step_end(steps),
@@ -66,6 +70,7 @@ def feature_table(lifetimes: Lifetimes, steps: s.Steps, hints: StackHints, spans
             interrupted=recorded & (pl.col("phase_end") == end) & (steps.fatal_oom is not None),
             after_model=born > last_model_request,
         )
+        .drop("born_in", "freed_in")
         .join(calls_of_allocations(lifetimes.events, spans).lazy(), on="born", how="left", maintain_order="left")
         .collect()
     )
