@@ -73,12 +73,13 @@ def replay(capture: c.Capture, device: str) -> Lifetimes:
     counted = pl.concat([replayed[:1], events["total_allocated"]])
     # The allocator's own count outranks the replay, and stands in for any events that were lost.
     drift = (counted - replayed).forward_fill()
+    has_segments = capture.segments.height > 0 or (events["action"] == c.UNRESERVE).any()
     return Lifetimes(
         events=events,
         allocations=allocations,
         allocated=(replayed + drift).clip(0),
         reserved=_reserved(events, capture.segments.filter(on_device)),
-        knows_older=device != "cpu" and (capture.segments.height > 0 or not events["total_allocated"].is_null().all()),
+        knows_older=device != "cpu" and (has_segments or events["total_allocated"].is_not_null().any()),
         has_gaps=drift[-1] != 0,
     )
 

@@ -41,15 +41,29 @@ _WRAPPER_FILE = re.compile(
     r"(^|/)(deepspeed/(utils/nvtx|accelerator/\w+|comm/\w+)|contextlib"
     r"|torch/(utils/_device|utils/_contextlib|_utils|_tensor|_compile|_dynamo/eval_frame|autograd/grad_mode))\.py$"
 )
+_SAYS_LESS_THAN_ITS_CALLER = ("nn/modules/module.py", "nn/functional.py", "autograd/graph.py", "autograd/__init__.py")
 _COMPREHENSIONS = frozenset({"<listcomp>", "<genexpr>", "<dictcomp>"})
+_INSTALL_ROOT = re.compile(r".*/(?:site|dist)-packages/")
+# By subpackage, since people also name their own folders "torch" and "deepspeed".
+_TORCH = (
+    r"(^|/)torch/((nn|autograd|optim|distributed|utils|cuda|amp|fx|jit|profiler|ao|backends|_\w+)/"
+    r"|(_\w+|functional|storage|serialization|random|overrides|library)\.py)"
+)
+_DEEPSPEED = r"(^|/)deepspeed/((runtime|utils|ops|comm|accelerator|moe|compile|sequence|linear)/|__init__\.py)"
+FRAMEWORK_FILE = re.compile(f"{_TORCH}|{_DEEPSPEED}")
 # Traces shorten paths to the import root, so a library shows only by its top-level package.
 _LIBRARY_FILE = re.compile(
-    r"(site|dist)-packages/|/lib/python\d|/Lib/|^<|torchinductor_|^(runpy|threading|contextlib|functools|copy)\.py$"
+    r"^site-packages/|/lib/python\d|/Lib/|^<|torchinductor_|^(runpy|threading|contextlib|functools|copy)\.py$"
     r"|^(multiprocessing|concurrent|asyncio|IPython|ipykernel|tornado|traitlets|ray|hydra|click|torchvision|timm"
     r"|transformers|accelerate|peft|trl|diffusers|lightning\w*|pytorch_lightning|megatron|apex|flash_attn)/"
-    r"|(^|/)(torch|deepspeed)/"
+    rf"|{_TORCH}|{_DEEPSPEED}"
 )
-_PLUMBING_FILE = re.compile(r"(^|/)(torch/|deepspeed/runtime/zero/linear\.py)|^<")
+_PLUMBING_FILE = re.compile(rf"{_TORCH}|deepspeed/runtime/zero/linear\.py|^<")
+
+
+def python_frame(name: str, file: str, line: int) -> Frame:
+    """Where an environment lives says nothing about the code, and differs from one machine to the next."""
+    return Frame(Kind.PYTHON, name, _INSTALL_ROOT.sub("site-packages/", file.replace("\\", "/"), 1), line)
 
 
 def is_user_code(frame: Frame) -> bool:
@@ -114,7 +128,7 @@ class Stacks:
             return " <- ".join(calls[-1:] + nodes[:1]) or None
         user = next(filter(is_user_code, python), None)
         inner = next((frame for frame in python if not _PLUMBING_FILE.search(frame.file)), python[0])
-        if inner is user and not python[0].file.endswith(("nn/modules/module.py", "nn/functional.py")):
+        if inner is user and not python[0].file.endswith(_SAYS_LESS_THAN_ITS_CALLER):
             inner = python[0]
         return inner.place() if user is None or user == inner else f"{inner.place()} <- {user.place()}"
 

@@ -31,6 +31,7 @@ _OTHER_PROCESS_SHARE = 0.10
 _LEAK_SHARE = 0.15
 _FRAGMENTATION_SHARE = 0.10
 _PROVEN_FRAGMENTATION_SHARE = 0.02
+_SPARE_SHARE = 0.05
 _UNREACHED_SHARE = 0.25
 _HUGE_SHARE = 0.08
 _MAX_HUGE = 6
@@ -157,12 +158,15 @@ def _is_fragmented(account: Account, composition: Composition | None, survived_l
     headroom = account.headroom
     if headroom is None:  # a trace: all of the device that is not reserved, less a context's worth
         headroom = 0 if account.capped else max(0, min(account.request, (account.unaccounted or 0) - GIB))
-    to_come = composition.state_to_come if composition and composition.heaviest() == MODEL_STATE else 0
-    if not account.usable_cache or account.usable_cache + headroom < account.request + to_come:
+    spare = account.usable_cache + headroom - account.request
+    if not account.usable_cache or spare < 0:
         return False
-    proven = (account.allocated or 0) + account.request <= survived_level
-    share = _PROVEN_FRAGMENTATION_SHARE if proven else _FRAGMENTATION_SHARE
-    return account.usable_cache >= share * account.reserved
+    if (account.allocated or 0) + account.request <= survived_level:
+        return account.usable_cache >= _PROVEN_FRAGMENTATION_SHARE * account.reserved
+    # No earlier step got this far, so the failed request is seldom the last that the step will make.
+    to_come = composition.state_to_come if composition and composition.heaviest() == MODEL_STATE else 0
+    margin = _SPARE_SHARE * account.reserved * (composition is not None)
+    return spare >= to_come + margin and account.usable_cache >= _FRAGMENTATION_SHARE * account.reserved
 
 
 def shortfall_of(account: Account, moment: Moment, composition: Composition | None) -> int:

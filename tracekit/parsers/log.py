@@ -12,7 +12,7 @@ from pathlib import Path
 from tracekit.capture import Log, OomMessage
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import encoding_of
-from tracekit.stacks import Frame, Kind, Stacks
+from tracekit.stacks import Stacks, python_frame
 from tracekit.units import parse_bytes
 
 _SIZE = r"(\d{1,20}(?:\.\d+)?(?:bytes|[KMG]iB))"
@@ -102,5 +102,5 @@ def _traceback(before: deque[str], rank: int | None) -> Stacks | None:
         if _START.search(line):
             break
         if match := _TRACEBACK_LINE.search(_COLOUR.sub("", line)):
-            frames.append(stacks.add_frame(Frame(Kind.PYTHON, match[3], match[1].replace("\\", "/"), int(match[2]))))
+            frames.append(stacks.add_frame(python_frame(match[3], match[1], int(match[2]))))
     return None

@@ -113,7 +113,9 @@ def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.Dat
         size=column("size"),
         stream=column("stream"),
         time_ns=pl.Series(column("time_us"), dtype=pl.Int64) * 1000,
-        stack=pl.zeros(len(entries), pl.UInt32, eager=True).scatter(action.ne_missing(_RELEASE_CODE).arg_true(), stacks),
+        stack=pl.zeros(len(entries), pl.UInt32, eager=True).scatter(
+            action.ne_missing(_RELEASE_CODE).arg_true(), stacks
+        ),
         **({"device_free": column("device_free")} if _OOM_CODE in codes else {}),
     )
     return events.drop_nulls("action") if action.has_nulls() else events

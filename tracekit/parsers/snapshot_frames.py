@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from tracekit.parsers.text import clean
-from tracekit.stacks import NO_STACK, Frame, Kind, Stacks
+from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, python_frame
 
 RawFrames = list[dict[str, Any]]
 
@@ -77,7 +77,7 @@ def _parse_frame(name: str, file: str, line: object) -> Frame:
     name, file = clean(name), clean(file).replace("\\", "/")
     if not _NATIVE_FILE.search(file):
         # torch writes 2^64 - 1 for a line that it does not know.
-        return Frame(Kind.PYTHON, name, file, line if isinstance(line, int) and 0 < line < 1 << 31 else 0)
+        return python_frame(name, file, line if isinstance(line, int) and 0 < line < 1 << 31 else 0)
     for pattern, operator in _OPERATORS:
         if match := pattern.match(name):
             return Frame(Kind.OPERATOR, match.expand(operator))

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import polars as pl
 
-from tracekit.stacks import NO_STACK, Frame, Kind, Stacks
+from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, python_frame
 
 
 class SpanKind(IntEnum):
@@ -75,7 +75,7 @@ def _frame(name: str, kind: SpanKind) -> Frame:
         if name.startswith(_MODULE_PREFIX):
             return Frame(Kind.MODULE, name.removeprefix(_MODULE_PREFIX))
         if call := _PYTHON_CALL.fullmatch(name):
-            return Frame(Kind.PYTHON, call[3], call[1].replace("\\", "/"), int(call[2]))
+            return python_frame(call[3], call[1], int(call[2]))
         return Frame(Kind.NATIVE, name)
     if kind is SpanKind.ANNOTATION or _ANNOTATION.match(name):
         # The step's number would make every step's stacks distinct.

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tracekit.stacks import NO_STACK, Frame, Kind, Stacks
+from tracekit.stacks import FRAMEWORK_FILE, NO_STACK, Frame, Kind, Stacks
 
 
 class Hint(IntEnum):
@@ -56,7 +56,6 @@ _FORWARD_OPERATOR = re.compile(
 )
 _FORWARD_ANNOTATION = re.compile(r"FSDP::(root_)?pre_forward|(Distributed|FullySharded)?DataParallel\.forward")
 _ENTRY_POINT = re.compile(r"<module>|_run_module_as_main|_bootstrap|_run_code")
-_FRAMEWORK_FILE = re.compile(r"(^|/)(torch|deepspeed)/")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _autograd_thread_stacks(stacks: Stacks, roles: list[list[_Role]], python: se
         if root is not None:
             frame = stacks.frames[root]
             trains = any(role in found for role in (_Role.MODULE_CALL, _Role.OPTIMIZER, _Role.SETUP))
-            if _ENTRY_POINT.fullmatch(frame.name) or (trains and not _FRAMEWORK_FILE.search(frame.file)):
+            if _ENTRY_POINT.fullmatch(frame.name) or (trains and not FRAMEWORK_FILE.search(frame.file)):
                 program_roots.add((frame.file, frame.name))
     return {
         number

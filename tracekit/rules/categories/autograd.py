@@ -10,15 +10,19 @@ from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.deepspeed_patterns import ACCUMULATE_GRAD
 from tracekit.rules.categories.deepspeed_sites import WRAPPERS
 from tracekit.rules.categories.rule import CategoryRule, Evidence
+from tracekit.units import MIB
 
 _BORN_IN_BACKWARD = r.IN_BACKWARD & ~r.RECOMPUTED
 _WEIGHTS = r.labelled(cat.PARAMETER, cat.PARAMETER_GATHERED)
+_SMALLEST_EMBEDDING = 2 * MIB
 _AUTOCAST_COPY = pl.col("rule") == "autograd.autocast-weight"
 
 
 def _freed_as_gradient(e: Evidence) -> pl.Expr:
     by_name = e.freed_within(WRAPPERS) | e.freed_within(fsdp.FILES) | e.freed_within("", "zero_grad")
-    return by_name | e.freed_under(rf"{ACCUMULATE_GRAD}|{fsdp.REDUCTION}|Optimizer\.zero_grad#.*")
+    # ZeRO-3 reduces a leaf module's gradients, such as a block of experts', from a hook on the module.
+    by_module_hook = e.freed_under(".*BackwardHookFunctionBackward") & e.sized_like(_WEIGHTS)
+    return by_name | by_module_hook | e.freed_under(rf"{ACCUMULATE_GRAD}|{fsdp.REDUCTION}|Optimizer\.zero_grad#.*")
 
 
 def _autocast_copy(e: Evidence) -> pl.Expr:
@@ -40,7 +44,9 @@ def _tied_gradient(e: Evidence) -> pl.Expr:
     gradients = r.labelled(cat.GRADIENT) & _BORN_IN_BACKWARD
     largest = gradients & (r.SIZE.filter(gradients).max() == r.SIZE)
     long_lived = pl.col("freed") - pl.col("born") > (pl.col("phase_end") - pl.col("phase_start")) * 0.8
-    return _BORN_IN_BACKWARD & long_lived & ~r.INTERRUPTED & e.sized_like(largest, 1, 0.5)
+    # A residual stream's gradient lasts as long, and under LoRA can match an adapter in size. No embedding is so small.
+    large = r.SIZE > _SMALLEST_EMBEDDING
+    return _BORN_IN_BACKWARD & long_lived & large & ~r.INTERRUPTED & e.sized_like(largest, 1, 0.5)
 
 
 def _kept_before_failure() -> pl.Expr:

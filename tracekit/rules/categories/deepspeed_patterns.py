@@ -52,7 +52,8 @@ def _bucket(e: Evidence) -> pl.Expr:
     candidate &= (r.OUTLIVES_PHASE | e.at(WRAPPERS)) & r.UNLABELLED
     earliest = e.first(candidate, "micro_step")
     twin = candidate & earliest.shift() & ((r.SIZE - r.SIZE.shift()).abs() <= e.slack(1 << 30))
-    return (earliest | twin) & ~r.labelled(cat.COMM_BUFFER).and_(r.OUTLIVES_PHASE).any()
+    known = r.labelled(cat.COMM_BUFFER) & (r.OUTLIVES_PHASE | (pl.col("rule").cast(pl.String) == "zero.bucket"))
+    return (earliest | twin) & ~known.any()
 
 
 def _round_bucket(e: Evidence) -> pl.Expr:

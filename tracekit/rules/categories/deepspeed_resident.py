@@ -35,7 +35,10 @@ def _candidates(e: Evidence) -> pl.DataFrame:
     large = e.table.filter(kept & (r.SIZE.filter(kept).max() / 100 < r.SIZE))
     # A wrapper frees the weights that it has flattened; a plain model frees nothing.
     freed = e.table.filter(r.IN_SETUP & ~r.OUTLIVES_PHASE).height
-    return large if large.height <= min(_MAX_FLAT_BUFFERS, freed // 2) else large.clear()
+    if large.height <= min(_MAX_FLAT_BUFFERS, freed // 2):
+        return large
+    # Frozen weights stay as they are, and among so many only a bucket stands out.
+    return large.filter(r.SIZE % 10_000_000 == 0, r.SIZE.is_unique())
 
 
 def _roles(e: Evidence) -> dict[int, str]:
@@ -49,11 +52,15 @@ def _roles(e: Evidence) -> dict[int, str]:
         "row", "size", pl.col("category").cast(pl.String).first(), pl.col("stack").first()
     )
     roles: dict[int, str] = {}
-    flat, previous = 0, None
+    flat, master, previous = 0, 0, None
+    totals = sites["size"].list.sum().to_list()
     for _, rows, sizes, known, stack in sites.iter_rows():
         total, slack = sum(sizes), sum(map(e.slack, sizes))
-        role = known or _role(total, slack, flat, previous, stack == NO_STACK)
+        # Older releases have the optimizer take a step in set-up, which leaves two more blocks like the master.
+        moment = stack == NO_STACK and total == master and totals.count(total) >= 3 and previous != cat.COMM_BUFFER
+        role = known or (cat.OPTIMIZER_STATE if moment else _role(total, slack, flat, previous, stack == NO_STACK))
         flat = total if role == cat.PARAMETER else flat
+        master = total if role == cat.MASTER_WEIGHT else master
         previous = role
         roles.update(dict.fromkeys(rows, role))
     return roles
@@ -65,7 +72,7 @@ def _role(size: int, slack: int, flat: int, previous: str | None, one_block: boo
     if not flat:
         return cat.PARAMETER
     ranks = max(1, round(2 * flat / size))
-    if previous == cat.PARAMETER and abs(ranks * size - 2 * flat) <= ranks * slack + 1e-4 * flat:
+    if previous == cat.PARAMETER and abs(ranks * size - 2 * flat) <= ranks * slack + 1e-3 * flat:
         return cat.MASTER_WEIGHT
     if min(abs(size - flat), abs(size - 2 * flat)) <= 2 * slack + 1e-4 * flat:
         return cat.GRADIENT
@@ -89,6 +96,12 @@ RULES = (
         cat.MASTER_WEIGHT,
         "Kept from set-up, made right after the flat weights, and their size in fp32 over a whole number of ranks.",
         _having(cat.MASTER_WEIGHT),
+    ),
+    CategoryRule(
+        "deepspeed.resident-moments",
+        cat.OPTIMIZER_STATE,
+        "With no stacks: one of two blocks kept from set-up that follow the masters and match them in size.",
+        _having(cat.OPTIMIZER_STATE),
     ),
     CategoryRule(
         "deepspeed.resident-gradients",

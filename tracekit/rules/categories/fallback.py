@@ -26,7 +26,7 @@ def _state_by_lifetime(e: Evidence) -> pl.Expr:
     unnamed = ~r.HAS_STACK | ~e.at("").any()
     return (
         r.AFTER_BACKWARD
-        & r.NEVER_FREED
+        & r.KEPT_TO_THE_END
         & first_update
         & unnamed
         & (e.sized_like(_STEPPED) | (r.IN_OPTIMIZER & r.LASTS))

@@ -43,6 +43,6 @@ RULES = (
         "model.weights-by-lifetime",
         cat.PARAMETER,
         "With no stacks: made before the first forward pass and kept throughout, or moved away during set-up.",
-        lambda _: r.IN_SETUP & ~r.HAS_STACK & (r.NEVER_FREED | ~r.OUTLIVES_PHASE) & r.IN_FORWARD.any(),
+        lambda _: r.IN_SETUP & ~r.HAS_STACK & (r.KEPT_TO_THE_END | ~r.OUTLIVES_PHASE) & r.IN_FORWARD.any(),
     ),
 )

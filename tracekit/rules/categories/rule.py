@@ -34,6 +34,8 @@ PASSES_SEEN = pl.col("passes_seen")
 INTERRUPTED = pl.col("interrupted")
 # It stays from one micro-step to the next, or to the end of a capture that was not cut short.
 LASTS = (PASSES_SEEN > 0) | (NEVER_FREED & ~INTERRUPTED)
+# Lightning moves the model off the device as it ends, so what training kept is freed after all.
+KEPT_TO_THE_END = NEVER_FREED | ((PASSES_SEEN > 1) & (pl.col("micro_step") + PASSES_SEEN == pl.max("micro_step")))
 FREED_IN_BACKWARD = pl.col("freed_phase") == steps.BACKWARD
 FREED_AFTER_BACKWARD = pl.col("freed_phase").is_in([steps.OPTIMIZER, steps.BETWEEN])
 # Alive as the optimizer's own step() begins.

@@ -18,9 +18,9 @@ The first cause that fits is given:
   other_process        Other processes hold a tenth of the device or more, and more than was missing.
                        Only torch's message shows them, so give the log beside the capture.
   leak                 Earlier passes left behind 15% or more of the memory, and it was still growing.
-  fragmentation        Idle cache would have covered the request, and it is 10% of the reserved bytes
-                       (2% if an earlier step got through with as much allocated). Less would not
-                       save the job.
+  fragmentation        Idle cache is 10% of the reserved bytes, and would have covered the request with
+                       5% of them to spare. If an earlier step got through with as much allocated,
+                       2% and no margin are enough. Less would not save the job.
 
 Otherwise the largest of these, with bytes that are cheaper to give up counted more heavily:
 
@@ -102,6 +102,7 @@ def _evidence(verdict: Verdict) -> list[str]:
 
 def _fixes(device: Device, verdict: Verdict) -> list[str]:
     account, settings, moment = verdict.account, device.settings, verdict.moment
+    groups = verdict.composition.groups if verdict.composition else {}
     if verdict.cause == k.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))
         who = f"process {pids}" if pids else "the other processes (see nvidia-smi on the host)"
@@ -119,8 +120,9 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
             if verdict.message
             else ["give the job's log too: torch's message names a memory cap and other processes"]
         )
-        return [*log, "look in nvidia-smi for what holds the rest"]
-    groups = verdict.composition.groups if verdict.composition else {}
+        group = verdict.composition.heaviest() if verdict.composition else k.UNDETERMINED
+        smaller = advice.for_group(group, settings, moment, groups.get(group, 0))[:1]
+        return [*log, "look in nvidia-smi for what holds the rest", *(f"to need less, {fix}" for fix in smaller)]
     fixes = advice.for_group(verdict.cause, settings, moment, groups.get(verdict.cause, 0)) or [_RECORD_MORE]
     if verdict.cause == k.UNDETERMINED and moment.holders and moment.holders[0].size > moment.size / 4:
         fixes.insert(0, f"look at what is kept from {moment.holders[0].site}")
