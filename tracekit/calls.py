@@ -9,6 +9,7 @@ from __future__ import annotations
 import polars as pl
 
 from tracekit import capture as c
+from tracekit.spans import tensor_calls
 
 # Operators that only describe a tensor, and so say nothing about what their neighbours are for.
 _VIEWS = r"^aten::(view|view_as|narrow|slice|as_strided|detach_?|alias|reshape|flatten|chunk|split|record_stream)$"
@@ -50,19 +51,14 @@ def calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFr
 
 def _outermost_calls(spans: pl.DataFrame) -> pl.DataFrame:
     operator = pl.col("operator")
-    earlier_end = pl.col("end_ns").cum_max().shift().over("thread")
     work = pl.when(~operator.str.contains(_VIEWS)).then(operator)
     return (
-        spans.lazy()
+        tensor_calls(spans)
         .select("thread", "start_ns", "end_ns", operator=pl.col("name").cast(pl.String))
-        .filter(operator.str.contains(r"^(aten|c10d)::") & pl.col("thread").is_not_null())
-        .sort("start_ns", "end_ns", descending=[False, True], maintain_order=True)
-        .filter((pl.col("start_ns") >= earlier_end).fill_null(True))
         .with_columns(
             call=pl.int_range(pl.len()),
             previous_operator=operator.shift().over("thread"),
             next_operator=operator.shift(-1).over("thread"),
             next_work=work.shift(-1).backward_fill().over("thread"),
         )
-        .collect()
     )

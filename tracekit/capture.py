@@ -37,8 +37,45 @@ EVENTS = pl.Schema(
         "device_free": pl.Int64(),  # what the driver had left at an OOM
     }
 )
-# Operators and annotations on host threads. Python calls survive only as stacks.
-SPANS = pl.Schema({"name": pl.Categorical(), "thread": pl.UInt32(), "start_ns": pl.Int64(), "end_ns": pl.Int64()})
+OPERATOR = "operator"
+ANNOTATION = "annotation"
+MODULE = "module"
+LAUNCH = "launch"  # a runtime call that put work on a GPU
+RUNTIME = "runtime"  # any other
+
+# What ran on host threads. Python calls other than modules survive only as stacks.
+SPANS = pl.Schema(
+    {
+        "name": pl.Categorical(),
+        "kind": pl.Enum([OPERATOR, ANNOTATION, MODULE, LAUNCH, RUNTIME]),
+        "thread": pl.UInt32(),
+        "start_ns": pl.Int64(),
+        "end_ns": pl.Int64(),
+        "sequence": pl.Int64(),  # shared by a forward operator and its backward node
+        "shapes": pl.Categorical(),  # of an operator's inputs, as JSON
+    }
+)
+
+KERNEL = "kernel"
+COLLECTIVE = "collective"
+TO_DEVICE = "host_to_device"
+TO_HOST = "device_to_host"
+ON_DEVICE = "on_device"  # a copy within the device, or a memset
+
+# What ran on GPUs.
+ACTIVITIES = pl.Schema(
+    {
+        "device": pl.Categorical(),
+        "kind": pl.Enum([KERNEL, COLLECTIVE, TO_DEVICE, TO_HOST, ON_DEVICE]),
+        "name": pl.Categorical(),
+        "start_ns": pl.Int64(),
+        "end_ns": pl.Int64(),
+        "size": pl.Int64(),
+        "pinned": pl.Boolean(),  # the host side of a copy, where the trace says
+        "launch_ns": pl.Int64(),
+        "thread": pl.UInt32(),  # that launched it
+    }
+)
 # The allocator's memory when the capture ended.
 SEGMENTS = pl.Schema(
     {
@@ -81,13 +118,16 @@ class Capture:
     events: pl.DataFrame
     stacks: Stacks
     spans: pl.DataFrame = field(default_factory=lambda: table(SPANS))
+    activities: pl.DataFrame = field(default_factory=lambda: table(ACTIVITIES))
     segments: pl.DataFrame = field(default_factory=lambda: table(SEGMENTS))
     blocks: pl.DataFrame = field(default_factory=lambda: table(BLOCKS))
     rank: int | None = None
     world_size: int | None = None
     main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all
     capacities: dict[str, int] = field(default_factory=dict)
+    gpu_model: str | None = None
     expandable_segments: bool | None = None
+    allocator_settings: dict[str, int | float | bool | str] = field(default_factory=dict)
     # Sizes are whole blocks, up to 1 MiB above what was asked for.
     rounded_sizes: bool = False
     # Whether operators were seen to work on 16-bit floats; None if no types were recorded.
@@ -97,7 +137,7 @@ class Capture:
     notes: tuple[str, ...] = ()
 
     def devices(self) -> list[str]:
-        """GPUs first."""
+        """Those with memory in the capture, GPUs first."""
         names = {*self.events["device"].unique(), *self.segments["device"].unique()}
         return sorted(names, key=lambda name: (name == "cpu", name))
 

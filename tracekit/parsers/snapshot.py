@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import compress, repeat
 from operator import itemgetter, ne
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import polars as pl
 
@@ -71,7 +71,8 @@ def _capture(path: Path, snapshot: Record) -> c.Capture:
             raise ValueError("an address or a size is missing or impossible")
     if any(table["size"].has_nulls() for table in (events, segments, blocks)):
         raise ValueError("a size is missing")
-    expandable = (snapshot.get("allocator_settings") or {}).get("expandable_segments")
+    settings = snapshot.get("allocator_settings") or {}
+    expandable = settings.get("expandable_segments")
     if expandable is None and raw_segments:
         expandable = any(segment.get("is_expandable") for segment in raw_segments)
     return c.Capture(
@@ -82,8 +83,24 @@ def _capture(path: Path, snapshot: Record) -> c.Capture:
         segments=segments,
         blocks=blocks,
         expandable_segments=None if expandable is None else bool(expandable),
+        allocator_settings=_allocator_settings(settings),
         missing_history=None if (events["action"] == c.ALLOC).any() else _RECORD_HISTORY,
     )
+
+
+def _allocator_settings(settings: Record) -> dict[str, int | float | bool | str]:
+    """Those that shape the cache, under the names that PYTORCH_CUDA_ALLOC_CONF gives them."""
+    found = {key: settings.get(key) for key in ("expandable_segments", "garbage_collection_threshold")}
+    limit, divisions = settings.get("max_split_size"), settings.get("roundup_power2_divisions")
+    if isinstance(limit, int):
+        found["max_split_size_mb"] = limit >> 20 if 0 < limit < _MAX_SIZE else "unlimited"
+    if isinstance(divisions, dict):
+        found["roundup_power2_divisions"] = max((n for n in divisions.values() if isinstance(n, int)), default=0)
+    return {key: value for key, value in found.items() if isinstance(value, str | bool) or _is_modest(value)}
+
+
+def _is_modest(value: object) -> TypeGuard[int | float]:
+    return isinstance(value, int | float) and abs(value) < _MAX_SIZE
 
 
 def _drain(entries: list[Record]) -> Iterator[list[Record]]:
@@ -161,4 +178,4 @@ def _annotations(marks: list[Record]) -> pl.DataFrame:
         elif opened[name]:
             spans.append((name, opened[name].pop(), time_ns))
     names, starts, ends = ([span[column] for span in spans] for column in range(3))
-    return c.table(c.SPANS, len(spans), name=names, start_ns=starts, end_ns=ends)
+    return c.table(c.SPANS, len(spans), name=names, kind=[c.ANNOTATION] * len(spans), start_ns=starts, end_ns=ends)

@@ -3,210 +3,172 @@
 from __future__ import annotations
 
 import io
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import count
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import polars as pl
 
 from tracekit import capture as c
 from tracekit.errors import TracekitError
 from tracekit.parsers.source import Source
-from tracekit.parsers.trace_stacks import SpanKind, attach_stacks
-from tracekit.parsers.trace_stream import Event, EventStream
+from tracekit.parsers.text import clean
+from tracekit.parsers.trace_stacks import ANNOTATION_NAME, MODULE_PREFIX, SpanKind, attach_stacks
+from tracekit.parsers.trace_stream import EventStream
+from tracekit.parsers.trace_tables import MAX_NS, Tables
 from tracekit.units import plural
 
-_SPAN_KINDS = {
-    "python_function": SpanKind.PYTHON.value,
-    "user_annotation": SpanKind.ANNOTATION.value,
-    "cpu_op": SpanKind.OPERATOR.value,
-    "operator": SpanKind.OPERATOR.value,
-    "Operator": SpanKind.OPERATOR.value,
-}
-_MEMORY_EVENTS = frozenset({"[memory]", "[OutOfMemory]"})
-# c10::DeviceType. torch calls ROCm devices "cuda" too.
-_DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 15: "hpu", 19: "mtia"}
 _RECORD_MEMORY = "add profile_memory=True to the profiler: torch.profiler.profile(..., profile_memory=True)"
-
-_Bytes = Annotated[int, msgspec.Meta(gt=-(1 << 50), lt=1 << 50)]
-
-
-class _MemoryArgs(msgspec.Struct, gc=False):
-    size: int = msgspec.field(name="Bytes")
-    device_type: int = msgspec.field(name="Device Type")
-    device_id: int = msgspec.field(name="Device Id", default=0)
-    address: int | None = msgspec.field(name="Addr", default=None)
-    total_allocated: _Bytes | None = msgspec.field(name="Total Allocated", default=None)
-    total_reserved: _Bytes | None = msgspec.field(name="Total Reserved", default=None)
-
-
-_decode_memory_args = msgspec.json.Decoder(_MemoryArgs, strict=False).decode
+_COLLECTIVE = r"(?i)^(void )?(\w+::)*(nccl|rccl|msccl|oneccl|xccl|hccl)"
+# CUDA, ROCm and XPU each have their own words.
+_DIRECTIONS = {
+    c.TO_DEVICE: r"HtoD|[HM]2D|HostToDevice",
+    c.TO_HOST: r"DtoH|D2[HM]|DeviceToHost",
+    c.COLLECTIVE: r"PtoP|P2P",
+}
+_MOSTLY_PYTHON = 0.98
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int) -> c.Capture:
-    stream, tables = EventStream(path, file, head, start), _Tables()
+    stream, tables = EventStream(path, file, head, start), Tables()
     for batch in stream:
         tables.add(batch)
-    if not tables.event_count:
-        raise TracekitError(
-            path,
-            "the trace is truncated before its first event" if stream.truncated else "the trace holds no events",
-            "Check that the profiler's schedule reached an active step, and export the trace again",
-        )
-    base = pl.lit(_integer(stream.metadata("baseTimeNanoseconds")) or 0, dtype=pl.Int64)
-    names = list(tables.names)
     spans = pl.concat(tables.spans, rechunk=False)
     events = pl.concat(tables.memory).sort("time_ns", maintain_order=True)
-    event_stacks, stacks = attach_stacks(events, spans, names)
-    spans = spans.filter(pl.col("kind") != SpanKind.PYTHON.value)
-    distributed = stream.metadata("distributedInfo")
+    launched = pl.concat(tables.activities)
+    if spans.is_empty() and events.is_empty() and launched.is_empty():
+        raise _empty(path, stream, tables)
+    base = pl.lit(_integer(stream.metadata("baseTimeNanoseconds")) or 0, dtype=pl.Int64)
+    names = pl.Series("name", list(tables.names), dtype=pl.String)
+    event_stacks, stacks = attach_stacks(events, spans, list(tables.names))
+    activities = _activities(launched, spans, names, _gpu_names(launched, events, tables.backend))
+    distributed, gpus = stream.metadata("distributedInfo"), _gpus(stream.metadata("deviceProperties"))
     distributed = distributed if isinstance(distributed, dict) else {}
     return c.Capture(
         path=path,
         events=events.with_columns(pl.col("time_ns") + base, stack=event_stacks),
         stacks=stacks,
-        spans=spans.select(
-            pl.lit(pl.Series("name", names, dtype=pl.Categorical)).gather(pl.col("name")),
-            "thread",
-            pl.col("start_ns", "end_ns") + base,
-        ),
+        spans=_spans(spans, names, launched, tables).with_columns(pl.col("start_ns", "end_ns") + base),
+        activities=activities.with_columns(pl.col("start_ns", "end_ns", "launch_ns") + base),
         rank=_integer(distributed.get("rank")),
-        world_size=_integer(distributed.get("world_size")),
-        main_device="cpu" if tables.gpu is None else f"cuda:{tables.gpu}",
-        capacities=_capacities(stream.metadata("deviceProperties")),
+        world_size=_integer(distributed.get("world_size")) or None,
+        main_device=activities["device"].mode().cast(pl.String).sort()[0] if activities.height else "cpu",
+        capacities={
+            f"{tables.backend}:{gpu.get('id', index)}": size
+            for index, gpu in enumerate(gpus)
+            if (size := _integer(gpu.get("totalGlobalMem")))
+        },
+        gpu_model=next((clean(gpu["name"]) for gpu in gpus if isinstance(gpu.get("name"), str)), None),
         rounded_sizes=True,
         half_precision=tables.half_precision,
         missing_history=_RECORD_MEMORY if events.is_empty() else None,
-        notes=_notes(stream, tables.dropped),
+        notes=tuple(_notes(stream, tables, spans)),
     )
 
 
-class _ThreadNumbers(dict[object, int]):
-    """Old traces spell one thread both 123 and "123"."""
-
-    def __missing__(self, thread: object) -> int:
-        self[thread] = self.setdefault(str(thread), len(self))
-        return self[thread]
+def rank_in_head(head: bytes) -> int | None:
+    """Most traces give their rank before their events, which lets files be grouped without being read."""
+    match = re.search(rb'"distributedInfo"\s*:\s*\{[^{}\[]*?"rank"\s*:\s*(\d{1,9})', head)
+    return int(match[1]) if match else None
 
 
-class _Tables:
-    """Events folded into columns as they arrive, with names and threads kept as numbers."""
+def _spans(spans: pl.DataFrame, names: pl.Series, launched: pl.DataFrame, tables: Tables) -> pl.DataFrame:
+    shapes = pl.Series([b"".join(text.split()).decode() for text in tables.shapes], dtype=pl.Categorical)
+    kind, number = pl.col("kind"), pl.col("name")
+    is_module = pl.lit(names.str.starts_with(MODULE_PREFIX)).gather(number)
+    is_annotation = pl.lit(names.str.contains(f"^({ANNOTATION_NAME.pattern})")).gather(number)
+    is_runtime = kind == SpanKind.RUNTIME.value
 
-    def __init__(self) -> None:
-        self.event_count = 0
-        self.dropped = 0
-        self.gpu: int | None = None
-        self.half_precision: bool | None = None
-        self.names: defaultdict[str, int] = defaultdict(count().__next__)
-        self._threads: dict[object, int] = _ThreadNumbers()
-        self.spans: list[pl.DataFrame] = []
-        self.memory = [c.table(c.EVENTS)]
+    def called(name: str) -> pl.Expr:
+        return pl.lit(name, dtype=c.SPANS["kind"])
 
-    def add(self, events: list[Event]) -> None:
-        self.event_count += len(events)
-        spans = [event for event in events if event.cat in _SPAN_KINDS and event.ph == "X"]
-        if len(spans) < len(events):
-            self._add_memory([event for event in events if event.name in _MEMORY_EVENTS])
-            if self.gpu is None:
-                kernels = (event.pid for event in events if event.cat in ("kernel", "Kernel"))
-                self.gpu = next((pid if isinstance(pid, int) else 0 for pid in kernels), None)
-        self._add_spans(spans)
+    return spans.filter((kind != SpanKind.PYTHON.value) | is_module).select(
+        pl.lit(names.str.strip_prefix(MODULE_PREFIX).cast(pl.Categorical)).gather(number).alias("name"),
+        pl.when(is_module)
+        .then(called(c.MODULE))
+        .when(is_annotation | (kind == SpanKind.ANNOTATION.value))
+        .then(called(c.ANNOTATION))
+        .when(is_runtime & pl.col("link").is_in(launched["link"].implode()))
+        .then(called(c.LAUNCH))
+        .when(is_runtime)
+        .then(called(c.RUNTIME))
+        .otherwise(called(c.OPERATOR))
+        .alias("kind"),
+        "thread",
+        "start_ns",
+        "end_ns",
+        pl.when(~is_runtime).then("link").alias("sequence"),
+        pl.lit(shapes).gather(pl.col("shapes")).alias("shapes"),
+    )
 
-    def _add_spans(self, events: list[Event]) -> None:
-        names, threads, operator = self.names, self._threads, SpanKind.OPERATOR.value
-        kinds = [_SPAN_KINDS[event.cat] for event in events]
-        if operator in kinds:
-            for index, event in enumerate(events):
-                if kinds[index] == operator and b'"Sequence number"' in (args := bytes(event.args)):
-                    kinds[index] = SpanKind.TRACKED_OPERATOR.value
-                    if not self.half_precision and b'"Input type"' in args:
-                        self.half_precision = b"c10::BFloat16" in args or b"c10::Half" in args
-        start = _nanoseconds([event.ts for event in events])
-        spans = pl.DataFrame(
-            {
-                "name": pl.Series([names[event.name] for event in events], dtype=pl.UInt32),
-                "kind": pl.Series(kinds, dtype=pl.UInt8),
-                "thread": pl.Series([threads[event.tid] for event in events], dtype=pl.UInt32),
-                "start_ns": start,
-                "end_ns": start + _nanoseconds([event.dur for event in events]),
-            }
+
+def _activities(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpus: dict[int, str]) -> pl.DataFrame:
+    name = pl.col("name")
+    direction = pl.coalesce(*(pl.when(name.str.contains(words)).then(pl.lit(k)) for k, words in _DIRECTIONS.items()))
+    numbers = launched["name"].unique()
+    meanings = pl.DataFrame({"number": numbers, "name": names.gather(numbers)}).with_columns(
+        direction=direction.fill_null(c.ON_DEVICE),
+        collective=name.str.contains(_COLLECTIVE),
+        pinned=pl.when(name.str.contains("Pinned|Pageable")).then(name.str.contains("Pinned")),
+    )
+    launches = (
+        spans.filter(kind=SpanKind.RUNTIME.value)
+        .select("link", "thread", launch_ns="start_ns")
+        .unique("link", keep="first")
+    )
+    kernel = pl.when("collective").then(pl.lit(c.COLLECTIVE)).otherwise(pl.lit(c.KERNEL))
+    return (
+        launched.rename({"name": "number"})
+        .join(meanings, on="number", maintain_order="left")
+        .join(launches, on="link", how="left", maintain_order="left")
+        .with_columns(
+            device=pl.col("gpu").replace_strict(gpus, return_dtype=pl.String) if gpus else pl.lit(None, pl.String),
+            kind=pl.when("is_kernel").then(kernel).otherwise("direction"),
         )
-        if untimed := spans["end_ns"].null_count():
-            self.dropped += untimed
-            spans = spans.drop_nulls()
-        self.spans.append(spans)
-
-    def _add_memory(self, events: list[Event]) -> None:
-        if not events:
-            return
-        rows = [(event, args) for event in events if (args := _memory_args(event))]
-        memory = c.table(
-            c.EVENTS,
-            len(rows),
-            device=[_device(args) for _, args in rows],
-            action=[_action(event, args) for event, args in rows],
-            address=[None if args.address is None else args.address % (1 << 64) for _, args in rows],
-            size=[abs(args.size) for _, args in rows],
-            time_ns=_nanoseconds([event.ts for event, _ in rows]),
-            thread=[self._threads[event.tid] for event, _ in rows],
-            total_allocated=[args.total_allocated for _, args in rows],
-            total_reserved=[args.total_reserved for _, args in rows],
-        ).drop_nulls("time_ns")
-        self.dropped += len(events) - memory.height
-        self.memory.append(memory.filter(pl.col("size") > 0))
+        .select(*c.ACTIVITIES)
+        .cast(c.ACTIVITIES)
+    )
 
 
-def _memory_args(event: Event) -> _MemoryArgs | None:
-    try:
-        args = _decode_memory_args(event.args)
-    except ValueError:
-        return None
-    # A request that failed may be absurd; one that succeeded may not.
-    return args if abs(args.size) < 1 << (50 if event.name == "[memory]" else 62) else None
+def _gpu_names(launched: pl.DataFrame, events: pl.DataFrame, backend: str) -> dict[int, str]:
+    """ROCm numbers one GPU differently in its kernels and in its memory events."""
+    busy = launched["gpu"].unique().to_list()
+    holding = [name for name in events["device"].unique() if name != "cpu"]
+    if len(busy) == len(holding) == 1:
+        return {busy[0]: holding[0]}
+    return {index: f"{backend}:{index}" for index in busy}
 
 
-def _action(event: Event, args: _MemoryArgs) -> str:
-    if event.name == "[OutOfMemory]":
-        return c.OOM
-    return c.ALLOC if args.size > 0 else c.FREE
-
-
-def _device(args: _MemoryArgs) -> str:
-    if args.device_type == 0:
-        return "cpu"
-    return f"{_DEVICE_TYPES.get(args.device_type, f'type{args.device_type}')}:{args.device_id}"
-
-
-def _nanoseconds(microseconds: Sequence[msgspec.Raw]) -> pl.Series:
-    """Decimal text to integers without passing through a float. Null where it is no number."""
-    joined = b"\0".join(microseconds).decode("ascii", "replace").replace('"', "")
-    texts = pl.Series([joined]).str.split("\0")[0] if microseconds else pl.Series(dtype=pl.String)
-    nanoseconds: pl.Series = texts.cast(pl.Decimal(38, 3), strict=False).to_physical()
-    return nanoseconds.cast(pl.Int64, strict=False)
+def _gpus(properties: Any) -> Sequence[dict[str, Any]]:
+    return [gpu for gpu in properties if isinstance(gpu, dict)] if isinstance(properties, list) else []
 
 
 def _integer(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 62 else None
+    if isinstance(value, str) and re.fullmatch("[0-9]{1,19}", value):
+        value = int(value)
+    return value if type(value) is int and 0 <= value <= MAX_NS else None
 
 
-def _capacities(properties: Any) -> dict[str, int]:
-    devices = [device for device in properties if isinstance(device, dict)] if isinstance(properties, list) else []
-    return {
-        f"cuda:{device.get('id', index)}": size
-        for index, device in enumerate(devices)
-        if (size := _integer(device.get("totalGlobalMem")))
-    }
+def _empty(path: Path, stream: EventStream, tables: Tables) -> TracekitError:
+    if tables.event_count and not stream.truncated:
+        cause = "the trace holds no operators, kernels or memory events of torch's"
+    else:
+        cause = "the trace is truncated before its first event" if stream.truncated else "the trace holds no events"
+    return TracekitError(
+        path, cause, "Check that the profiler's schedule reached an active step, and export the trace again"
+    )
 
 
-def _notes(stream: EventStream, unusable: int) -> tuple[str, ...]:
-    notes = []
+def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame) -> Iterator[str]:
     if stream.truncated:
-        notes.append("The trace is truncated: it was read to its last whole event, and the true peak may be missing.")
+        yield "The trace is truncated: it was read to its last whole event, and the true peak may be missing."
     if stream.repaired:
-        notes.append(f"Repaired {plural(stream.repaired, 'event')} with bytes that JSON does not allow.")
-    if dropped := stream.dropped + unusable:
-        notes.append(f"Left out {plural(dropped, 'event')} that could not be read.")
-    return tuple(notes)
+        yield f"Repaired {plural(stream.repaired, 'event')} with bytes that JSON does not allow."
+    if dropped := stream.dropped + tables.dropped:
+        yield f"Left out {plural(dropped, 'event')} that could not be read."
+    if tables.legacy:
+        yield "The trace is from the profiler before Kineto: it has no memory events, copies or collectives."
+    python = (spans["kind"] == SpanKind.PYTHON.value).sum()
+    if python > max(_MOSTLY_PYTHON * tables.event_count, 500_000):
+        yield "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."

@@ -16,12 +16,13 @@ class SpanKind(IntEnum):
     ANNOTATION = 1
     OPERATOR = 2
     TRACKED_OPERATOR = 3
+    RUNTIME = 4
 
 
 _PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
-_MODULE_PREFIX = "nn.Module: "
+MODULE_PREFIX = "nn.Module: "
 # Older releases file annotations under the operator category.
-_ANNOTATION = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)")
+ANNOTATION_NAME = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|(nccl|gloo):|## ")
 
 
 def attach_stacks(events: pl.DataFrame, spans: pl.DataFrame, names: Sequence[str]) -> tuple[pl.Series, Stacks]:
@@ -39,7 +40,7 @@ def attach_stacks(events: pl.DataFrame, spans: pl.DataFrame, names: Sequence[str
         times = pl.lit(own["time_ns"])
         enclosing = (
             spans.lazy()
-            .filter(relevant & ~pl.lit(built_in).gather(pl.col("name")))
+            .filter(relevant, pl.col("kind") != SpanKind.RUNTIME.value, ~pl.lit(built_in).gather(pl.col("name")))
             .with_columns(
                 first=times.search_sorted(pl.col("start_ns"), "left"),
                 stop=times.search_sorted(pl.col("end_ns"), "right"),
@@ -72,12 +73,12 @@ def _sweep(spans: pl.DataFrame, count: int, names: Sequence[str], stacks: Stacks
 
 def _frame(name: str, kind: SpanKind) -> Frame:
     if kind is SpanKind.PYTHON:
-        if name.startswith(_MODULE_PREFIX):
-            return Frame(Kind.MODULE, name.removeprefix(_MODULE_PREFIX))
+        if name.startswith(MODULE_PREFIX):
+            return Frame(Kind.MODULE, name.removeprefix(MODULE_PREFIX))
         if call := _PYTHON_CALL.fullmatch(name):
             return python_frame(call[3], call[1], int(call[2]))
         return Frame(Kind.NATIVE, name)
-    if kind is SpanKind.ANNOTATION or _ANNOTATION.match(name):
+    if kind is SpanKind.ANNOTATION or ANNOTATION_NAME.match(name):
         # The step's number would make every step's stacks distinct.
         return Frame(Kind.ANNOTATION, "ProfilerStep" if name.startswith("ProfilerStep#") else name)
     return Frame(Kind.OPERATOR, name, tracked=kind is SpanKind.TRACKED_OPERATOR)

@@ -48,7 +48,7 @@ _PYTHON_ROLES = (
 )
 _PYTHON_PATTERNS = [(role, re.compile(pattern)) for role, pattern in _PYTHON_ROLES]
 _BACKWARD_OPERATOR = re.compile(r"autograd::engine::evaluate_function|torch::autograd::AccumulateGrad|\w+Backward\d*$")
-_FORWARD_OPERATOR = re.compile(
+FORWARD_OPERATOR = re.compile(
     r"aten::(embedding|embedding_bag|linear|addmm|matmul|conv\w+|layer_norm|rms_norm|batch_norm|lstm|gru"
     r"|scaled_dot_product_attention|cross_entropy_loss)$"
     r"|(LinearFunctionForZeroStage3|PreBackwardFunction(ForModule)?|CheckpointFunction|CompiledFunction)$"
@@ -100,7 +100,7 @@ def _role(frame: Frame) -> _Role:
     if frame.kind is Kind.OPERATOR:
         if _BACKWARD_OPERATOR.match(frame.name):
             return _Role.BACKWARD
-        return _Role.FORWARD_OPERATOR if _FORWARD_OPERATOR.match(frame.name) else _Role.NONE
+        return _Role.FORWARD_OPERATOR if FORWARD_OPERATOR.match(frame.name) else _Role.NONE
     if frame.kind is Kind.ANNOTATION:
         if frame.name.startswith("Optimizer."):
             return _Role.OPTIMIZER_ANNOTATION

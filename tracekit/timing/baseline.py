@@ -1,0 +1,78 @@
+"""Which stretches of a run count as its steady steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from tracekit.spans import NS_PER_MS
+from tracekit.timing.model import LeftOut
+
+WARM_UP = "warm-up"
+SKIPPED = "optimizer skipped, as on fp16 overflow"
+NO_TRAINING = "no backward pass"
+PARTIAL = "only part of an accumulated step"
+
+# Slower than the later steps by this much is warm-up whatever the cause; by the smaller figure, only with a cause.
+_FAR_SLOWER = 1.5
+_SLOWER = 1.05
+
+
+class Window(NamedTuple):
+    name: str
+    start_ns: int
+    end_ns: int
+    trained: bool = True
+    stepped: bool = True
+    checked_overflow: bool = False
+    allocator_calls: int = 0
+    first_of_job: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.end_ns - self.start_ns
+
+    def left_out(self, reason: str) -> LeftOut:
+        return LeftOut(self.name, reason, self.length / NS_PER_MS)
+
+
+def choose_baseline(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]]:
+    """The steady steps, of which there is at least one, and the others."""
+    kept, left_out = _whole_steps(windows)
+    # The optimizer makes its state in the first step that it takes, however late that comes.
+    state_is_due = any(window.first_of_job for window in windows)
+    while len(kept) > 1:
+        first, later = kept[0], kept[1:]
+        slowness = first.length / max(1, median(window.length for window in later))
+        has_cause = state_is_due or first.allocator_calls > 2 * max(window.allocator_calls for window in later)
+        if slowness < (_SLOWER if has_cause else _FAR_SLOWER):
+            break
+        left_out.append(kept.pop(0).left_out(WARM_UP))
+        state_is_due = False
+    return kept, left_out
+
+
+def _whole_steps(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]]:
+    """A profiler stepped on each micro-batch sees the optimizer only in every so many of its steps."""
+    trained = [window for window in windows if window.trained or window.stepped] or list(windows)
+    left_out = [window.left_out(NO_TRAINING) for window in windows if window not in trained]
+    stepped = [index for index, window in enumerate(trained) if window.stepped]
+    if not stepped:
+        return trained, left_out
+    period = min((later - earlier for earlier, later in pairwise(stepped)), default=None)
+    if period is None:
+        period = 1 if all(w.checked_overflow for w in trained if not w.stepped) else stepped[0] + 1
+    groups = [trained[index + 1 - period : index + 1] for index in stepped if index + 1 >= period]
+    used = {window for group in groups for window in group}
+    for index, window in enumerate(trained):
+        if window not in used:
+            skipped = period == 1 or stepped[0] < index < stepped[-1]
+            left_out.append(window.left_out(SKIPPED if skipped else PARTIAL))
+    return [_merged(group) for group in groups], left_out
+
+
+def _merged(group: Sequence[Window]) -> Window:
+    calls = sum(window.allocator_calls for window in group)
+    return group[0]._replace(end_ns=group[-1].end_ns, stepped=True, allocator_calls=calls)
