@@ -123,4 +123,4 @@ def test_explain_suggests_the_nearest_name(cli):
 
 def test_the_public_names():
     assert all(getattr(tracekit, name) for name in tracekit.__all__)
-    assert [name for name in dir(tracekit.Analysis) if not name.startswith("_")] == ["allocations", "to_dict"]
+    assert dir(tracekit) == sorted(tracekit.__all__)

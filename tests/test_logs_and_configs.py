@@ -4,6 +4,7 @@ import pytest
 
 from tests.builders import GIB, MIB
 from tracekit.parsers import read
+from tracekit.parsers.bounds import Bounds
 
 MODERN = (
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total capacity of 16.00 GiB "
@@ -18,7 +19,7 @@ OLD = (
 
 def read_text(folder, text, encoding="utf-8"):
     (folder / "file").write_bytes(text.encode(encoding))
-    return read(folder / "file")
+    return read(folder / "file", Bounds())
 
 
 @pytest.mark.parametrize(
@@ -77,4 +78,7 @@ def test_config_defaults_floats_aliases_and_auto(tmp_path):
     )
     assert (config.stage, config.micro_batch, config.overlap_comm) == (3, None, True)
     assert (config.offload_optimizer, config.offload_param) == (True, False)
-    assert (config.reduce_bucket_size, config.max_live_parameters) == (500_000_000, 2_000_000_000)
+    assert (config.reduce_bucket_size, config.count("zero_optimization.stage3_max_live_parameters")) == (
+        500_000_000,
+        2_000_000_000,
+    )

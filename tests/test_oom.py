@@ -103,8 +103,9 @@ def test_checkpointing_is_advised_only_when_off(tmp_path, already):
 
 
 def test_offload_is_advised_only_where_off(tmp_path):
-    snapshot, _ = ten_layers(BUILD)
-    snapshot.oom(GIB, BUILD)
+    sharded = stack("~/deepspeed/runtime/zero/partition_parameters.py:_post_init_method") + BUILD
+    snapshot, _ = ten_layers(sharded)
+    snapshot.oom(GIB, sharded)
     fix = finding(snapshot.analyze(tmp_path, config(tmp_path, stage=3, offload_optimizer={"device": "cpu"})))["fix"]
     assert "offload_param" in fix
     assert "offload_optimizer" not in fix

@@ -20,7 +20,9 @@ def test_peaks_equal_the_allocators_counters_and_causes_those_that_the_fix_bore_
     if expected["peak_reserved"] is not None:
         assert device["peak"]["reserved_bytes"] == expected["peak_reserved"]
     assert (device["oom"] or {}).get("cause") == expected["cause"]
-    assert list(findings(analysis)) == ["out-of-memory" if expected["cause"] else "peak-memory"]
+    assert set(findings(analysis)) - {"oversized-comm-buffers"} == {
+        "out-of-memory" if expected["cause"] else "peak-memory"
+    }
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ PACKED = gzip.compress(PICKLE, mtime=0)
         (b'{"traceEvents": []}', "holds no events"),
         (b'{"traceEvents": ' + b"[" * 200_000, "nests deeper"),
         (b'{"zero_optimization": {"stage": 2}}', "by itself"),
-        (b'{"zero_optimization": {"stage": 2,}}', "not valid JSON"),
+        (b'{"zero_optimization": {"stage": 2, "stage": 3}}', "not valid JSON"),
         (b"epoch 1 done\n", "nor a log with an out-of-memory message"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a format"),
         (b"PK\x03\x04" + bytes(99), "model checkpoint"),

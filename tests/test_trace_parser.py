@@ -70,7 +70,7 @@ def test_truncated_trace_is_analysed_and_says_so(tmp_path):
     assert "truncated" in notes(analysis)
 
 
-@pytest.mark.parametrize(("name", "note"), [(b'say "hi"', "Left out 1 event"), (b"a\x01\xff", "Repaired 1 event")])
+@pytest.mark.parametrize(("name", "note"), [(b'say "hi"', "Repaired 1 event"), (b"a\x01\xff", "Repaired 1 event")])
 def test_a_bad_event_costs_at_most_itself(tmp_path, name, note):
     analysis = analyze_bytes(tmp_path, simple().text().encode().replace(b"aten::linear", name))
     assert first_device(analysis)["peak"]["bytes"] == 3172

@@ -13,12 +13,19 @@ from tracekit.errors import TracekitError
 
 if TYPE_CHECKING:
     from tracekit.analysis import Analysis, analyze
+    from tracekit.difference import Diff, diff
     from tracekit.rules.categories.custom import Rule
 
-__all__ = ["Analysis", "Rule", "TracekitError", "__version__", "analyze"]
+__all__ = ["Analysis", "Diff", "Rule", "TracekitError", "__version__", "analyze", "diff"]
 
 # Imported on first use, so that `tracekit --help` does not wait for polars.
-_LAZY = {"Analysis": "analysis", "analyze": "analysis", "Rule": "rules.categories.custom"}
+_LAZY = {
+    "Analysis": "analysis",
+    "analyze": "analysis",
+    "Diff": "difference",
+    "diff": "difference",
+    "Rule": "rules.categories.custom",
+}
 
 
 def __dir__() -> list[str]:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from tracekit import categories as cat
+from tracekit import ds_config as ds
 from tracekit import steps as s
 from tracekit.growth import Growth
 from tracekit.memory import Moment
 from tracekit.oom import cause as k
-from tracekit.settings import DEEPSPEED, DEFAULT_BUCKET_ELEMENTS, FSDP, Settings
-from tracekit.units import format_bytes
+from tracekit.settings import DDP, DEEPSPEED, FSDP, Settings
+from tracekit.units import format_bytes, scientific
 
+BUILD_SHARDED = (
+    "build the model under deepspeed.zero.Init(), after the process group exists "
+    "(with Hugging Face, create TrainingArguments before from_pretrained)"
+)
 _STAGE3_DEFAULT_LIMIT = 1_000_000_000
 _SMALL_BUCKET_ELEMENTS = 50_000_000
-
-
-def scientific(count: int) -> str:
-    """As DeepSpeed configs spell element counts: 5e8."""
-    mantissa, exponent = f"{count:.2e}".split("e")
-    short = f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
-    return short if count >= 100_000 and float(short) == count else str(count)
 
 
 def for_activations(settings: Settings) -> list[str]:
@@ -60,8 +58,8 @@ def for_model_state(settings: Settings, moment: Moment) -> list[str]:
     optimizer = moment.of(cat.MASTER_WEIGHT, cat.OPTIMIZER_STATE)
     only_weights = moment.of(cat.PARAMETER) > 0.8 * moment.size and (settings.adapters or moment.phase == s.SETUP)
     if settings.framework == DEEPSPEED:
-        if stage == 3 and moment.phase == s.SETUP and only_weights:
-            fixes.append("build the model under deepspeed.zero.Init(), if it is not, so that no rank holds all of it")
+        if stage == 3 and moment.phase == s.SETUP and only_weights and not settings.zero_init:
+            return [BUILD_SHARDED]
         if not settings.offload_optimizer and not (only_weights and settings.adapters):
             frees = f" (frees {format_bytes(optimizer)})" if optimizer and moment.phase != s.SETUP else ""
             first = "" if stage else "use ZeRO stage 2 and "
@@ -87,19 +85,45 @@ def for_model_state(settings: Settings, moment: Moment) -> list[str]:
     return fixes
 
 
-def for_comm_buffers(settings: Settings, size: int) -> list[str]:
+def for_comm_buffers(
+    settings: Settings, elements: int | None, model: int | None = None, two: bool = False
+) -> list[str]:
+    """`elements` is the bucket's present size, and `model` that of all the gradients."""
     if settings.framework == FSDP:
         return ["wrap smaller units with FSDP: its buffers are as large as the largest unit"]
-    if settings.framework != DEEPSPEED:
+    if settings.framework == DDP or not (elements or settings.framework):
         return ["pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set"]
     config = settings.config
-    now = config.reduce_bucket_size if config else None
-    lower = min(_SMALL_BUCKET_ELEMENTS, 10 ** (len(str(now or size // 4)) - 2) * 2)
-    change = f" from {scientific(now)}" if now else ""
-    fixes = [f"lower zero_optimization.reduce_bucket_size{change} to {scientific(int(lower))} (elements, not bytes)"]
-    if config and config.overlap_comm and settings.zero_stage != 3:
+    elements = elements or (config.reduce_bucket_size if config else None)
+    change = f" from {scientific(elements)}" if elements else ""
+    fixes = [
+        (
+            f"lower zero_optimization.reduce_bucket_size{change} to "
+            f"{scientific(smaller_bucket(elements, model))} (elements, not bytes)"
+        )
+    ]
+    if two or (config and config.overlap_comm and settings.zero_stage != 3):
         fixes.append("set overlap_comm to false, which drops the second bucket")
     return fixes
+
+
+def smaller_bucket(elements: int | None, model: int | None = None) -> int:
+    """A round size that is still large enough for a collective to run at full speed."""
+    most = min(_SMALL_BUCKET_ELEMENTS, (elements or 1 << 62) // 4, max(model or 1 << 62, 4_000_000) // 4)
+    return max(
+        (size for size in (step * 10**power for power in range(8) for step in (1, 2, 5)) if size <= most), default=1
+    )
+
+
+def for_host(settings: Settings) -> list[str]:
+    fixes = []
+    if settings.offload_param:
+        fixes.append('keep the weights on the GPU (offload_param.device "none"), or offload them to "nvme"')
+    if settings.offload_optimizer:
+        fixes.append('set offload_optimizer.device to "nvme" (ZeRO-3), or set its pin_memory to false')
+    if settings.zero_stage == 3 and not settings.zero_init:
+        fixes.append("if every rank loads the whole model, " + BUILD_SHARDED)
+    return [*fixes, "give the job more RAM, or run fewer ranks or loader workers on each machine"]
 
 
 def for_gathered(settings: Settings) -> list[str]:
@@ -107,8 +131,8 @@ def for_gathered(settings: Settings) -> list[str]:
         return ["wrap each layer as its own FSDP unit, and reshard after forward"]
     config = settings.config
     limits = {
-        "stage3_max_live_parameters": config.max_live_parameters if config else None,
-        "stage3_max_reuse_distance": config.max_reuse_distance if config else None,
+        "stage3_max_live_parameters": config.count(ds.MAX_LIVE) if config else None,
+        "stage3_max_reuse_distance": config.count(ds.MAX_REUSE) if config else None,
     }
     raised = [f"{key} from {scientific(now)}" for key, now in limits.items() if now and now > _STAGE3_DEFAULT_LIMIT]
     if raised:
@@ -134,20 +158,12 @@ def for_fragmentation(settings: Settings) -> list[str]:
     return [f"set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{unless}", steady]
 
 
-def bucket_setting(settings: Settings, moment: Moment) -> str | None:
-    """The setting behind the communication buffers, where the config gives it."""
-    elements = settings.config.reduce_bucket_size if settings.config else None
-    if not elements or moment.of(cat.COMM_BUFFER) < 2 * elements:
-        return None
-    return f"reduce_bucket_size = {scientific(elements)}" + " (default)" * (elements == DEFAULT_BUCKET_ELEMENTS)
-
-
-def for_group(group: str, settings: Settings, moment: Moment, size: int) -> list[str]:
+def for_group(group: str, settings: Settings, moment: Moment, bucket_elements: int | None) -> list[str]:
     """The fixes for one of the groups that `oom.cause.compose` sorts memory into."""
     return {
         k.ACTIVATIONS: lambda: for_activations(settings),
         k.LARGE_ALLOCATION: lambda: for_large_tensors(settings, moment),
         k.MODEL_STATE: lambda: for_model_state(settings, moment),
-        k.COMM_BUFFERS: lambda: for_comm_buffers(settings, size),
+        k.COMM_BUFFERS: lambda: for_comm_buffers(settings, bucket_elements),
         k.GATHERED_PARAMETERS: lambda: for_gathered(settings),
     }.get(group, list)()

@@ -94,6 +94,16 @@ BLOCKS = pl.Schema(
         "stack": pl.UInt32(),
     }
 )
+# The blocks that the model, the optimizer and the engine were seen to hold when the capture ended.
+OWNERS = pl.Schema(
+    {
+        "device": pl.Categorical(),
+        "address": pl.UInt64(),
+        "size": pl.Int64(),
+        "category": pl.String(),
+        "owner": pl.String(),
+    }
+)
 
 
 def table(schema: pl.Schema, height: int = 0, **columns: Any) -> pl.DataFrame:
@@ -121,6 +131,7 @@ class Capture:
     activities: pl.DataFrame = field(default_factory=lambda: table(ACTIVITIES))
     segments: pl.DataFrame = field(default_factory=lambda: table(SEGMENTS))
     blocks: pl.DataFrame = field(default_factory=lambda: table(BLOCKS))
+    owners: pl.DataFrame = field(default_factory=lambda: table(OWNERS))
     rank: int | None = None
     world_size: int | None = None
     main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all
@@ -140,42 +151,3 @@ class Capture:
         """Those with memory in the capture, GPUs first."""
         names = {*self.events["device"].unique(), *self.segments["device"].unique()}
         return sorted(names, key=lambda name: (name == "cpu", name))
-
-
-@dataclass(frozen=True)
-class OomMessage:
-    """torch's out-of-memory message. Its figures are rounded to two decimals of their unit."""
-
-    request: int
-    rank: int | None = None
-    device: str | None = None
-    capacity: int | None = None
-    free: int | None = None
-    allowed: int | None = None
-    allocated: int | None = None
-    cached: int | None = None
-    this_process: int | None = None
-    other_processes: tuple[tuple[int, int], ...] = ()  # process id, bytes
-    # The traceback above the message: stack 1 of its own table.
-    traceback: Stacks | None = field(default=None, compare=False)
-
-
-@dataclass(frozen=True)
-class Log:
-    path: Path
-    messages: tuple[OomMessage, ...]
-
-
-@dataclass(frozen=True)
-class DeepSpeedConfig:
-    """The settings that advice depends on. None where the file leaves one open, or says "auto"."""
-
-    path: Path
-    stage: int | None
-    micro_batch: int | None
-    reduce_bucket_size: int | None
-    overlap_comm: bool | None
-    offload_optimizer: bool
-    offload_param: bool
-    max_live_parameters: int | None
-    max_reuse_distance: int | None

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import polars as pl
 
 from tracekit import categories as cat
 from tracekit import steps as s
 from tracekit.lifetimes import bytes_of
+from tracekit.logged import Reading
 from tracekit.memory import Holder, Memory
 from tracekit.rules.categories import rule as r
 from tracekit.units import MIB
@@ -79,3 +83,13 @@ def _pile_that_was_dropped(memory: Memory, peak: int, starts: list[int]) -> Grow
     if found and at_peak < len(levels) and min(levels[at_peak:]) > levels[at_peak - 1] - found.kept / 2:
         return None
     return found
+
+
+def growth_in_readings(readings: Sequence[Reading]) -> Growth | None:
+    """A log's readings at one point of the step, rising from each to the next once the first step is over."""
+    label = max(Counter(reading.label for reading in readings).items(), key=lambda entry: entry[1])[0]
+    levels = [reading.allocated for reading in readings if reading.label == label][1:]
+    rises = [later - earlier for earlier, later in pairwise(levels)]
+    if len(rises) < _MIN_PASSES or min(rises) < 0 or sum(rise > 0 for rise in rises[len(rises) // 2 :]) < 2:
+        return None
+    return Growth(sum(rises), sum(rises) // len(rises), len(rises), (), False)

@@ -1,4 +1,4 @@
-"""The paths that a user gives, read and sorted into captures, logs and a config."""
+"""The paths that a user gives, sorted into each rank's captures, logs and a config. No capture is read here."""
 
 from __future__ import annotations
 
@@ -7,37 +7,66 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from tracekit.capture import Capture, DeepSpeedConfig, Log, OomMessage
-from tracekit.errors import TracekitError, UnrelatedFileError
-from tracekit.parsers import Progress, read
-from tracekit.units import listed, plural
+from tracekit.capture import Capture
+from tracekit.ds_config import DeepSpeedConfig
+from tracekit.errors import TracekitError
+from tracekit.graph import Graph
+from tracekit.logged import Job, Log
+from tracekit.parsers import Progress, peek, read
+from tracekit.parsers.bounds import Bounds
+from tracekit.sidecar import Sidecar
 
 _RANK_IN_NAME = re.compile(r"(?i)rank[-_ ]?(\d{1,7})")
 
 
 @dataclass
 class Inputs:
-    captures: list[Capture] = field(default_factory=list)
-    messages: list[OomMessage] = field(default_factory=list)
-    config: DeepSpeedConfig | None = None
+    paths: Sequence[Path]
+    named: set[Path] = field(default_factory=set)  # given themselves, not by their folder
+    captures: dict[Path, int | None] = field(default_factory=dict)  # with the rank, where a glance shows it
+    kinds: set[str | None] = field(default_factory=set)
+    logs: list[Log] = field(default_factory=list)
+    graphs: list[Graph] = field(default_factory=list)
+    job: Job = field(default_factory=Job)
+    errors: list[TracekitError] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    files: list[Path] = field(default_factory=list)  # those that contributed
+    files: list[Path] = field(default_factory=list)
+
+    def groups(self) -> list[tuple[int | None, tuple[Path, ...]]]:
+        """Captures by rank. One whose rank is not known yet stands alone, unless it is a lone other's twin."""
+        ranks = sorted({rank for rank in self.captures.values() if rank is not None})
+        if len(self.captures) == len(self.kinds) == 2 and len(ranks) < 2:
+            return [(min(ranks, default=None), tuple(self.captures))]
+        by_rank: dict[int | None, list[Path]] = {rank: [] for rank in (*ranks, None)}
+        for path, rank in self.captures.items():
+            by_rank[rank].append(path)
+        unranked = by_rank.pop(None)
+        return [*((rank, tuple(files)) for rank, files in by_rank.items()), *((None, (path,)) for path in unranked)]
+
+
+def rank_in_name(path: Path) -> int | None:
+    match = _RANK_IN_NAME.search(path.name) or _RANK_IN_NAME.fullmatch(path.parent.name)
+    return int(match[1]) if match else None
 
 
 def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
-    """Each file once, and whether it was named itself. A folder stands for the files directly in it."""
+    """Each file once, and whether it was named itself. A folder stands for its files and its rankN folders'."""
     files: dict[Path, tuple[Path, bool]] = {}
     for path in paths:
         try:
             if not path.is_dir():
                 files[path.absolute()] = (path, True)
                 continue
-            inside = sorted(entry for entry in path.iterdir() if entry.is_file() and not entry.name.startswith("."))
+            folders = [
+                path,
+                *(entry for entry in path.iterdir() if _RANK_IN_NAME.fullmatch(entry.name) and entry.is_dir()),
+            ]
+            inside = sorted(entry for folder in folders for entry in folder.iterdir() if entry.is_file())
         except OSError as error:
             raise TracekitError(
                 path, f"cannot be read ({error.strerror})", "Check the path and its permissions"
             ) from error
-        if not inside:
+        if not (inside := [entry for entry in inside if not entry.name.startswith(".")]):
             raise TracekitError(
                 path, "the folder holds no files", "Give the folder that the captures themselves are in"
             )
@@ -46,50 +75,57 @@ def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
     return dict(files.values())
 
 
-def read_inputs(paths: Sequence[Path], progress: Progress | None = None) -> Inputs:
-    """A named file must be usable. In a folder, what is not is passed over with a note."""
-    inputs, broken, unrelated = Inputs(), [], []
+def sort_inputs(paths: Sequence[Path], bounds: Bounds, progress: Progress | None = None) -> Inputs:
+    inputs, configs = Inputs(paths), []
     for path, named in list_files(paths).items():
+        inputs.named |= {path} if named else set()
         try:
-            _add(inputs, read(path, progress), named)
+            glance = peek(path, bounds)
+            content = None if glance.capture else read(path, bounds, progress)
         except TracekitError as error:
-            if named:
-                raise
-            if isinstance(error, UnrelatedFileError):
-                unrelated.append(path.name)
-            else:
-                broken.append(error)
-    if not inputs.captures and not inputs.messages:
-        raise broken[0] if broken else _nothing_to_analyse(paths[0], inputs)
-    inputs.notes += [f"Left out {error}" for error in broken]
-    if unrelated:
-        inputs.notes.append(f"Passed over {plural(len(unrelated), 'file')} of other kinds: {listed(unrelated)}.")
+            inputs.errors.append(error)
+            continue
+        if content is None or isinstance(content, Capture | Sidecar):
+            inputs.captures[path] = rank_in_name(path) if glance.rank is None else glance.rank
+            inputs.kinds.add(glance.capture)
+        elif isinstance(content, DeepSpeedConfig):
+            configs.append(content)
+        elif isinstance(content, Graph):
+            inputs.graphs.append(content)
+        elif not _add_log(inputs, content, named):
+            continue
+        inputs.files.append(path)
+    _choose_config(inputs, configs)
     return inputs
 
 
-def _add(inputs: Inputs, content: Capture | Log | DeepSpeedConfig, named: bool) -> None:
-    match = _RANK_IN_NAME.search(content.path.name)
-    named_rank = int(match[1]) if match else None
-    if not isinstance(content, Log) or content.messages:
-        inputs.files.append(content.path)
-    if isinstance(content, Capture):
-        inputs.captures.append(content if content.rank is not None else replace(content, rank=named_rank))
-    elif isinstance(content, Log):
-        inputs.messages += [m if m.rank is not None else replace(m, rank=named_rank) for m in content.messages]
-        if named and not content.messages:
+def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
+    inputs.job.fill_from(log.job)
+    if not log.says_anything:
+        if named:
+            inputs.notes.append(f"{log.path.name} was read as a log, and says nothing about memory or step time.")
+        return False
+    rank = rank_in_name(log.path)
+    messages = tuple(message if message.rank is not None else replace(message, rank=rank) for message in log.messages)
+    inputs.logs.append(replace(log, rank=rank, messages=messages, job=Job()))
+    return True
+
+
+def _choose_config(inputs: Inputs, configs: Sequence[DeepSpeedConfig]) -> None:
+    job, printed = inputs.job, inputs.job.config
+    config = configs[0] if configs else printed
+    if config is None:
+        return
+    inputs.notes += [f"Used the DeepSpeed config {config.path.name}, not {other.path.name}." for other in configs[1:]]
+    job.config = config.completed(printed, job.deepspeed, job.hidden_size)
+    if printed and configs:
+        ran, filed = printed.completed(None, job.deepspeed, None), job.config
+        differing = [
+            key for key in ran.given if None not in (ran.get(key), filed.get(key)) and ran.get(key) != filed.get(key)
+        ]
+        if differing:
             inputs.notes.append(
-                f"{content.path.name} was read as a log, and holds no out-of-memory message with figures."
+                f"The job ran with another {differing[0]} than {config.path.name} has. The log's was used."
             )
-    elif inputs.config is None:
-        inputs.config = content
-    else:
-        inputs.notes.append(f"Used the DeepSpeed config {inputs.config.path.name}, not {content.path.name}.")
-
-
-def _nothing_to_analyse(path: Path, inputs: Inputs) -> TracekitError:
-    remedy = "Give a torch profiler trace, a memory snapshot, or a log with torch's out-of-memory message"
-    if path.is_dir():
-        return TracekitError(path, "the folder holds no trace, snapshot or out-of-memory message", remedy)
-    if inputs.config:
-        return TracekitError(inputs.config.path, "a DeepSpeed config says nothing about memory by itself", remedy)
-    return TracekitError(path, "neither a capture nor a log with an out-of-memory message", remedy)
+            job.config = replace(filed, given=filed.given | {key: ran.given[key] for key in differing})
+    job.world_size = job.world_size or job.config.world_size

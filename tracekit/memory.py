@@ -9,16 +9,19 @@ import polars as pl
 
 from tracekit import categories as cat
 from tracekit import steps as s
-from tracekit.capture import Capture, DeepSpeedConfig
+from tracekit.capture import Capture
 from tracekit.layers import find_layers
 from tracekit.lifetimes import BEFORE, Lifetimes, live_at, replay
+from tracekit.logged import Job
 from tracekit.rules.categories import label
 from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.features import feature_table
 from tracekit.rules.categories.older_total import split_opening_total
+from tracekit.rules.categories.owned import with_owners
 from tracekit.rules.categories.rule import CategoryRule
 from tracekit.settings import Settings, read_settings
 from tracekit.steps.hints import read_hints
+from tracekit.weights import Weights, weigh
 
 _TOP_SITES = 5
 _PHASE_NOUNS = {s.FORWARD: "forward pass", s.BACKWARD: "backward pass", s.OPTIMIZER: "optimizer step"}
@@ -63,10 +66,14 @@ class Memory:
     steps: s.Steps
     table: pl.DataFrame
     settings: Settings
+    weights: Weights
     assumption: str | None
 
     def live(self, instant: int) -> pl.DataFrame:
         return self.table.filter(live_at(instant))
+
+    def by_category(self, instant: int) -> dict[str, int]:
+        return _reconciled(_sums(self.live(instant)), self.lifetimes.allocated_at(instant))
 
     def request_at(self, instant: int) -> pl.DataFrame:
         return self.table.filter(r.RECORDED & (pl.col("born") == instant))
@@ -103,7 +110,8 @@ class Memory:
 
     def is_inferred(self) -> pl.Expr:
         """Labels that rest on no stack or operator of the block's own."""
-        return (~r.RECORDED & ~r.HAS_STACK | self.steps.from_rhythm) & ~r.labelled(cat.BEFORE_CAPTURE, cat.UNKNOWN)
+        unaided = (~r.RECORDED & ~r.HAS_STACK | self.steps.from_rhythm) & pl.col("owner").is_null()
+        return unaided & ~r.labelled(cat.BEFORE_CAPTURE, cat.UNKNOWN)
 
     def _when(self, phase: str, micro_step: int, step: int) -> str:
         if phase == s.SETUP:
@@ -121,17 +129,16 @@ class Memory:
         return f"in {_PHASE_NOUNS[phase]} {number + 1}" + ("" if saw_start else " of the capture")
 
 
-def build_memory(
-    capture: Capture, device: str, config: DeepSpeedConfig | None, extra: Sequence[CategoryRule]
-) -> Memory:
+def build_memory(capture: Capture, device: str, job: Job, extra: Sequence[CategoryRule]) -> Memory:
     lifetimes = replay(capture, device)
     hints = read_hints(capture.stacks, threads_known=lifetimes.events["thread"].is_not_null().any())
     steps = s.find_steps(lifetimes, hints, capture.spans)
     rounded_sizes = capture.rounded_sizes and device != "cpu"
-    table = label(feature_table(lifetimes, steps, hints, capture.spans), capture.stacks, rounded_sizes, extra)
-    settings = read_settings(capture, table, config)
-    table, assumption = split_opening_total(table, capture, settings)
-    return Memory(capture, device, lifetimes, steps, table, settings, assumption)
+    features = with_owners(feature_table(lifetimes, steps, hints, capture.spans), capture.owners.filter(device=device))
+    table = label(features, capture.stacks, rounded_sizes, extra)
+    settings, weights = read_settings(capture, table, job), weigh(table, capture.spans)
+    table, assumption = split_opening_total(table, capture, settings, weights)
+    return Memory(capture, device, lifetimes, steps, table, settings, weights, assumption)
 
 
 def _newest_sizeable(saved: pl.DataFrame, bytes_per_layer: int) -> int:

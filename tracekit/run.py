@@ -1,28 +1,28 @@
-"""One run: its captures, logs and config brought together, device by device."""
+"""One run: its ranks' summaries, its logs and its config brought together."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import polars as pl
-
-from tracekit import capture as c
+from tracekit.detail import Detail
 from tracekit.device import Device
-from tracekit.growth import find_lasting_growth
-from tracekit.inputs import Inputs
-from tracekit.limits import notes_on
-from tracekit.memory import Memory, build_memory
-from tracekit.oom import verdict_from_capture, verdict_from_message
-from tracekit.rules.categories.rule import CategoryRule
+from tracekit.errors import TracekitError, UnrelatedFileError
+from tracekit.from_graphs import devices_from_graphs
+from tracekit.from_logs import with_logs
+from tracekit.inputs import Inputs, rank_in_name, sort_inputs
+from tracekit.parsers import Progress
+from tracekit.parsers.bounds import Bounds
+from tracekit.rules.categories.custom import Rule, compile_rule
 from tracekit.rules.findings import raise_findings
 from tracekit.rules.findings.finding import Raised
-from tracekit.settings import settings_from_config
-from tracekit.units import listed
+from tracekit.summary import Summary, Task, examine
+from tracekit.units import listed, plural
+from tracekit.workers import Workers
 
-_Key = tuple[int | None, str]
+_MESSAGES_PER_TASK = 64
+_ERRORS_TOLD = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,141 +31,134 @@ class Run:
     findings: list[Raised]
     notes: list[str]
     files: list[Path]
+    tasks: dict[Task, list[tuple[int | None, str]]]  # with the devices that each one gave
+    kept: list[Detail] | None  # only for a single rank; otherwise memory would grow with their number
+
+    def details(self) -> Iterator[Detail]:
+        """Rank by rank, reading each one's files again if they were not kept."""
+        if self.kept is not None:
+            yield from self.kept
+            return
+        for task, devices in self.tasks.items():
+            yield from _again(task) if devices else ()
+
+    def summarised(self) -> Run:
+        return replace(self, kept=None)
+
+    def detail_of(self, device: Device) -> Detail | None:
+        key = device.rank, device.name
+        task = next((task for task, devices in self.tasks.items() if key in devices), None)
+        found = self.kept if self.kept is not None else _again(task) if task else []
+        return next((detail for detail in found if (detail.rank, detail.name) == key), None)
 
 
-def analyse_run(inputs: Inputs, rules: Sequence[CategoryRule]) -> Run:
-    notes = list(inputs.notes)
-    several = len(inputs.captures) > 1
-    notes += [f"{one.path.name}: {note}" if several else note for one in inputs.captures for note in one.notes]
-    devices, used = [], set()
-    for (rank, name), captures in _by_device(inputs.captures).items():
-        capture = _best(captures, name)
-        # A trace that lost its GPU to the snapshot beside it is not kept for the host's few tensors.
-        if name != "cpu" or capture.path in used or capture.devices() in ([], ["cpu"]):
-            devices.append(_device(rank, name, capture, inputs, rules))
-            used.add(capture.path)
-    if unused := [capture.path.name for capture in inputs.captures if capture.path not in used]:
-        notes.append(f"Another capture shows more of the same device than {listed(unused)}, and was used instead.")
-    devices = _with_logged_failures(devices, inputs, notes)
-    devices.sort(key=_importance)
-    notes += [note for device in devices for note in notes_on(device)]
-    for rule in rules:
-        if not any((device.memory.table["rule"] == rule.name).any() for device in devices if device.memory):
-            notes.append(f"The rule {rule.name} matched no allocation.")
-    return Run(devices, raise_findings(devices), list(dict.fromkeys(notes)), inputs.files)
+def _again(task: Task) -> list[Detail]:
+    summary, details = examine(task)
+    if not details:
+        raise summary.errors[0]
+    return details
 
 
-def _by_device(captures: Sequence[c.Capture]) -> dict[_Key, list[c.Capture]]:
-    found: defaultdict[_Key, list[c.Capture]] = defaultdict(list)
-    # A trace from a job of one process gives no rank; beside that job's snapshot it takes the snapshot's.
-    ranks = {rank for capture in captures if (rank := _rank(capture)) is not None}
-    for capture in captures:
-        rank = _rank(capture)
-        if rank is None and len(ranks) == 1:
-            rank = next(iter(ranks))
-        for name in capture.devices() or [_likely_device(capture, captures, rank)]:
-            found[rank, name].append(capture)
-    return found
+def load_run(
+    paths: Sequence[Path], rules: Sequence[Rule] = (), workers: Workers | None = None, progress: Progress | None = None
+) -> Run:
+    bounds = Bounds.from_environment()
+    inputs = sort_inputs(paths, bounds, progress)
+    _raise_if_unusable(inputs.errors, inputs)
+    summaries, kept = _summarise(inputs, tuple(rules), bounds, workers or Workers(), progress)
+    errors = [*inputs.errors, *(error for summary in summaries.values() for error in summary.errors)]
+    devices = [device for summary in summaries.values() for device in summary.devices]
+    _raise_if_unusable(errors, inputs, len({device.rank for device in devices}))
+    if inputs.graphs and devices:
+        inputs.notes.append("Graph profiles were left aside, since there are captures. Give them alone to see them.")
+    devices = devices or devices_from_graphs(inputs.graphs, inputs.job)
+    if not devices and not inputs.logs:
+        raise next((error for error in errors if not isinstance(error, UnrelatedFileError)), _nothing(inputs))
+    notes = [*inputs.notes, *_file_notes(errors, summaries, len(inputs.captures) > 1)]
+    devices = sorted(with_logs(devices, inputs.logs, inputs.job, notes), key=_importance)
+    notes += [note for device in devices for note in device.notes]
+    used = {name for summary in summaries.values() for name in summary.rules_used}
+    notes += [
+        f"The rule {name} matched no allocation." for rule in rules if (name := compile_rule(rule).name) not in used
+    ]
+    tasks = {task: [(device.rank, device.name) for device in summary.devices] for task, summary in summaries.items()}
+    return Run(devices, raise_findings(devices), list(dict.fromkeys(notes)), inputs.files, tasks, kept)
 
 
-def _rank(capture: c.Capture) -> int | None:
-    """As given, else the index of the GPU on which a snapshot holds most."""
-    if capture.rank is not None or capture.rounded_sizes:
-        return capture.rank
-    sizes = capture.segments if capture.segments.height else capture.events
-    busiest = sizes.group_by("device").agg(pl.col("size").cast(pl.Float64).sum()).cast({"device": pl.String})
-    return int(busiest.sort("size", "device")["device"][-1].partition(":")[2]) if busiest.height else None
+def _summarise(
+    inputs: Inputs, rules: tuple[Rule, ...], bounds: Bounds, workers: Workers, progress: Progress | None
+) -> tuple[dict[Task, Summary], list[Detail] | None]:
+    messages = [message for log in inputs.logs for message in log.messages]
+    groups = inputs.groups()
+    job = replace(inputs.job, ranks_seen=max((rank or 0 for rank, _ in groups), default=0) + 1)
+
+    def task(rank: int | None, files: tuple[Path, ...]) -> Task:
+        own = [message for message in messages if None in (rank, message.rank) or message.rank == rank]
+        return Task(files, rank, Path.cwd(), job, tuple(own[-_MESSAGES_PER_TASK:]), rules, bounds)
+
+    def done(finished: Task) -> None:
+        for path in finished.files:
+            if progress:
+                progress(path, path.stat().st_size)
+
+    tasks = [task(*group) for group in groups]
+    if len(tasks) == 1 and not workers.scheduler:
+        summary, details = examine(tasks[0], progress)
+        return {tasks[0]: summary}, details
+    summaries = dict(zip(tasks, workers.summarise(tasks, done), strict=True)) if tasks else {}
+    # Files that gave no rank at a glance may have turned out to share one.
+    by_rank: dict[int | None, list[Task]] = {}
+    for one, summary in summaries.items():
+        if summary.devices:
+            by_rank.setdefault(summary.devices[0].rank, []).append(one)
+    shared = {rank: found for rank, found in by_rank.items() if len(found) > 1}
+    again = [task(rank, tuple(path for one in found for path in one.files)) for rank, found in shared.items()]
+    summaries = {
+        one: summary for one, summary in summaries.items() if not any(one in found for found in shared.values())
+    }
+    return summaries | dict(zip(again, workers.summarise(again, done) if again else [], strict=True)), None
 
 
-def _likely_device(capture: c.Capture, captures: Sequence[c.Capture], rank: int | None) -> str:
-    """The device to report for a capture with no memory in it."""
-    beside = [name for other in captures if _rank(other) == rank for name in other.devices() if name != "cpu"]
-    return beside[0] if beside else capture.main_device
+def _raise_if_unusable(errors: Sequence[TracekitError], inputs: Inputs, ranks_read: int | None = None) -> None:
+    """A named file must be usable, unless it is one rank among others. In a folder it costs a note."""
+    for error in errors:
+        path = Path(error.path)
+        one_rank = path.is_file() and (path in inputs.captures or rank_in_name(path) is not None)
+        if path in inputs.named and not (
+            one_rank and len(inputs.named) > 1 and ranks_read != 0 and _has_peers(path, inputs)
+        ):
+            raise error
 
 
-def _best(captures: Sequence[c.Capture], device: str) -> c.Capture:
-    """The capture that saw the failure, else the one that knows most, with the facts that the others add."""
-
-    def worth(capture: c.Capture) -> tuple[bool, bool, bool, int]:
-        actions = capture.events.filter(pl.col("device") == device)["action"]
-        return (
-            (actions == c.OOM).any(),
-            (actions == c.ALLOC).any(),
-            not capture.segments.is_empty(),
-            len(actions),
-        )
-
-    best = max(captures, key=worth) if len(captures) > 1 else captures[0]
-    for other in captures:
-        best = replace(
-            best,
-            capacities=other.capacities | best.capacities,
-            world_size=best.world_size or other.world_size,
-            expandable_segments=other.expandable_segments
-            if best.expandable_segments is None
-            else best.expandable_segments,
-        )
-    return best
+def _has_peers(path: Path, inputs: Inputs) -> bool:
+    own = inputs.captures.get(path, rank_in_name(path))
+    others = [rank for other, rank in inputs.captures.items() if other != path]
+    return len(others) > 1 if own is None else any(rank not in (own, None) for rank in others)
 
 
-def _device(rank: int | None, name: str, capture: c.Capture, inputs: Inputs, rules: Sequence[CategoryRule]) -> Device:
-    if name not in capture.devices():
-        return Device(rank, name, settings_from_config(inputs.config), missing_history=capture.missing_history)
-    memory = build_memory(capture, name, inputs.config, rules)
-    lifetimes = memory.lifetimes
-    messages = [message for message in inputs.messages if message.device in (name, None)]
-    # The figures decide which message is about this failure; the rank only breaks a tie.
-    oom = verdict_from_capture(memory, sorted(messages, key=lambda message: message.rank == rank))
-    return Device(
-        rank=rank,
-        name=name,
-        settings=memory.settings,
-        memory=memory,
-        peak=memory.moment(lifetimes.peak()),
-        peak_reserved=None if lifetimes.reserved is None else int(lifetimes.reserved.top_k(1)[0]),
-        oom=oom,
-        growth=oom.growth if oom and not oom.survived else find_lasting_growth(memory),
-        missing_history=capture.missing_history,
-    )
+def _file_notes(errors: Sequence[TracekitError], summaries: dict[Task, Summary], several: bool) -> Iterator[str]:
+    broken = [error for error in errors if not isinstance(error, UnrelatedFileError)]
+    yield from (f"Left out {error}" for error in broken[:_ERRORS_TOLD])
+    if more := [Path(error.path).name for error in broken[_ERRORS_TOLD:]]:
+        yield f"Left out {plural(len(more), 'more unreadable file')}: {listed(more)}."
+    if other := [Path(error.path).name for error in errors if isinstance(error, UnrelatedFileError)]:
+        yield f"Passed over {plural(len(other), 'file')} of other kinds: {listed(other)}."
+    files_of: dict[str, list[str]] = {}
+    for path, note in (entry for summary in summaries.values() for entry in summary.notes):
+        files_of.setdefault(note, []).append(path.name)
+    yield from (f"{listed(names)}: {note}" if several and names[0] else note for note, names in files_of.items())
 
 
-def _with_logged_failures(devices: list[Device], inputs: Inputs, notes: list[str]) -> list[Device]:
-    """Adds the failures that only a log knows of: on other ranks, or after the capture ended."""
-    devices = list(devices)
-    for message in _last_per_device(inputs.messages):
-        gpus = [index for index, device in enumerate(devices) if device.name != "cpu" and _may_be(device, message)]
-        if not gpus:
-            settings = settings_from_config(inputs.config)
-            devices.append(
-                Device(message.rank, message.device or "cuda:0", settings, oom=verdict_from_message(message))
-            )
-        elif not any(devices[index].oom for index in gpus):
-            device = devices[gpus[0]]
-            devices[gpus[0]] = replace(device, oom=verdict_from_message(message, _dump_of(device)))
-            notes.append(
-                "The log's out-of-memory error is not in the capture, which ended before it or is of another run."
-            )
-        elif not any(oom.message for index in gpus if (oom := devices[index].oom)):
-            notes.append("The log's out-of-memory message does not match the capture's failure, and was not used.")
-    return devices
-
-
-def _dump_of(device: Device) -> Memory | None:
-    return device.memory if device.memory and not device.memory.capture.segments.is_empty() else None
-
-
-def _may_be(device: Device, message: c.OomMessage) -> bool:
-    if device.oom and device.oom.message == message:
-        return True
-    same_rank = message.rank is None or device.rank is None or message.rank == device.rank
-    return same_rank and (message.device in (device.name, None) or device.memory is None)
-
-
-def _last_per_device(messages: Sequence[c.OomMessage]) -> Iterator[c.OomMessage]:
-    yield from {(message.rank, message.device): message for message in messages}.values()
+def _nothing(inputs: Inputs) -> TracekitError:
+    path, config = inputs.paths[0], inputs.job.config
+    remedy = "Give a torch profiler trace, a memory snapshot, or the job's log"
+    if path.is_dir():
+        return TracekitError(path, "the folder holds no trace or snapshot, and no log with figures", remedy)
+    if config:
+        return TracekitError(config.path, "a DeepSpeed config says nothing about memory by itself", remedy)
+    return TracekitError(path, "neither a capture nor a log with an out-of-memory message or other figures", remedy)
 
 
 def _importance(device: Device) -> tuple[bool, bool, bool, int, int, str]:
-    fatal = device.oom is not None and not device.oom.survived
     peak = device.peak.size if device.peak else 0
-    return not fatal, device.oom is None, device.name == "cpu", -peak, device.rank or 0, device.name
+    return not device.failed, device.oom is None, not device.is_gpu, -peak, device.rank or 0, device.name

@@ -60,6 +60,8 @@ _LIBRARY_FILE = re.compile(
 )
 _PLUMBING_FILE = re.compile(rf"{_TORCH}|deepspeed/runtime/zero/linear\.py|^<")
 
+_AROUND_MODELS = re.compile(rf"{_TORCH}|{_DEEPSPEED}|accelerate/|peft/|lightning|transformers/(?!models/)")
+
 
 def python_frame(name: str, file: str, line: int) -> Frame:
     """Where an environment lives says nothing about the code, and differs from one machine to the next."""
@@ -69,6 +71,10 @@ def python_frame(name: str, file: str, line: int) -> Frame:
 def is_user_code(frame: Frame) -> bool:
     notebook_cell = frame.file.startswith(("<ipython-input", "<stdin>", "<string>"))
     return frame.kind is Kind.PYTHON and (notebook_cell or not _LIBRARY_FILE.search(frame.file))
+
+
+def is_model_code(frame: Frame) -> bool:
+    return frame.kind is Kind.PYTHON and frame.name == "forward" and not _AROUND_MODELS.search(frame.file)
 
 
 def frame_test(kind: Kind, name: str = ".*", file: str = "") -> Callable[[Frame], bool]:
@@ -119,18 +125,23 @@ class Stacks:
 
     def site(self, stack: int) -> str | None:
         """Where a stack is, in a few words: the library line that ran and the user's line that led there."""
-        frames = self[stack]
-        python = [frame for frame in frames if frame.kind is Kind.PYTHON and not _is_wrapper(frame)]
-        if not python:
-            operators = [frame.name for frame in frames if frame.kind is Kind.OPERATOR]
-            calls = [name for name in operators if name.startswith("aten::")]
-            nodes = [name for name in operators if "::" not in name or name.endswith("AccumulateGrad")]
-            return " <- ".join(calls[-1:] + nodes[:1]) or None
+        inner, user = self.site_frames(stack)
+        if inner:
+            return inner.place() if user is None or user == inner else f"{inner.place()} <- {user.place()}"
+        operators = [frame.name for frame in self[stack] if frame.kind is Kind.OPERATOR]
+        calls = [name for name in operators if name.startswith("aten::")]
+        nodes = [name for name in operators if "::" not in name or name.endswith("AccumulateGrad")]
+        return " <- ".join(calls[-1:] + nodes[:1]) or None
+
+    def site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
+        python = [frame for frame in self[stack] if frame.kind is Kind.PYTHON and not _is_wrapper(frame)]
         user = next(filter(is_user_code, python), None)
-        inner = next((frame for frame in python if not _PLUMBING_FILE.search(frame.file)), python[0])
-        if inner is user and not python[0].file.endswith(_SAYS_LESS_THAN_ITS_CALLER):
+        inner = next(
+            (frame for frame in python if not _PLUMBING_FILE.search(frame.file)), python[0] if python else None
+        )
+        if inner and inner is user and not python[0].file.endswith(_SAYS_LESS_THAN_ITS_CALLER):
             inner = python[0]
-        return inner.place() if user is None or user == inner else f"{inner.place()} <- {user.place()}"
+        return inner, user
 
     def _passing(self, test: Callable[[Frame], bool]) -> set[int]:
         return {number for number, frame in enumerate(self.frames) if test(frame)}

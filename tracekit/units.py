@@ -50,3 +50,18 @@ def plural(count: int, noun: str) -> str:
 def listed(names: Sequence[str], most: int = 4) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def scientific(count: int) -> str:
+    """As DeepSpeed configs spell element counts: 5e8."""
+    mantissa, exponent = f"{count:.2e}".split("e")
+    short = f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}"
+    return short if count >= 100_000 and float(short) == count else str(count)
+
+
+def format_ms(length: float) -> str:
+    return f"{length:,.0f} ms" if abs(length) >= 20 else f"{length:.1f} ms" if abs(length) >= 1 else f"{length:.2f} ms"
+
+
+def signed(text: str) -> str:
+    return text if text.startswith("-") else f"+{text}"

@@ -11,6 +11,7 @@ from tracekit import capture as c
 from tracekit import categories as cat
 from tracekit import steps as s
 from tracekit.growth import Growth, find_growth
+from tracekit.logged import OomMessage
 from tracekit.memory import Memory, Moment
 from tracekit.oom.account import Account, account_at, describes, with_message
 from tracekit.oom.cause import Composition, compose, judge
@@ -23,12 +24,12 @@ class Verdict:
     moment: Moment
     composition: Composition | None = None
     growth: Growth | None = None
-    message: c.OomMessage | None = None
+    message: OomMessage | None = None
     failures: int = 1
     survived: bool = False  # the program caught the error and trained on
 
 
-def verdict_from_capture(memory: Memory, messages: Sequence[c.OomMessage]) -> Verdict | None:
+def verdict_from_capture(memory: Memory, messages: Sequence[OomMessage]) -> Verdict | None:
     """On the last failed request in the history."""
     failures = memory.lifetimes.events.filter(pl.col("action") == c.OOM)["position"]
     if failures.is_empty():
@@ -53,20 +54,24 @@ def verdict_from_capture(memory: Memory, messages: Sequence[c.OomMessage]) -> Ve
     )
 
 
-def verdict_from_message(message: c.OomMessage, memory: Memory | None = None) -> Verdict:
-    """With no failure in the history, a dump can stand in for it only if it holds what the message says."""
-    account = with_message(Account(message.request), message)
-    size = account.allocated or 0
-    moment, composition = Moment(size, {cat.UNKNOWN: size} if size else {}, {}), None
-    if memory and size:
-        end = memory.lifetimes.events.height - 1
-        if abs(memory.lifetimes.allocated_at(end) - size) <= 0.01 * size:
-            moment, composition = memory.moment(end), compose(memory, end)
-    moment = replace(moment, site=_site(message))
+def verdict_from_dump(memory: Memory, message: OomMessage) -> Verdict | None:
+    """With no failure in the history, its end can stand in for it only if it holds what the message says."""
+    end = memory.lifetimes.events.height - 1
+    if not message.allocated or abs(memory.lifetimes.allocated_at(end) - message.allocated) > 0.01 * message.allocated:
+        return None
+    account, composition = with_message(Account(message.request), message), compose(memory, end)
+    moment = replace(memory.moment(end), site=_site(message))
     return Verdict(judge(account, composition, None), account, moment, composition, message=message)
 
 
-def _site(message: c.OomMessage) -> str | None:
+def verdict_from_message(message: OomMessage) -> Verdict:
+    account = with_message(Account(message.request), message)
+    size = account.allocated or 0
+    moment = Moment(size, {cat.UNKNOWN: size} if size else {}, {}, site=_site(message))
+    return Verdict(judge(account, None, None), account, moment, message=message)
+
+
+def _site(message: OomMessage) -> str | None:
     return message.traceback.site(1) if message.traceback else None
 
 

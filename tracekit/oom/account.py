@@ -8,6 +8,7 @@ import polars as pl
 
 from tracekit import capture as c
 from tracekit.allocator import SMALL_REQUEST, rounded, segment_for
+from tracekit.logged import OomMessage
 from tracekit.memory import Memory
 from tracekit.units import GIB, MIB
 
@@ -73,7 +74,7 @@ def account_at(memory: Memory, instant: int) -> Account:
     )
 
 
-def describes(message: c.OomMessage, account: Account) -> bool:
+def describes(message: OomMessage, account: Account) -> bool:
     """Whether a log's message is about this failure. It gives the segment's size, not the request's."""
     same_request = any(_close(message.request, size, 0.01) for size in (account.request, segment_for(account.request)))
     if message.allocated is None or account.allocated is None:
@@ -81,7 +82,7 @@ def describes(message: c.OomMessage, account: Account) -> bool:
     return same_request and _close(message.allocated, account.allocated + account.private_idle, 0.03)
 
 
-def with_message(account: Account, message: c.OomMessage) -> Account:
+def with_message(account: Account, message: OomMessage) -> Account:
     """The capture's exact figures, completed by what only torch's message knows."""
     account = replace(
         account,

@@ -3,55 +3,110 @@
 from __future__ import annotations
 
 import gc
+import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from tracekit.capture import Capture, DeepSpeedConfig, Log
+from tracekit.capture import Capture
+from tracekit.ds_config import DeepSpeedConfig
 from tracekit.errors import TracekitError, UnrelatedFileError
-from tracekit.parsers.config import read_config
+from tracekit.graph import Graph
+from tracekit.logged import Log
+from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.config import MAX_CONFIG_BYTES, read_config
+from tracekit.parsers.graph import is_graph, read_graph
 from tracekit.parsers.log import read_log
+from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.snapshot import read_snapshot
-from tracekit.parsers.source import Progress, open_source
+from tracekit.parsers.source import Progress, Source, open_source
 from tracekit.parsers.text import decode_text
-from tracekit.parsers.trace import read_trace
+from tracekit.parsers.trace import rank_in_head, read_trace
 from tracekit.parsers.trace_stream import find_events
+from tracekit.sidecar import Sidecar
 
-__all__ = ["Progress", "read"]
+__all__ = ["Progress", "peek", "read"]
+
+SNAPSHOT = "snapshot"
+TRACE = "trace"
+SIDECAR = "sidecar"
 
 _HEAD_BYTES = 1 << 16
-# Captures can be far larger, but they are recognised before this matters.
-_OTHER_JSON_BYTES = 64 << 20
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
-_JSON = re.compile(r'\s*(\{\s*(["}]|//|/\*|#)|\[\s*[\[{\]"])')
+_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|\d+\s*,))')
+_JSON_LINES = re.compile(r"\s*\{[^\n]*\}[ \t\r]*\n\s*[^\s\],}]")
 _WHAT_IS_READ = "Give a torch profiler trace, a memory snapshot, a DeepSpeed config or a training log"
+_TIMELINE = "the output of torch's export_memory_timeline(), which holds totals and no allocations"
+_OTHER_FORMATS = (
+    (re.compile(rb"PK\x03\x04"), "a zip archive, such as a model checkpoint"),
+    (re.compile(rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"), "a model checkpoint from torch.save()"),
+    (re.compile(rb'(?s).{4}\0{4}\{"|GGUF'), "a model checkpoint"),
+    (re.compile(rb"\s*\[\s*\[\s*(\d{10,}|-1)\s*[,\]]"), _TIMELINE),
+    (re.compile(rb"(?s)\s*<html>.{0,200}GPU Memory Timeline"), _TIMELINE),
+)
 
 
-def read(path: Path, progress: Progress | None = None) -> Capture | Log | DeepSpeedConfig:
-    with open_source(path, progress) as file, _collector_paused():
-        head = file.peek(_HEAD_BYTES)
-        if not head and file.raw.cut_short:
-            raise TracekitError(path, "the compressed file is truncated", "Copy the file again from its source")
-        if not head:
-            raise TracekitError(path, "the file is empty", "Check that the job lived long enough to write it")
-        if _PICKLE.match(head):
-            return read_snapshot(path, file)
-        if head.startswith(b"PK\x03\x04"):
-            raise UnrelatedFileError(path, "a zip archive, such as a model checkpoint", _WHAT_IS_READ)
-        text = decode_text(head)
-        if "\0" in text[:1024]:
+Content = Capture | Log | DeepSpeedConfig | Graph | Sidecar
+
+
+class Glance(NamedTuple):
+    capture: str | None  # SNAPSHOT, TRACE or SIDECAR, if the head shows one of these
+    rank: int | None = None
+
+
+def peek(path: Path, bounds: Bounds) -> Glance:
+    with open_source(path, bounds) as file:
+        head = _head(path, file)
+    if _PICKLE.match(head):
+        return Glance(SNAPSHOT)
+    if (rank := sidecar_rank(decode_text(head))) is not None:
+        return Glance(SIDECAR, rank)
+    is_trace = _JSON.match(decode_text(head[:256])) and find_events(head) is not None
+    return Glance(TRACE, rank_in_head(head)) if is_trace else Glance(None)
+
+
+def read(path: Path, bounds: Bounds, progress: Progress | None = None) -> Content:
+    with open_source(path, bounds, progress) as file, _collector_paused():
+        if _PICKLE.match(_head(path, file)):
+            return read_snapshot(path, file, bounds)
+        head = file.read(_HEAD_BYTES)
+        opening = decode_text(head)
+        if "\0" in opening[:1024]:
             raise UnrelatedFileError(path, "not a format that tracekit reads", _WHAT_IS_READ)
-        if not _JSON.match(text):
-            return read_log(path, file)
-        head = b""
-        while len(head) < _OTHER_JSON_BYTES and (more := file.read(max(len(head), _HEAD_BYTES))):
+        if sidecar_rank(opening) is not None:
+            return read_sidecar(path, decode_text(head + file.read()))
+        if is_graph(opening):
+            return read_graph(path, decode_text(head + file.read()))
+        is_json = bool(_JSON.match(opening))
+        # A trace's metadata comes first, and is as long as its user made it.
+        while (start := find_events(head) if is_json else None) is None:
+            limit = bounds.event_size if is_json else MAX_CONFIG_BYTES
+            if len(head) > limit or not (more := file.read(len(head))):
+                break
             head += more
-            if (start := find_events(head)) is not None:
-                return read_trace(path, file, head, start)
-        if config := read_config(path, decode_text(head)):
+        if start is not None:
+            return read_trace(path, file, head, start, bounds)
+        if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
             return config
-        raise UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", _WHAT_IS_READ)
+        if is_json and not _JSON_LINES.match(opening):
+            raise UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", _WHAT_IS_READ)
+    with open_source(path, bounds, progress) as file:
+        return read_log(path, file)
+
+
+def _head(path: Path, file: io.BufferedReader[Source]) -> bytes:
+    head = file.peek(_HEAD_BYTES)
+    if not head and file.raw.cut_short:
+        raise TracekitError(path, "the compressed file is truncated", "Copy the file again from its source")
+    if not head:
+        raise TracekitError(path, "the file is empty", "Check that the job lived long enough to write it")
+    for signature, what in _OTHER_FORMATS:
+        if signature.match(head):
+            remedy = "Give the same profile's export_chrome_trace() instead" if what == _TIMELINE else _WHAT_IS_READ
+            raise UnrelatedFileError(path, what, remedy)
+    return head
 
 
 @contextmanager

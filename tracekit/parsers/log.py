@@ -1,106 +1,226 @@
-"""torch's out-of-memory message, in each of its wordings, found in a training log."""
+"""A job's output, line by line. Launchers and progress bars write around everything, so nothing is anchored."""
 
 from __future__ import annotations
 
 import io
 import re
-from collections import deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tracekit.capture import Log, OomMessage
+from tracekit.logged import GpuProcess, Kill, Log, OomMessage, Reading
+from tracekit.parsers import log_config
+from tracekit.parsers.log_oom import oom_messages
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import encoding_of
-from tracekit.stacks import Stacks, python_frame
-from tracekit.units import parse_bytes
+from tracekit.units import GIB, KIB, MIB
 
-_SIZE = r"(\d{1,20}(?:\.\d+)?(?:bytes|[KMG]iB))"
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_RANK = re.compile(r"\[rank(\d{1,9})\]:")
-_START = re.compile(r"(CUDA|HIP|XPU) out of memory|Allocation on device")
-_TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d{1,9}), in (\S+)')
-# Terminals and CI wrap the message anywhere, so it is matched with all white space removed.
-_WRAPPED_LINES = 12
-_TRACEBACK_LINES = 2000
 _LINE_CHARACTERS = 1 << 20
-_NO_FIGURE = 1 << 63  # torch prints 2^64 bytes for "unknown"
+_SEARCHED_CHARACTERS = 20_000
+_MAX_KEPT = 5000  # of any one kind of line; a month's log must not fill the memory
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_LOGGER_PREFIX = re.compile(r".*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^\[rank\d+\]: ?")
+_NUMBER = r"(\d{1,9}(?:\.\d+)?)"
+_COUNT = r"(\d{1,15})"
+_DIMENSIONS = {
+    "hidden": ("hidden_size", "d_model", "n_embd"),
+    "layers": ("num_hidden_layers", "num_layers", "n_layer"),
+    "more_layers": ("num_decoder_layers",),
+    "vocabulary": ("vocab_size",),
+}
+
+Handler = Callable[["_Reader", re.Match[str]], None]
+_HANDLERS: list[tuple[str, re.Pattern[str], Handler]] = []
 
 
 def read_log(path: Path, file: io.BufferedReader[Source]) -> Log:
-    text = io.TextIOWrapper(file, encoding_of(file.peek(2)), "replace")
+    text = io.TextIOWrapper(file, encoding_of(file.peek(16)), "replace")
+    reader = _Reader(path)
     try:
-        lines = iter(lambda: text.readline(_LINE_CHARACTERS), "")
-        return Log(path, tuple(dict.fromkeys(_messages(lines))))
+        messages: dict[OomMessage | None, OomMessage] = {}
+        for message in oom_messages(reader.watch(iter(lambda: text.readline(_LINE_CHARACTERS), ""))):
+            messages[message if len(messages) < _MAX_KEPT else None] = message
+        reader.log.messages = tuple(messages.values())
     finally:
         text.detach()
+    return reader.finish()
 
 
-def _messages(lines: Iterator[str]) -> Iterator[OomMessage]:
-    before: deque[str] = deque(maxlen=_TRACEBACK_LINES)
-    ahead = deque(islice(lines, _WRAPPED_LINES))
-    while ahead:
-        line = ahead.popleft()
-        ahead.extend(islice(lines, 1))
-        if "out of memory" in line or "Allocation on device" in line:
-            line = _COLOUR.sub("", line)
-            rank = _rank(line)
-            own = [later for later in ahead if _rank(later) in (rank, None)]
-            for start in _START.finditer(line):
-                text = _RANK.sub("", _COLOUR.sub("", "".join([line[start.end() :], *own])))
-                body = re.sub(r"[\s\x00-\x1f]+", "", _START.split(text, maxsplit=1)[0])
-                if message := _message(body, "xpu" if start[1] == "XPU" else "cuda", rank, before):
-                    yield message
-        before.append(line)
+def _on(trigger: str, pattern: str) -> Callable[[Handler], Handler]:
+    """`trigger` is a literal that a line must hold before `pattern` is tried on it."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.append((trigger, re.compile(pattern), handler))
+        return handler
+
+    return register
 
 
-def _rank(line: str) -> int | None:
-    match = _RANK.search(line)
-    return int(match[1]) if match else None
+def _gib(text: str) -> int:
+    return round(float(text) * GIB)
 
 
-def _message(body: str, backend: str, rank: int | None, before: deque[str]) -> OomMessage | None:
-    def size(*patterns: str) -> int | None:
-        for pattern in patterns:
-            if match := re.search(pattern.replace("#", _SIZE), body):
-                return found if (found := parse_bytes(match[1])) < _NO_FIGURE else None
-        return None
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.log = Log(path)
+        self._config = log_config.PrintedConfig()
+        self._previous = ""
+        self._dimensions: dict[str, int] = {}
+        self._trainer: dict[str, int] = {}
+        self._timers: dict[str, float] = {}
+        self._old_reading = 0
+        self._tables = 0
+        self._overflow_rank: str | None = None
+        self._timer_rank: str | None = None
 
-    request = size(r"^\.Triedtoallocate#", r"^\d+wouldexceed.*?Requested:#")
-    if request is None:
-        return None
-    allocated = size("#isallocatedbyPyTorch", "#alreadyallocated", "Currentlyallocated:#")
-    cached = size("#isreservedbyPyTorchbutunallocated", ";#cached")
-    reserved = size("#reservedintotal")
-    if reserved is not None and allocated is not None:
-        cached = max(0, reserved - allocated)
-    index = re.search(r"GPU(\d{1,3})[;h]|^(\d{1,3})would", body)
-    processes = [(int(pid), parse_bytes(held)) for pid, held in re.findall(rf"Process(\d{{1,9}})has{_SIZE}", body)]
-    return OomMessage(
-        request=request,
-        rank=rank,
-        device=f"{backend}:{index[1] or index[2]}" if index else None,
-        capacity=size("totalcapaci?tyof#", ";#totalcapacity", "Devicelimit:#"),
-        free=size("ofwhich#isfree", ";#free", r"accordingtoCUDA\):#"),
-        allowed=size("[.;]#allowed;", r"memoryfraction\):#"),
-        allocated=allocated,
-        cached=cached,
-        this_process=size("thisprocesshas#"),
-        other_processes=tuple(process for process in processes if process[1] < _NO_FIGURE),
-        traceback=_traceback(before, rank),
+    def watch(self, lines: Iterator[str]) -> Iterator[str]:
+        """Passes the lines on without their colour codes, and takes what it can from each."""
+        triggers = re.compile("|".join([log_config.TRIGGER, *(re.escape(trigger) for trigger, _, _ in _HANDLERS)]))
+        for line in lines:
+            if "\x1b" in line:
+                line = _COLOUR.sub("", line)
+            if self._config.in_block or triggers.search(line):
+                start = line[:_SEARCHED_CHARACTERS]
+                self._config.feed(start)
+                for trigger, pattern, handler in _HANDLERS:
+                    for match in pattern.finditer(start) if trigger in line else ():
+                        handler(self, match)
+            self._previous = line
+            yield line
+
+    def finish(self) -> Log:
+        log, job, size = self.log, self.log.job, self._dimensions
+        job.config, job.hidden_size = self._config.config(log.path), size.get("hidden")
+        if job.hidden_size and "layers" in size:
+            layers = size["layers"] + size.get("more_layers", 0)
+            job.rough_parameters = (12 * layers * job.hidden_size + size.get("vocabulary", 0)) * job.hidden_size
+        level = self._trainer.get("before_init_mem_gpu", 0)
+        for stage in ("init", "train", "eval", "test"):
+            if (change := self._trainer.get(f"{stage}_mem_gpu_alloc_delta")) is not None:
+                level = max(0, level + change)
+                peak = level + max(0, self._trainer.get(f"{stage}_mem_gpu_peaked_delta", 0))
+                log.readings.append(Reading(f"the Trainer's {stage} stage", level, peak))
+        return log
+
+    def _read(self, reading: Reading) -> None:
+        readings = self.log.readings
+        readings.append(reading)
+        if len(readings) > 2 * _MAX_KEPT:
+            readings[:-_MAX_KEPT] = [max(readings[:-_MAX_KEPT], key=lambda earlier: earlier.peak)]
+
+    @_on("Max_MA", rf"\bMA {_NUMBER} GB\s+Max_MA {_NUMBER} GB\s+CA {_NUMBER} GB")
+    def _memory_usage(self, match: re.Match[str]) -> None:
+        label = _LOGGER_PREFIX.sub("", self._previous[-400:]).strip()[-60:]
+        self._read(Reading(f'"{label}"', *map(_gib, match.groups())))
+
+    @_on("GigaBytes", rf"(Max )?Memory Allocated {_NUMBER} GigaBytes")
+    def _oldest_memory_usage(self, match: re.Match[str]) -> None:
+        if match[1]:
+            self._read(Reading("see_memory_usage", self._old_reading, _gib(match[2])))
+        self._old_reading = _gib(match[2])
+
+    @_on("MaxMemAllocated", rf"\bMemAllocated={_NUMBER}GB, MaxMemAllocated={_NUMBER}GB")
+    def _throughput(self, match: re.Match[str]) -> None:
+        self._read(Reading("a throughput report", _gib(match[1]), _gib(match[2])))
+
+    @_on("CPU Virtual", rf"CPU Virtual Memory:\s+used = {_NUMBER} GB, percent = {_NUMBER}%")
+    def _host_memory(self, match: re.Match[str]) -> None:
+        job, used = self.log.job, _gib(match[1])
+        if used >= (job.host_used or 0) and float(match[2]):
+            job.host_used, job.host_total = used, round(used / float(match[2]) * 100)
+
+    @_on("_mem_gpu", r"\b(\w+_mem_gpu\w*)['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
+    def _trainer_metric(self, match: re.Match[str]) -> None:
+        if not match[3] or match[1] not in self._trainer:  # the table rounds down what the dict gives exactly
+            self._trainer[match[1]] = int(match[2]) * (MIB if match[3] else 1)
+
+    @_on("time (ms)", r"(?:(?:rank=|\[Rank )(\d+)\]? )?time \(ms\)((?: ?\| \w+: \d{1,9}(?:\.\d+)?)+)")
+    def _wall_clock(self, match: re.Match[str]) -> None:
+        self._timer_rank = self._timer_rank or match[1]
+        if match[1] not in (None, self._timer_rank):
+            return
+        old_names = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
+        for name, length in re.findall(r"(\w+): ([\d.]+)", match[2]):
+            name = old_names.get(name, name)
+            self._timers[name] = self._timers.get(name, 0) + float(length)
+        if "fwd" in self._timers and "step" in self._timers:  # a step's last line
+            if len(self.log.timers) < _MAX_KEPT:
+                self.log.timers.append(self._timers)
+            self._timers = {}
+
+    @_on("Skipping step", r"(?i)overflow!? Rank (\d+) Skipping step")
+    def _overflow(self, match: re.Match[str]) -> None:
+        if self._overflow_rank in (None, match[1]):  # old releases have every rank say it
+            self._overflow_rank = match[1]
+            self.log.overflows += 1
+            self.log.skipped.add(len(self.log.timers))
+
+    @_on("cache flushes", rf"{_COUNT} pytorch allocator cache flushes since last step")
+    def _cache_flushes(self, match: re.Match[str]) -> None:
+        self.log.cache_flushes[_MAX_KEPT:] = [int(match[1])]
+
+    @_on("DeepSpeed info", r"DeepSpeed info: version=(\d[\w.]{0,20})")
+    def _version(self, match: re.Match[str]) -> None:
+        self.log.job.deepspeed = match[1]
+
+    @_on("world_size", r"(?:dist_world_size=|:print\]\s+world_size \.+ )(\d{1,7})\b")
+    def _world_size(self, match: re.Match[str]) -> None:
+        self.log.job.world_size = int(match[1]) or None
+
+    @_on("num_local_procs", r"num_local_procs=(\d{1,4})")
+    def _ranks_per_host(self, match: re.Match[str]) -> None:
+        self.log.job.ranks_per_host = int(match[1]) or None
+
+    @_on("partition count", r"partition count \[(\d{1,7})[\d, ]*\] and sizes\[(.*?)\]")
+    def _partitions(self, match: re.Match[str]) -> None:
+        shards = sum(map(int, re.findall(rf"\({_COUNT},", match[2])))
+        self.log.job.parameters = self.log.job.parameters or shards * int(match[1]) or None
+
+    @_on("trainable param", r"(?:Number of trainable parameters =|trainable params:) (\d[\d,]{0,18})")
+    def _parameters(self, match: re.Match[str]) -> None:
+        self.log.job.parameters = int(match[1].replace(",", "")) or None
+
+    @_on("arithmetic capability", r"created with (\w+) arithmetic capability")
+    def _adam_build(self, match: re.Match[str]) -> None:
+        self.log.job.scalar_adam = match[1] == "scalar"
+
+    @_on('": ', r'^[^{]{0,60}"(\w+)": (\d{1,7}),?\s*$')
+    def _model_dimension(self, match: re.Match[str]) -> None:
+        for dimension, names in _DIMENSIONS.items():
+            if match[1] in names:
+                self._dimensions.setdefault(dimension, int(match[2]))
+
+    @_on("Processes:", r"\| Processes:")
+    def _process_table(self, _: re.Match[str]) -> None:
+        self._tables += 1
+        del self.log.processes[:-_MAX_KEPT]
+
+    @_on(
+        "|  ",
+        r"\|\s+(\d{1,3})\s+(?:(?:N/A|\d+)\s+(?:N/A|\d+)\s+)?(\d{1,9})\s+(?:C|C\+G|M\+C)\s.*\s(?:(\d{1,9})MiB|N/A)\s+\|",
     )
+    def _process(self, match: re.Match[str]) -> None:
+        size = int(match[3]) * MIB if match[3] else None
+        self.log.processes.append(GpuProcess(int(match[1]), int(match[2]), size, self._tables))
 
+    @_on("-9", r"(?:return code = |exitcode\s*: )-9\b(?:\) local_rank: (\d{1,7}))?")
+    def _killed(self, match: re.Match[str]) -> None:
+        kill = self.log.kill = self.log.kill or Kill()
+        summary = re.search(r"\brank\s*: (\d{1,7})", self._previous)
+        if summary or (match[1] and kill.rank is None):
+            kill.rank = int(summary[1] if summary else match[1])
 
-def _traceback(before: deque[str], rank: int | None) -> Stacks | None:
-    stacks = Stacks()
-    frames: list[int] = []
-    for line in reversed(before):
-        if _rank(line) != rank:
-            continue
-        if "Traceback (most recent call last)" in line:
-            return stacks if stacks.add(frames) else None
-        if _START.search(line):
-            break
-        if match := _TRACEBACK_LINE.search(_COLOUR.sub("", line)):
-            frames.append(stacks.add_frame(python_frame(match[3], match[1], int(match[2]))))
-    return None
+    @_on("SIGKILL", r"Signal 9 \(SIGKILL\) received|died with <Signals\.SIGKILL|terminated with signal SIGKILL")
+    @_on("Killed", r"(?:^|: line \d+:\s+\d+ )Killed\b(?!\s+process)")
+    def _killed_unnumbered(self, _: re.Match[str]) -> None:
+        self.log.kill = self.log.kill or Kill()
+
+    @_on("Killed process", r"(?i)out of memory: Killed process(.*)")
+    def _killed_by_kernel(self, match: re.Match[str]) -> None:
+        kill = self.log.kill = self.log.kill or Kill()
+        kill.proof = "the kernel"
+        kill.resident = sum(map(int, re.findall(rf"(?:anon|shmem)-rss:{_COUNT}kB", match[1]))) * KIB or None
+
+    @_on("kill event", r"oom[-_]kill event")
+    def _killed_by_slurm(self, _: re.Match[str]) -> None:
+        kill = self.log.kill = self.log.kill or Kill()
+        kill.proof = kill.proof or "Slurm"

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import compress, repeat
 from operator import itemgetter, ne
 from pathlib import Path
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, TypeGuard
 
 import polars as pl
 
 from tracekit import capture as c
 from tracekit.errors import TracekitError, UnrelatedFileError
+from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.safe_pickle import HOW_TO_DUMP, load_data
 from tracekit.parsers.snapshot_frames import FrameInterner
+from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
 
 Record = dict[str, Any]
@@ -34,16 +37,18 @@ _ACTION_NAMES = pl.Series(c.ACTIONS, dtype=c.EVENTS["action"])
 _RELEASE_CODE, _OOM_CODE = c.ACTIONS.index(c.RELEASE), c.ACTIONS.index(c.OOM)
 _BATCH_ENTRIES = 16384
 _MAX_SIZE = 1 << 50
+_MAX_DEVICES = 1024
 _RECORD_HISTORY = "call torch.cuda.memory._record_memory_history() before the model is built"
 
 
-def read_snapshot(path: Path, file: BinaryIO) -> c.Capture:
-    snapshot = load_data(path, file)
+def read_snapshot(path: Path, file: io.BufferedReader[Source], bounds: Bounds) -> c.Capture:
+    snapshot = load_data(path, file, bounds)
     if isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
         snapshot = {"segments": snapshot}  # torch.cuda.memory_snapshot() gives only this list
     if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
         raise UnrelatedFileError(path, "a pickle, but not a memory snapshot", HOW_TO_DUMP)
     try:
+        _check_counts(snapshot, file.raw.delivered)
         return _capture(path, snapshot)
     except (
         AttributeError,
@@ -56,6 +61,13 @@ def read_snapshot(path: Path, file: BinaryIO) -> c.Capture:
     ) as error:
         detail = f"no {error} key" if isinstance(error, KeyError) else str(error).partition("\n")[0][:80]
         raise TracekitError(path, f"the snapshot is malformed ({detail})", HOW_TO_DUMP) from error
+
+
+def _check_counts(snapshot: Record, pickled_bytes: int) -> None:
+    """A pickle can name one list a million times, and so describe far more than it holds."""
+    blocks = sum(len(segment["blocks"]) for segment in snapshot.get("segments") or [])
+    if blocks > pickled_bytes or len(snapshot.get("device_traces") or []) > _MAX_DEVICES:
+        raise ValueError("it lists more blocks or devices than a file of its size can")
 
 
 def _capture(path: Path, snapshot: Record) -> c.Capture:

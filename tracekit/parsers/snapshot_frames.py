@@ -11,6 +11,7 @@ from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, python_frame
 
 RawFrames = list[dict[str, Any]]
 
+_MAX_FRAMES = 20_000
 _NATIVE_FILE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|inc)$|\.so(\.\d+)*$|^<(artificial|built-in)>$")
 # C++ frames that are operators, renamed as a trace names them so that one rule serves both.
 _OPERATORS = (
@@ -56,6 +57,8 @@ class FrameInterner:
         return found
 
     def _stack(self, frames: RawFrames) -> int:
+        if len(frames) > _MAX_FRAMES:
+            raise ValueError("a stack is deeper than any program's")
         identities = tuple(map(id, frames))
         stack = self._by_identity.get(identities)
         if stack is None:

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 from isal import igzip, isal_zlib
 
 from tracekit.errors import TracekitError
+from tracekit.parsers.bounds import SIZE_VARIABLE, Bounds
+from tracekit.units import format_bytes
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -29,12 +31,14 @@ _CORRUPT = (_INFLATE_ERROR, zlib.error, lzma.LZMAError, igzip.BadGzipFile)
 class Source(io.RawIOBase):
     """A file's decompressed bytes. A compressed stream that stops early ends there, with `cut_short` set."""
 
-    def __init__(self, path: Path, file: io.BufferedReader, progress: Progress | None) -> None:
+    def __init__(self, path: Path, file: io.BufferedReader, limit: int, progress: Progress | None) -> None:
         self.path = path
         self.cut_short = False
         self._file = file
         self._progress = progress
         self._reported = 0
+        self._limit = limit
+        self.delivered = 0
         magic = file.peek(6)
         self._stream: BinaryIO | io.BufferedIOBase = file
         if magic.startswith(b"\x1f\x8b"):
@@ -56,6 +60,13 @@ class Source(io.RawIOBase):
             raise TracekitError(
                 self.path, f"the compressed data is corrupt ({error})", "Copy the file again from its source"
             ) from error
+        self.delivered += len(data)
+        if self.delivered > self._limit:
+            raise TracekitError(
+                self.path,
+                f"it holds more than {format_bytes(self._limit)}, the limit for a file of its size on disk",
+                f"If it is a real capture, raise the limit: {SIZE_VARIABLE}=200GiB",
+            )
         view[: len(data)] = data
         if self._progress:
             consumed = self._file.tell()
@@ -65,13 +76,15 @@ class Source(io.RawIOBase):
 
 
 @contextmanager
-def open_source(path: Path, progress: Progress | None = None) -> Iterator[io.BufferedReader[Source]]:
+def open_source(path: Path, bounds: Bounds, progress: Progress | None = None) -> Iterator[io.BufferedReader[Source]]:
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise TracekitError(path, "not a regular file", "Save the capture to a file and give its path")
         with (
             path.open("rb") as file,
-            io.BufferedReader(Source(path, file, progress), _BUFFER_BYTES) as reader,
+            io.BufferedReader(
+                Source(path, file, bounds.size_for(path.stat().st_size), progress), _BUFFER_BYTES
+            ) as reader,
         ):
             yield reader
     except FileNotFoundError as error:

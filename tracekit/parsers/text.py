@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import re
 
 
 def encoding_of(head: bytes) -> str:
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Output appended by PowerShell has no mark, and shows its encoding by a zero after each letter.
+    return "utf-16-le" if re.match(rb"([\t\n\r\x1b -~]\0){8}", head) else "utf-8-sig"
 
 
 def decode_text(data: bytes) -> str:

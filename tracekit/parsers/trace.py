@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator, Sequence
+from operator import ne
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ import polars as pl
 
 from tracekit import capture as c
 from tracekit.errors import TracekitError
+from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
+from tracekit.parsers.trace_repair import restored_path
 from tracekit.parsers.trace_stacks import ANNOTATION_NAME, MODULE_PREFIX, SpanKind, attach_stacks
 from tracekit.parsers.trace_stream import EventStream
 from tracekit.parsers.trace_tables import MAX_NS, Tables
@@ -30,8 +33,8 @@ _DIRECTIONS = {
 _MOSTLY_PYTHON = 0.98
 
 
-def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int) -> c.Capture:
-    stream, tables = EventStream(path, file, head, start), Tables()
+def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> c.Capture:
+    stream, tables = EventStream(path, file, head, start, bounds), Tables()
     for batch in stream:
         tables.add(batch)
     spans = pl.concat(tables.spans, rechunk=False)
@@ -40,8 +43,9 @@ def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: 
     if spans.is_empty() and events.is_empty() and launched.is_empty():
         raise _empty(path, stream, tables)
     base = pl.lit(_integer(stream.metadata("baseTimeNanoseconds")) or 0, dtype=pl.Int64)
-    names = pl.Series("name", list(tables.names), dtype=pl.String)
-    event_stacks, stacks = attach_stacks(events, spans, list(tables.names))
+    texts = [restored_path(name) for name in tables.names]
+    names = pl.Series("name", texts, dtype=pl.String)
+    event_stacks, stacks = attach_stacks(events, spans, texts)
     activities = _activities(launched, spans, names, _gpu_names(launched, events, tables.backend))
     distributed, gpus = stream.metadata("distributedInfo"), _gpus(stream.metadata("deviceProperties"))
     distributed = distributed if isinstance(distributed, dict) else {}
@@ -63,7 +67,7 @@ def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: 
         rounded_sizes=True,
         half_precision=tables.half_precision,
         missing_history=_RECORD_MEMORY if events.is_empty() else None,
-        notes=tuple(_notes(stream, tables, spans)),
+        notes=tuple(_notes(stream, tables, spans, sum(map(ne, texts, tables.names)))),
     )
 
 
@@ -160,13 +164,20 @@ def _empty(path: Path, stream: EventStream, tables: Tables) -> TracekitError:
     )
 
 
-def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame) -> Iterator[str]:
+def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame, paths_restored: int) -> Iterator[str]:
     if stream.truncated:
         yield "The trace is truncated: it was read to its last whole event, and the true peak may be missing."
     if stream.repaired:
-        yield f"Repaired {plural(stream.repaired, 'event')} with bytes that JSON does not allow."
+        yield f"Repaired {plural(stream.repaired, 'event')} with text that JSON does not allow{stream.first_damage()}."
+    if paths_restored:
+        yield f"Repaired {plural(paths_restored, 'Windows path')} whose backslashes had been read as escapes."
+    if stream.damaged_outside():
+        yield "The JSON around the events is damaged. The events, and the metadata that could be read, were used."
     if dropped := stream.dropped + tables.dropped:
-        yield f"Left out {plural(dropped, 'event')} that could not be read."
+        yield (
+            f"Left out {plural(dropped, 'event')} that could not be "
+            f"read{stream.first_damage() * (not stream.repaired)}."
+        )
     if tables.legacy:
         yield "The trace is from the profiler before Kineto: it has no memory events, copies or collectives."
     python = (spans["kind"] == SpanKind.PYTHON.value).sum()

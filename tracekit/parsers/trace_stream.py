@@ -6,10 +6,12 @@ that refuses (the array's end, a cut inside an event, damage) is walked event by
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -17,16 +19,20 @@ from typing import Any
 import msgspec
 
 from tracekit.errors import TracekitError
+from tracekit.parsers.bounds import DEPTH_VARIABLE, EVENT_VARIABLE, Bounds
 from tracekit.parsers.source import Source
+from tracekit.parsers.trace_repair import attempts
+from tracekit.units import format_bytes
 
 CHUNK_BYTES = 1 << 20
-_MAX_EVENT_BYTES = 64 << 20
-_MAX_TAIL_BYTES = 64 << 20
 
 _KEYS = rb'"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"'
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[(?=\s*\{\s*" + _KEYS + rb")")
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{\s*" + _KEYS + rb")")
+_LAST_EVENT_END = re.compile(rb"\}\s*\]")
+_BRACKET = re.compile(rb"[\[\]{}]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
 _SEPARATORS = re.compile(rb"[\s,]*")
 _NOTHING = msgspec.Raw(b"null")
 
@@ -46,6 +52,7 @@ class Event(msgspec.Struct, gc=False):
 
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
+_decode_anything = msgspec.json.Decoder(msgspec.Raw).decode
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 _lenient = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
 
@@ -57,30 +64,31 @@ def find_events(head: bytes) -> int | None:
 
 
 class EventStream:
-    def __init__(self, path: Path, file: io.BufferedReader[Source], head: bytes, start: int) -> None:
+    def __init__(self, path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> None:
         self.truncated = False
         self.repaired = 0
         self.dropped = 0
         self._path = path
         self._file = file
+        self._bounds = bounds
         self._outside = head[:start]
         self._pending = head[start:]
+        self._read = len(head)
+        self._damage_at: int | None = None
         self._ended = False
 
     def __iter__(self) -> Iterator[list[Event]]:
         while not self._ended:
             more = self._file.read(max(CHUNK_BYTES, len(self._pending)))
             self._pending += more
-            try:
-                yield (self._decode_to_last_boundary() if more else None) or self._walk()
-            except RecursionError:
-                raise self._refusal("the JSON nests deeper than any trace does") from None
-            if len(self._pending) > _MAX_EVENT_BYTES:
-                raise self._refusal(f"one event is longer than {_MAX_EVENT_BYTES >> 20} MiB")
+            self._read += len(more)
+            yield (self._decode_to_last_boundary() if more else None) or self._walk(at_end=not more)
+            if len(self._pending) > self._bounds.event_size and not self._ended:
+                raise self._refusal(f"one event is longer than {format_bytes(self._bounds.event_size)}", EVENT_VARIABLE)
             if not more and not self._ended:
                 self.truncated = True
                 return
-        self._outside += self._pending + self._file.read(_MAX_TAIL_BYTES)
+        self._outside += self._pending + self._file.read(self._bounds.event_size)
 
     def metadata(self, key: str) -> Any:
         """A value from before or after the events. Found alone, so damage elsewhere does not cost it."""
@@ -91,6 +99,15 @@ class EventStream:
         except (ValueError, ArithmeticError, RecursionError):
             return None
 
+    def damaged_outside(self) -> bool:
+        with suppress(ValueError, RecursionError):
+            _decode_anything(self._outside.removeprefix(codecs.BOM_UTF8))
+            return False
+        return not self.truncated
+
+    def first_damage(self) -> str:
+        return "" if self._damage_at is None else f", the first at byte {self._damage_at:,}"
+
     def _decode_to_last_boundary(self) -> list[Event] | None:
         text = self._pending
         boundaries = list(_BOUNDARY.finditer(text, max(0, len(text) - 4096))) or list(_BOUNDARY.finditer(text))
@@ -98,12 +115,12 @@ class EventStream:
             return None
         try:
             events = _decode_events(b"".join((b"[", memoryview(text)[: boundaries[-1].start() + 1], b"]")))
-        except ValueError:
+        except (ValueError, RecursionError):
             return None
         self._pending = text[boundaries[-1].end() :]
         return events
 
-    def _walk(self) -> list[Event]:
+    def _walk(self, at_end: bool) -> list[Event]:
         data, events, at = self._pending, [], 0
         text = data.decode("latin-1")  # one character a byte, so that offsets agree
         while (at := _skip_separators(data, at)) < len(data):
@@ -112,35 +129,44 @@ class EventStream:
                 break
             try:
                 end = _lenient.raw_decode(text, at)[1]
-            except (ValueError, ArithmeticError) as error:
-                if not _BOUNDARY.search(data, getattr(error, "pos", at)):
-                    break  # the event goes on in the next chunk
-                boundary = _BOUNDARY.search(data, at)
-                assert boundary
-                self.dropped += 1
-                at = boundary.end()
-                continue
-            if event := self._decode(data[at:end]):
+            except (ValueError, ArithmeticError, RecursionError) as error:
+                if isinstance(error, RecursionError) and _nests_deeper(data, at, self._bounds.depth):
+                    raise self._refusal("the JSON nests deeper than any trace does", DEPTH_VARIABLE) from None
+                # An error with no later event after it may only be the chunk's end.
+                whole = at_end or _BOUNDARY.search(data, getattr(error, "pos", at))
+                boundary = whole and (_BOUNDARY.search(data, at) or _LAST_EVENT_END.search(data, at))
+                if not boundary:
+                    break
+                end = boundary.start() + 1
+            if event := self._decode(data[at:end], self._read - len(data) + at):
                 events.append(event)
             at = end
         self._pending = data[at:]
         return events
 
-    def _decode(self, data: bytes) -> Event | None:
-        try:
+    def _decode(self, data: bytes, offset: int) -> Event | None:
+        with suppress(ValueError, RecursionError):
             return _decode_event(data)
-        except ValueError:
-            pass
-        try:
-            event = _decode_event(_encode(_lenient.decode(data.decode("utf-8", "replace"))))
-        except (ValueError, ArithmeticError):
-            self.dropped += 1
-            return None
-        self.repaired += 1
-        return event
+        self._damage_at = offset if self._damage_at is None else self._damage_at
+        for attempt in attempts(data.decode("utf-8", "replace")):
+            with suppress(ValueError, ArithmeticError, RecursionError):
+                event = _decode_event(_encode(_lenient.decode(_SURROGATE_ESCAPE.sub("?", attempt))))
+                self.repaired += 1
+                return event
+        self.dropped += 1
+        return None
 
-    def _refusal(self, cause: str) -> TracekitError:
-        return TracekitError(self._path, cause, "Export the trace again with export_chrome_trace()")
+    def _refusal(self, cause: str, variable: str) -> TracekitError:
+        return TracekitError(self._path, cause, f"Export it again with export_chrome_trace(), or raise {variable}")
+
+
+def _nests_deeper(data: bytes, at: int, limit: int) -> bool:
+    depth = 0
+    for bracket in _BRACKET.finditer(data, at):
+        depth += 1 if bracket[0] in b"[{" else -1
+        if not 0 < depth <= limit:
+            break
+    return depth > limit
 
 
 def _skip_separators(data: bytes, at: int) -> int:

@@ -54,6 +54,7 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
         host_optimizer=claims.host_optimizer,
         loader_has_workers=any("MultiProcessing" in name for name in loaders) if loaders else None,
         operator_names=frozenset(owned.filter(part=m.COMPUTE)["operator"].unique().sort().head(_OPERATORS_KEPT)),
+        with_stacks=(capture.spans["kind"] == c.MODULE).any(),
         marked=marked.height > 0,
     )
 

@@ -53,6 +53,7 @@ class Timing:
     loader_has_workers: bool | None = None
     operator_names: frozenset[str] = frozenset()
     marked: bool = True  # whether the steps are the profiler's own, not the whole trace taken as one
+    with_stacks: bool = False  # recording them slows the host
     from_log: bool = False
 
     @property

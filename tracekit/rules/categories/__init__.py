@@ -17,12 +17,14 @@ from tracekit.rules.categories import (
     model,
     older_blocks,
     optimizer,
+    owned,
     workspaces,
 )
 from tracekit.rules.categories.rule import UNLABELLED, CategoryRule, Evidence
 from tracekit.stacks import Stacks
 
 BUILT_IN = (
+    *owned.RULES,
     *workspaces.RULES,
     *optimizer.RULES,
     *deepspeed_sites.RULES,

@@ -84,7 +84,7 @@ RULES = (
         "autograd.gradient-freed",
         cat.GRADIENT,
         "Made in backward, and freed by accumulation, a reduction hook or zero_grad().",
-        lambda e: _BORN_IN_BACKWARD & _freed_as_gradient(e),
+        lambda e: _BORN_IN_BACKWARD & _freed_as_gradient(e) & (r.OUTLIVES_PHASE | ~e.under(ACCUMULATE_GRAD)),
     ),
     CategoryRule(
         "autograd.gradient-kept",

@@ -6,15 +6,20 @@ Each layout is accepted only if it fits inside the total. What it leaves over st
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 
 import polars as pl
 
 from tracekit import categories as cat
+from tracekit import ds_config as ds
+from tracekit import sizing
+from tracekit.allocator import CUBLAS_WORKSPACES
 from tracekit.capture import Capture
 from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
-from tracekit.settings import DDP, DEEPSPEED, DEFAULT_BUCKET_ELEMENTS, Settings
+from tracekit.settings import DDP, DEEPSPEED, Settings
 from tracekit.units import MIB
+from tracekit.weights import Weights
 
 RULE = "older.model-state"
 WHY = "Part of a trace's opening total, inferred from the gradients seen and the fixed ratios of model state."
@@ -30,18 +35,23 @@ class Layout:
     assumption: str | None = None
 
 
-def split_opening_total(table: pl.DataFrame, capture: Capture, settings: Settings) -> tuple[pl.DataFrame, str | None]:
+def split_opening_total(
+    table: pl.DataFrame, capture: Capture, settings: Settings, weights: Weights
+) -> tuple[pl.DataFrame, str | None]:
     """`table` with its row for the opening total divided, and any assumption that this took."""
     is_total = ~r.RECORDED & r.NEVER_FREED & pl.col("address").is_null() & r.labelled(cat.BEFORE_CAPTURE)
     row = table.filter(is_total)
     if row.height != 1:
         return table, None
     total = row["size"][0]
-    layout = _layout(table, capture, settings, total)
-    if not layout or not 0 < sum(layout.parts.values()) <= total * _TOLERANCE:
+    layouts = (_layout(table, capture, settings, total), _by_formula(settings, weights, total))
+    layout = next((one for one in layouts if one and 0 < sum(one.parts.values()) <= total * _TOLERANCE), None)
+    if not layout:
         return table, None
     scale = min(1, total / sum(layout.parts.values()))
     parts = {category: int(size * scale) for category, size in layout.parts.items() if size > 0}
+    if not table.select(r.SAW_FIRST_PASS).item() and (spaces := _workspaces(total - sum(parts.values()))):
+        parts[cat.WORKSPACE] = spaces
     rows = [
         row.with_columns(size=pl.lit(size, pl.Int64), category=pl.lit(name), rule=pl.lit(RULE))
         for name, size in parts.items()
@@ -77,6 +87,34 @@ def _layout(table: pl.DataFrame, capture: Capture, settings: Settings, total: in
     return Layout(parts | {cat.COMM_BUFFER: 2 * configured if configured else _round_bucket(rest)})
 
 
+def _by_formula(settings: Settings, weights: Weights, total: int) -> Layout | None:
+    """With offload or fp32 weights the step shows no masters, and the model's size must come from its gradients."""
+    config, stage = settings.config, settings.zero_stage
+    width = weights.element_bytes() or settings.weight_bytes
+    if settings.framework != DEEPSPEED or not stage or not weights.trained_bytes:
+        return None
+    layouts = []
+    for size, offload_param in product(
+        [width] if width else [2, 4], [config.offload_param] if config else [False, True]
+    ):
+        parameters = weights.trained_elements or weights.trained_bytes // size
+        plan = sizing.Plan(parameters, settings.world_size or 1, stage, size, settings.offload_optimizer, offload_param)
+        parts = sizing.on_gpu(plan)
+        if stage == 3:
+            elements = config.reduce_bucket_size if config else None
+            parts[cat.COMM_BUFFER] = size * elements if elements else _round_bucket(total - sum(parts.values()))
+        else:  # gradients are made anew in each pass, and offload stages them in a buffer that fits the largest
+            parts |= {cat.GRADIENT: 0, cat.COMM_BUFFER: weights.largest_bytes * settings.offload_optimizer}
+        if not (offload_param and stage != 3) and sum(parts.values()) <= total * _TOLERANCE:
+            layouts.append(Layout(parts))
+    return max(layouts, key=lambda layout: sum(layout.parts.values()), default=None)
+
+
+def _workspaces(rest: int) -> int:
+    """Forward and backward each have a cuBLAS workspace. Counted only where they are all that is left."""
+    return next((min(rest, 2 * size) for size in CUBLAS_WORKSPACES if abs(rest - 2 * size) < size / 4), 0)
+
+
 def _largest_sum(rows: pl.DataFrame, per: str) -> int:
     return max(rows.group_by(per).agg(r.SIZE.sum())["size"], default=0)
 
@@ -85,7 +123,7 @@ def _round_bucket(rest: int) -> int:
     """The bucket, if what is left is a round setting plus perhaps the two workspaces."""
     for workspaces in (0, 64 * MIB, 2 * 8_519_680):
         size = round(rest - workspaces, -7)
-        if size > 0 and abs(rest - workspaces - size) < 3 * MIB:
+        if size > 0 and abs(rest - workspaces - size) < 2 * MIB + size // 1000:
             return size
     return 0
 
@@ -95,7 +133,7 @@ def _zero3_before_first_step(
 ) -> Layout | None:
     """A job that has not stepped yet holds 2 + 2 + 4 bytes per element of its shard, and the bucket."""
     first_ever = table.select(r.SAW_FIRST_PASS).item()
-    bucket = 2 * (configured or DEFAULT_BUCKET_ELEMENTS)
+    bucket = 2 * (configured or int(ds.DEFAULTS[ds.BUCKET]))
     shards = (total - bucket) // 4
     gathered = bytes_of(
         table.filter(

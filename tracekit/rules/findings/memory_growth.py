@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tracekit import advice
+from tracekit.changes import MemoryChange
 from tracekit.device import Device
+from tracekit.growth import Growth
 from tracekit.oom.cause import LEAK
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.units import format_bytes, plural
@@ -20,16 +22,27 @@ them is usually the line that receives them.
 Optimizer state made in the first step, batches of varying length and a growing cache are not growth."""
 
 
-def _check(device: Device) -> Claim | None:
-    growth = device.growth
-    if growth is None or (device.oom and device.oom.cause == LEAK):
-        return None
+def _on_device(device: Device) -> Claim | None:
+    return None if device.growth is None or (device.oom and device.oom.cause == LEAK) else _claim(device.growth)
+
+
+def _on_change(memory: MemoryChange) -> Claim | None:
+    return _claim(memory.b.growth) if memory.worse and memory.b.growth and not memory.a.growth else None
+
+
+def _claim(growth: Growth) -> Claim:
     evidence = [f"{plural(growth.passes, 'pass')} left {format_bytes(growth.kept)} behind"]
     evidence += [
         f"{format_bytes(holder.size)} of {holder.category} from {holder.site}" for holder in growth.holders[:2]
     ]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each forward pass"
-    return Claim("warning", title, tuple(evidence), tuple(advice.for_growth(growth)))
+    return Claim("warning", title, tuple(evidence), tuple(advice.for_growth(growth)), size=growth.kept)
 
 
-CHECK = Check("memory-growth", "Memory is kept from step to step, and grows", _EXPLANATION, _check)
+CHECK = Check(
+    "memory-growth",
+    "Memory is kept from step to step, and grows",
+    _EXPLANATION,
+    _on_device,
+    on_memory_change=_on_change,
+)

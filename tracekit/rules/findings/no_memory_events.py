@@ -21,7 +21,13 @@ def _check(device: Device) -> Claim | None:
     if device.missing_history is None:
         return None
     shown = "only the state at the dump is known" if device.peak else "there is nothing to say about memory"
-    return Claim("warning", "Allocations were not recorded", (shown,), (device.missing_history,))
+    # Many traces are made for their timings alone.
+    return Claim(
+        "info" if device.time and device.time.kernels and len(device.time.steps) > 1 else "warning",
+        "Allocations were not recorded",
+        (shown,),
+        (device.missing_history,),
+    )
 
 
 CHECK = Check("no-memory-events", "The capture was made without memory recording", _EXPLANATION, _check)

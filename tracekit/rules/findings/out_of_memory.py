@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tracekit import advice
 from tracekit import categories as cat
+from tracekit.changes import Change
 from tracekit.device import Device
+from tracekit.logged import ABSURD_REQUEST, OUTSIDE_ALLOCATOR
 from tracekit.oom import Verdict
 from tracekit.oom import cause as k
 from tracekit.rules.findings.finding import Check, Claim
@@ -38,6 +40,19 @@ _RECORD_MORE = (
     "record from the start with torch.cuda.memory._record_memory_history(), and call _dump_snapshot() "
     "when the error is raised"
 )
+_WITHOUT_FIGURES = {
+    ABSURD_REQUEST: (
+        "a request for more than 1 EB, which is a corrupt size and not a full GPU",
+        "check that all ranks call the same collectives in the same order: one has read another's data as a size",
+    ),
+    OUTSIDE_ALLOCATOR: (
+        "CUDA, cuBLAS or NCCL found no room outside PyTorch's allocator",
+        (
+            "look in nvidia-smi for other users of the GPU, "
+            "and lower the peak; with offload, pinning host memory fails so too"
+        ),
+    ),
+}
 
 
 def _check(device: Device) -> Claim | None:
@@ -56,6 +71,10 @@ def _check(device: Device) -> Claim | None:
 
 def _reason(device: Device, verdict: Verdict) -> str:
     account, composition, noun = verdict.account, verdict.composition, device.noun()
+    if verdict.message and verdict.message.form:
+        return _WITHOUT_FIGURES[verdict.message.form][0]
+    if not device.is_gpu and verdict.cause == k.UNDETERMINED:
+        return "the host's memory is full"
     if verdict.cause == k.LARGE_ALLOCATION:
         huge = composition.huge if composition else (account.request,)
         return f"{plural(len(huge), 'huge tensor')} need{'s' * (len(huge) == 1)} {format_bytes(sum(huge))}"
@@ -75,7 +94,7 @@ def _reason(device: Device, verdict: Verdict) -> str:
 
 def _evidence(verdict: Verdict) -> list[str]:
     account, composition = verdict.account, verdict.composition
-    wanted = f"wanted {format_bytes(account.request)}"
+    wanted = f"wanted {format_bytes(account.request)}" if account.request else "the message gives no sizes"
     if account.cap is not None:
         wanted += f", {format_bytes(account.headroom or 0)} left under a memory cap of {format_bytes(account.cap)}"
     elif account.capped:
@@ -102,7 +121,10 @@ def _evidence(verdict: Verdict) -> list[str]:
 
 def _fixes(device: Device, verdict: Verdict) -> list[str]:
     account, settings, moment = verdict.account, device.settings, verdict.moment
-    groups = verdict.composition.groups if verdict.composition else {}
+    if verdict.message and verdict.message.form:
+        return [_WITHOUT_FIGURES[verdict.message.form][1]]
+    if not device.is_gpu:
+        return advice.for_host(settings)
     if verdict.cause == k.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))
         who = f"process {pids}" if pids else "the other processes (see nvidia-smi on the host)"
@@ -121,9 +143,9 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
             else ["give the job's log too: torch's message names a memory cap and other processes"]
         )
         group = verdict.composition.heaviest() if verdict.composition else k.UNDETERMINED
-        smaller = advice.for_group(group, settings, moment, groups.get(group, 0))[:1]
+        smaller = advice.for_group(group, settings, moment, device.bucket_elements)[:1]
         return [*log, "look in nvidia-smi for what holds the rest", *(f"to need less, {fix}" for fix in smaller)]
-    fixes = advice.for_group(verdict.cause, settings, moment, groups.get(verdict.cause, 0)) or [_RECORD_MORE]
+    fixes = advice.for_group(verdict.cause, settings, moment, device.bucket_elements) or [_RECORD_MORE]
     if verdict.cause == k.UNDETERMINED and moment.holders and moment.holders[0].size > moment.size / 4:
         fixes.insert(0, f"look at what is kept from {moment.holders[0].site}")
     if account.capped:
@@ -155,4 +177,8 @@ def _wont_help(device: Device, verdict: Verdict) -> list[str]:
     return useless
 
 
-CHECK = Check("out-of-memory", "The allocator could not serve a request", _EXPLANATION, _check)
+def _on_change(change: Change) -> Claim | None:
+    return _check(change.b) if change.b.failed and not change.a.failed else None
+
+
+CHECK = Check("out-of-memory", "The allocator could not serve a request", _EXPLANATION, _check, on_change=_on_change)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 from tracekit import advice
 from tracekit.device import Device
+from tracekit.memory import Moment
 from tracekit.oom import cause as k
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.units import format_bytes, plural
@@ -22,13 +25,24 @@ _NOUNS = {
 }
 
 
-def _check(device: Device) -> Claim | None:
-    peak, memory = device.peak, device.memory
-    if not peak or not peak.size or not memory or device.oom:
-        return None
-    if device.name == "cpu" and len(memory.capture.devices()) > 1:
-        return None
-    composition = k.compose(memory, memory.lifetimes.peak())
+def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+    """Only for the fullest device: the others' figures are in the table of ranks."""
+    device = next((device for device in devices if device.peak and device.peak.size), None)
+    if device and device.peak and not device.oom:
+        yield (
+            device,
+            _from_capture(device, device.peak, device.footprint.composition)
+            if device.footprint
+            else _from_log(device.peak),
+        )
+
+
+def _from_log(peak: Moment) -> Claim:
+    fix = "to see what it is made of, run the job under tracekit record"
+    return Claim("info", f"Peak of {format_bytes(peak.size)} {peak.when}", (), (fix,))
+
+
+def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> Claim:
     group = max(composition.groups, key=composition.groups.__getitem__)
     size = composition.groups[group]
     noun = _NOUNS.get(group) or plural(len(composition.huge), "huge tensor")
@@ -39,7 +53,7 @@ def _check(device: Device) -> Claim | None:
         else f"Peak of {format_bytes(peak.size)} {peak.place()}"
     )
     evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}" + f"; the peak is at {peak.site}" * bool(peak.site)
-    fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, size)
+    fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, device.bucket_elements)
     if group == k.UNDETERMINED:
         fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
     return Claim(
@@ -50,4 +64,4 @@ def _check(device: Device) -> Claim | None:
     )
 
 
-CHECK = Check("peak-memory", "What the peak is made of", _EXPLANATION, _check)
+CHECK = Check("peak-memory", "What the peak is made of", _EXPLANATION, across_devices=_across)

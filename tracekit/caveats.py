@@ -6,15 +6,33 @@ from collections.abc import Iterator
 
 from tracekit import categories as cat
 from tracekit import steps as s
+from tracekit.detail import Detail
 from tracekit.device import Device
+from tracekit.memory import Memory
 from tracekit.stacks import Kind
+from tracekit.timing.model import Timing
 from tracekit.units import format_bytes
 
 _WORTH_A_NOTE = 0.02
 
 
-def notes_on(device: Device) -> Iterator[str]:
-    memory, oom = device.memory, device.oom
+def notes_on(device: Device, detail: Detail) -> Iterator[str]:
+    yield from _on_memory(device, detail.memory)
+    if detail.unjoined:
+        yield "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one."
+    if device.steady_time and detail.trace:
+        yield from _on_time(device.steady_time, device.is_gpu and detail.trace.activities.is_empty())
+
+
+def _on_time(time: Timing, lacks_kernels: bool) -> Iterator[str]:
+    if lacks_kernels:
+        yield "The trace has no kernels, so its time cannot be divided. Add ProfilerActivity.CUDA to its activities."
+    if not time.marked:
+        yield "The trace marks no steps, and counts as one. Give the profiler a schedule, and call its step()."
+
+
+def _on_memory(device: Device, memory: Memory | None) -> Iterator[str]:
+    oom = device.oom
     if device.missing_history:
         yield f"Allocations were not recorded: {device.missing_history}."
     if oom and oom.account.capacity is None and oom.account.free is not None and not oom.account.capped:

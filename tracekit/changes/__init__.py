@@ -1,0 +1,132 @@
+"""What changed from run A to run B. Every difference is B minus A, and its parts sum to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from tracekit.changes import noise
+from tracekit.changes.sites import SiteChange, compare_sites
+from tracekit.device import Device
+from tracekit.memory import Moment
+from tracekit.timing.model import PARTS, Timing
+
+_Key = TypeVar("_Key")
+_Number = TypeVar("_Number", int, float)
+
+
+def differences(before: Mapping[_Key, _Number], after: Mapping[_Key, _Number]) -> dict[_Key, _Number]:
+    """Those that are not zero, largest first."""
+    found = {key: after.get(key, 0) - before.get(key, 0) for key in sorted({*before, *after}, key=str)}
+    return dict(sorted(((key, delta) for key, delta in found.items() if delta), key=lambda item: -abs(item[1])))
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryChange:
+    a: Device
+    b: Device
+    before: Moment
+    after: Moment
+
+    @property
+    def delta(self) -> int:
+        return self.after.size - self.before.size
+
+    @property
+    def reserved_delta(self) -> int | None:
+        before, after = self.a.peak_reserved, self.b.peak_reserved
+        return None if before is None or after is None else after - before
+
+    @property
+    def by_category(self) -> dict[str, int]:
+        return differences(self.before.by_category, self.after.by_category)
+
+    @cached_property
+    def sites(self) -> list[SiteChange]:
+        # One recorded with stacks and one without have no sites in common, though nothing changed.
+        evidence = {
+            (bool(one.sites), bool(one.nodes), any(site.file for site in one.sites)) for one in (self.a, self.b)
+        }
+        return compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 else []
+
+    @cached_property
+    def noise(self) -> int:
+        footprints = [device.footprint for device in (self.a, self.b) if device.footprint]
+        return noise.memory_noise((self.before.size, self.after.size), [one.step_peaks for one in footprints])
+
+    @property
+    def worse(self) -> bool:
+        """A run that ran out of memory would have gone higher, so passing it is no regression."""
+        return self.delta > self.noise and not (self.a.failed and not self.b.failed)
+
+    def rise(self, *categories: str) -> int:
+        """Of their own high points: the peak may have moved to another part of the step."""
+        highs = [one.footprint.highs if one.footprint else moment.by_category for one, moment in self._sides()]
+        return sum(highs[1].get(category, 0) - highs[0].get(category, 0) for category in categories)
+
+    def _sides(self) -> Sequence[tuple[Device, Moment]]:
+        return (self.a, self.before), (self.b, self.after)
+
+
+@dataclass(frozen=True, eq=False)
+class TimeChange:
+    a: Device
+    b: Device
+    before: Timing
+    after: Timing
+
+    @property
+    def delta(self) -> float:
+        return self.after.step - self.before.step
+
+    @property
+    def by_part(self) -> dict[str, float]:
+        return differences(self.before.by_part, self.after.by_part)
+
+    @property
+    def by_operator(self) -> dict[tuple[str, str], float]:
+        return differences(self.before.by_operator, self.after.by_operator)
+
+    @property
+    def floor(self) -> float:
+        return noise.time_floor(self.before.totals, self.after.totals)
+
+    @cached_property
+    def noise(self) -> float:
+        return max(self.floor, noise.time_noise(self.before.totals, self.after.totals))
+
+    @cached_property
+    def significant(self) -> bool:
+        """Beyond the noise of the whole step, or of one steady part that makes up most of the change."""
+        if abs(self.delta) <= self.floor:
+            return False
+        most = [part for part in PARTS if self.rise(part) / self.delta > 0.75]
+        steady = (abs(self.rise(p)) > 2 * noise.time_noise(self.before.samples(p), self.after.samples(p)) for p in most)
+        return abs(self.delta) > self.noise or any(steady)
+
+    @property
+    def worse(self) -> bool:
+        return self.delta > 0 and self.significant
+
+    def rise(self, *parts: str) -> float:
+        return self.after.of(*parts) - self.before.of(*parts)
+
+    def matters(self, length: float) -> bool:
+        """Whether so much of a regression is worth a finding."""
+        return self.worse and length > max(0.15 * self.delta, self.floor / 2)
+
+    def risers(self, part: str, most: int = 4) -> dict[str, float]:
+        grown = {name: delta for (owner, name), delta in self.by_operator.items() if owner == part}
+        return dict([item for item in grown.items() if item[1] > 0.04 * self.rise(part)][:most])
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """What findings see. A side is missing where the runs lack the evidence, or differ too much for a cause."""
+
+    a: Device
+    b: Device
+    memory: MemoryChange | None
+    time: TimeChange | None

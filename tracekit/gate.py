@@ -1,0 +1,63 @@
+"""Thresholds that fail a CI job."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tracekit.errors import TracekitError
+from tracekit.units import format_bytes, format_ms, parse_bytes
+
+if TYPE_CHECKING:
+    from tracekit.comparison import Comparison
+
+REGRESSION = "regression"
+FORMS = "regression, peak=5%, peak=500MiB, reserved=5%, step-time=10% or step-time=20ms"
+_GATE = re.compile(r"(peak|reserved|step-time)\s*=\s*(\d{1,15}(?:\.\d+)?)\s*(%|[A-Za-z]+)")
+
+
+@dataclass(frozen=True)
+class Gate:
+    text: str
+    measure: str
+    limit: float = 0
+    relative: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> Gate:
+        """Raises ValueError."""
+        if text == REGRESSION:
+            return cls(text, text)
+        if match := _GATE.fullmatch(text.strip()):
+            measure, number, unit = match.groups()
+            if unit == "%":
+                return cls(text, measure, float(number) / 100, relative=True)
+            if measure != "step-time":
+                return cls(text, measure, parse_bytes(number + unit))
+            if unit in ("ms", "s"):
+                return cls(text, measure, float(number) * (1000 if unit == "s" else 1))
+        raise ValueError(f"{text!r} is not one of {FORMS}")
+
+    def tripped_by(self, comparison: Comparison) -> str | None:
+        """Why it trips, if it does. A change within the runs' own noise never trips one."""
+        memory, time = comparison.change.memory, comparison.change.time
+        if comparison.newly_fails:
+            return f"{self.text}: B runs out of memory"
+        if self.measure == REGRESSION:
+            return f"{self.text}: {comparison.trade}" if comparison.regression else None
+        rise: float
+        base: float
+        if self.measure == "step-time" and time:
+            rise, base, real, shown = time.delta, time.before.step, time.worse, format_ms(time.delta)
+        elif self.measure == "peak" and memory:
+            rise, base, real, shown = memory.delta, memory.before.size, memory.worse, format_bytes(memory.delta)
+        elif self.measure == "reserved" and memory and memory.reserved_delta is not None:
+            rise, base = memory.reserved_delta, memory.a.peak_reserved or 0
+            real, shown = rise > memory.noise and not memory.a.failed, format_bytes(rise)
+        else:
+            remedy = "Record that in both runs, or drop this gate"
+            raise TracekitError(f"--fail-on {self.text}", f"the runs do not both give {self.measure}", remedy)
+        if real and rise > self.limit * (base if self.relative else 1):
+            return f"{self.text}: {self.measure} rose by {shown}" + (f" ({rise / base:.1%})" if base else "")
+        return None

@@ -1,0 +1,87 @@
+"""A DeepSpeed config as the engine prints it: a line for each field, then the user's own JSON."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tracekit import ds_config as ds
+from tracekit.parsers.config import load_hjson, settings_of
+
+_BLOCK = re.compile(r"\b(json = |zero_config \.+ )(\{.*)")
+_ZERO_LINE = re.compile(r"\bzero_config \.+ (stage=.*)")
+_OFFLOAD = re.compile(r"(offload_\w+)=\w+\(([^()]*)\)")
+_FIELD = re.compile(r"\b(\w+)=(?:<\w+\.\w+: )?'?([\w,.+-]*\w)")
+_PRINTED_FIELDS = {
+    "fp16_enabled": "fp16.enabled",
+    "bfloat16_enabled": "bf16.enabled",
+    **{key: key for key in (ds.MICRO_BATCH, ds.ACCUMULATION, ds.GLOBAL_BATCH)},
+}
+_PRINTED = re.compile(rf":print\]\s+({'|'.join(_PRINTED_FIELDS)})[ .]+(\w+)")
+TRIGGER = r"json = \{|zero_config \.|:print\]"
+# What a launcher puts before every line, those of a block included.
+_PREFIX = re.compile(r"^(\(\w+ pid=[^)]*\) |\[rank\d+\]:|\[?\d{4}-\d\d-\d\dT[\d:.]+Z?\]? |[\w.-]+: (?=\s*[\"{}\]\d]))+")
+_MAX_BLOCK_LINES = 2000
+
+
+class PrintedConfig:
+    def __init__(self) -> None:
+        self._fields: dict[str, ds.Value] = {}
+        self._document: dict[str, Any] | None = None
+        self._block: list[str] = []
+        self._block_is_zero = False
+        self._depth = 0
+
+    @property
+    def in_block(self) -> bool:
+        return bool(self._block)
+
+    def feed(self, line: str) -> None:
+        if self._block:
+            self._extend(_PREFIX.sub("", line))
+        elif block := _BLOCK.search(line):
+            self._block_is_zero, self._depth = block[1] != "json = ", 0
+            self._extend(block[2] + "\n")
+        elif zero := _ZERO_LINE.search(line):
+            offloads = {name: _fields(inside) for name, inside in _OFFLOAD.findall(zero[1])}
+            self._keep_zero(_fields(_OFFLOAD.sub("", zero[1])) | offloads)
+        elif printed := _PRINTED.search(line):
+            self._fields[_PRINTED_FIELDS[printed[1]]] = _value(printed[2])
+
+    def config(self, path: Path) -> ds.DeepSpeedConfig | None:
+        own = settings_of(self._document or {})
+        if not own and ds.STAGE not in self._fields:
+            return None
+        # The fields give defaults too, which are kept only where the user's JSON is silent or unknown.
+        fields = {key: value for key, value in self._fields.items() if ds.DEFAULTS.get(key) != value or key in own}
+        return ds.DeepSpeedConfig(path, own | fields, document=self._document)
+
+    def _extend(self, line: str) -> None:
+        self._block.append(line)
+        self._depth += line.count("{") - line.count("}")
+        if self._depth > 0 and len(self._block) < _MAX_BLOCK_LINES:
+            return
+        text, self._block = "".join(self._block), []
+        with suppress(ValueError):  # another rank's lines came between
+            document = load_hjson(text)
+            if isinstance(document, dict) and self._block_is_zero:
+                self._keep_zero(document)
+            elif isinstance(document, dict) and any("batch_size" in key for key in document):
+                self._document = document
+
+    def _keep_zero(self, block: dict[str, Any]) -> None:
+        known = {*ds.DEFAULTS, ds.OVERLAP}
+        settings = settings_of({"zero_optimization": block})
+        self._fields |= {key: value for key, value in settings.items() if key in known or key.endswith(".pin_memory")}
+
+
+def _fields(text: str) -> dict[str, ds.Value]:
+    return {name: _value(value) for name, value in _FIELD.findall(text) if value != "None"}
+
+
+def _value(text: str) -> ds.Value:
+    if re.fullmatch(r"[0-9][0-9,]{0,24}", text):
+        return int(text.replace(",", ""))
+    return {"True": True, "False": False}.get(text, text)

@@ -1,0 +1,1 @@
+"""Code that runs inside the training process. It imports neither polars nor matplotlib."""

@@ -1,0 +1,46 @@
+"""Writing output files: never over an input, and never half."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from tracekit.errors import TracekitError
+
+
+def check_destination(path: Path, inputs: Iterable[Path], suffixes: Sequence[str] = ()) -> None:
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise TracekitError(path, "the format is not clear from the name", f"End it in {' or '.join(suffixes)}")
+    try:
+        if not path.absolute().parent.is_dir():
+            raise TracekitError(path, "its folder does not exist", "Create the folder, or choose another path")
+        if path.exists() and not path.is_file():
+            raise TracekitError(path, "not a regular file", "Give the path of a file to write")
+        if path.exists() and any(given.exists() and path.samefile(given) for given in inputs):
+            raise TracekitError(path, "this is one of the inputs", "Choose another output path")
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """Written beside `path` and then renamed, so that a failure or Ctrl-C leaves no half of a file."""
+    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def _unwritable(path: Path, error: OSError) -> TracekitError:
+    return TracekitError(
+        path, f"cannot be written ({error.strerror or error})", "Check the space and permissions there"
+    )

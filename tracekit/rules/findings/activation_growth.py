@@ -1,0 +1,47 @@
+"""Run B holds more activations than run A."""
+
+from __future__ import annotations
+
+from tracekit import advice
+from tracekit import categories as cat
+from tracekit.changes import MemoryChange
+from tracekit.rules.findings import wording
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.units import format_bytes
+
+_EXPLANATION = """\
+Raised by `tracekit diff` when the peak rose, and a step's activations and their gradients did. Their
+own high points are compared, so a peak that merely moved into the backward pass is not growth.
+The usual causes are a larger micro-batch, longer sequences, and checkpointing that was turned off or
+does not take effect."""
+
+_CATEGORIES = (cat.ACTIVATION, cat.ACTIVATION_GRADIENT, cat.INPUT)
+
+
+def _on_change(memory: MemoryChange) -> Claim | None:
+    rise, a, b = memory.rise(*_CATEGORIES), memory.a, memory.b
+    kept_from_earlier = b.growth.kept - (a.growth.kept if a.growth else 0) if b.growth else 0
+    if not (a.footprint and b.footprint and memory.worse) or rise - kept_from_earlier <= max(
+        memory.noise, memory.delta / 10
+    ):
+        return None
+    before, after = (footprint.highs.get(cat.ACTIVATION, 0) for footprint in (a.footprint, b.footprint))
+    evidence = [f"activations reach {format_bytes(after)}, against {format_bytes(before)}"]
+    batches = [device.settings.config.micro_batch if device.settings.config else None for device in (a, b)]
+    if all(batches) and batches[0] != batches[1]:
+        evidence.append(f"train_micro_batch_size_per_gpu went from {batches[0]} to {batches[1]}")
+    if a.settings.checkpointing and not b.settings.checkpointing:
+        evidence.append("A recomputes its activations, and B does not")
+    title = f"Activations grew {after / before:.1f}x" if before else "Activations grew"
+    evidence += wording.grown_sites(memory, *_CATEGORIES)
+    at_peak = memory.after.of(*_CATEGORIES, cat.TEMPORARY) - memory.before.of(*_CATEGORIES, cat.TEMPORARY)
+    return Claim(
+        "warning",
+        title,
+        tuple(evidence),
+        tuple(advice.for_activations(b.settings)),
+        size=min(rise, max(at_peak, rise // 2)),
+    )
+
+
+CHECK = Check("activation-growth", "B holds more activations than A", _EXPLANATION, on_memory_change=_on_change)

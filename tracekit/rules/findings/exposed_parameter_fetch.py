@@ -1,0 +1,85 @@
+"""Layers wait for their weights."""
+
+from __future__ import annotations
+
+from tracekit import ds_config as ds
+from tracekit.changes import TimeChange
+from tracekit.device import Device
+from tracekit.rules.findings import wording
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.settings import FSDP
+from tracekit.timing import model as m
+from tracekit.units import format_ms, scientific
+
+_EXPLANATION = """\
+Under ZeRO-3 and FSDP each layer's weights are gathered from other ranks, or fetched from the host,
+before it runs. That costs nothing while it overlaps the layer before. This finding counts the
+all-gathers and pinned uploads of forward and backward during which no kernel ran. One run raises it
+when they are a tenth of a step.
+
+ZeRO-3 overlaps them only with overlap_comm, and only as far ahead as stage3_prefetch_bucket_size
+allows. Too large a value hurts as well: a layer waits for everything queued on the fetching stream,
+weights for later layers included. A slower rank also shows as a long all-gather on the others."""
+
+_SHARE = 0.1
+
+
+def _fetched(time: m.Timing) -> m.Traffic:
+    uploads, gathers = time.moved(m.TO_DEVICE, pinned=True, fetch=True), time.moved(m.COMMUNICATION, fetch=True)
+    return m.Traffic(
+        m.TO_DEVICE,
+        size=uploads.size,
+        busy=uploads.busy + gathers.busy,
+        exposed=uploads.exposed + gathers.exposed,
+    )
+
+
+def _fixes(device: Device, earlier: Device | None = None) -> tuple[str, ...]:
+    if device.settings.framework == FSDP:
+        return ("prefetch further ahead (forward_prefetch, set_modules_to_forward_prefetch), or wrap larger units",)
+    config, old = device.settings.config, earlier.settings.config if earlier else None
+    now, was = (one.count(ds.PREFETCH) if one else None for one in (config, old))
+    fixes = []
+    if not config or config.overlap_comm is False:
+        fixes.append("set overlap_comm to true" + ", if it is not" * (not config))
+    if now is not None and was is not None and now != was:
+        fixes.append(f"set stage3_prefetch_bucket_size back from {scientific(now)} to {scientific(was)}")
+    else:
+        current = f" (now {scientific(now)})" if now is not None else ""
+        fixes.append(
+            f"set stage3_prefetch_bucket_size{current} to about the elements of a layer's largest weight or two"
+        )
+    return (*fixes, "raise the micro-batch size, which gives each fetch more compute to hide behind")
+
+
+def _evidence(fetched: m.Traffic) -> str:
+    uploaded = f", with {wording.volume(fetched)} from the host" * bool(fetched.size)
+    return (
+        f"fetching takes {format_ms(fetched.busy)} a step{uploaded}; "
+        f"{1 - fetched.exposed / fetched.busy:.0%} overlaps compute"
+    )
+
+
+def _on_device(device: Device) -> Claim | None:
+    time = device.steady_time
+    if not time or (fetched := _fetched(time)).exposed <= _SHARE * time.step or not fetched.busy:
+        return None
+    title = f"Layers wait for their weights: {wording.of_step(fetched.exposed, time)}"
+    return Claim("warning", title, (_evidence(fetched),), _fixes(device), ms=fetched.exposed)
+
+
+def _on_change(time: TimeChange) -> Claim | None:
+    before, after = _fetched(time.before), _fetched(time.after)
+    if not time.matters(rise := after.exposed - before.exposed) or not after.busy:
+        return None
+    evidence = f"waiting grew from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)
+    return Claim("warning", "Layers now wait for their weights", evidence, _fixes(time.b, time.a), ms=rise)
+
+
+CHECK = Check(
+    "exposed-parameter-fetch",
+    "Layers wait for their weights to arrive",
+    _EXPLANATION,
+    _on_device,
+    on_time_change=_on_change,
+)

@@ -1,0 +1,45 @@
+"""The same kernels, with longer gaps between them."""
+
+from __future__ import annotations
+
+from tracekit.changes import TimeChange
+from tracekit.ds_config import release
+from tracekit.rules.findings import wording
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.timing import model as m
+from tracekit.units import format_ms
+
+_EXPLANATION = """\
+Raised by `tracekit diff` when the GPU runs as many kernels for as long as before, and the step is
+slower because the host takes longer to hand them over. The cause is in Python or on the machine: new
+hooks or logging, a library upgrade, or fewer or busier cores.
+
+DeepSpeed 0.18.5 and 0.18.6 repeat a count in every gradient hook, which slows backward this way."""
+
+_SAME = 0.1
+_SLOW_HOOKS = ((0, 18, 5), (0, 18, 6))
+
+
+def _on_change(time: TimeChange) -> Claim | None:
+    before, after, rise = time.before, time.after, time.rise(m.OTHER)
+    same_count = before.kernels and abs(after.kernels - before.kernels) <= _SAME * before.kernels
+    same_length = abs(time.rise(m.COMPUTE)) <= _SAME * max(before.of(m.COMPUTE), rise)
+    if not (time.matters(rise) and same_count and same_length):
+        return None
+    evidence = [
+        f"{before.kernels:,.0f} kernels in {format_ms(before.of(m.COMPUTE))} before, "
+        f"{after.kernels:,.0f} in {format_ms(after.of(m.COMPUTE))} now",
+        wording.lengths(time.risers(m.OTHER), change=True),
+    ]
+    versions = time.a.job.deepspeed, time.b.job.deepspeed
+    fixes = ["look for new hooks, logging or .item() calls, or record both runs with with_stack=True to see the Python"]
+    if after.with_stacks and not before.with_stacks:
+        fixes = ["record both runs alike: only B has with_stack=True, which itself slows the host"]
+    elif release(versions[1]) in _SLOW_HOOKS and release(versions[0]) not in _SLOW_HOOKS:
+        fixes.insert(0, f"upgrade DeepSpeed from {versions[1]} to 0.18.7 or later")
+    elif all(versions) and versions[0] != versions[1]:
+        fixes.insert(0, f"try DeepSpeed {versions[0]} again in place of {versions[1]}")
+    return Claim("warning", "The kernels are unchanged, and the host is slower", tuple(evidence), tuple(fixes), ms=rise)
+
+
+CHECK = Check("host-slowdown", "The same kernels run, with longer gaps", _EXPLANATION, on_time_change=_on_change)

@@ -1,0 +1,36 @@
+"""The kernels themselves take longer."""
+
+from __future__ import annotations
+
+from tracekit import categories as cat
+from tracekit.changes import Change
+from tracekit.rules.findings import wording
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.timing import model as m
+
+_EXPLANATION = """\
+Raised by `tracekit diff` when more of the step is spent in compute kernels, with the operators that
+grew. Larger batches, longer sequences, recomputation under checkpointing, a wider dtype and another
+attention backend all show here. Where activations grew too, that finding comes first."""
+
+
+def _on_change(change: Change) -> Claim | None:
+    time, memory = change.time, change.memory
+    if not time or not time.matters(rise := time.rise(m.COMPUTE)):
+        return None
+    evidence = [wording.lengths(time.risers(m.COMPUTE), change=True)]
+    evidence += [f"{time.before.kernels:,.0f} kernels a step before, {time.after.kernels:,.0f} now"] * bool(
+        time.after.kernels
+    )
+    more_tokens = memory is not None and memory.worse and memory.rise(cat.ACTIVATION) > memory.noise
+    if time.b.settings.checkpointing and not time.a.settings.checkpointing:
+        fix = "checkpoint fewer layers: each one's forward pass now runs twice"
+    elif more_tokens:
+        fix = "compare by samples per second: each step does more work"
+    else:
+        fix = "check the batch size, sequence length, dtype and attention backend behind those operators"
+    title = f"Kernels take longer ({min(rise / time.delta, 1):.0%} of the change)"
+    return Claim("info" if more_tokens else "warning", title, tuple(evidence), (fix,), ms=rise)
+
+
+CHECK = Check("more-compute", "Compute kernels take longer", _EXPLANATION, on_change=_on_change)

@@ -1,0 +1,70 @@
+"""ZeRO is configured, and each rank holds the whole model all the same."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tracekit import advice, sizing
+from tracekit import categories as cat
+from tracekit import steps as s
+from tracekit.device import Device
+from tracekit.rules.findings.finding import Check, Claim
+from tracekit.units import format_bytes
+
+_EXPLANATION = """\
+Sharding divides model state by the number of ranks. This is raised when a job has several ranks and
+one of them holds about as much as a single rank would, or when a ZeRO-3 job's peak or failure comes
+while a rank holds the whole model in set-up. More GPUs do not help in either case.
+
+The model was usually built before DeepSpeed's config or the process group existed, so that zero.Init
+was off or saw a world of one."""
+
+_WHOLE = 0.8
+_EXPECTED_AT_MOST = 0.6
+
+
+def _on_device(device: Device) -> Claim | None:
+    return _in_training(device) or _in_setup(device)
+
+
+def _in_training(device: Device) -> Claim | None:
+    found = device.expectation
+    if not found or not found.measured or not device.footprint or not device.footprint.weights.trained_bytes:
+        return None
+    ranks = device.settings.world_size or device.job.ranks_seen
+    alone, shared = (sizing.on_gpu(replace(found.plan, world_size=n, frozen_bytes=0)) for n in (1, ranks))
+    for category in (cat.MASTER_WEIGHT, cat.OPTIMIZER_STATE, cat.PARAMETER):
+        held = found.measured[category]
+        mixed_with_frozen = category == cat.PARAMETER and found.plan.frozen_bytes
+        if (
+            shared[category] < _EXPECTED_AT_MOST * alone[category]
+            and held > _WHOLE * alone[category]
+            and not mixed_with_frozen
+        ):
+            evidence = (
+                f"it holds {format_bytes(held)} of {category}, "
+                f"where {ranks} ranks would hold {format_bytes(shared[category])} each"
+            )
+            fixes = (
+                "start every rank from one launcher, and call deepspeed.init_distributed() first",
+                advice.BUILD_SHARDED,
+            )
+            title = f"ZeRO-{found.plan.stage} is not sharding: this rank holds the whole model's state"
+            return Claim("warning", title, (evidence,), fixes, ("more GPUs",), size=held - shared[category])
+    return None
+
+
+def _in_setup(device: Device) -> Claim | None:
+    moment, settings = device.oom.moment if device.oom else device.peak, device.settings
+    ranks = settings.world_size or device.job.ranks_seen
+    if not moment or moment.phase != s.SETUP or settings.zero_stage != 3 or settings.zero_init or ranks < 2:
+        return None
+    if (held := moment.of(cat.PARAMETER)) < _WHOLE * moment.size or not held:
+        return None
+    evidence = f"{format_bytes(held)} of weights are on the GPU before DeepSpeed shards them"
+    return Claim(
+        "warning", "Each rank builds the whole model", (evidence,), (advice.BUILD_SHARDED,), ("more GPUs",), size=held
+    )
+
+
+CHECK = Check("sharding-not-in-effect", "Each rank holds the whole model despite ZeRO", _EXPLANATION, _on_device)

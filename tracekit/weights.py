@@ -1,0 +1,72 @@
+"""What a capture shows of the model's size. Every stage of ZeRO lets autograd make each gradient whole."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import categories as cat
+from tracekit import spans as sp
+from tracekit.lifetimes import bytes_of
+from tracekit.rules.categories import rule as r
+
+_CERTAIN = ("autograd.gradient-freed", "autograd.gradient-kept")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Zero where the capture does not say."""
+
+    trained_bytes: int = 0
+    largest_bytes: int = 0
+    trained_elements: int = 0  # from operators' shapes
+    built_bytes: int = 0  # all that the model's constructors made, frozen weights included
+
+    def element_bytes(self) -> int | None:
+        size = round(self.trained_bytes / self.trained_elements) if self.trained_elements else None
+        return size if size in (2, 4) else None
+
+
+def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
+    gradients = _one_pass_of_gradients(table)
+    built = table.filter(pl.col("rule") == "model.weights")
+    return Weights(
+        trained_bytes=bytes_of(gradients),
+        largest_bytes=max(gradients["size"], default=0),
+        trained_elements=_accumulated_elements(spans),
+        built_bytes=bytes_of(built),
+    )
+
+
+def _one_pass_of_gradients(table: pl.DataFrame) -> pl.DataFrame:
+    rows = table.filter(r.IN_BACKWARD, r.RECORDED, ~r.INTERRUPTED, r.labelled(cat.GRADIENT))
+    rows = rows.filter(pl.col("rule").str.starts_with("autograd."))
+    if rows.is_empty():
+        return rows
+    fullest = rows.group_by("micro_step").agg(r.SIZE.sum()).sort("size", "micro_step")["micro_step"][-1]
+    rows = rows.filter(micro_step=fullest)
+    largest = rows.filter(r.SIZE.max() == r.SIZE)
+    certain = rows.filter(pl.col("rule").is_in(_CERTAIN))
+    # What is known by size alone includes copies in another layout, and a tied weight's partial sums.
+    if certain.height >= rows.height / 3:
+        return certain if largest["size"][0] in certain["size"] else pl.concat([certain, largest.head(1)])
+    waits = (pl.col("freed") - pl.col("born") > 0.4 * (pl.col("phase_end") - pl.col("phase_start"))).any()
+    return pl.concat([rows.filter(r.SIZE.max() > r.SIZE), largest.head(1)]) if largest.select(waits).item() else rows
+
+
+def _accumulated_elements(spans: pl.DataFrame) -> int:
+    """Each weight receives its gradient once in a backward pass, and the passes repeat."""
+    shapes = sp.in_order(sp.named(spans, "^torch::autograd::AccumulateGrad$"))["shapes"].drop_nulls().to_list()
+    if not shapes:
+        return 0
+    nodes = sp.named(spans, sp.BACKWARD)["start_ns"].sort()
+    forward = sp.named(spans, r"^aten::(embedding|linear|conv\w+)$").filter(
+        ~sp.within(sp.named(spans, sp.BACKWARD), sp.START)
+    )
+    passes = forward["start_ns"].sort().search_sorted(nodes).n_unique()
+    elements = {shape: math.prod(map(int, re.findall(r"\d+", shape.partition("]")[0]))) for shape in set(shapes)}
+    total = sum(elements[shape] for shape in shapes)
+    return total // passes if len(shapes) % passes == 0 and total < 1 << 44 else 0

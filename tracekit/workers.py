@@ -1,0 +1,128 @@
+"""Where ranks are summarised: here, in a pool of local processes, or on a Dask cluster."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, as_completed
+from dataclasses import dataclass
+
+from tracekit._version import __version__
+from tracekit.errors import TracekitError
+from tracekit.summary import Summary, Task, summarise
+
+Done = Callable[[Task], None]
+
+_CONNECT_SECONDS = 10
+_WAIT_FOR_WORKERS_SECONDS = 600
+# Each worker holds a whole rank, so a large machine's every core at once could exhaust its memory.
+_MAX_DEFAULT_JOBS = 8
+
+
+@dataclass(frozen=True)
+class Workers:
+    jobs: int | None = None
+    scheduler: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.jobs is not None and self.jobs < 1:
+            raise ValueError(f"jobs must be 1 or more, not {self.jobs}")
+
+    def summarise(self, tasks: Sequence[Task], done: Done) -> list[Summary]:
+        """In the order of `tasks`."""
+        if self.scheduler:
+            return _on_cluster(tasks, self.scheduler, done)
+        jobs = min(len(tasks), self.jobs or min(_cores(), _MAX_DEFAULT_JOBS))
+        if jobs > 1:
+            return _in_pool(tasks, jobs, done)
+        summaries = []
+        for task in tasks:
+            summaries.append(summarise(task))
+            done(task)
+        return summaries
+
+
+def _cores() -> int:
+    import loky
+
+    return int(loky.cpu_count())  # unlike the standard library's, it respects a container's quota
+
+
+def _in_pool(tasks: Sequence[Task], jobs: int, done: Done) -> list[Summary]:
+    # Not multiprocessing: polars is unsafe under fork, and spawn would run a user's script again.
+    import loky
+
+    results: dict[int, Summary] = {}
+    threads = {"POLARS_MAX_THREADS": os.environ.get("POLARS_MAX_THREADS", str(max(1, _cores() // jobs)))}
+    while todo := [index for index in range(len(tasks)) if index not in results]:
+        pool = loky.ProcessPoolExecutor(jobs, env=threads, initializer=_leave_interrupts_to_the_driver)
+        try:
+            futures = {pool.submit(summarise, tasks[index]): index for index in todo}
+            for future in as_completed(futures):
+                results[futures[future]] = future.result()
+                done(tasks[futures[future]])
+        except BrokenExecutor:
+            # A dead worker breaks the pool. One at a time, the first rank left is the one that killed it.
+            if jobs == 1:
+                first = min(index for index in todo if index not in results)
+                results[first] = _lost(tasks[first])
+            jobs = 1
+        finally:
+            pool.shutdown(kill_workers=True)
+    return [results[index] for index in range(len(tasks))]
+
+
+def _leave_interrupts_to_the_driver() -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _on_cluster(tasks: Sequence[Task], address: str, done: Done) -> list[Summary]:
+    try:
+        import distributed
+    except ImportError as error:
+        raise TracekitError(address, "Dask is not installed", "Install tracekit with its dask extra") from error
+    remedy = "Start `dask scheduler` and `dask worker ADDRESS` where tracekit is installed and the files are visible"
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise TracekitError(address, f"no Dask scheduler answers ({str(error)[:80]})", remedy) from error
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
+        except (TimeoutError, distributed.TimeoutError) as error:
+            raise TracekitError(address, "the scheduler has no workers", remedy) from error
+        if set(client.run(_installed_version()).values()) != {__version__}:
+            raise TracekitError(address, f"a worker lacks tracekit {__version__}", remedy)
+        futures = {client.submit(summarise, task, pure=False): index for index, task in enumerate(tasks)}
+        results: dict[int, Summary] = {}
+        for future in distributed.as_completed(list(futures), loop=client.loop):  # type: ignore[no-untyped-call]
+            index = futures.pop(future)
+            try:
+                results[index] = future.result()
+            except distributed.KilledWorker:  # the scheduler has already tried it on other workers
+                results[index] = _lost(tasks[index])
+            except distributed.CancelledError as error:
+                raise TracekitError(address, "the scheduler went away", "Start it again, and run again") from error
+            future.release()
+            done(tasks[index])
+    return [results[index] for index in range(len(tasks))]
+
+
+def _installed_version() -> Callable[[], str | None]:
+    """A nested function travels by value, and so runs where tracekit is missing too."""
+
+    def ask() -> str | None:
+        try:
+            import tracekit
+        except ImportError:
+            return None
+        return tracekit.__version__
+
+    return ask
+
+
+def _lost(task: Task) -> Summary:
+    cause = "the process that read it was killed, probably for want of memory"
+    return Summary(errors=[TracekitError(path, cause, "Analyse it alone, or with more memory") for path in task.files])
