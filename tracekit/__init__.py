@@ -14,16 +14,23 @@ from tracekit.errors import TracekitError
 if TYPE_CHECKING:
     from tracekit.analysis import Analysis, analyze
     from tracekit.difference import Diff, diff
+    from tracekit.prediction import Prediction
+    from tracekit.record.graph import GraphProfile, profile_graph
+    from tracekit.record.recorder import recording
     from tracekit.rules.categories.custom import Rule
 
-__all__ = ["Analysis", "Diff", "Rule", "TracekitError", "__version__", "analyze", "diff"]
+__all__ = ["Analysis", "Diff", "GraphProfile", "Prediction", "Rule", "TracekitError", "__version__", "analyze", "diff", "profile_graph", "recording"]
 
-# Imported on first use, so that `tracekit --help` does not wait for polars.
+# Imported on first use: `tracekit --help` need not wait for polars, and a training job never imports it.
 _LAZY = {
     "Analysis": "analysis",
     "analyze": "analysis",
     "Diff": "difference",
     "diff": "difference",
+    "GraphProfile": "record.graph",
+    "profile_graph": "record.graph",
+    "Prediction": "prediction",
+    "recording": "record.recorder",
     "Rule": "rules.categories.custom",
 }
 

@@ -20,13 +20,12 @@ _SMALL_BUCKET_ELEMENTS = 50_000_000
 
 
 def for_activations(settings: Settings) -> list[str]:
-    fixes = []
-    if not settings.checkpointing:
-        how = (
-            "model.gradient_checkpointing_enable()" if settings.transformers else "torch.utils.checkpoint on each layer"
-        )
-        fixes.append(f"turn on activation checkpointing: {how}")
-    return [*fixes, _smaller_batch(settings)]
+    return [*[checkpointing(settings)] * (not settings.checkpointing), _smaller_batch(settings)]
+
+
+def checkpointing(settings: Settings) -> str:
+    how = "model.gradient_checkpointing_enable()" if settings.transformers else "torch.utils.checkpoint on each layer"
+    return f"turn on activation checkpointing: {how}"
 
 
 def _smaller_batch(settings: Settings) -> str:

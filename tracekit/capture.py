@@ -94,7 +94,7 @@ BLOCKS = pl.Schema(
         "stack": pl.UInt32(),
     }
 )
-# The blocks that the model, the optimizer and the engine were seen to hold when the capture ended.
+# The blocks that the model, the optimizer and the engine were seen to hold at one instant.
 OWNERS = pl.Schema(
     {
         "device": pl.Categorical(),
@@ -102,6 +102,7 @@ OWNERS = pl.Schema(
         "size": pl.Int64(),
         "category": pl.String(),
         "owner": pl.String(),
+        "time_ns": pl.Int64(),
     }
 )
 

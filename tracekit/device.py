@@ -15,6 +15,7 @@ from tracekit.memory import Moment
 from tracekit.oom import Verdict
 from tracekit.settings import Settings
 from tracekit.timing.model import Timing
+from tracekit.whatif.estimate import Remedies
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,7 @@ class Device:
     peak_reserved: int | None = None
     footprint: Footprint | None = None
     oom: Verdict | None = None
+    remedies: Remedies | None = None
     growth: Growth | None = None
     time: Timing | None = None
     log: Log | None = None

@@ -134,7 +134,8 @@ def build_memory(capture: Capture, device: str, job: Job, extra: Sequence[Catego
     hints = read_hints(capture.stacks, threads_known=lifetimes.events["thread"].is_not_null().any())
     steps = s.find_steps(lifetimes, hints, capture.spans)
     rounded_sizes = capture.rounded_sizes and device != "cpu"
-    features = with_owners(feature_table(lifetimes, steps, hints, capture.spans), capture.owners.filter(device=device))
+    features = feature_table(lifetimes, steps, hints, capture.spans)
+    features = with_owners(features, capture.owners.filter(device=device), lifetimes.events["time_ns"])
     table = label(features, capture.stacks, rounded_sizes, extra)
     settings, weights = read_settings(capture, table, job), weigh(table, capture.spans)
     table, assumption = split_opening_total(table, capture, settings, weights)

@@ -16,7 +16,7 @@ class Sidecar:
     path: Path
     rank: int
     job: Job
-    owners: pl.DataFrame  # `capture.OWNERS`, as they were when the snapshot was dumped
+    owners: pl.DataFrame
     device: str
     gpu_model: str | None
     capacity: int | None
@@ -39,12 +39,10 @@ def capture_with(capture: c.Capture, sidecar: Sidecar | None) -> c.Capture:
         return capture
     capacities = {sidecar.device: sidecar.capacity} if sidecar.capacity else {}
     capture = replace(capture, rank=sidecar.rank, capacities=capture.capacities | capacities)
-    if not capture.rounded_sizes:
-        return replace(capture, owners=sidecar.owners)
-    if sidecar.device != "cpu":  # a trace ends long before the dump, and addresses are reused
+    capture = replace(capture, owners=sidecar.owners)
+    if sidecar.device != "cpu":
         return capture
     # The host's allocator reports nothing older than the trace, so the owners stand in for its blocks.
     touched = capture.events.filter(device="cpu")["address"].implode()
-    lasting = sidecar.owners.filter(pl.col("category") != "gradient")
-    older = lasting.filter(~pl.col("address").is_in(touched)).with_columns(stack=0)
-    return replace(capture, owners=lasting, blocks=older.select(*c.BLOCKS).cast(c.BLOCKS))
+    older = sidecar.owners.filter(~pl.col("address").is_in(touched)).with_columns(stack=0)
+    return replace(capture, blocks=older.select(*c.BLOCKS).cast(c.BLOCKS))

@@ -16,6 +16,7 @@ from tracekit.errors import TracekitError
 from tracekit.footprint import take_footprint
 from tracekit.growth import find_lasting_growth
 from tracekit.logged import Job, OomMessage
+from tracekit.memory import Memory
 from tracekit.oom import verdict_from_capture, verdict_from_dump
 from tracekit.parsers import Progress, read
 from tracekit.parsers.bounds import Bounds
@@ -24,6 +25,7 @@ from tracekit.settings import settings_from_job
 from tracekit.sidecar import Sidecar, capture_with, job_with
 from tracekit.timing import measure_steps, timed_devices
 from tracekit.units import listed
+from tracekit.whatif.estimate import Remedies
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +150,20 @@ def _device(detail: Detail, captures: Sequence[c.Capture], job: Job, messages: S
             oom=oom,
             growth=oom.growth if oom and not oom.survived else find_lasting_growth(memory),
         )
+    if memory and device.failed and device.is_gpu:
+        device = replace(device, remedies=_remedies(device, memory))
     return replace(device, notes=tuple(notes_on(device, detail)))
+
+
+def _remedies(device: Device, memory: Memory) -> Remedies | None:
+    """None where the capture cannot support a prediction. The verdict then gives its advice without figures."""
+    from tracekit.whatif.predictor import Predictor
+    from tracekit.whatif.remedies import find_remedies
+
+    try:
+        return find_remedies(Predictor(device, memory), device) if memory.steps.fatal_oom is not None else None
+    except TracekitError:
+        return None
 
 
 def _about(messages: Sequence[OomMessage], name: str) -> Iterator[OomMessage]:

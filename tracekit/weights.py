@@ -31,7 +31,7 @@ class Weights:
 
 
 def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
-    gradients = _one_pass_of_gradients(table)
+    gradients = one_pass_of_gradients(table)
     built = table.filter(pl.col("rule") == "model.weights")
     return Weights(
         trained_bytes=bytes_of(gradients),
@@ -41,7 +41,7 @@ def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
     )
 
 
-def _one_pass_of_gradients(table: pl.DataFrame) -> pl.DataFrame:
+def one_pass_of_gradients(table: pl.DataFrame) -> pl.DataFrame:
     rows = table.filter(r.IN_BACKWARD, r.RECORDED, ~r.INTERRUPTED, r.labelled(cat.GRADIENT))
     rows = rows.filter(pl.col("rule").str.starts_with("autograd."))
     if rows.is_empty():

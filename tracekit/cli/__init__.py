@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tracekit._version import __version__
-from tracekit.cli import analyze, diff, explain, export
+from tracekit.cli import analyze, diff, explain, export, record, whatif
 from tracekit.cli.common import Refusal
 from tracekit.errors import TracekitError
 
@@ -24,7 +24,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[analyze.analyze, analyze.demo, diff.diff, explain.explain, export.export],
+    commands=[analyze.analyze, analyze.demo, diff.diff, explain.explain, export.export, record.record, whatif.whatif],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="tracekit %(version)s")

@@ -61,6 +61,7 @@ class _File(msgspec.Struct):
     failed_request_bytes: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
     gpu: _Gpu = msgspec.field(default_factory=_Gpu)
     host: _Host = msgspec.field(default_factory=_Host)
+    owners_time_ns: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
     owners: list[_Owner] = []
 
 
@@ -98,6 +99,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             size=[owner.bytes for owner in owners],
             category=[owner.category for owner in owners],
             owner=[owner.name for owner in owners],
+            time_ns=[file.owners_time_ns] * len(owners),
         ),
         device=file.device,
         gpu_model=file.gpu.name,

@@ -34,12 +34,16 @@ Otherwise the largest of these, with bytes that are cheaper to give up counted m
                        alone, with what the first step has yet to allocate, cannot fit.
   undetermined         The input does not say. The finding names what to record next time.
 
+Where the capture supports it, the step is completed as by `tracekit whatif`, and the fixes are those
+that fit, cheapest first, each with what it saves.
+
 An error that the program caught and trained on from is a warning."""
 
 _RECORD_MORE = (
     "record from the start with torch.cuda.memory._record_memory_history(), and call _dump_snapshot() "
     "when the error is raised"
 )
+_LIFT_CAP = "raise or remove the memory cap (set_per_process_memory_fraction)"
 _WITHOUT_FIGURES = {
     ABSURD_REQUEST: (
         "a request for more than 1 EB, which is a corrupt size and not a full GPU",
@@ -63,8 +67,8 @@ def _check(device: Device) -> Claim | None:
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
-        evidence=tuple(_evidence(verdict)),
-        fixes=tuple(_fixes(device, verdict)),
+        evidence=(*_evidence(verdict), *_need(device, verdict)),
+        fixes=tuple(_ranked_fixes(device, verdict) or _fixes(device, verdict)),
         wont_help=tuple(_wont_help(device, verdict)),
     )
 
@@ -119,6 +123,26 @@ def _evidence(verdict: Verdict) -> list[str]:
     return lines
 
 
+def _need(device: Device, verdict: Verdict) -> list[str]:
+    remedies = device.remedies
+    if not remedies or verdict.cause == k.LEAK:
+        return []
+    line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
+    if remedies.largest_micro_batch and remedies.largest_micro_batch < (remedies.need.setup.micro_batch or 0):
+        line += f"; a micro-batch of up to {remedies.largest_micro_batch} fits"
+    return [line]
+
+
+def _ranked_fixes(device: Device, verdict: Verdict) -> list[str]:
+    """Those with figures, and then those that no prediction covers."""
+    if not device.remedies or not device.remedies.ranked or verdict.cause == k.UNDETERMINED:
+        return []
+    fixes = [str(remedy) for remedy in device.remedies.ranked]
+    if verdict.cause == k.LARGE_ALLOCATION:
+        fixes.append(advice.for_large_tensors(device.settings, verdict.moment)[-1])
+    return fixes + [_LIFT_CAP] * verdict.account.capped
+
+
 def _fixes(device: Device, verdict: Verdict) -> list[str]:
     account, settings, moment = verdict.account, device.settings, verdict.moment
     if verdict.message and verdict.message.form:
@@ -149,7 +173,7 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
     if verdict.cause == k.UNDETERMINED and moment.holders and moment.holders[0].size > moment.size / 4:
         fixes.insert(0, f"look at what is kept from {moment.holders[0].site}")
     if account.capped:
-        fixes.append("raise or remove the memory cap (set_per_process_memory_fraction)")
+        fixes.append(_LIFT_CAP)
     return fixes
 
 
@@ -157,6 +181,8 @@ def _wont_help(device: Device, verdict: Verdict) -> list[str]:
     """Popular remedies, where the most they could free is less than what is missing."""
     account, moment, settings, cause = verdict.account, verdict.moment, device.settings, verdict.cause
     needed = k.shortfall_of(account, moment, verdict.composition)
+    if device.remedies and device.remedies.need.room and cause != k.OTHER_PROCESS:
+        needed = max(needed, device.remedies.need.low - device.remedies.need.room)
     if cause == k.LEAK:
         return ["a smaller batch, offload or allocator settings (they only delay the failure)"]
     if cause == k.FRAGMENTATION:
@@ -166,7 +192,8 @@ def _wont_help(device: Device, verdict: Verdict) -> list[str]:
         useless.append(f"expandable_segments ({format_bytes(account.usable_cache)} cached)")
     if verdict.composition is None or cause in (k.UNDETERMINED, k.OTHER_PROCESS):
         return useless
-    state = moment.of(*cat.MODEL_STATE, cat.BEFORE_CAPTURE)
+    whole = device.remedies.need.by_category if device.remedies else {}
+    state = max(moment.of(*cat.MODEL_STATE, cat.BEFORE_CAPTURE), sum(whole.get(name, 0) for name in cat.MODEL_STATE))
     if state < needed and cause != k.MODEL_STATE and not settings.offload_optimizer:
         useless.append(f"offload ({format_bytes(state)} at most)")
     activations = verdict.composition.groups[k.ACTIVATIONS]

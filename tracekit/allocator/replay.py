@@ -1,0 +1,107 @@
+"""The allocator's model run over a recorded history, to check it, or over a changed one, to predict."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from tracekit import capture as c
+from tracekit.allocator.model import OFFSET_BITS, Allocator, Options
+from tracekit.units import MIB
+
+_ALLOC, _RELEASE, _RESERVE, _UNRESERVE, _OOM = map(c.ACTIONS.index, (c.ALLOC, c.RELEASE, c.RESERVE, c.UNRESERVE, c.OOM))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    peak_reserved: int
+    failed_at: float | None = None  # the instant of the first request that it could not serve
+    departed_at: int | None = None  # the first event at which it differs from the recording
+
+
+def options_of(settings: Mapping[str, object], expandable: bool | None, limit: int | None = None) -> Options:
+    split, divisions = settings.get("max_split_size_mb"), settings.get("roundup_power2_divisions")
+    return Options(
+        expandable_segments=bool(expandable),
+        max_split_size=split * MIB if isinstance(split, int) and split > 0 else None,
+        power2_divisions=divisions if isinstance(divisions, int) and 0 < divisions <= 512 else 0,
+        limit=limit,
+    )
+
+
+def check(events: pl.DataFrame, options: Options) -> Outcome:
+    """Replays a complete history, and compares each address with the recorded one."""
+    outcome = _follow(events, options, by_age=False)
+    if outcome.departed_at is None or options.expandable_segments:
+        return outcome
+    # From torch 2.13 the older segment wins a tie, and not the lower one.
+    newer = _follow(events, options, by_age=True)
+    return newer if newer.departed_at is None or newer.departed_at > outcome.departed_at else outcome
+
+
+def _follow(events: pl.DataFrame, options: Options, by_age: bool) -> Outcome:
+    allocator, blocks, departed_at, failed_at = Allocator(options), dict[int, int](), None, None
+    ordinary = not options.expandable_segments
+    reserves = events.filter(action=c.RESERVE)["address"]
+    order = {address: number for number, address in enumerate(reserves.unique().sort())}
+    bases: dict[int, int] = {}
+    numbers: dict[int, int] = {}
+    action = pl.col("action")
+    # Old snapshots record no releases. Where there are some, the free before each is no event for the allocator.
+    freeing = c.RELEASE if (events["action"] == c.RELEASE).any() else c.FREE
+    rows = events.with_row_index().filter((action != c.FREE) | (freeing == c.FREE))
+    codes = pl.when(action == freeing).then(_RELEASE).otherwise(action.to_physical())
+    columns = rows.select("index", codes, "address", "size", pl.col("stream").fill_null(0)).get_columns()
+    for position, code, address, size, stream in zip(*(column.to_list() for column in columns), strict=True):
+        if code == _RELEASE:
+            if address in blocks:
+                allocator.free(blocks.pop(address))
+        elif code == _ALLOC:
+            block = allocator.allocate(size, stream)
+            if block is None:
+                return Outcome(allocator.peak_reserved, position, position if departed_at is None else departed_at)
+            blocks[address], number = block, block >> OFFSET_BITS
+            if departed_at is None and ordinary and bases.get(number, -1) + block - (number << OFFSET_BITS) != address:
+                departed_at = position
+        elif code == _RESERVE and ordinary and departed_at is None:
+            allocator.next_segment = numbers[address] = position if by_age else order[address]
+            bases[numbers[address]] = address
+        elif code == _UNRESERVE:
+            if (
+                departed_at is not None
+                or not ordinary
+                or not allocator.release_segment(numbers.get(address, -1) << OFFSET_BITS)
+            ):
+                allocator.empty_cache()
+        elif code == _OOM and options.limit is not None:
+            if (block := allocator.allocate(size, stream)) is None:
+                failed_at = position
+            else:
+                allocator.free(block)
+    return Outcome(allocator.peak_reserved, failed_at, departed_at)
+
+
+def run(blocks: pl.DataFrame, flushes: Sequence[float], options: Options) -> Outcome:
+    """`blocks` has start, end, size and stream. The program empties the cache at each of `flushes`."""
+    numbered = blocks.with_row_index("block").filter(pl.col("end") > pl.col("start"))
+    steps = pl.concat(
+        [
+            numbered.filter(pl.col("end").is_finite()).select("block", "stream", at="end", size=pl.lit(0, pl.Int64)),
+            pl.DataFrame({"at": pl.Series(flushes, dtype=pl.Float64)}),
+            numbered.select("block", "stream", at="start", size=pl.col("size").clip(1)),
+        ],
+        how="diagonal",
+    ).sort("at", maintain_order=True)
+    allocator, addresses = Allocator(options), dict[int, int]()
+    for block, stream, at, size in zip(*(column.to_list() for column in steps.get_columns()), strict=True):
+        if size:
+            if (address := allocator.allocate(size, stream)) is None:
+                return Outcome(allocator.peak_reserved, at)
+            addresses[block] = address
+        elif block is None:
+            allocator.empty_cache()
+        else:
+            allocator.free(addresses.pop(block))
+    return Outcome(allocator.peak_reserved)
