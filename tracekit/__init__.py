@@ -19,7 +19,19 @@ if TYPE_CHECKING:
     from tracekit.record.recorder import recording
     from tracekit.rules.categories.custom import Rule
 
-__all__ = ["Analysis", "Diff", "GraphProfile", "Prediction", "Rule", "TracekitError", "__version__", "analyze", "diff", "profile_graph", "recording"]
+__all__ = [
+    "Analysis",
+    "Diff",
+    "GraphProfile",
+    "Prediction",
+    "Rule",
+    "TracekitError",
+    "__version__",
+    "analyze",
+    "diff",
+    "profile_graph",
+    "recording",
+]
 
 # Imported on first use: `tracekit --help` need not wait for polars, and a training job never imports it.
 _LAZY = {

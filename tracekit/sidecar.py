@@ -45,4 +45,5 @@ def capture_with(capture: c.Capture, sidecar: Sidecar | None) -> c.Capture:
     # The host's allocator reports nothing older than the trace, so the owners stand in for its blocks.
     touched = capture.events.filter(device="cpu")["address"].implode()
     older = sidecar.owners.filter(~pl.col("address").is_in(touched)).with_columns(stack=0)
-    return replace(capture, blocks=older.select(*c.BLOCKS).cast(c.BLOCKS))
+    events = capture.events.with_columns(total_allocated=pl.when(pl.col("device") != "cpu").then("total_allocated"))
+    return replace(capture, events=events, blocks=older.select(*c.BLOCKS).cast(c.BLOCKS))

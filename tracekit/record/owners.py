@@ -1,0 +1,118 @@
+"""Which addresses the live models, optimizers and DeepSpeed engines hold. No tensor's values are read."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tracekit import categories as cat
+
+# The attributes of DeepSpeed's optimizer wrappers, across releases.
+_WRAPPER_BUFFERS = {
+    cat.PARAMETER: (
+        "bit16_groups_flat",
+        "bf16_groups_flat",
+        "fp16_groups_flat",
+        "fp16_partitioned_groups_flat",
+        "lp_param_buffer",
+    ),
+    cat.MASTER_WEIGHT: (
+        "single_partition_of_fp32_groups",
+        "fp32_partitioned_groups_flat",
+        "fp32_groups_flat_partition",
+        "fp32_groups_flat",
+        "fp32_groups",
+    ),
+    cat.GRADIENT: ("grad_partitions_flat_buffer", "grads_in_partition", "fp32_groups_gradients_flat"),
+    cat.COMM_BUFFER: (
+        "ipg_buffer",
+        "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer",
+        "temp_grad_buffer_for_gpu_offload",
+    ),
+}
+
+
+@dataclass
+class Holdings:
+    time_ns: int
+    # By device and address: bytes, category, name. Views share a block, and the first to be seen names it.
+    blocks: dict[tuple[str, int], tuple[int, str, str]] = field(default_factory=dict)
+    trained_parameters: int = 0
+    deepspeed_config: dict[str, Any] | None = None
+
+    def add(self, value: object, category: str, name: str) -> None:
+        for tensor in _tensors(value):
+            try:
+                storage = tensor.untyped_storage()
+                if storage.nbytes():
+                    self.blocks.setdefault((str(tensor.device), storage.data_ptr()), (storage.nbytes(), category, name))
+            except (RuntimeError, NotImplementedError):  # sparse, meta or wrapped: no one block
+                continue
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield getattr(value, "_local_tensor", value)  # a DTensor's shard
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def find_holdings() -> Holdings:
+    holdings = Holdings(time.time_ns())
+    # By type, since isinstance() would wake lazy proxies. This runs once or twice, and costs no step anything.
+    wanted = (torch.nn.Module, torch.optim.Optimizer)
+    found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+    modules = [item for item in found if isinstance(item, torch.nn.Module) and "_modules" in vars(item)]
+    optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer) and "state" in vars(item)]
+    engine_type = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())
+    for engine in (module for module in modules if isinstance(module, engine_type)):
+        _add_engine(holdings, engine)
+    children = {id(child) for module in modules for child in module._modules.values()}
+    stepped = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    names: dict[int, str] = {}
+    for root in (module for module in modules if id(module) not in children):
+        trained = _add_model(holdings, root, names)
+        if isinstance(root, engine_type) or any(id(parameter) in stepped for parameter in root.parameters()):
+            holdings.trained_parameters = max(holdings.trained_parameters, trained)
+    for optimizer in optimizers:
+        for index, (parameter, state) in enumerate(list(optimizer.state.items())):
+            for key, value in state.items() if isinstance(state, dict) else ():
+                holdings.add(value, cat.OPTIMIZER_STATE, f"{names.get(id(parameter), f'group {index}')}.{key}")
+    return holdings
+
+
+def _add_engine(holdings: Holdings, engine: Any) -> None:
+    wrapper = vars(engine).get("optimizer")
+    attributes = vars(wrapper) if wrapper is not None else {}
+    for category, names in _WRAPPER_BUFFERS.items():
+        for name in names:
+            holdings.add(attributes.get(name), category, name.rpartition("__")[2])
+    buckets = attributes.get("ipg_buckets") or {}
+    holdings.add([getattr(bucket, "buffer", None) for bucket in buckets.values()], cat.COMM_BUFFER, "ipg_buckets")
+    config = vars(engine).get("_config")
+    if config is not None and holdings.deepspeed_config is None:
+        batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        holdings.deepspeed_config = {**config._param_dict, **{key: getattr(config, key) for key in batch}}
+
+
+def _add_model(holdings: Holdings, model: torch.nn.Module, names: dict[int, str]) -> int:
+    """Returns how many elements it trains."""
+    trained = 0
+    for name, parameter in model.named_parameters():
+        name = names.setdefault(id(parameter), name.removeprefix("module."))
+        sharded = hasattr(parameter, "ds_tensor")
+        holdings.add(getattr(parameter, "ds_tensor", None), cat.PARAMETER, name)
+        if not hasattr(parameter, "_local_shard"):  # FSDP 1 swaps a shard and its whole in one parameter
+            holdings.add(parameter, cat.PARAMETER_GATHERED if sharded else cat.PARAMETER, name)
+        holdings.add(parameter.grad if parameter.is_leaf else None, cat.GRADIENT, f"{name}.grad")
+        trained += getattr(parameter, "ds_numel", parameter.numel()) * parameter.requires_grad
+    for name, buffer in model.named_buffers():
+        holdings.add(buffer, cat.PARAMETER, name.removeprefix("module."))
+    return trained
