@@ -42,6 +42,16 @@ def _drop_frames(snapshot: Document) -> None:
         holder["frames"] = []
 
 
+def _drop_freeing_stacks(snapshot: Document) -> None:
+    """As with context="alloc", where a free repeats the stack that allocated."""
+    allocating: dict[int, object] = {}
+    for entry in (entry for history in snapshot["device_traces"] for entry in history):
+        if entry["action"] == "alloc":
+            allocating[entry["addr"]] = entry["frames"]
+        elif entry["action"].startswith("free_"):
+            entry["frames"] = allocating.get(entry["addr"], [])
+
+
 def _rename_deepspeed(snapshot: Document) -> None:
     frames = {id(frame): frame for holder in _frame_lists(snapshot) for frame in holder.get("frames", [])}
     for frame in frames.values():
@@ -57,6 +67,7 @@ VARIANTS: dict[str, tuple[str, Callable[[Document], None] | None]] = {
     "snapshot": ("snapshot", None),
     "snapshot, DeepSpeed's functions renamed": ("snapshot", _rename_deepspeed),
     "snapshot, no stacks": ("snapshot", _drop_frames),
+    "snapshot, no stacks for frees": ("snapshot", _drop_freeing_stacks),
     "trace": ("trace", None),
     "trace, no stacks": ("trace", _drop_python),
 }

@@ -46,7 +46,9 @@ class Steps:
         return row[1], row[2], row[3]
 
     def starts(self, phase: str) -> list[int]:
-        return self.intervals.filter(pl.col("phase") == phase)["start"].to_list()
+        """Without the tail of an optimizer step in which the capture began."""
+        starts = self.intervals.filter(pl.col("phase") == phase)["start"].to_list()
+        return [start for start in starts if start != BEFORE or phase != OPTIMIZER]
 
 
 def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> Steps:

@@ -36,7 +36,13 @@ def _weight_sized(e: Evidence) -> pl.Expr:
     """Size alone misleads when an activation has a weight's size, or when sizes are rounded."""
     weights = _WEIGHTS | (r.labelled(cat.GRADIENT) & _BORN_IN_BACKWARD)
     ambiguous = e.sized_like(r.IN_FORWARD & r.labelled(cat.ACTIVATION, cat.TEMPORARY) & ~_AUTOCAST_COPY)
-    return _BORN_IN_BACKWARD & e.sized_like(weights) & ~ambiguous & (not e.rounded_sizes)
+    sized = _BORN_IN_BACKWARD & e.sized_like(weights)
+    # A line of a custom backward that makes nothing but weights' sizes, and several of them, makes their gradients.
+    lines = (
+        e.table.filter(r.HAS_STACK & _BORN_IN_BACKWARD).group_by("stack").agg(all=sized.all(), sizes=r.SIZE.n_unique())
+    )
+    by_line = pl.col("stack").is_in(lines.filter("all", pl.col("sizes") > 2)["stack"].implode())
+    return sized & (~ambiguous | by_line) & (not e.rounded_sizes)
 
 
 def _tied_gradient(e: Evidence) -> pl.Expr:

@@ -1,0 +1,172 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import tracekit
+from tests.builders import FIXTURES, findings, first_device
+
+TRAINING = """
+import os, torch
+if "WORLD_SIZE" in os.environ:
+    torch.distributed.init_process_group("gloo")
+model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 8))
+if "WORLD_SIZE" in os.environ:
+    model = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.Adam(model.parameters())
+def train(steps):
+    for _ in range(steps):
+        model(torch.randn(64, 256)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+"""
+PARAMETER_BYTES = 4 * (257 * 512 + 513 * 8)
+
+
+def start(folder, script, launcher=(), **environment):
+    (folder / "train.py").write_text(script)
+    command = [sys.executable, "-m", "tracekit", "record", "-o", "run", "--", sys.executable, *launcher, "train.py"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=os.environ | environment, **pipes)
+
+
+def record(folder, script, launcher=(), **environment):
+    with start(folder, script, launcher, **environment) as job:
+        output, errors = job.communicate(timeout=300)
+    return job.returncode, output, errors
+
+
+def sidecar(folder, rank=0):
+    return json.loads((folder / f"run/rank{rank}.tracekit.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recorded")
+    script = TRAINING + "train(6)\nimport sys\nprint({'polars', 'matplotlib'} & set(sys.modules))\nsys.exit(7)"
+    return folder, record(folder, script, MY_TOKEN="hunter2", OMP_NUM_THREADS="1")
+
+
+def test_output_and_status_pass_through_and_the_job_imports_no_analysis(recorded):
+    folder, (status, output, errors) = recorded
+    assert (status, output) == (7, "set()\n")
+    assert "tracekit: warning" not in errors
+    assert "set()" in (folder / "run/job.log").read_text()
+    assert sorted(path.name for path in (folder / "run").iterdir()) == [
+        "job.log",
+        "rank0.trace.json.gz",
+        "rank0.tracekit.json",
+    ]
+
+
+def test_a_cpu_job_has_its_parameters_and_optimizer_state_named(recorded):
+    analysis = tracekit.analyze(recorded[0] / "run")
+    device = first_device(analysis)
+    assert (device["device"], device["optimizer_steps"]) == ("cpu", 3)
+    assert device["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
+    assert device["peak"]["by_category"]["optimizer_state"] == 2 * PARAMETER_BYTES + 4 * 4
+    owned = dict(analysis.allocations.drop_nulls("owner").select("owner", "rule").iter_rows())
+    assert (owned["0.weight"], owned["0.weight.exp_avg"]) == ("owned.parameter", "owned.optimizer_state")
+
+
+def test_the_sidecar_keeps_only_listed_variables(recorded):
+    found = sidecar(recorded[0])
+    assert (found["version"], found["trained_parameters"], found["host"]["threads"]) == (1, PARAMETER_BYTES // 4, 1)
+    assert found["environment"]["OMP_NUM_THREADS"] == "1"
+    assert "hunter2" not in json.dumps(found)
+
+
+def test_a_folder_with_a_recording_is_refused(recorded, cli):
+    result = cli("record", "-o", recorded[0] / "run", "--", "true")
+    assert result.exit_code == 2
+    assert "already holds rank0" in result.stderr
+
+
+def test_torchrun_with_two_ranks(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    graph = """
+        import tracekit
+        found = tracekit.profile_graph(model.module, torch.ones(1 + int(os.environ["RANK"]), 256), warmup=0, repeats=1)
+        print("output", found.nodes[0].output_bytes)
+        torch.distributed.destroy_process_group()
+    """
+    status, output, errors = record(tmp_path, TRAINING + "train(5)" + textwrap.dedent(graph), launcher)
+    assert status == 0, errors
+    assert output.count(str(2 * 512 * 4)) == 2
+    ranks = tracekit.analyze(tmp_path / "run", jobs=1).ranks
+    assert ranks.select("rank", "parameter").rows() == [(0, PARAMETER_BYTES), (1, PARAMETER_BYTES)]
+    assert [sidecar(tmp_path, rank)["world_size"] for rank in (0, 1)] == [2, 2]
+
+
+def test_sigterm_saves_and_still_ends_the_job(tmp_path):
+    with start(tmp_path, TRAINING + "train(2)\nprint('ready')\nimport time\ntime.sleep(600)") as job:
+        assert job.stdout.readline() == "ready\n"
+        job.terminate()
+        job.communicate(timeout=60)
+    assert (job.returncode, sidecar(tmp_path)["written_at"]) == (128 + signal.SIGTERM, "sigterm")
+    assert first_device(tracekit.analyze(tmp_path / "run"))["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
+
+
+def test_a_scripts_own_profiler_and_loader_workers_are_left_to_work(tmp_path):
+    script = """
+        train(2)
+        with torch.profiler.profile() as own:
+            train(1)
+        loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        print(sum(event.name == "aten::linear" for event in own.events()), len(list(loader)))
+    """
+    status, output, errors = record(tmp_path, TRAINING + textwrap.dedent(script))
+    assert (status, output) == (0, "2 4\n"), errors
+    assert (tmp_path / "run/rank0.trace.json.gz").exists()
+
+
+def test_the_recorders_failure_is_a_warning(tmp_path):
+    status, output, errors = record(tmp_path, TRAINING + "import shutil\nshutil.rmtree('run')\ntrain(5)\nprint('done')")
+    assert (status, output) == (0, "done\n")
+    assert "tracekit: warning: could not" in errors
+
+
+def test_a_killed_job_gets_its_finding_and_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = 'mine'")
+    script = "import os, sitecustomize\nprint(sitecustomize.MINE)\nos.kill(os.getpid(), 9)"
+    status, output, errors = record(tmp_path, script, PYTHONPATH=str(tmp_path))
+    assert (status, output) == (137, "mine\n")
+    assert "only the log was recorded" in errors
+    assert "host-oom-kill" in findings(tracekit.analyze(tmp_path / "run"))
+
+
+def test_a_command_that_does_not_exist(tmp_path, cli):
+    result = cli("record", "-o", tmp_path, "--", "no-such-program")
+    assert result.exit_code == 2
+    assert "no-such-program: cannot be run" in result.stderr
+
+
+def test_recording_in_a_notebook_can_be_run_again(tmp_path):
+    script = "import tracekit\nfor _ in range(2):\n    with tracekit.recording('run', steps=2):\n"
+    (tmp_path / "cell.py").write_text(script + textwrap.indent(TRAINING + "train(4)\n", " " * 8) + "train(2)")
+    done = subprocess.run([sys.executable, "cell.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "tracekit: warning" in done.stderr) == (0, False), done.stderr
+    assert first_device(tracekit.analyze(tmp_path / "run"))["optimizer_steps"] == 2
+
+
+@pytest.mark.parametrize(("change", "words"), [({"version": 2}, "Upgrade tracekit"), ({"owners": 5}, "is damaged")])
+def test_a_later_or_damaged_sidecar_is_refused(recorded, tmp_path, change, words):
+    (tmp_path / "s.json").write_text(json.dumps(sidecar(recorded[0]) | change))
+    with pytest.raises(tracekit.TracekitError, match=words):
+        tracekit.analyze(recorded[0] / "run/rank0.trace.json.gz", tmp_path / "s.json")
+
+
+def test_a_gpu_recording_of_version_1_goes_to_its_verdict_alone():
+    analysis = tracekit.analyze(FIXTURES / "recorded-zero3-oom")
+    oom = first_device(analysis)["oom"]
+    assert (oom["cause"], oom["fixes"][0]["set"]) == ("activations", {"checkpointing": True})
+    assert first_device(analysis)["buckets"]["elements"] == 50_000_000
+    assert "owned.master_weight" in analysis.allocations["rule"]
