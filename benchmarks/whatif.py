@@ -12,7 +12,8 @@ import tracekit
 from tracekit.units import GIB
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-# Each has the capture, the settings, and the changed job's own counters.
+DEMO = Path(tracekit.__file__).parent / "demo"
+# Each has the capture, the settings, the changed job's own counters, and the error that the tests allow.
 RUNS: list[dict[str, Any]] = json.loads((FIXTURES / "changed-runs.json").read_text())
 
 
@@ -22,7 +23,8 @@ def described(run: dict[str, Any]) -> str:
 
 def predict(run: dict[str, Any], analyses: dict[str, tracekit.Analysis]) -> dict[str, Any]:
     if run["case"] not in analyses:
-        inputs = [FIXTURES / run["case"] / name for name in ("rank0.snapshot.pickle.gz", "rank0.log", "ds_config.json")]
+        folder = DEMO if run["case"] == "demo" else FIXTURES / run["case"]
+        inputs = [folder / name for name in ("rank0.snapshot.pickle.gz", "rank0.log", "ds_config.json")]
         analyses[run["case"]] = tracekit.analyze(*(path for path in inputs if path.exists()))
     return analyses[run["case"]].whatif(**run["set"]).to_dict()
 

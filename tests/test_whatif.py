@@ -155,8 +155,8 @@ def test_a_recording_that_the_model_does_not_reproduce_is_said_to_be_so(tmp_path
 @pytest.mark.parametrize(
     ("case", "fix"),
     [
-        ("oom-activations-capped", {"micro_batch": 2}),
-        ("oom-logits-capped", {"micro_batch": 1}),
+        ("oom-activations-capped", {"micro_batch": 2, "gradient_accumulation_steps": 4}),
+        ("oom-logits-capped", {"micro_batch": 1, "gradient_accumulation_steps": 4}),
         ("oom-state-capped", {"offload_optimizer": "cpu"}),
         ("oom-zero3-bucket-capped", {"reduce_bucket_size": 10**7}),
         ("oom-gathered", {"stage3_max_reuse_distance": 10**9}),
@@ -169,6 +169,19 @@ def test_the_verdicts_first_fix_is_one_that_the_job_then_ran_with(case, fix):
     assert first["set"] == fix
     assert first["fits"] is not False
     assert findings(analysis)["out-of-memory"]["fix"].startswith(first["fix"])
+
+
+def test_a_move_to_zero_2_that_really_failed_in_set_up_is_said_not_to_fit():
+    analysis = tracekit.analyze(FIXTURES / "oom-backward-capped")
+    found = analysis.whatif(zero_stage=2, reduce_bucket_size=5e7, offload_optimizer="cpu").to_dict()
+    assert (found["fits"], found["phase"]) == (False, "setup")
+
+
+def test_accumulation_holds_gradients_through_the_passes():
+    more = base().whatif(gradient_accumulation_steps=4).peak_bytes - base().whatif().peak_bytes
+    assert more == pytest.approx(2 * 529.6e6 / 8, rel=0.01)
+    accumulating = tracekit.analyze(FIXTURES / "zero2-accumulate/rank0.snapshot.pickle.gz")
+    assert accumulating.whatif(gradient_accumulation_steps=1).peak_bytes < accumulating.whatif().peak_bytes
 
 
 def test_no_setting_is_offered_for_a_leak():

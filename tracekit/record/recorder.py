@@ -113,7 +113,9 @@ class Recorder:
                 self._look()
             with harmless("write the sidecar"):
                 sidecar = facts.sidecar(self._place, reason, gpu, request, self._holdings)
-                self._write("tracekit.json", lambda file: file.write(json.dumps(sidecar, default=str).encode()))
+                # The Trainer puts infinity in its config, which JSON cannot hold as a number.
+                text = json.dumps(json.loads(json.dumps(sidecar, default=str), parse_constant=str))
+                self._write("tracekit.json", lambda file: file.write(text.encode()))
         finally:
             self._lock.release()
 

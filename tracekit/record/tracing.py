@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gzip
+import os
 import shutil
 import time
 import warnings
@@ -94,6 +95,8 @@ class Tracer:
         profiler, self._profiler, self.wants_steps = self._profiler, None, False
         if profiler is None:
             return
+        # Left attached, CUPTI slows every later launch. torch itself sets this to 0 where that is unsafe.
+        os.environ.setdefault("TEARDOWN_CUPTI", "1")
         profiler.stop()
         before_writing()
         with atomically(self._path()) as partial:

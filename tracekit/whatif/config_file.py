@@ -16,7 +16,7 @@ _PLAIN_KEYS = {
     **{key: key for key in ("reduce_bucket_size", "overlap_comm", "stage3_max_reuse_distance")},
 }
 _OLD_SWITCHES = {"offload_optimizer": ("cpu_offload",), "offload_param": ("cpu_offload_param", "cpu_offload_params")}
-IN_CONFIG = {*_PLAIN_KEYS, *_OLD_SWITCHES, "micro_batch", "world_size"}
+IN_CONFIG = {*_PLAIN_KEYS, *_OLD_SWITCHES, "micro_batch", "world_size", ds.ACCUMULATION}
 
 
 def changed_config(config: ds.DeepSpeedConfig, now: Setup, estimate: Estimate) -> tuple[dict[str, Any], list[str]]:
@@ -56,7 +56,8 @@ def _set_offload(zero: dict[str, Any], key: str, on: bool) -> None:
 
 def _keep_global_batch(document: dict[str, Any], config: ds.DeepSpeedConfig, now: Setup, after: Setup) -> list[str]:
     growth = after.batch_factor * after.world_size / now.world_size
-    if after.batch_factor == 1 and after.world_size == now.world_size:
+    chosen = after.gradient_accumulation_steps != now.gradient_accumulation_steps
+    if after.batch_factor == 1 and after.world_size == now.world_size and not chosen:
         return []
     if not now.world_size_known and after.world_size != now.world_size:
         raise TracekitError(
@@ -64,6 +65,8 @@ def _keep_global_batch(document: dict[str, Any], config: ds.DeepSpeedConfig, now
             "the present number of ranks is unknown, and so is the global batch",
             "Add train_batch_size to it",
         )
+    if chosen and abs(after.gradient_accumulation_steps * growth / now.gradient_accumulation_steps - 1) > 1e-6:
+        raise TracekitError(config.path, f"that {ds.ACCUMULATION} would change the global batch", "Leave it out")
     if ds.AUTO in (document.get(ds.MICRO_BATCH), document.get(ds.ACCUMULATION)):
         return [
             f'The batch is "auto". In the Trainer, multiply per_device_train_batch_size by {after.batch_factor:g} '

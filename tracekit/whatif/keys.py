@@ -55,6 +55,7 @@ def _switch(*also_yes: str) -> Callable[[str], bool]:
 KEYS: dict[str, Callable[[str], bool | int | Times | None]] = {
     "micro_batch": _count_or_times,
     "sequence_length": _count_or_times,
+    "gradient_accumulation_steps": _count(1, 10**6),
     "world_size": _count(1, 10**6),
     "zero_stage": _count(0, 3),
     "checkpointing": _switch(),

@@ -164,8 +164,16 @@ class Predictor:
         history = batch.scaled(history, now, after)
         if history.passes:
             history = state.with_state(history, now, after, self._optimizer, everything=invented)
+            history = state.with_accumulation(history, now, after)
+            if after.zero_stage in (1, 2) and now.zero_stage not in (1, 2) and self._flattens_on_gpu(after):
+                history = state.with_flattening(history, after)
         remade = after.plan != now.plan or after.checkpointing != now.checkpointing or after.length_factor != 1
         return history, _EXTENDED if invented else _REMADE if remade or extension else _SCALED
+
+    def _flattens_on_gpu(self, after: Setup) -> bool:
+        """DeepSpeed goes through the host if the driver has no room, but knows nothing of a memory cap."""
+        capped = self._device.oom is not None and self._device.oom.account.capped
+        return capped or self.room is None or 2 * after.parameters * after.weight_bytes < self.room
 
     def _reserved_and_fit(self, history: History, after: Setup, peak: int, high: int) -> tuple[int | None, bool | None]:
         room = self.room

@@ -54,13 +54,14 @@ def find_remedies(predictor: Predictor, device: Device) -> Remedies:
 
 
 def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
-    """The largest that is sure to fit with the other `changes`; 0 if none is; None if that cannot be told."""
+    """The largest that is sure to fit, with the other `changes` and the accumulation that a smaller one needs."""
     present = predictor.now.micro_batch
     if present is None or predictor.room is None:
         return None
 
     def fits(batch: int) -> bool:
-        return predictor.predict(changes | {"micro_batch": batch}).fits is True
+        steps = predictor.now.gradient_accumulation_steps * -(-present // batch)
+        return predictor.predict({ds.ACCUMULATION: steps} | changes | {"micro_batch": batch}).fits is True
 
     low, high = 0, present
     while high < 64 * present and fits(high):
@@ -81,6 +82,8 @@ def _combined(predictor: Predictor, useful: list[tuple[_Candidate, Estimate]]) -
     """The cheapest few together, where none is sure to be enough alone."""
     first, together = useful[0][0], []
     for candidate, _ in useful[1:]:
+        if not first.changes.keys().isdisjoint(candidate.changes):
+            continue
         cost = candidate.cost if first.cost == "free" else f"{first.cost}; {candidate.cost}"
         first = _Candidate(first.changes | candidate.changes, f"{first.how}, and {candidate.how}", cost)
         with suppress(TracekitError):
@@ -119,6 +122,18 @@ def _candidates(predictor: Predictor, device: Device, need: Estimate, largest: i
         yield _Candidate(
             stage | {"offload_optimizer": True}, first + 'set offload_optimizer.device to "cpu"', "a much slower step"
         )
+    if not zero and now.framework != FSDP:
+        both: Changes = {
+            "zero_stage": 3,
+            "reduce_bucket_size": smaller,
+            "offload_optimizer": True,
+            "offload_param": True,
+        }
+        how = (
+            "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size "
+            f"{scientific(smaller)}, and offload both optimizer and weights"
+        )
+        yield _Candidate(both, how, "a much slower step")
     if now.zero_stage == 3 and now.offload_optimizer and not now.offload_param:
         yield _Candidate({"offload_param": True}, 'set offload_param.device to "cpu"', "a slower step")
     if (zero or now.framework == FSDP) and now.world_size_known:
@@ -134,12 +149,15 @@ def _checkpointing(device: Device) -> _Candidate:
 
 
 def _smaller_batch(predictor: Predictor, largest: int | None) -> _Candidate | None:
-    present = predictor.now.micro_batch
+    present, steps = predictor.now.micro_batch, predictor.now.gradient_accumulation_steps
     if present is None:
         return _Candidate(
-            {"micro_batch": Times(0.5)}, "halve the micro-batch, with 2x the accumulation", "more micro-steps"
+            {"micro_batch": Times(0.5), ds.ACCUMULATION: 2 * steps},
+            "halve the micro-batch, with 2x the accumulation",
+            "more micro-steps",
         )
     # Only a divisor keeps the global batch.
     batch = max((size for size in range(1, min(largest or 1, present - 1) + 1) if present % size == 0), default=0)
     how = f"lower the micro-batch from {present} to {batch}, with {present // max(batch, 1)}x the accumulation"
-    return _Candidate({"micro_batch": batch}, how, "more micro-steps") if batch else None
+    changes: Changes = {"micro_batch": batch, ds.ACCUMULATION: steps * present // max(batch, 1)}
+    return _Candidate(changes, how, "more micro-steps") if batch else None

@@ -10,6 +10,7 @@ import polars as pl
 from tracekit import categories as cat
 from tracekit import ds_config as ds
 from tracekit import sizing
+from tracekit import steps as s
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.expected import element_bytes
@@ -40,6 +41,7 @@ class Setup:
     tokens: int | None  # in a micro-batch
     micro_batch: int | None
     sequence_length: int | None
+    gradient_accumulation_steps: int
     world_size: int
     zero_stage: int
     checkpointing: bool
@@ -109,6 +111,7 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
         tokens=tokens,
         micro_batch=batch or (tokens // length if tokens and length else None),
         sequence_length=length,
+        gradient_accumulation_steps=(config.count(ds.ACCUMULATION) if config else None) or _passes_per_step(memory),
         world_size=ranks,
         zero_stage=stage,
         checkpointing=settings.checkpointing,
@@ -125,6 +128,11 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
         prefetch=setting(ds.PREFETCH),
         sub_group=setting(ds.SUB_GROUP),
     )
+
+
+def _passes_per_step(memory: Memory) -> int:
+    backward = memory.steps.intervals.filter(phase=s.BACKWARD)
+    return max(backward.group_by("step").len()["len"], default=1)
 
 
 def _reuse_distance(device: Device, width: int, parameters: int) -> int:

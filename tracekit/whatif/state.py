@@ -76,6 +76,41 @@ def with_state(history: History, now: Setup, after: Setup, optimizer: Optimizer,
     return history.changed(PART.is_in(list(remade)), remade.values())
 
 
+def with_accumulation(history: History, now: Setup, after: Setup) -> History:
+    """From the second micro-step on, the gradients so far are held through forward and backward too."""
+    passes = [one for one in history.passes if one.end is not None]
+    accumulates = any(one.step_end is None for one in passes[:-1])
+    wanted = after.gradient_accumulation_steps > 1
+    if accumulates == wanted or not passes or (not wanted and now.gradient_accumulation_steps == 1):
+        return history
+    held = PART.is_in([b.GRADIENT, b.STEP]) & (pl.col("category") == cat.GRADIENT)
+    if not wanted:
+        starts = pl.lit(pl.Series([*(one.start for one in history.passes), inf]))
+        end = pl.when(held).then(pl.min_horizontal(END, starts.gather(starts.search_sorted(START, "right")) - 0.5))
+        return replace(history, blocks=history.blocks.with_columns(end=pl.coalesce(end, END)))
+    plan = replace(after.plan, stage=2) if after.framework == FSDP else after.plan
+    # ZeRO-3's partition is there in any case.
+    size = sizing.on_gpu(plan)[cat.GRADIENT] * (after.zero_stage < 3)
+    last, added_in = passes[-1], after.zero_stage < 2 and after.framework != FSDP
+    until = _within_step(last, 1) if added_in and not after.zero_stage else last.end or 0
+    brief = (PART == b.GRADIENT) & (last.start <= START) & added_in
+    blocks = history.blocks.with_columns(end=pl.when(brief).then(START + 0.5).otherwise(END))
+    return replace(history, blocks=pl.concat([blocks, b.made(b.STEP, [(last.start, until, size, cat.GRADIENT)])]))
+
+
+def with_flattening(history: History, after: Setup) -> History:
+    """ZeRO-1/2 joins the weights into one buffer in set-up, and for that moment holds them twice."""
+    size, start = after.parameters * after.weight_bytes, _settled(history)
+    weights = history.blocks.filter(PART == b.RESIDENT, category=cat.PARAMETER)
+    # The masters and the rest follow it.
+    later = pl.when((PART != b.FIXED) & (start == START) & (pl.col("category") != cat.PARAMETER)).then(start + 0.2)
+    blocks = history.blocks.with_columns(start=pl.coalesce(later, START))
+    copy = b.made(
+        b.FIXED, [(max([start, *weights["start"]]), max([start, *weights["start"]]) + 0.1, size, cat.PARAMETER)]
+    )
+    return replace(history, blocks=pl.concat([blocks, copy]))
+
+
 def _resharded(history: History, factor: float) -> History:
     shard = (PART == b.RESIDENT) | (PART == b.STEP)
     size = pl.when(shard).then((SIZE * factor).round().cast(pl.Int64)).otherwise(SIZE)
