@@ -15,6 +15,7 @@ from tracekit.rules.categories import rule as r
 from tracekit.stacks import Kind, Stacks
 
 _MIN_LAYERS = 2
+_MADE_BY_LAYERS = r.IN_FORWARD & r.RECORDED & r.labelled(cat.ACTIVATION, cat.TEMPORARY)
 _INSTANCE = re.compile(r"_\d+$")
 _LAYER_CLASS = re.compile(r"(\w*(Layer|Block|Bottleneck))_\d+")
 
@@ -34,9 +35,7 @@ class Layers:
 
 
 def find_layers(table: pl.DataFrame, stacks: Stacks, micro_step: int) -> Layers | None:
-    rows = table.filter(
-        r.IN_FORWARD & r.RECORDED & (pl.col("micro_step") == micro_step) & r.labelled(cat.ACTIVATION, cat.TEMPORARY)
-    )
+    rows = table.filter(_MADE_BY_LAYERS & (pl.col("micro_step") == micro_step))
     found = _by_modules(rows, stacks) or _by_repetition(rows, stacks)
     if not found or len(found[1]) < _MIN_LAYERS:
         return None
@@ -45,6 +44,18 @@ def find_layers(table: pl.DataFrame, stacks: Stacks, micro_step: int) -> Layers 
     each = median(int(kept[first:last].sum()) for first, last in pairwise(starts))
     born = rows["born"]
     return Layers(noun, [born[start] for start in starts], born[stop] if stop < len(born) else None, int(each))
+
+
+def layer_names(table: pl.DataFrame, stacks: Stacks, micro_steps: list[int]) -> pl.DataFrame:
+    """The `module` of each activation and temporary, by `born`, that those passes made inside a layer."""
+    forward = table.filter(_MADE_BY_LAYERS).partition_by("micro_step", as_dict=True)
+    found = [pl.DataFrame(schema={"born": pl.Int64, "module": pl.String})]
+    for micro_step in micro_steps:
+        rows = forward.get((micro_step,))
+        if rows is not None and (layers := find_layers(rows, stacks, micro_step)):
+            names = pl.Series([layers.name_at(born) for born in rows["born"]], dtype=pl.String)
+            found.append(rows.select("born", module=names))
+    return pl.concat(found)
 
 
 def _by_modules(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int] | None:
@@ -87,7 +98,8 @@ def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], 
         return None
     whole_layers_only = stop < len(sites)
     count = round((stop - start) / period) if whole_layers_only else -(-(stop - start) // period)
-    return "layer", [start + period * layer for layer in range(count)], stop
+    # What follows the last layer often begins as a layer does, with a norm and a projection.
+    return "layer", [start + period * layer for layer in range(count)], min(stop, start + period * count)
 
 
 def _longest_repeat(sites: pl.Series, period: int) -> tuple[int, int]:

@@ -1,0 +1,64 @@
+"""What a stretch of the allocator's events allocated, kept and returned."""
+
+from __future__ import annotations
+
+import polars as pl
+
+from tracekit.lifetimes import Lifetimes
+from tracekit.stacks import Kind, Stacks, frame_test
+
+COLUMNS = ("allocated", "kept", "peak")
+# Autocast's copies of the weights and inputs, and contiguous copies: kept for backward, and not returned.
+_COPY = frame_test(Kind.OPERATOR, r"aten::(_to_copy|to|clone|contiguous)")
+# These allocate their result, and then perhaps a library's workspace.
+_RESULT_FIRST = frame_test(Kind.OPERATOR, r"aten::(addmm|mm|bmm|baddbmm|_?convolution|max_pool\dd_with_indices)")
+# These also keep statistics, a mask or a seed, all smaller than their result.
+_RESULT_LARGEST = frame_test(
+    Kind.OPERATOR,
+    r"aten::((native|cudnn|miopen)_(layer|batch|group)_norm|_fused_rms_norm|native_dropout"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention\w*)",
+)
+
+
+def between(extents: pl.DataFrame, lifetimes: Lifetimes) -> pl.DataFrame:
+    """For each stretch of events from `first` up to `stop`, in the same order."""
+    level, size = pl.lit(lifetimes.allocated), pl.col("size")
+    sums = (
+        _events(extents, lifetimes)
+        .with_columns(above=level.gather(pl.col("born") + 1) - level.gather("first"))
+        .group_by("index")
+        .agg(allocated=size.sum(), kept=size.filter("survives").sum(), peak=pl.max("above").clip(0))
+    )
+    return _in_order_of(extents, sums).select(pl.col(COLUMNS).fill_null(0))
+
+
+def outputs(extents: pl.DataFrame, lifetimes: Lifetimes, stacks: Stacks) -> pl.DataFrame:
+    """The size of the block that each operator call returned and when it was freed, or nulls where that is in doubt."""
+    stack, size, copy = pl.col("stack"), pl.col("size"), pl.col("copy")
+    survivors = _events(extents, lifetimes).filter("survives").with_columns(copy=stack.is_in(stacks.containing(_COPY)))
+    survivors = survivors.filter(~copy | copy.all().over("index"))
+    certain = (
+        (pl.len() == 1)
+        | (stack.is_in(stacks.containing(_RESULT_FIRST)).all() & ~copy.any())
+        | (stack.is_in(stacks.containing(_RESULT_LARGEST)).all() & (size == size.max()))
+    )
+    found = survivors.filter(certain.over("index")).unique("index", keep="first", maintain_order=True)
+    return _in_order_of(extents, found).select(output="size", output_freed="freed")
+
+
+def flat(table: pl.DataFrame, column: str) -> pl.DataFrame:
+    """A row for each item of a column of lists."""
+    filled = table.filter(pl.col(column).list.len() > 0)
+    return filled.explode(column) if filled.height else filled.with_columns(pl.col(column).list.first())
+
+
+def _events(extents: pl.DataFrame, lifetimes: Lifetimes) -> pl.DataFrame:
+    numbered = extents.select(pl.col("first", "stop").cast(pl.Int64)).with_row_index()
+    events = flat(numbered.with_columns(born=pl.int_ranges("first", "stop")), "born")
+    blocks = lifetimes.allocations.select("born", "size", "freed", "stack")
+    events = events.join(blocks, on="born", how="left", maintain_order="left")
+    return events.with_columns(survives=pl.col("freed") >= pl.col("stop"))
+
+
+def _in_order_of(extents: pl.DataFrame, figures: pl.DataFrame) -> pl.DataFrame:
+    return extents.with_row_index().select("index").join(figures, on="index", how="left", maintain_order="left")
