@@ -5,25 +5,39 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
+from tracekit.errors import TracekitError
+from tracekit.history import History, choose_devices, history_of, shown_devices
 from tracekit.report import document, of_run, tables, terminal
 from tracekit.rules.categories.custom import Rule, read_rules
 from tracekit.run import Run, load_run
+from tracekit.segments import segments_at
 from tracekit.workers import Workers
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PathLike = str | os.PathLike[str]
 Rules = PathLike | Rule | Iterable[PathLike | Rule]
+Instant = int | Literal["peak", "oom"]
 
 
 class Analysis:
-    """What `analyze` found. `print()` it for the command's report. Tables are made on first use."""
+    """What `analyze` found. `print()` it for the command's report. Tables are made on first use.
+
+    A method about one device takes `rank` and `device`, such as "cuda:1". By default it is about the one
+    that ran out of memory, or else the fullest. A `plot_` method draws on `ax`, or on a new figure, and
+    returns the axes. Where the input lacks the evidence, they raise `TracekitError`.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._last_history: History | None = None  # only one is kept, since each is large
 
     @cached_property
     def allocations(self) -> pl.DataFrame:
@@ -60,12 +74,109 @@ class Analysis:
         """The findings, most important first."""
         return tables.findings(self._run)
 
+    def live_at(self, instant: Instant, *, rank: int | None = None, device: str | None = None) -> pl.DataFrame:
+        """The rows of `allocations` that held memory at an instant, largest first.
+
+        Args:
+            instant: "peak", "oom", or an `event` of the timeline. Event -1 is the moment before the first.
+        """
+        history = self._history(rank, device)
+        event = self._event(history, instant)
+        start, end = pl.col("start_event"), pl.col("end_event")
+        rows = tables.allocations_of(history.detail).filter(
+            (start <= event).fill_null(True), (end > event).fill_null(True)
+        )
+        return rows.sort("size", descending=True, maintain_order=True)
+
+    def plot_timeline(
+        self,
+        ax: Axes | None = None,
+        *,
+        x: Literal["event", "time"] = "event",
+        rank: int | None = None,
+        device: str | None = None,
+    ) -> Axes:
+        """Memory by category, stacked, over the allocator's events or over seconds."""
+        from tracekit.report.plots import style, timeline
+
+        if x not in ("event", "time"):
+            raise ValueError(f'x is "event" or "time", not {x!r}')
+        history = self._history(rank, device)
+        if x == "time" and history.levels["time_ns"].has_nulls():
+            raise self._lacks("the capture's events have no times", 'Plot with x="event"')
+        timeline.draw(ax := ax or style.new_axes(timeline.HEIGHT), history, x == "time")
+        return ax
+
+    def plot_segments(
+        self,
+        ax: Axes | None = None,
+        *,
+        instant: Instant | None = None,
+        rank: int | None = None,
+        device: str | None = None,
+    ) -> Axes:
+        """The allocator's segments with their blocks and holes: by default at the failure, or else at the peak."""
+        from tracekit.report.plots import segments, style
+
+        history = self._history(rank, device)
+        event = self._event(history, ("peak" if history.failure is None else "oom") if instant is None else instant)
+        if not (found := segments_at(history.memory, event)):
+            raise self._lacks(f"no segment is known at event {event}", "Give a memory snapshot: a trace has none")
+        segments.draw(ax := ax or style.new_axes(segments.HEIGHT), history, found, event)
+        return ax
+
+    def plot_ranks(self, ax: Axes | None = None) -> Axes:
+        """Every device's peak by category, side by side."""
+        from tracekit.report.plots import bars, style
+
+        if not (devices := [device for device in shown_devices(self._run) if device.peak]):
+            raise self._lacks("no device has a peak", "Record a snapshot, or a trace with profile_memory=True")
+        bars.ranks(ax := ax or style.new_axes(bars.HEIGHT), devices)
+        return ax
+
+    def plot_step_time(self, ax: Axes | None = None, *, rank: int | None = None, device: str | None = None) -> Axes:
+        """The mean step's time by part."""
+        from tracekit.report.plots import bars, style
+
+        for chosen in choose_devices(self._run, rank, device):
+            if chosen.time:
+                bars.step_time(ax := ax or style.new_axes(bars.HEIGHT), chosen, chosen.time)
+                return ax
+        raise self._lacks("no step was timed", "Record a profiler trace with a schedule")
+
+    def _history(self, rank: int | None, name: str | None) -> History:
+        for device in choose_devices(self._run, rank, name):
+            kept = self._last_history
+            if history := kept if kept and kept.device is device else history_of(self._run, device):
+                self._last_history = history
+                return history
+        raise self._lacks("no allocations were recorded", "Record a snapshot, or a trace with profile_memory=True")
+
+    def _event(self, history: History, instant: Instant) -> int:
+        if instant == "peak":
+            return history.peak
+        if instant == "oom":
+            if history.failure is None:
+                raise self._lacks(f"the history of {history.device.label()} holds no failure", 'Ask for "peak"')
+            return history.failure
+        if not isinstance(instant, Integral) or not -1 <= instant <= history.last:
+            raise ValueError(f'an instant is "peak", "oom" or an event from -1 to {history.last}, not {instant!r}')
+        return int(instant)
+
+    def _lacks(self, cause: str, remedy: str) -> TracekitError:
+        return TracekitError(self._run.files[0], cause, remedy)
+
     def to_dict(self) -> dict[str, Any]:
         """The object that `tracekit analyze --json` prints."""
         return document.run_document(self._run)
 
     def __str__(self) -> str:
         return terminal.render(of_run.blocks(self._run))
+
+    def _repr_html_(self) -> str:
+        from tracekit.report import html
+
+        return html.for_notebook(of_run.blocks(self._run))
 
     def __repr__(self) -> str:
         titles = [finding.claim.title for finding in self._run.findings]

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from tracekit.analysis import Analysis, PathLike, Rules, analyze
 from tracekit.comparison import Comparison, compare
-from tracekit.report import document, of_diff, terminal
-from tracekit.timing.model import PARTS
+from tracekit.errors import TracekitError
+from tracekit.report import change_tables, document, of_diff, terminal
 
-_BYTES = dict.fromkeys(("before_bytes", "after_bytes", "delta_bytes"), pl.Int64)
-_MS = dict.fromkeys(("before_ms", "after_ms", "delta_ms"), pl.Float64)
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Diff:
@@ -31,33 +31,43 @@ class Diff:
     @cached_property
     def categories(self) -> pl.DataFrame:
         """Each run's peak by category."""
-        memory = self._comparison.change.memory
-        before, after = (memory.before.by_category, memory.after.by_category) if memory else ({}, {})
-        rows = [(name, before.get(name, 0), after.get(name, 0)) for name in sorted({*before, *after})]
-        return _table(rows, ["category"], _BYTES)
+        return change_tables.categories(self._comparison)
 
     @cached_property
     def sites(self) -> pl.DataFrame:
         """The allocation sites whose share of the peak changed."""
-        memory = self._comparison.change.memory
-        rows = [(one.site or None, one.category, one.before, one.after) for one in (memory.sites if memory else ())]
-        return _table(rows, ["site", "category"], _BYTES)
+        return change_tables.sites(self._comparison)
 
     @cached_property
     def parts(self) -> pl.DataFrame:
         """Each run's step time by part."""
-        time = self._comparison.change.time
-        return _table(
-            [(part, time.before.of(part), time.after.of(part)) for part in PARTS] if time else [], ["part"], _MS
-        )
+        return change_tables.parts(self._comparison)
 
     @cached_property
     def operators(self) -> pl.DataFrame:
         """Each run's step time by the operator that the GPU ran or waited for."""
-        time = self._comparison.change.time
-        before, after = (time.before.by_operator, time.after.by_operator) if time else ({}, {})
-        rows = [(key[1], key[0], before.get(key, 0), after.get(key, 0)) for key in sorted({*before, *after})]
-        return _table(rows, ["operator", "part"], _MS)
+        return change_tables.operators(self._comparison)
+
+    def plot_memory(self, ax: Axes | None = None) -> Axes:
+        """A waterfall from A's peak to B's, by category. Draws on `ax`, or on a new figure."""
+        from tracekit.report.plots import style, waterfall
+
+        if not (change := self._comparison.change.memory):
+            raise self._lacks("memory", "Record a snapshot of each, or traces with profile_memory=True")
+        waterfall.memory(ax := ax or style.new_axes(waterfall.HEIGHT), change)
+        return ax
+
+    def plot_step_time(self, ax: Axes | None = None) -> Axes:
+        """A waterfall from A's step time to B's, by part. Draws on `ax`, or on a new figure."""
+        from tracekit.report.plots import style, waterfall
+
+        if not (change := self._comparison.change.time):
+            raise self._lacks("step time", "Record a trace of each, with a schedule")
+        waterfall.step_time(ax := ax or style.new_axes(waterfall.HEIGHT), change)
+        return ax
+
+    def _lacks(self, what: str, remedy: str) -> TracekitError:
+        return TracekitError(self._comparison.runs[1].files[0], f"the runs do not both show their {what}", remedy)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tracekit diff --json` prints."""
@@ -66,14 +76,13 @@ class Diff:
     def __str__(self) -> str:
         return terminal.render(of_diff.blocks(self._comparison))
 
+    def _repr_html_(self) -> str:
+        from tracekit.report import html
+
+        return html.for_notebook(of_diff.blocks(self._comparison))
+
     def __repr__(self) -> str:
         return f"<Diff {self._comparison.trade!r}>"
-
-
-def _table(rows: list[Any], keys: list[str], figures: dict[str, Any]) -> pl.DataFrame:
-    schema = dict.fromkeys(keys, pl.String) | figures
-    table = pl.DataFrame([(*row, row[-1] - row[-2]) for row in rows], schema, orient="row")
-    return table.sort(pl.nth(-1).abs(), descending=True, maintain_order=True)
 
 
 def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -> Diff:

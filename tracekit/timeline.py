@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import polars as pl
 
 from tracekit import categories as cat
 from tracekit.lifetimes import NEVER
 from tracekit.memory import Memory
+
+TOTALS = ("event", "time_ns", "allocated_bytes", "reserved_bytes")
 
 
 def levels(memory: Memory) -> pl.DataFrame:
@@ -15,8 +19,7 @@ def levels(memory: Memory) -> pl.DataFrame:
     times = lifetimes.events["time_ns"]
     count = lifetimes.events.height + 1
     columns = {}
-    present = set(rows["category"].unique())
-    for category in [*(name for name in cat.STACKING_ORDER if name in present), *sorted(present - set(cat.MEANINGS))]:
+    for category in rows["category"].unique():
         own = rows.filter(category=category)
         gains = own.select(at=pl.col("born") + 1, change="size")
         losses = own.filter(pl.col("released") != NEVER).select(at=pl.col("released") + 1, change=-pl.col("size"))
@@ -30,7 +33,29 @@ def levels(memory: Memory) -> pl.DataFrame:
         if lifetimes.reserved is None
         else lifetimes.reserved,
     }
-    return pl.DataFrame(frame | columns)
+    columns = _reconciled(columns, lifetimes.allocated)
+    return pl.DataFrame(frame | {name: columns[name] for name in in_stacking_order(columns)})
+
+
+def in_stacking_order(names: Collection[str]) -> list[str]:
+    """From the bottom up. A user's own categories lie above `user`."""
+    order, above = cat.STACKING_ORDER, cat.STACKING_ORDER.index(cat.USER) + 1
+    return [name for name in (*order[:above], *sorted(set(names) - set(order)), *order[above:]) if name in names]
+
+
+def _reconciled(columns: dict[str, pl.Series], total: pl.Series) -> dict[str, pl.Series]:
+    """As `Memory.by_category` does for one instant: the parts sum to the total even where events were lost."""
+    excess = sum(columns.values(), -total)
+    if (excess < 0).any():
+        columns[cat.UNKNOWN] = (-excess).clip(0) + columns.get(cat.UNKNOWN, 0)
+    excess = excess.clip(0)
+    for names in ([name for name in columns if name in (cat.UNKNOWN, cat.BEFORE_CAPTURE)], list(columns)):
+        for _ in names if (excess > 0).any() else ():
+            largest = pl.DataFrame({name: columns[name] for name in names}).max_horizontal()
+            for name in sorted(names):
+                taken = excess.zip_with(excess < largest, largest) * (columns[name] == largest).cast(pl.Int64)
+                columns[name], excess = columns[name] - taken, excess - taken
+    return columns
 
 
 def thinned(table: pl.DataFrame, stretches: int, keep: tuple[int, ...] = ()) -> pl.DataFrame:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from tracekit.cli.common import PATH, echo, for_terminal, json_option, load, reading_options
+from tracekit.cli.pictures import Pictures, picture_options
 from tracekit.gate import FORMS, Gate
 from tracekit.report.text import printable
 
@@ -20,8 +21,18 @@ from tracekit.report.text import printable
 @json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
 @click.option("--fail-on", "gates", multiple=True, type=Gate.parse, metavar="GATE", help=f"Exit with 1 on: {FORMS}.")
+@picture_options
 @reading_options
-def diff(a: Path, b: Path, as_json: bool, markdown: bool, gates: Sequence[Gate], **reading: Any) -> None:
+def diff(
+    a: Path,
+    b: Path,
+    as_json: bool,
+    markdown: bool,
+    gates: Sequence[Gate],
+    html: Path | None,
+    plot: Path | None,
+    **reading: Any,
+) -> None:
     """Explain what changed from run A to run B. Each is a file or a folder."""
     from tracekit.comparison import compare
     from tracekit.report import document, of_diff
@@ -29,7 +40,12 @@ def diff(a: Path, b: Path, as_json: bool, markdown: bool, gates: Sequence[Gate],
 
     if as_json and markdown:
         raise click.UsageError("--json and --markdown exclude each other.")
-    comparison = compare(load([a], **reading).summarised(), load([b], **reading).summarised(), str(b))
+    pictures = Pictures(html, plot)
+    pictures.check([a, b, *reading["rules"]])
+    # Only the page needs more of a run than its summary.
+    before, after = (load([path], **reading) if html else load([path], **reading).summarised() for path in (a, b))
+    comparison = compare(before, after, str(b))
+    pictures.write_diff(comparison)
     tripped = [reason for gate in gates if (reason := gate.tripped_by(comparison))]
     if as_json:
         echo(json.dumps(document.diff_document(comparison), indent=2))

@@ -120,6 +120,14 @@ def modules(run: Run) -> pl.DataFrame:
     return _gathered(MODULES, ((detail, Attribution(detail).modules()) for detail in run.details() if _is_main(detail)))
 
 
+def attributed(device: Device, detail: Detail | None) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The operators and the modules of one device."""
+    if detail is None:
+        return _nodes(device), MODULES.to_frame()
+    attribution = Attribution(detail)
+    return attribution.operators(), attribution.modules()
+
+
 def timeline(run: Run) -> pl.DataFrame:
     parts = ((detail, levels(detail.memory)) for detail in run.details() if detail.memory)
     return _zero_filled(_gathered(TIMELINE, parts), "event")
