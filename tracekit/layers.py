@@ -84,8 +84,10 @@ def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], 
     """The loop is the longest stretch in which the sequence of sites repeats with one period."""
     if rows.is_empty():
         return None
-    sites = rows["stack"] if rows["stack"].n_unique() > 1 else rows["size"]
-    if stacks.has(lambda frame: frame.kind is Kind.MODULE):  # the same code under another instance is the same site
+    sites = rows["stack"]
+    if sites.n_unique() == 1:
+        sites = rows["size"]
+    elif stacks.has(lambda frame: frame.kind is Kind.MODULE):  # the same code under another instance is the same site
         plain = {stack: tuple(_INSTANCE.sub("", frame.name) for frame in stacks[stack]) for stack in sites.unique()}
         numbers = {site: number for number, site in enumerate(plain.values())}
         sites = pl.Series([numbers[plain[stack]] for stack in sites])

@@ -17,7 +17,7 @@ CATEGORIES = {
     cat.MASTER_WEIGHT: "#3a7fe0",
     cat.OPTIMIZER_STATE: "#44aa99",
     cat.GRADIENT: "#117733",
-    cat.COMM_BUFFER: "#c8553d",
+    cat.COMM_BUFFER: "#dd6650",
     cat.ACTIVATION: "#f0a202",
     cat.ACTIVATION_GRADIENT: "#882255",
     cat.TEMPORARY: "#f5ec7a",
