@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check bench
+.PHONY: demo test lint check bench docs
 
 demo: .venv/.runtime
 	@$(BIN)/tracekit demo
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 check: lint test
+
+docs: .venv/.runtime
+	$(BIN)/python -m tools.write_docs
 
 bench: .venv/.runtime
 	$(BIN)/python -m benchmarks.speed
