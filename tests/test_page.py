@@ -150,6 +150,19 @@ def test_a_log_alone_has_a_verdict_and_no_timeline(report, tmp_path):
     assert page.locator("canvas").count() == 0
 
 
+def test_a_snapshot_without_a_history_lists_its_blocks(report, tmp_path):
+    snapshot = Snapshot()
+    snapshot.alloc(2 * MIB, FORWARD)
+    snapshot.alloc(MIB)
+    snapshot.entries.clear()
+    page = report("analyze", snapshot.save(tmp_path))
+    assert page.inner_text(".instant") == "3.0 MiB alive at the dump"
+    assert page.locator("canvas").is_hidden()
+    page.click("[data-by=stack]")
+    page.fill(".alive input", "_call_impl")
+    assert page.inner_text(".alive .hint") == "1 of 2 rows; the matches hold 2.0 MiB"
+
+
 def test_the_rich_display_escapes_names(tmp_path):
     snapshot = Snapshot()
     snapshot.alloc(512, stack(f"/job/{MARKUP}.py:forward") + FORWARD)

@@ -1,7 +1,7 @@
 // What was alive at one row of a timeline, as the columns and rows of a table.
 
 const FIGURES = [
-  { name: "size", kind: "bytes" },
+  { name: "size", kind: "bytes", summed: true },
   { name: "share", kind: "share" },
   { name: "blocks", kind: "count" },
 ];
@@ -11,7 +11,7 @@ class Alive {
     const colours = new Map(data.categories.map(({ name, colour }) => [name, colour]));
     const labelled = (name) => [swatch(colours.get(name) ?? "none"), name];
     const category = { name: "category", kind: "text", draw: labelled };
-    const stack = { name: "stack", kind: "text", draw: (site, row) => [this.stack(site, row.at(-1))] };
+    const stack = { name: "stack", kind: "text", wraps: true, draw: (site, row) => [this.stack(site, row.at(-1))] };
     this.data = data;
     this.columns = {
       category: [category, ...FIGURES],

@@ -36,7 +36,7 @@ async function explore(root) {
   const chart = new Chart(find("canvas"), find(".tip"), (row) => {
     const { allocated, events, failure, peak } = chart.data;
     const landmark = events[row] === failure ? " (the failure)" : events[row] === peak ? " (the peak)" : "";
-    const when = `${events[row] < 0 ? "" : "at "}${chart.when(row)}${landmark}`;
+    const when = events.length === 1 ? "at the dump" : `${events[row] < 0 ? "" : "at "}${chart.when(row)}${landmark}`;
     find(".instant").textContent = `${formatBytes(allocated[row])} alive ${when}`;
     each("[data-by]", (button) => (button.ariaPressed = String(button.dataset.by === by)));
     table.show(alive.at(row, by));
@@ -47,6 +47,8 @@ async function explore(root) {
     alive = new Alive(data);
     find(".legend").replaceChildren(...legendOf(data));
     find("[data-go=failure]").hidden = data.failure === null;
+    // A snapshot without a history has one instant, and nothing to draw.
+    each(".chart, .legend, .moves", (part) => (part.hidden = data.events.length === 1));
     chart.show(data);
   }
 

@@ -53,6 +53,10 @@ class Table {
     this.limit = limit;
     this.more.hidden = shown.length === rows.length;
     this.count.textContent = `${formatCount(shown.length)} of ${formatCount(total)} rows`;
+    const summed = this.columns.findIndex((column) => column.summed);
+    if (summed >= 0 && words.length) {
+      this.count.textContent += `; the matches hold ${formatBytes(rows.reduce((sum, row) => sum + row[summed], 0))}`;
+    }
     const line = (row) => element("tr", {}, ...this.columns.map((column, i) => this.cell(column, row[i], row)));
     this.grid.replaceChildren(
       element("thead", {}, element("tr", {}, ...this.columns.map((column, i) => this.heading(column, i)))),
@@ -69,7 +73,7 @@ class Table {
 
   cell(column, value, row) {
     if (column.kind === "text") {
-      const className = !column.draw && /^\S{0,28}$/.test(value) ? "word" : "";
+      const className = !column.wraps && /^\S{0,28}$/.test(value) ? "word" : "";
       return element("td", { className }, ...(column.draw?.(value, row) ?? [value ?? ""]));
     }
     if (value === null) return element("td");
