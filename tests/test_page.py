@@ -169,3 +169,14 @@ def test_the_rich_display_escapes_names(tmp_path):
     markup = snapshot.analyze(tmp_path)._repr_html_()
     assert "&lt;b id=loose&gt;&amp;amp;&lt;!--" in markup
     assert MARKUP not in markup
+
+
+def test_a_category_of_the_users_own_is_drawn_and_counted(report, tmp_path, cli):
+    snapshot = Snapshot()
+    snapshot.alloc(MIB, stack("/job/cache.py:update") + FORWARD)
+    (tmp_path / "rules.toml").write_text('[[rule]]\nname="a"\ncategory="kv_cache"\nfunction="update"')
+    given = snapshot.save(tmp_path), "--rules", tmp_path / "rules.toml"
+    page = report("analyze", *given, "--plot", tmp_path / "p.svg")
+    assert cells(page, ".alive", 1) == ["kv_cache"]
+    cli("export", *given, "--perfetto", "-o", tmp_path / "p.json")
+    assert all("kv_cache" in (tmp_path / name).read_text() for name in ("p.svg", "p.json"))
