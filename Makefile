@@ -22,6 +22,8 @@ docs: .venv/.runtime
 bench: .venv/.runtime
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.whatif
+	$(BIN)/python -m benchmarks.ranks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

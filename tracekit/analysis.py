@@ -22,6 +22,8 @@ from tracekit.workers import Workers
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from tracekit.prediction import Prediction
+
 PathLike = str | os.PathLike[str]
 Rules = PathLike | Rule | Iterable[PathLike | Rule]
 Instant = int | Literal["peak", "oom"]
@@ -73,6 +75,18 @@ class Analysis:
     def findings(self) -> pl.DataFrame:
         """The findings, most important first."""
         return tables.findings(self._run)
+
+    def whatif(self, *, capacity: int | str | None = None, **settings: bool | float | str | None) -> Prediction:
+        """Predicts the fullest GPU's peak after a change, or with none what a failed job's whole step needs.
+
+        Args:
+            capacity: The GPU's memory, in bytes or such as "80GiB". By default what the input shows.
+            settings: The keys and values of `tracekit whatif --set`, such as micro_batch=2.
+        """
+        from tracekit.prediction import Prediction
+        from tracekit.whatif.outlook import capacity_of, look_ahead
+
+        return Prediction(look_ahead(self._run, settings, capacity_of(capacity)))
 
     def live_at(self, instant: Instant, *, rank: int | None = None, device: str | None = None) -> pl.DataFrame:
         """The rows of `allocations` that held memory at an instant, largest first.

@@ -32,5 +32,10 @@ class Prediction:
     def __str__(self) -> str:
         return terminal.render(of_whatif.blocks(self._outlook))
 
+    def _repr_html_(self) -> str:
+        from tracekit.report import html
+
+        return html.for_notebook(of_whatif.blocks(self._outlook))
+
     def __repr__(self) -> str:
         return f"<Prediction {format_bytes(self.peak_bytes)}, fits={self.fits}>"

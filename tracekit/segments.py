@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from tracekit import capture as c
-from tracekit.allocator import rounded
+from tracekit.allocator import SMALL_REQUEST, rounded
 from tracekit.memory import Memory
 
 
@@ -15,20 +16,30 @@ from tracekit.memory import Memory
 class Segment:
     address: int
     size: int
+    private: bool = False  # of a CUDA graph or a MemPool
     # Offset within the segment, size and category, in the order of their addresses.
     blocks: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def holes(self) -> Iterator[int]:
+        """A large block swallows a remainder too small to split off, which only looks like a hole."""
+        cursor, least = 0, 0
+        for offset, size, _ in [*self.blocks, (self.size, 0, "")]:
+            if offset - cursor > least:
+                yield offset - cursor
+            cursor, least = max(cursor, offset + size), SMALL_REQUEST * (size > SMALL_REQUEST)
 
 
 def segments_at(memory: Memory, instant: int) -> list[Segment]:
     """By address. Empty for a capture that has no segments."""
     extents = _extents(memory, instant)
     live = memory.live(instant).filter(~pl.col("failed")).drop_nulls("address").sort("address")
+    private = set(memory.capture.segments.filter("private", device=memory.device)["address"])
     segments = []
     for start, stop in extents:
         first, last = live["address"].search_sorted(pl.Series([start, stop], dtype=pl.UInt64), "left")
         inside = live[first:last].select("address", "size", "category").iter_rows()
         blocks = [(at - start, min(rounded(size), stop - at), category) for at, size, category in inside]
-        segments.append(Segment(start, stop - start, blocks))
+        segments.append(Segment(start, stop - start, start in private, blocks))
     return segments
 
 

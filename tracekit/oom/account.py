@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import polars as pl
-
-from tracekit import capture as c
-from tracekit.allocator import SMALL_REQUEST, rounded, segment_for
+from tracekit.allocator import segment_for
 from tracekit.logged import OomMessage
 from tracekit.memory import Memory
+from tracekit.segments import segments_at
 from tracekit.units import GIB, MIB
 
 
@@ -62,7 +60,8 @@ class Account:
 def account_at(memory: Memory, instant: int) -> Account:
     failure = memory.lifetimes.events.row(instant, named=True)
     allocated, reserved = memory.lifetimes.allocated_at(instant), memory.lifetimes.reserved_at(instant)
-    holes = _holes(memory, instant)
+    segments = segments_at(memory, instant)
+    holes = [(size, segment.private) for segment in segments for size in segment.holes()] if segments else None
     return Account(
         request=failure["size"],
         allocated=allocated,
@@ -117,38 +116,3 @@ def with_message(account: Account, message: OomMessage) -> Account:
 
 def _close(a: int, b: int, share: float) -> bool:
     return abs(a - b) <= share * max(a, b) + 0.006 * MIB
-
-
-def _holes(memory: Memory, instant: int) -> list[tuple[int, bool]] | None:
-    """Each idle stretch of a segment, and whether its pool is private."""
-    final = memory.capture.segments.filter(pl.col("device") == memory.device)
-    if final.is_empty():
-        return None
-    segments = [(start, start + size, private) for _, start, size, private in final.iter_rows()]
-    later = memory.lifetimes.events[instant:].filter(pl.col("action").is_in([c.RESERVE, c.UNRESERVE]))
-    for action, start, size in later.select("action", "address", "size").reverse().iter_rows():
-        if action == c.UNRESERVE:
-            segments.append((start, start + size, False))
-        else:
-            segments = _without(segments, start, start + size)
-    blocks = memory.live(instant).drop_nulls("address").sort("address").select("address", "size").iter_rows()
-    block, holes = next(blocks, None), []
-    for start, stop, private in sorted(segments):
-        cursor, after_large = start, False
-        while True:
-            inside = block is not None and block[0] < stop
-            gap = (block[0] if block and inside else stop) - cursor
-            # A large block swallows a remainder too small to split off, which only looks like a hole.
-            if gap > (SMALL_REQUEST if after_large else 0):
-                holes.append((gap, private))
-            if not block or not inside:
-                break
-            cursor, after_large = max(cursor, block[0] + rounded(block[1])), block[1] > SMALL_REQUEST
-            block = next(blocks, None)
-    return holes
-
-
-def _without(segments: list[tuple[int, int, bool]], start: int, stop: int) -> list[tuple[int, int, bool]]:
-    """An expandable segment grows page by page, so undoing a mapping may only trim one."""
-    pieces = [((a, min(b, start), private), (max(a, stop), b, private)) for a, b, private in segments]
-    return [piece for pair in pieces for piece in pair if piece[0] < piece[1]]

@@ -20,7 +20,7 @@ _NOUNS = {
     k.ACTIVATIONS: "activations and their gradients",
     k.MODEL_STATE: "weights, gradients and optimizer state",
     k.COMM_BUFFERS: "communication buffers",
-    k.GATHERED_PARAMETERS: "gathered weights",
+    k.GATHERED_PARAMETERS: "gathered weights and their receive buffers",
     k.UNDETERMINED: "blocks that are no known part of training",
 }
 
