@@ -12,7 +12,8 @@ from tracekit.joining import PLACES, join_places, own_places
 from tracekit.logged import Job
 from tracekit.memory import Memory, build_memory
 from tracekit.rules.categories.rule import CategoryRule
-from tracekit.settings import with_trace
+from tracekit.settings import DEEPSPEED, with_trace
+from tracekit.timing.claims import host_optimizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,10 @@ def build_detail(
     elif len(captures) > 1:
         base = replace(base, expandable_segments=captures[0].expandable_segments)
     memory = build_memory(base, name, job, rules)
+    settings = memory.settings
+    # Only DeepSpeed's own CPU optimizers give offload away by their names.
+    if trace and name != "cpu" and settings.framework == DEEPSPEED and not settings.config and host_optimizer(trace):
+        memory = replace(memory, settings=replace(settings, offload_optimizer=True))
     if trace is None or base.rounded_sizes:
         return Detail(rank, name, memory, trace, own_places(memory.lifetimes.events) if trace else PLACES.to_frame())
     places = join_places(memory.lifetimes.events, trace.events.filter(device=name))

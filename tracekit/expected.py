@@ -10,7 +10,7 @@ from tracekit import sizing
 from tracekit.footprint import Buckets, Footprint
 from tracekit.logged import Job
 from tracekit.settings import DEEPSPEED, Settings
-from tracekit.units import scientific
+from tracekit.units import MIB, scientific
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def bucket_setting(settings: Settings, footprint: Footprint | None) -> BucketSet
     elements = config.reduce_bucket_size if config else None
     source = "config" if config and ds.BUCKET in config.given else "default"
     if footprint and footprint.buckets:
-        return _measured_buckets(footprint.buckets, elements, width or 2, source)
+        return _measured_buckets(footprint.buckets, elements, width or 2, source, footprint.rounded_sizes)
     if not (config and elements and config.stage) or (footprint and not footprint.rounded_sizes):
         return None
     if config.get(ds.CONTIGUOUS) is False and not config.offload_optimizer:
@@ -67,15 +67,17 @@ def bucket_setting(settings: Settings, footprint: Footprint | None) -> BucketSet
     return BucketSetting(elements, width or 2, 2 if config.overlap_comm and config.stage < 3 else 1, source, False)
 
 
-def _measured_buckets(buckets: Buckets, configured: int | None, width: int, source: str) -> BucketSetting:
+def _measured_buckets(
+    buckets: Buckets, configured: int | None, width: int, source: str, rounded: bool
+) -> BucketSetting:
     for size in (width, 6 - width):
-        if configured and 0 <= buckets.each - configured * size <= 1 << 20:
+        if configured and 0 <= buckets.each - configured * size <= MIB:
             return BucketSetting(configured, size, buckets.count, source, True)
     elements = buckets.each // width
-    rounded = int(float(f"{elements:.2g}"))  # a trace's block is a little larger than what was asked for
-    return BucketSetting(
-        rounded if abs(rounded - elements) < 5e-4 * elements else elements, width, buckets.count, "inferred", True
-    )
+    # A trace's block can be up to 1 MiB larger than what was asked for.
+    slack = min(MIB // width, elements // 50) if rounded and elements >= 10**7 else 0
+    guesses = (elements // 10**power * 10**power for power in reversed(range(len(str(elements)))))
+    return BucketSetting(next(n for n in guesses if elements - n <= slack), width, buckets.count, "inferred", True)
 
 
 def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expectation | None:
@@ -92,9 +94,20 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
     if not parameters:
         return None
     if not ranks:
-        shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * (settings.zero_stage == 3)
-        ranks = max(1, round(parameters / shard)) if shard and settings.zero_stage else 1
-        assumptions.append("the number of ranks that the shards imply" if shard and settings.zero_stage else "one rank")
+        weights_sharded = settings.zero_stage == 3 and not settings.offload_param
+        shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * weights_sharded
+        if shard and settings.zero_stage:
+            ranks = max(1, round(parameters / shard))
+            assumptions.append("the number of ranks that the shards imply")
+        else:
+            ranks = job.ranks_seen
+            assumptions.append("one rank" if ranks == 1 else "no more ranks than the files show")
+    offload_param = settings.offload_param
+    unconfigured = footprint is not None and not settings.config and settings.zero_stage == 3
+    room = held.get(cat.PARAMETER, 0) + held.get(cat.BEFORE_CAPTURE, 0)
+    if unconfigured and settings.offload_optimizer and not offload_param and room < parameters * width / ranks / 2:
+        offload_param = True
+        assumptions.append("offloaded weights")
     whole = held.get(cat.PARAMETER, 0) * (ranks if settings.zero_stage == 3 else 1)
     plan = sizing.Plan(
         parameters=parameters,
@@ -102,7 +115,7 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
         stage=settings.zero_stage,
         weight_bytes=width,
         offload_optimizer=settings.offload_optimizer,
-        offload_param=settings.offload_param,
+        offload_param=offload_param,
         fp32_gradients=bool(settings.config and settings.config.get(ds.ACCUMULATION_TYPE) == "fp32"),
         frozen_bytes=max(0, whole - parameters * width) if _has_frozen(footprint, parameters * width) else 0,
     )
@@ -110,6 +123,7 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
     measured = {category: held.get(category, 0) for category in cat.MODEL_STATE} if footprint else {}
     if footprint:
         measured[cat.OPTIMIZER_STATE] = footprint.highs.get(cat.OPTIMIZER_STATE, 0)
+        measured[cat.GRADIENT] = max(footprint.kept_gradients, footprint.most_gradients * (plan.stage < 2))
     return Expectation(plan, measured, sizing.deepspeeds_estimate(plan, largest), tuple(assumptions))
 
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from tracekit import categories as cat
 from tracekit import steps as s
-from tracekit.lifetimes import NEVER, bytes_of
+from tracekit.lifetimes import NEVER, bytes_of, live_at
 from tracekit.memory import Memory
 from tracekit.oom.cause import Composition, compose
 from tracekit.rules.categories import older_total
@@ -50,6 +50,8 @@ class Footprint:
     sites: tuple[SiteBytes, ...]  # likewise; the largest
     highs: dict[str, int]  # the most of each category at any time
     after_backward: dict[str, int]  # as the last backward pass ends
+    kept_gradients: int  # of those, without the ones that only wait for another stream to be done with them
+    most_gradients: int  # whole ones, before ZeRO-1 reduces them
     step_peaks: tuple[int, ...]
     micro_steps: int
     optimizer_steps: int
@@ -64,11 +66,16 @@ def take_footprint(memory: Memory) -> Footprint:
     peak, steps, table = memory.lifetimes.peak(), memory.steps, memory.table
     forwards, ends = steps.starts(s.FORWARD), steps.starts(s.OPTIMIZER)
     levels = memory.lifetimes.allocated
+    backward_end = ends[-1] - 1 if ends else memory.lifetimes.events.height - 1
+    gradients = table.filter(r.labelled(cat.GRADIENT), ~pl.col("failed"), ~(r.RECORDED & r.IN_OPTIMIZER))
+    kept = gradients.filter(live_at(backward_end), pl.col("freed") > backward_end)
     return Footprint(
         composition=compose(memory, peak),
         sites=_sites(memory, memory.live(peak)),
         highs=_highs(table.filter(~pl.col("failed"))),
-        after_backward=memory.by_category(ends[-1] - 1 if ends else memory.lifetimes.events.height - 1),
+        after_backward=memory.by_category(backward_end),
+        kept_gradients=bytes_of(kept),
+        most_gradients=min(_highs(gradients).get(cat.GRADIENT, 0), memory.weights.trained_bytes),
         # The first step has no optimizer state yet.
         step_peaks=tuple(int(levels[a + 1 : b + 1].top_k(1).sum()) for a, b in pairwise(ends[-_STEPS_KEPT:])),
         micro_steps=len(forwards),

@@ -56,6 +56,9 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
         operator_names=frozenset(owned.filter(part=m.COMPUTE)["operator"].unique().sort().head(_OPERATORS_KEPT)),
         with_stacks=(capture.spans["kind"] == c.MODULE).any(),
         marked=marked.height > 0,
+        gradients=claims.gradients_per_pass(),
+        stepped=any(step.stepped for step in kept),
+        includes_first=len(kept) == 1 and kept[0].first_of_job,
     )
 
 
@@ -69,6 +72,10 @@ def _windows(steps: pl.DataFrame, spans: pl.DataFrame) -> list[Window]:
         starts = pl.lit(sp.named(spans, pattern)["start_ns"].sort())
         return starts.search_sorted(END) - starts.search_sorted(START)
 
+    def last(pattern: str, edge: str) -> pl.Expr:
+        times = pl.lit(pl.concat([pl.Series([-(1 << 62)]), sp.named(spans, pattern)[edge].sort()]))
+        return times.gather(times.search_sorted(END) - 1)
+
     rows = steps.select(
         NAME,
         START,
@@ -78,6 +85,7 @@ def _windows(steps: pl.DataFrame, spans: pl.DataFrame) -> list[Window]:
         checked_overflow=count(_OVERFLOW_CHECK) > 0,
         allocator_calls=count(ALLOCATOR_CALL),
         first_of_job=NAME == "ProfilerStep#0",
+        ends_with_check=last(_OVERFLOW_CHECK, "start_ns") > pl.max_horizontal(START, last(sp.BACKWARD, "end_ns")),
     )
     return [Window(*row) for row in rows.iter_rows()]
 

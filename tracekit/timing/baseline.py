@@ -29,6 +29,7 @@ class Window(NamedTuple):
     checked_overflow: bool = False
     allocator_calls: int = 0
     first_of_job: bool = False
+    ends_with_check: bool = False  # for overflow, after backward: the optimizer was due
 
     @property
     def length(self) -> int:
@@ -61,14 +62,22 @@ def _whole_steps(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]
     stepped = [index for index, window in enumerate(trained) if window.stepped]
     if not stepped:
         return trained, left_out
-    period = min((later - earlier for earlier, later in pairwise(stepped)), default=None)
+    # A skipped step was due all the same. But where every window ends in a check, it may be the user's own.
+    due = [index for index, window in enumerate(trained) if window.stepped or window.ends_with_check]
+    gaps = [later - earlier for earlier, later in pairwise(stepped)]
+    regular = len(gaps) > 1 and len(set(gaps)) == 1
+    period = min((later - earlier for earlier, later in pairwise(stepped if regular else due)), default=None)
     if period is None:
         period = 1 if all(w.checked_overflow for w in trained if not w.stepped) else stepped[0] + 1
     groups = [trained[index + 1 - period : index + 1] for index in stepped if index + 1 >= period]
     used = {window for group in groups for window in group}
     for index, window in enumerate(trained):
         if window not in used:
-            skipped = period == 1 or stepped[0] < index < stepped[-1]
+            skipped = (
+                period == 1
+                or stepped[0] < index < stepped[-1]
+                or (not regular and index <= due[-1] and due[0] < stepped[0])
+            )
             left_out.append(window.left_out(SKIPPED if skipped else PARTIAL))
     return [_merged(group) for group in groups], left_out
 

@@ -22,6 +22,17 @@ _GATHERS_WEIGHTS = r"PreBackwardFunction|LinearFunctionForZeroStage3|^FSDP::|^Fu
 _HOST_GRADIENT_WORK = r"^aten::(copy_|to|fill_|zero_|mul_|add_|div_)$"
 
 
+def host_optimizer(capture: c.Capture, host_only: bool = False) -> str | None:
+    """Its class, if it runs on the host: it says so, or it launches nothing in a trace that shows launches."""
+    steps = sp.named(capture.spans, sp.OPTIMIZER_STEP)
+    on_host = sp.named(steps, "CPU")
+    if on_host.is_empty() and steps.height:
+        launches = capture.spans.filter(kind=c.LAUNCH).select("start_ns")
+        if host_only or (capture.activities.height and launches.height):
+            on_host = steps if launches.filter(sp.within(steps, START)).height < steps.height else on_host
+    return on_host["name"][0].partition("#")[2].removesuffix(".step") if on_host.height else None
+
+
 class Claims:
     """`layers` run from the strongest claim to the weakest. GPU work keeps its row of `activities`."""
 
@@ -34,7 +45,7 @@ class Claims:
         self._has_gpu = not capture.activities.is_empty()
         self._host_only = device == "cpu"
         self._updates = self._update_windows(steps)
-        self.host_optimizer = self._host_optimizer()
+        self.host_optimizer = host_optimizer(capture, self._host_only)
         self.activities = self._described(capture.activities.filter(device=device))
         self.layers = [*self._device_layers(), *self._host_layers()]
 
@@ -51,13 +62,11 @@ class Claims:
             end_ns=pl.max_horizontal(END, pl.lit(after).gather(following)),
         )
 
-    def _host_optimizer(self) -> str | None:
-        """An optimizer that launches nothing, in a trace that shows launches, runs on the host."""
-        on_host = sp.named(self._optimizer, "CPU")
-        if on_host.is_empty() and (self._host_only or (self._has_gpu and not self._launches.is_empty())):
-            launches = self._launches.filter(sp.within(self._optimizer, START)).height
-            on_host = self._optimizer if launches < self._optimizer.height else on_host
-        return on_host["name"][0].partition("#")[2].removesuffix(".step") if on_host.height else None
+    def gradients_per_pass(self) -> int:
+        """How many weights a backward pass gives a gradient: a mark of the model that needs no shapes."""
+        forward = sp.named(self._spans, f"^({FORWARD_OPERATOR.pattern})").filter(~sp.within(self._backward, START))
+        received = sp.named(self._spans, "^torch::autograd::AccumulateGrad$")["start_ns"]
+        return max(forward["start_ns"].sort().search_sorted(received).unique_counts(), default=0) * bool(forward.height)
 
     def _described(self, activities: pl.DataFrame) -> pl.DataFrame:
         activities = sp.enclosing(activities, "launch_ns", self._calls, call=NAME)

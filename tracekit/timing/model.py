@@ -52,6 +52,9 @@ class Timing:
     host_optimizer: str | None = None  # its class, if it runs on the host
     loader_has_workers: bool | None = None
     operator_names: frozenset[str] = frozenset()
+    gradients: int = 0  # weights that one backward pass reaches
+    stepped: bool = True  # whether the optimizer was seen to run
+    includes_first: bool = False  # the profiler's very first step, which may hold warm-up
     marked: bool = True  # whether the steps are the profiler's own, not the whole trace taken as one
     with_stacks: bool = False  # recording them slows the host
     from_log: bool = False

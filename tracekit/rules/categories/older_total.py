@@ -5,7 +5,9 @@ Each layout is accepted only if it fits inside the total. What it leaves over st
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import polars as pl
@@ -18,6 +20,7 @@ from tracekit.capture import Capture
 from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
 from tracekit.settings import DDP, DEEPSPEED, Settings
+from tracekit.timing.claims import host_optimizer
 from tracekit.units import MIB
 from tracekit.weights import Weights
 
@@ -44,14 +47,18 @@ def split_opening_total(
     if row.height != 1:
         return table, None
     total = row["size"][0]
-    layouts = (_layout(table, capture, settings, total), _by_formula(settings, weights, total))
+    if not settings.config and settings.framework == DEEPSPEED and host_optimizer(capture):
+        settings = replace(settings, offload_optimizer=True)
+    # cuBLAS's workspaces are in the total unless the capture saw them made.
+    spaces = (0,) if table.select(r.SAW_FIRST_PASS).item() else _possible_workspaces(capture)
+    layouts = (_layout(table, capture, settings, total, spaces), _by_formula(settings, weights, total, spaces))
     layout = next((one for one in layouts if one and 0 < sum(one.parts.values()) <= total * _TOLERANCE), None)
     if not layout:
         return table, None
     scale = min(1, total / sum(layout.parts.values()))
     parts = {category: int(size * scale) for category, size in layout.parts.items() if size > 0}
-    if not table.select(r.SAW_FIRST_PASS).item() and (spaces := _workspaces(total - sum(parts.values()))):
-        parts[cat.WORKSPACE] = spaces
+    if any(spaces) and (left := _workspaces(total - sum(parts.values()))):
+        parts[cat.WORKSPACE] = left
     rows = [
         row.with_columns(size=pl.lit(size, pl.Int64), category=pl.lit(name), rule=pl.lit(RULE))
         for name, size in parts.items()
@@ -60,9 +67,13 @@ def split_opening_total(
     return pl.concat([*rows, rest, table.filter(~is_total)]), layout.assumption
 
 
-def _layout(table: pl.DataFrame, capture: Capture, settings: Settings, total: int) -> Layout | None:
-    def recorded(category: str) -> int:
-        return bytes_of(table.filter(r.labelled(category) & r.RECORDED & r.NEVER_FREED))
+def _layout(
+    table: pl.DataFrame, capture: Capture, settings: Settings, total: int, spaces: Sequence[int]
+) -> Layout | None:
+    def recorded(category: str) -> bool:
+        """A few scalars, such as step counts, are made anew in every step."""
+        made = bytes_of(table.filter(r.labelled(category) & r.RECORDED & r.NEVER_FREED))
+        return made > min(MIB, total // 100)
 
     uses_adam = capture.spans["name"].unique().cast(pl.String).str.contains(_ADAM).any()
     moments = 2 * (uses_adam and not recorded(cat.OPTIMIZER_STATE))
@@ -83,11 +94,10 @@ def _layout(table: pl.DataFrame, capture: Capture, settings: Settings, total: in
     if not masters:
         return _zero3_before_first_step(table, capture, settings, total, configured)
     parts |= {cat.PARAMETER: masters // 2, cat.GRADIENT: masters // 2}
-    rest = total - sum(parts.values())
-    return Layout(parts | {cat.COMM_BUFFER: 2 * configured if configured else _round_bucket(rest)})
+    return Layout(parts | {cat.COMM_BUFFER: 2 * configured if configured else _round_bucket(total, parts, 2, spaces)})
 
 
-def _by_formula(settings: Settings, weights: Weights, total: int) -> Layout | None:
+def _by_formula(settings: Settings, weights: Weights, total: int, spaces: Sequence[int]) -> Layout | None:
     """With offload or fp32 weights the step shows no masters, and the model's size must come from its gradients."""
     config, stage = settings.config, settings.zero_stage
     width = weights.element_bytes() or settings.weight_bytes
@@ -102,12 +112,22 @@ def _by_formula(settings: Settings, weights: Weights, total: int) -> Layout | No
         parts = sizing.on_gpu(plan)
         if stage == 3:
             elements = config.reduce_bucket_size if config else None
-            parts[cat.COMM_BUFFER] = size * elements if elements else _round_bucket(total - sum(parts.values()))
+            parts[cat.COMM_BUFFER] = size * elements if elements else _round_bucket(total, parts, size, spaces)
         else:  # gradients are made anew in each pass, and offload stages them in a buffer that fits the largest
             parts |= {cat.GRADIENT: 0, cat.COMM_BUFFER: weights.largest_bytes * settings.offload_optimizer}
         if not (offload_param and stage != 3) and sum(parts.values()) <= total * _TOLERANCE:
             layouts.append(Layout(parts))
-    return max(layouts, key=lambda layout: sum(layout.parts.values()), default=None)
+
+    def misfit(layout: Layout) -> int:
+        return min(abs(total - sum(layout.parts.values()) - workspaces) for workspaces in spaces)
+
+    return min(layouts, key=misfit, default=None)
+
+
+def _possible_workspaces(capture: Capture) -> tuple[int, ...]:
+    """torch makes the larger size on Hopper."""
+    is_hopper = re.search(r"\bG?H\d+\b", capture.gpu_model or "")
+    return tuple(2 * size for size in ([max(CUBLAS_WORKSPACES)] if is_hopper else CUBLAS_WORKSPACES))
 
 
 def _workspaces(rest: int) -> int:
@@ -119,11 +139,13 @@ def _largest_sum(rows: pl.DataFrame, per: str) -> int:
     return max(rows.group_by(per).agg(r.SIZE.sum())["size"], default=0)
 
 
-def _round_bucket(rest: int) -> int:
-    """The bucket, if what is left is a round setting plus perhaps the two workspaces."""
-    for workspaces in (0, 64 * MIB, 2 * 8_519_680):
-        size = round(rest - workspaces, -7)
-        if size > 0 and abs(rest - workspaces - size) < 2 * MIB + size // 1000:
+def _round_bucket(total: int, state: dict[str, int], width: int, spaces: Sequence[int]) -> int:
+    """The bucket, if what `state` and the workspaces leave is a setting that someone would write, such as 5e8."""
+    known = sum(state.values())
+    for workspaces in spaces:
+        rest = total - known - workspaces
+        size = width * int(float(f"{max(rest, 0) / width:.0e}"))
+        if size >= 10**7 * width and abs(rest - size) < min(3 * MIB + known // 100, size // 20):
             return size
     return 0
 
