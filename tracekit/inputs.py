@@ -16,7 +16,7 @@ from tracekit.parsers import Progress, peek, read
 from tracekit.parsers.bounds import Bounds
 from tracekit.sidecar import Sidecar
 
-_RANK_IN_NAME = re.compile(r"(?i)rank[-_ ]?(\d{1,7})")
+_RANK_IN_NAME = re.compile(r"(?i)(?<!lora)(?<!lora[-_ ])(local[-_ ]?)?rank[-_ =]?(\d{1,7})(?!\d)")
 
 
 @dataclass
@@ -45,8 +45,9 @@ class Inputs:
 
 
 def rank_in_name(path: Path) -> int | None:
-    match = _RANK_IN_NAME.search(path.name) or _RANK_IN_NAME.fullmatch(path.parent.name)
-    return int(match[1]) if match else None
+    """A global rank goes before a local one. LoRA's rank is none."""
+    matches = [*_RANK_IN_NAME.finditer(path.name), *filter(None, [_RANK_IN_NAME.fullmatch(path.parent.name)])]
+    return int(min(matches, key=lambda match: bool(match[1]))[2]) if matches else None
 
 
 def list_files(paths: Iterable[Path]) -> dict[Path, bool]:

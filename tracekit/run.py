@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -99,7 +100,8 @@ def _summarise(
     def done(finished: Task) -> None:
         for path in finished.files:
             if progress:
-                progress(path, path.stat().st_size)
+                with suppress(OSError):
+                    progress(path, path.stat().st_size)
 
     tasks = [task(*group) for group in groups]
     if len(tasks) == 1 and not workers.scheduler:
@@ -112,6 +114,11 @@ def _summarise(
         if summary.devices:
             by_rank.setdefault(summary.devices[0].rank, []).append(one)
     shared = {rank: found for rank, found in by_rank.items() if len(found) > 1}
+    if any(sum(one.rank is None for one in found) > 1 for found in shared.values()):
+        inputs.notes.append(
+            "Files that name no rank were taken for one rank where they use the same GPU. "
+            "If they are of different ranks, put rankN in their names."
+        )
     again = [task(rank, tuple(path for one in found for path in one.files)) for rank, found in shared.items()]
     summaries = {
         one: summary for one, summary in summaries.items() if not any(one in found for found in shared.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tracekit._version import __version__
@@ -14,9 +15,10 @@ from tracekit.summary import Summary, Task, summarise
 Done = Callable[[Task], None]
 
 _CONNECT_SECONDS = 10
-_WAIT_FOR_WORKERS_SECONDS = 600
+_WAIT_FOR_WORKERS_SECONDS = 60
 # Each worker holds a whole rank, so a large machine's every core at once could exhaust its memory.
 _MAX_DEFAULT_JOBS = 8
+_MORE_MEMORY = "Analyse it alone, or with more memory"
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,22 @@ class Workers:
             return _in_pool(tasks, jobs, done)
         summaries = []
         for task in tasks:
-            summaries.append(summarise(task))
+            summaries.append(_summarise(task))
             done(task)
         return summaries
+
+
+def _summarise(task: Task) -> Summary:
+    """Whatever goes wrong with one rank costs the others nothing."""
+    import polars as pl
+
+    try:
+        return summarise(task)
+    except MemoryError:
+        return _failed(task, "there was not enough memory to read it", _MORE_MEMORY)
+    except (Exception, pl.exceptions.PanicException) as error:
+        cause = f"tracekit failed on it ({type(error).__name__}: {str(error)[:80]})"
+        return _failed(task, cause, "Analyse it alone for the traceback, and report that")
 
 
 def _cores() -> int:
@@ -57,18 +72,20 @@ def _in_pool(tasks: Sequence[Task], jobs: int, done: Done) -> list[Summary]:
     while todo := [index for index in range(len(tasks)) if index not in results]:
         pool = loky.ProcessPoolExecutor(jobs, env=threads, initializer=_leave_interrupts_to_the_driver)
         try:
-            futures = {pool.submit(summarise, tasks[index]): index for index in todo}
+            futures = {}
+            with suppress(BrokenExecutor):
+                for index in todo:
+                    futures[pool.submit(_summarise, tasks[index])] = index
             for future in as_completed(futures):
-                results[futures[future]] = future.result()
-                done(tasks[futures[future]])
-        except BrokenExecutor:
-            # A dead worker breaks the pool. One at a time, the first rank left is the one that killed it.
-            if jobs == 1:
-                first = min(index for index in todo if index not in results)
-                results[first] = _lost(tasks[first])
-            jobs = 1
+                with suppress(BrokenExecutor):
+                    results[futures[future]] = future.result()
+                    done(tasks[futures[future]])
         finally:
             pool.shutdown(kill_workers=True)
+        # A dead worker breaks the pool. One at a time, the first rank left is the one that killed it.
+        if jobs == 1 and (left := [index for index in todo if index not in results]):
+            results[left[0]] = _lost(tasks[left[0]])
+        jobs = 1
     return [results[index] for index in range(len(tasks))]
 
 
@@ -93,9 +110,9 @@ def _on_cluster(tasks: Sequence[Task], address: str, done: Done) -> list[Summary
             client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
         except (TimeoutError, distributed.TimeoutError) as error:
             raise TracekitError(address, "the scheduler has no workers", remedy) from error
-        if set(client.run(_installed_version()).values()) != {__version__}:
+        if set(client.run(_installed_version(), on_error="ignore").values()) - {__version__}:
             raise TracekitError(address, f"a worker lacks tracekit {__version__}", remedy)
-        futures = {client.submit(summarise, task, pure=False): index for index, task in enumerate(tasks)}
+        futures = {client.submit(_summarise, task, pure=False): index for index, task in enumerate(tasks)}
         results: dict[int, Summary] = {}
         for future in distributed.as_completed(list(futures), loop=client.loop):  # type: ignore[no-untyped-call]
             index = futures.pop(future)
@@ -124,5 +141,8 @@ def _installed_version() -> Callable[[], str | None]:
 
 
 def _lost(task: Task) -> Summary:
-    cause = "the process that read it was killed, probably for want of memory"
-    return Summary(errors=[TracekitError(path, cause, "Analyse it alone, or with more memory") for path in task.files])
+    return _failed(task, "the process that read it was killed, probably for want of memory", _MORE_MEMORY)
+
+
+def _failed(task: Task, cause: str, remedy: str) -> Summary:
+    return Summary(errors=[TracekitError(path, cause, remedy) for path in task.files])
