@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tracekit import categories as cat
 from tracekit.changes import Change, MemoryChange, TimeChange
-from tracekit.changes.setup import SettingChange, compare_settings, other_gpu, other_model, what_changed
+from tracekit.changes.setup import UNNAMED, SettingChange, compare_settings, other_gpu, other_model, what_changed
 from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.rules.findings import explain_change
+from tracekit.rules.findings import explain_change, host_oom_kill
 from tracekit.rules.findings.finding import Raised
 from tracekit.run import Run
 from tracekit.units import format_bytes, format_ms, plural
+
+_SAVES_MEMORY = ("offload", "parameter offload", "checkpointing", "ZeRO-3")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +25,11 @@ class Comparison:
     settings: list[SettingChange]
     findings: list[Raised]
     notes: list[str]
+    comparable: bool = True  # false for another model or GPU
 
     @property
     def newly_fails(self) -> bool:
-        return self.change.b.failed and not self.change.a.failed
+        return bool(_failure(self.runs[1]) and not _failure(self.runs[0]))
 
     @property
     def regression(self) -> bool:
@@ -36,51 +38,76 @@ class Comparison:
     @property
     def trade(self) -> str:
         """What was gained and what it cost, in one sentence."""
-        change = self.change
-        subject, memory = what_changed(change.a, change.b), change.memory
-        effects = sorted(_effects(change, saving_expected=subject != "the change"), key=lambda text: text[:4] == "cost")
-        if change.a.failed != change.b.failed:
-            effects = [f"{'caused an' if change.b.failed else 'ended the'} out-of-memory error"]
-        sentence = f"{subject} {' and '.join(effects or ['made no difference beyond noise'])}"
-        sentence = re.sub(r"\b(cost|saved)( \S+ \S+ and) \1", r"\1\2", sentence)
-        if memory and not (change.a.failed or change.b.failed):
-            freed, taken = -memory.rise(*cat.MODEL_STATE), memory.rise(cat.COMM_BUFFER)
+        change, memory, time = self.change, self.change.memory, self.change.time
+        subject = what_changed(change.a, change.b) if self.comparable else "B"
+        before, after = map(_failure, self.runs)
+        if before and after:
+            return f"both runs end in {before}" if before == after else f"A ends in {before}, and B in {after}"
+        if before or after:
+            cause = f"after {subject}, " * (self.comparable and subject != UNNAMED)
+            return f"{cause}B {'ends' if after else 'no longer ends'} in {before or after}"
+        effects = list(_effects(change, saving_expected=subject.startswith(_SAVES_MEMORY)))
+        verbs = {verb: [amount for v, amount in effects if v == verb] for verb in ("saved", "cost")}
+        said = " and ".join(f"{verb} {' and '.join(amounts)}" for verb, amounts in verbs.items() if amounts)
+        if not said:
+            return "the runs do not differ beyond noise"
+        sentence = f"{subject} {said}"
+        if memory and self.comparable and memory.delta >= -memory.noise:
+            freed, taken = -memory.at_peak(*cat.MODEL_STATE), memory.growth(cat.COMM_BUFFER)
             if freed > memory.noise and taken > freed / 3:
                 sentence += (
                     f": it freed {format_bytes(freed)} of model state, "
                     f"and communication buffers took {format_bytes(taken)}"
                 )
-        return sentence
+        unproven = time and not time.significant and abs(time.delta) > time.floor
+        return sentence + "; its effect on step time is not proven" * bool(unproven)
 
 
-def _effects(change: Change, saving_expected: bool) -> Iterator[str]:
+def _failure(run: Run) -> str | None:
+    if run.devices[0].failed:
+        return "an out-of-memory error"
+    return "a kill by signal 9" if any(device.log and device.log.kill for device in run.devices) else None
+
+
+def _effects(change: Change, saving_expected: bool) -> Iterator[tuple[str, str]]:
     memory, time = change.memory, change.time
     if memory and abs(memory.delta) > memory.noise:
-        yield f"{'cost' if memory.delta > 0 else 'saved'} {format_bytes(abs(memory.delta))}"
-    elif memory and saving_expected:
-        yield "saved no memory"
+        yield "cost" if memory.delta > 0 else "saved", format_bytes(abs(memory.delta)) + " at the dump" * memory.at_dump
+    elif memory and saving_expected and not memory.at_dump:
+        yield "saved", "no memory"
     if time and time.significant:
-        yield f"{'cost' if time.delta > 0 else 'saved'} {format_ms(abs(time.delta))} a step"
+        yield "cost" if time.delta > 0 else "saved", f"{format_ms(abs(time.delta))} a step"
 
 
 def compare(a: Run, b: Run, name_of_b: str) -> Comparison:
     notes = [f"{side}: {note}" for side, run in (("A", a), ("B", b)) for note in run.notes if _bears_on_a_diff(note)]
     change = Change(a.devices[0], b.devices[0], _memory(a, b, notes), _time(a, b, notes))
-    if not (change.memory or change.time or change.a.oom or change.b.oom):
+    if not (change.memory or change.time or change.a.oom or change.b.oom or _failure(a) or _failure(b)):
         raise TracekitError(
             name_of_b,
             f"the runs have no evidence in common: A gives {_evidence(a)}, and B gives {_evidence(b)}",
             "Record both the same way: two snapshots for memory, or two traces with a schedule for time",
         )
-    explicable, obstacle = change, None
-    if evidence := other_model(change.a, change.b):
-        obstacle, explicable = f"the runs are of different models: {evidence}", replace(change, memory=None, time=None)
-    elif change.time and (gpus := other_gpu(change.time.a, change.time.b)):
-        obstacle, explicable = f"the runs are on different GPUs, {gpus}", replace(change, time=None)
+    explicable, obstacle = _explicable(change)
     if obstacle:
-        notes.insert(0, f"The figures are compared, but no cause is given where {obstacle}.")
-    findings = explain_change(change, explicable, obstacle)
-    return Comparison((a, b), change, compare_settings(change.a, change.b), findings, notes)
+        what = "step time" if explicable.memory else "them"
+        notes.insert(0, f"The figures are compared, but no cause is given for {what}, since {obstacle}.")
+    killed = [finding for finding in b.findings if finding.code == host_oom_kill.CHECK.code and not _failure(a)]
+    findings = [*killed, *explain_change(change, explicable, obstacle)]
+    return Comparison((a, b), change, compare_settings(change.a, change.b), findings, notes, obstacle is None)
+
+
+def _explicable(change: Change) -> tuple[Change, str | None]:
+    """The part of the change that a cause may be named for, and what rules out the rest."""
+    time = change.time
+    if evidence := other_model(change.a, change.b):
+        return replace(change, memory=None, time=None), f"the runs are of different models: {evidence}"
+    if time and (gpus := other_gpu(time.a, time.b)):
+        return replace(change, time=None), f"the runs are on different GPUs, {gpus}"
+    if time and time.before.stepped != time.after.stepped:
+        idle = "B" if time.before.stepped else "A"
+        return replace(change, time=None), f"{idle} shows no optimizer step, as when fp16 overflow skips them all"
+    return change, None
 
 
 def _bears_on_a_diff(note: str) -> bool:
@@ -89,12 +116,16 @@ def _bears_on_a_diff(note: str) -> bool:
 
 def _evidence(run: Run) -> str:
     device = run.devices[0]
-    kinds = [f"{'GPU' if device.is_gpu else 'host'} memory"] * bool(device.peak)
+    kinds = [f"{'GPU' if device.is_gpu else 'host'} memory" + " at one instant" * _at_dump(device)] * bool(device.peak)
     if device.time:
         kinds.append(
             "a log's timers" if device.time.from_log else "step time" if device.time.marked else "unmarked time"
         )
     return " and ".join(kinds) or "neither memory nor time"
+
+
+def _at_dump(device: Device) -> bool:
+    return device.missing_history is not None and device.footprint is not None
 
 
 def _memory(a: Run, b: Run, notes: list[str]) -> MemoryChange | None:
@@ -103,15 +134,21 @@ def _memory(a: Run, b: Run, notes: list[str]) -> MemoryChange | None:
         if x.peak or y.peak:
             notes.append("Memory is not compared: only one of the runs recorded it for this kind of device.")
         return None
-    if x.footprint and y.footprint and x.footprint.rounded_sizes != y.footprint.rounded_sizes:
-        notes.append("One peak is a trace's, in whole blocks, and the other a snapshot's, in requested bytes.")
+    if _at_dump(x) != _at_dump(y):
+        notes.append(f"Memory is not compared: {'A' if _at_dump(x) else 'B'} has no history, and so no peak.")
+        return None
+    change = MemoryChange(x, y, x.peak, y.peak)
+    if change.at_dump:
+        notes.append("Neither snapshot has a history, so memory is compared at the dumps, and not at the peaks.")
+    if not change.measured_alike:
+        notes.append("One peak is a trace's, in whole blocks, and the other a snapshot's: under 5% is taken for noise.")
     if bool(x.footprint) != bool(y.footprint):
         notes.append("Only one of the peaks is from a capture, so the categories cannot be compared.")
     notes += [
         f"{side} ran out of memory, so its peak is less than it needs." for side, d in (("A", x), ("B", y)) if d.failed
     ]
     notes += _which_ranks("Memory is that of the fullest", (a, x), (b, y))
-    return MemoryChange(x, y, x.peak, y.peak)
+    return change
 
 
 def _time(a: Run, b: Run, notes: list[str]) -> TimeChange | None:
@@ -136,6 +173,13 @@ def _time(a: Run, b: Run, notes: list[str]) -> TimeChange | None:
         notes.append("Each run has one step, so their spread is unknown, and a change under 10% is taken for noise.")
     if before.with_stacks != after.with_stacks:
         notes.append("Only one trace was recorded with stacks, which slows its host side.")
+    elif before.with_stacks:
+        notes.append("Both traces were recorded with stacks, which inflates time in Python. Time runs without them.")
+    notes += [
+        f"{side}'s only step is the profiler's first, and may hold warm-up."
+        for side, time in (("A", before), ("B", after))
+        if time.includes_first
+    ]
     notes += _which_ranks("Step time is that of the slowest", (a, x), (b, y))
     return TimeChange(x, y, before, after)
 

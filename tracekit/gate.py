@@ -40,21 +40,23 @@ class Gate:
         raise ValueError(f"{text!r} is not one of {FORMS}")
 
     def tripped_by(self, comparison: Comparison) -> str | None:
-        """Why it trips, if it does. A change within the runs' own noise never trips one."""
+        """Why it trips, if it does. A change within the spread of the runs' steps never trips one."""
         memory, time = comparison.change.memory, comparison.change.time
         if comparison.newly_fails:
-            return f"{self.text}: B runs out of memory"
+            return f"{self.text}: {comparison.trade}"
         if self.measure == REGRESSION:
             return f"{self.text}: {comparison.trade}" if comparison.regression else None
         rise: float
         base: float
         if self.measure == "step-time" and time:
             rise, base, real, shown = time.delta, time.before.step, time.worse, format_ms(time.delta)
-        elif self.measure == "peak" and memory:
-            rise, base, real, shown = memory.delta, memory.before.size, memory.worse, format_bytes(memory.delta)
+        elif self.measure == "peak" and memory and not memory.at_dump:
+            # Memory repeats exactly, so a limit below the floor for noise means what it says.
+            rise, base, shown = memory.delta, memory.before.size, format_bytes(memory.delta)
+            real = rise > (memory.spread if memory.measured_alike else memory.noise) and not memory.a.failed
         elif self.measure == "reserved" and memory and memory.reserved_delta is not None:
             rise, base = memory.reserved_delta, memory.a.peak_reserved or 0
-            real, shown = rise > memory.noise and not memory.a.failed, format_bytes(rise)
+            real, shown = rise > memory.spread and not memory.a.failed, format_bytes(rise)
         else:
             remedy = "Record that in both runs, or drop this gate"
             raise TracekitError(f"--fail-on {self.text}", f"the runs do not both give {self.measure}", remedy)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
+from tracekit import categories as cat
 from tracekit.changes import noise
 from tracekit.changes.sites import SiteChange, compare_sites
 from tracekit.device import Device
@@ -51,10 +52,22 @@ class MemoryChange:
         }
         return compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 else []
 
+    @property
+    def at_dump(self) -> bool:
+        """Without a history there are no peaks, only the state when each snapshot was taken."""
+        return self.a.missing_history is not None and self.a.footprint is not None
+
+    @property
+    def measured_alike(self) -> bool:
+        return len({one.footprint.rounded_sizes for one in (self.a, self.b) if one.footprint}) < 2
+
+    @cached_property
+    def spread(self) -> int:
+        return noise.memory_spread([one.footprint.step_peaks for one in (self.a, self.b) if one.footprint])
+
     @cached_property
     def noise(self) -> int:
-        footprints = [device.footprint for device in (self.a, self.b) if device.footprint]
-        return noise.memory_noise((self.before.size, self.after.size), [one.step_peaks for one in footprints])
+        return max(self.spread, noise.memory_floor(self.before.size, self.after.size, self.measured_alike))
 
     @property
     def worse(self) -> bool:
@@ -65,6 +78,21 @@ class MemoryChange:
         """Of their own high points: the peak may have moved to another part of the step."""
         highs = [one.footprint.highs if one.footprint else moment.by_category for one, moment in self._sides()]
         return sum(highs[1].get(category, 0) - highs[0].get(category, 0) for category in categories)
+
+    def at_peak(self, *categories: str) -> int:
+        return self.after.of(*categories) - self.before.of(*categories)
+
+    def growth(self, *categories: str) -> int:
+        """How much more of them there is, both at the peak and at their own high point."""
+        if bool(self.a.footprint) != bool(self.b.footprint):
+            return 0
+        # What a shorter capture could only call before_capture has not grown by getting a name.
+        newly_named = max(0, -self.at_peak(cat.BEFORE_CAPTURE))
+        return min(self.rise(*categories), self.at_peak(*categories)) - newly_named
+
+    def matters(self, size: int) -> bool:
+        """Whether so much of a regression is worth a finding."""
+        return self.worse and size > max(self.noise, self.delta / 10)
 
     def _sides(self) -> Sequence[tuple[Device, Moment]]:
         return (self.a, self.before), (self.b, self.after)

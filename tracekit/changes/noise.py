@@ -13,6 +13,8 @@ from tracekit.units import MIB
 _TIME_FLOOR = 0.03
 _TIME_FLOOR_WITHOUT_SPREAD = 0.10
 _MEMORY_FLOOR = 0.01
+# A trace counts whole blocks, and a snapshot the bytes that were asked for.
+_MEMORY_FLOOR_ACROSS_KINDS = 0.05
 # Student's t for 95%, two-sided, by degrees of freedom. One degree's true 12.7 would let no change count.
 _T = {1: 6.0, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.0}
 
@@ -34,7 +36,12 @@ def time_noise(a: Sequence[float], b: Sequence[float]) -> float:
     return _T[max(degrees for degrees in _T if degrees <= max(1, round(freedom)))] * sqrt(total)
 
 
-def memory_noise(peaks: Sequence[int], step_peaks: Sequence[Sequence[int]]) -> int:
+def memory_spread(step_peaks: Sequence[Sequence[int]]) -> int:
     """Memory repeats exactly unless batches vary. Steps are compared with their neighbours, so growth is no noise."""
     jitter = [median(abs(b - a) for a, b in pairwise(run)) / 2 for run in step_peaks if len(run) > 1]
-    return round(max(_MEMORY_FLOOR * min(peaks), min(MIB, max(peaks) / 10), *jitter))
+    return round(max(jitter, default=0))
+
+
+def memory_floor(a: int, b: int, measured_alike: bool) -> int:
+    share = _MEMORY_FLOOR if measured_alike else _MEMORY_FLOOR_ACROSS_KINDS
+    return round(max(share * min(a, b), min(MIB, max(a, b) / 10)))

@@ -20,7 +20,10 @@ _SETTINGS_SHOWN = 20
 def blocks(comparison: Comparison) -> Iterator[Block]:
     memory, time, findings = comparison.change.memory, comparison.change.time, comparison.findings
     first = findings[0].claim if findings else None
-    time_leads = time is not None and (memory is None or (bool(first.ms) if first else time.significant))
+    memory_moved = memory is not None and abs(memory.delta) > memory.noise
+    time_leads = time is not None and (
+        memory is None or (bool(first.ms) if first else time.significant or not memory_moved)
+    )
     opening = _time_line(time) if time and time_leads else _memory_line(memory) if memory else ""
     trade = comparison.trade[0].upper() + comparison.trade[1:]
     if first:
@@ -28,7 +31,9 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
         yield Headline(title, first.severity, [trade, *first.evidence])
     else:
-        yield Headline(f"{opening}: no regression" if opening else "No regression", "good", [trade])
+        verdict = "no regression" if comparison.comparable else "the runs are not alike"
+        severity = "good" if comparison.comparable and not comparison.change.b.failed else "info"
+        yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [trade])
     tables = [
         *([_time_table(time, not time_leads)] if time else []),
         *([_memory_table(memory, time_leads)] if memory else []),
@@ -57,7 +62,7 @@ def _time_line(time: TimeChange) -> str:
 def _memory_line(memory: MemoryChange) -> str:
     unit, name = unit_for(max(memory.before.size, memory.after.size))
     return (
-        f"Peak memory {memory.before.size / unit:.2f} -> "
+        f"{'Memory at the dump' if memory.at_dump else 'Peak memory'} {memory.before.size / unit:.2f} -> "
         f"{memory.after.size / unit:.2f} {name} ({round(memory.delta / unit, 2) + 0.0:+.2f})"
     )
 
@@ -131,10 +136,10 @@ def _settings(comparison: Comparison) -> Table:
 def _operators(time: TimeChange) -> Table:
     largest = [item for item in time.by_operator.items() if abs(item[1]) >= abs(time.delta) / 25][:_DETAILS_SHOWN]
     rows = [Row(part, (f"{delta:+.1f} ms",), operator) for (part, operator), delta in largest]
-    return Table(rows, title="Largest changes by operator")
+    return Table(rows, title=f"Largest changes by {'timer' if time.after.from_log else 'operator'}")
 
 
 def _sites(memory: MemoryChange) -> Table:
-    largest = [site for site in memory.sites if abs(site.delta) > memory.noise][:_DETAILS_SHOWN]
-    rows = [Row(site.category, (signed(format_bytes(site.delta)),), site.site or "no stack") for site in largest]
+    largest = [site for site in memory.sites if abs(site.delta) > memory.noise and site.site][:_DETAILS_SHOWN]
+    rows = [Row(site.category, (signed(format_bytes(site.delta)),), site.site) for site in largest]
     return Table(rows, title="Largest changes by allocation site")

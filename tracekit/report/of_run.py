@@ -35,16 +35,24 @@ def blocks(run: Run) -> Iterator[Block]:
     urgent = [group for group in groups if group[0].claim.severity == "error" and not lead.failed]
     for group in urgent:
         yield from _brief(group, several)
+    timed = next((device for device in devices if device.steady_time), None)
+    # A dump without a history says less than a trace's steps do.
+    dump_is_last = bool(timed and lead.missing_history and not lead.oom)
+    memory: list[Block] = []
     if main and moment:
-        yield Headline(main.claim.title, main.claim.severity, [*[lead.label()] * several, *main.claim.evidence])
-        yield Table(list(_account(lead, moment)))
-        yield advice_of(main.claim, "For room" if main.claim.severity == "info" else "Do")
+        memory = [
+            Headline(main.claim.title, main.claim.severity, [*[lead.label()] * several, *main.claim.evidence]),
+            Table(list(_account(lead, moment))),
+            advice_of(main.claim, "For room" if main.claim.severity == "info" else "Do"),
+        ]
+    yield from () if dump_is_last else memory
     if several:
         yield _devices(devices)
-    if timed := next((device for device in devices if device.steady_time), None):
+    if timed:
         yield _time(timed, several)
     for group in groups:
         yield from _brief(group, several) if group not in urgent else ()
+    yield from memory if dump_is_last else ()
     if moment:
         yield _sites(moment)
     if lead.expectation:
@@ -174,7 +182,7 @@ def _devices(devices: Sequence[Device]) -> Table:
         cells += [f"{time.step:.1f}", f"{time.of(m.COMMUNICATION):.1f}"] if time else ["-", "-"] * timed
         rows.append(Row(device.label(), cells, f"out of memory: {device.oom.cause}" if device.oom else ""))
     if len(devices) > len(shown):
-        rows.append(Row(f"and {len(devices) - len(shown):,} more", (), "all lower; export --table ranks lists them"))
+        rows.append(Row(f"and {len(devices) - len(shown):,} more", (), "export --table ranks lists them all"))
     return Table(rows, ["peak", *categories, "rest", *["step ms", "waiting"] * timed], f"By rank, in {name}")
 
 
@@ -192,10 +200,21 @@ def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
     for category in cat.MODEL_STATE:
         to_come = bool(found.measured) and gpu[category] and not found.measured[category]
         cells = [format_bytes(sizes[category]) if sizes[category] else "-" for sizes in columns.values()]
-        rows.append(Row(category, cells, "not in the capture" if to_come else ""))
+        whole = (
+            category == cat.GRADIENT and plan.stage == 2 and found.measured.get(category, 0) > 1.1 * gpu[category] > 0
+        )
+        remark = "not in the capture" if to_come else "a shard keeps the tensors it is cut from" if whole else ""
+        rows.append(Row(category, cells, remark))
     rows.append(Row("model state", [format_bytes(sum(sizes.values())) for sizes in columns.values()], strong=True))
-    if any(host.values()) and device.job.host_used:
-        rows.append(Row("host in use", [""] * (len(columns) - 1) + [format_bytes(device.job.host_used)], "measured"))
+    if any(host.values()):
+        blank, most = [""] * (len(columns) - 1), sizing.host_range(plan)[1]
+        rows.append(
+            Row("host, at most", [*blank, format_bytes(most)], "estimated; reached in the first optimizer step")
+        )
+        if device.job.host_used:
+            rows.append(
+                Row("host in use", [*blank, format_bytes(device.job.host_used)], "measured, by the whole machine")
+            )
     if found.deepspeeds_estimate is not None:
         left_out = {
             name: size for name, size in (device.peak.by_category if device.peak else {}).items() if name not in gpu
@@ -203,6 +222,8 @@ def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
         omitted = ", ".join(f"{name} {format_bytes(size)}" for name, size in list(left_out.items())[:3])
         remark = f"leaves out {omitted or 'activations, buckets and workspaces'}"
         rows.append(Row("DeepSpeed estimates", [format_bytes(found.deepspeeds_estimate)], remark))
+        if device.peak and found.measured:
+            rows.append(Row("peak", ["", format_bytes(device.peak.size)]))
     title = (
         f"Model state per rank: {plan.parameters / 1e6:,.1f}M parameters, "
         f"ZeRO-{plan.stage}, {plural(plan.world_size, 'rank')}"

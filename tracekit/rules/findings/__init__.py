@@ -37,7 +37,9 @@ def raise_findings(devices: Sequence[Device]) -> list[Raised]:
 def explain_change(change: Change, explicable: Change, obstacle: str | None) -> list[Raised]:
     """The largest cause first. What the causes leave unexplained is said to be so."""
     causes = sorted(_causes(explicable), key=lambda cause: (_SEVERITIES.index(cause.claim.severity), -_share(cause)))
-    unproven = not_proven.claims(change, [cause.claim for cause in causes], obstacle)
+    unproven = not_proven.claims(
+        change, [cause.claim for cause in causes], obstacle, None if explicable.memory else obstacle
+    )
     return [*causes, *(Raised(not_proven.CHECK.code, change.b, claim) for claim in unproven)]
 
 
@@ -53,8 +55,9 @@ def _causes(change: Change) -> Iterator[Raised]:
 
 
 def _with_share(claim: Claim, share: float) -> Claim:
-    how_much = f"{share:.0%} of the change" if share < 1.05 else "all of the change"
-    return replace(claim, title=f"{claim.title} ({how_much})")
+    """Where something else fell, a cause can be larger than the change."""
+    how_much = f"{share:.0%} of" if share < 0.995 else "all of" if share < 1.1 else "more than all of"
+    return replace(claim, title=f"{claim.title} ({how_much} the change)")
 
 
 def _share(finding: Raised) -> float:

@@ -21,26 +21,28 @@ _CATEGORIES = (cat.ACTIVATION, cat.ACTIVATION_GRADIENT, cat.INPUT)
 def _on_change(memory: MemoryChange) -> Claim | None:
     rise, a, b = memory.rise(*_CATEGORIES), memory.a, memory.b
     kept_from_earlier = b.growth.kept - (a.growth.kept if a.growth else 0) if b.growth else 0
-    if not (a.footprint and b.footprint and memory.worse) or rise - kept_from_earlier <= max(
-        memory.noise, memory.delta / 10
-    ):
+    if not (a.footprint and b.footprint and memory.matters(rise - kept_from_earlier)):
         return None
     before, after = (footprint.highs.get(cat.ACTIVATION, 0) for footprint in (a.footprint, b.footprint))
     evidence = [f"activations reach {format_bytes(after)}, against {format_bytes(before)}"]
+    if (flowing := memory.rise(cat.ACTIVATION_GRADIENT)) > after - before:
+        evidence.append(f"their gradients reach {format_bytes(flowing)} more")
     batches = [device.settings.config.micro_batch if device.settings.config else None for device in (a, b)]
     if all(batches) and batches[0] != batches[1]:
         evidence.append(f"train_micro_batch_size_per_gpu went from {batches[0]} to {batches[1]}")
     if a.settings.checkpointing and not b.settings.checkpointing:
         evidence.append("A recomputes its activations, and B does not")
-    title = f"Activations grew {after / before:.1f}x" if before else "Activations grew"
+    title = f"Activations grew {after / before:.1f}x" if after > 1.1 * before > 0 else "Activations grew"
     evidence += wording.grown_sites(memory, *_CATEGORIES)
     at_peak = memory.after.of(*_CATEGORIES, cat.TEMPORARY) - memory.before.of(*_CATEGORIES, cat.TEMPORARY)
+    if at_peak <= 0:  # they grew, but the peak is elsewhere
+        return None
     return Claim(
         "warning",
         title,
         tuple(evidence),
         tuple(advice.for_activations(b.settings)),
-        size=min(rise, max(at_peak, rise // 2)),
+        size=min(rise, at_peak),
     )
 
 

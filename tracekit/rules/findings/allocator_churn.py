@@ -60,12 +60,10 @@ def _on_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := time.rise(m.ALLOCATOR)):
         return None
     evidence = f"per step: {_calls(time.after)}; before: {_calls(time.before)}"
-    fixes = (
-        _fixes(time.b)
-        if _frees(time.after)
-        else ("profile later steps, or keep shapes steady: the cache is still growing",)
-    )
-    return Claim("warning", "The allocator now calls the driver in every step", (evidence,), fixes, ms=rise)
+    if _frees(time.after) < 0.5:
+        fix = "profile later steps, or keep shapes steady"
+        return Claim("warning", "The allocator's cache is still growing", (evidence,), (fix,), ms=rise)
+    return Claim("warning", "The allocator now calls the driver in every step", (evidence,), _fixes(time.b), ms=rise)
 
 
 CHECK = Check(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.changes import TimeChange
 from tracekit.device import Device
-from tracekit.rules.findings import wording
+from tracekit.rules.findings import exposed_copies, wording
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.timing import model as m
 from tracekit.units import format_ms
@@ -55,15 +55,19 @@ def _on_change(time: TimeChange) -> Claim | None:
         return None
     evidence = [wording.lengths(time.risers(m.CPU_OPTIMIZER), change=True)]
     if before.host_optimizer is None:
-        copies = [one.moved(m.TO_DEVICE, m.TO_HOST, pinned=True, fetch=False).exposed for one in (before, after)]
-        moving = max(0, copies[1] - copies[0])
+        moving = max(0, exposed_copies.added_wait(time))
         evidence += [f"{format_ms(moving)} more of gradient and weight copies with no kernel running"] * (moving > 1)
         fixes = (*_faster_build(time.b, after), _NO_OFFLOAD, _FEWER_STEPS, _THREADS)
         return Claim("warning", "The optimizer now runs on the host", tuple(evidence), fixes, ms=rise + moving)
     threads = time.a.job.threads, time.b.job.threads
+    ranks = time.a.settings.world_size, time.b.settings.world_size
     if threads[0] and threads[1] and threads[1] < threads[0]:
         evidence.append(f"the host's threads fell from {threads[0]} to {threads[1]}")
-    elif not after.from_log and before.host_optimizer == after.host_optimizer:
+    elif before.host_optimizer != after.host_optimizer:
+        evidence.append(f"the optimizer went from {before.host_optimizer} to {after.host_optimizer}")
+    elif ranks[0] and ranks[1] and ranks[1] < ranks[0]:
+        evidence.append(f"each rank steps a larger shard: there are {ranks[1]}, against {ranks[0]}")
+    elif not after.from_log:
         evidence.append(
             "the same operations take longer: fewer or busier cores, by inference (traces hold no thread count)"
         )

@@ -28,13 +28,13 @@ def _fixes(device: Device) -> tuple[str, ...]:
     settings, fixes = device.settings, []
     overlaps = settings.config.overlap_comm if settings.config else settings.zero_stage == 3 or None
     if settings.framework in (DEEPSPEED, None) and not overlaps:
-        fixes.append("under DeepSpeed, set overlap_comm to true" + ", if it is not" * (overlaps is None))
+        where = "" if settings.framework else "under DeepSpeed, "
+        fixes.append(f"{where}set zero_optimization.overlap_comm to true" + ", if it is not" * (overlaps is None))
     fewer = "accumulate gradients under no_sync()" if settings.framework == DDP else "raise the micro-batch size"
-    return (
-        *fixes,
-        f"{fewer}, for more compute with each reduction",
-        "analyse all ranks' traces, to rule out a straggler",
-    )
+    fixes.append(f"{fewer}, for more compute with each reduction")
+    if device.job.ranks_seen < (settings.world_size or 2):
+        fixes.append("analyse all ranks' traces, to rule out a straggler")
+    return tuple(fixes)
 
 
 def _overlap(time: m.Timing) -> list[str]:

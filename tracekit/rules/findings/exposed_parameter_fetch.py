@@ -24,8 +24,15 @@ weights for later layers included. A slower rank also shows as a long all-gather
 _SHARE = 0.1
 
 
-def _fetched(time: m.Timing) -> m.Traffic:
-    uploads, gathers = time.moved(m.TO_DEVICE, pinned=True, fetch=True), time.moved(m.COMMUNICATION, fetch=True)
+def weight_uploads(device: Device, time: m.Timing) -> m.Traffic:
+    """Where the config keeps the weights on the GPU, what is uploaded in a pass is something else."""
+    if device.settings.config and not device.settings.offload_param:
+        return m.Traffic(m.TO_DEVICE)
+    return time.moved(m.TO_DEVICE, pinned=True, fetch=True)
+
+
+def _fetched(device: Device, time: m.Timing) -> m.Traffic:
+    uploads, gathers = weight_uploads(device, time), time.moved(m.COMMUNICATION, fetch=True)
     return m.Traffic(
         m.TO_DEVICE,
         size=uploads.size,
@@ -62,18 +69,21 @@ def _evidence(fetched: m.Traffic) -> str:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (fetched := _fetched(time)).exposed <= _SHARE * time.step or not fetched.busy:
+    if not time or (fetched := _fetched(device, time)).exposed <= _SHARE * time.step or not fetched.busy:
         return None
     title = f"Layers wait for their weights: {wording.of_step(fetched.exposed, time)}"
     return Claim("warning", title, (_evidence(fetched),), _fixes(device), ms=fetched.exposed)
 
 
 def _on_change(time: TimeChange) -> Claim | None:
-    before, after = _fetched(time.before), _fetched(time.after)
+    before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
     if not time.matters(rise := after.exposed - before.exposed) or not after.busy:
         return None
     evidence = f"waiting grew from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)
-    return Claim("warning", "Layers now wait for their weights", evidence, _fixes(time.b, time.a), ms=rise)
+    title = (
+        "Layers wait longer for their weights" if before.exposed > rise / 10 else "Layers now wait for their weights"
+    )
+    return Claim("warning", title, evidence, _fixes(time.b, time.a), ms=rise)
 
 
 CHECK = Check(

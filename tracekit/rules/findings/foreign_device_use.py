@@ -8,7 +8,7 @@ from statistics import median
 
 from tracekit.device import Device
 from tracekit.logged import GpuProcess
-from tracekit.ranks import main_devices
+from tracekit.ranks import computes, main_devices
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.units import format_bytes, listed, plural
 
@@ -17,7 +17,7 @@ A process that touches CUDA before choosing its device gets a context on GPU 0, 
 tensors back on the device that they were saved from. With many ranks, GPU 0 then fills first, with
 memory that rank 0's own capture does not show. Any of these raises the finding:
 
-  snapshots    A rank holds memory on GPU 0, or on another rank's GPU, beside far more on its own.
+  snapshots    A rank holds memory on GPU 0, or on another rank's GPU, and runs no model there.
   nvidia-smi   A process is listed on two GPUs, and is the smaller user of one that another has.
   OOM message  Two or more other processes hold small, nearly equal amounts of the device."""
 
@@ -51,7 +51,9 @@ def _in_captures(devices: Sequence[Device]) -> tuple[Device, Claim] | None:
         if device.is_gpu
         and device.name in taken
         and (home := homes.get(device.rank)) not in (None, device)
-        and 0 < _held(device) < _MINOR_SHARE * _held(home or device)
+        and not computes(device)
+        and _held(device) > 0
+        and (computes(home or device) or _held(device) < _MINOR_SHARE * _held(home or device))
     ]
     if not strays:
         return None

@@ -20,10 +20,27 @@ _SAME = 0.1
 _SLOW_HOOKS = ((0, 18, 5), (0, 18, 6))
 
 
+def _past_slow_hooks(time: TimeChange) -> str | None:
+    before, after = time.a.job.deepspeed, time.b.job.deepspeed
+    is_new = release(after) in _SLOW_HOOKS and release(before) not in _SLOW_HOOKS
+    return f"upgrade DeepSpeed from {after} to 0.18.7 or later" if is_new else None
+
+
+def _slow_hooks_in_log(time: TimeChange) -> Claim | None:
+    """A log shows no kernels, but backward alone slowing on just those releases is their signature."""
+    rise, upgrade = time.by_operator.get((m.OTHER, "bwd"), 0), _past_slow_hooks(time)
+    if not (upgrade and time.a.job.deepspeed and time.worse and rise > 0.75 * time.delta):
+        return None
+    evidence = f"bwd +{format_ms(rise)}; this release's gradient hooks are known to be slow, so the cause is inferred"
+    return Claim("warning", f"Backward is slower on DeepSpeed {time.b.job.deepspeed}", (evidence,), (upgrade,), ms=rise)
+
+
 def _on_change(time: TimeChange) -> Claim | None:
     before, after, rise = time.before, time.after, time.rise(m.OTHER)
     same_count = before.kernels and abs(after.kernels - before.kernels) <= _SAME * before.kernels
     same_length = abs(time.rise(m.COMPUTE)) <= _SAME * max(before.of(m.COMPUTE), rise)
+    if after.from_log:
+        return _slow_hooks_in_log(time)
     if not (time.matters(rise) and same_count and same_length):
         return None
     evidence = [
@@ -35,8 +52,8 @@ def _on_change(time: TimeChange) -> Claim | None:
     fixes = ["look for new hooks, logging or .item() calls, or record both runs with with_stack=True to see the Python"]
     if after.with_stacks and not before.with_stacks:
         fixes = ["record both runs alike: only B has with_stack=True, which itself slows the host"]
-    elif release(versions[1]) in _SLOW_HOOKS and release(versions[0]) not in _SLOW_HOOKS:
-        fixes.insert(0, f"upgrade DeepSpeed from {versions[1]} to 0.18.7 or later")
+    elif upgrade := _past_slow_hooks(time):
+        fixes.insert(0, upgrade)
     elif all(versions) and versions[0] != versions[1]:
         fixes.insert(0, f"try DeepSpeed {versions[0]} again in place of {versions[1]}")
     return Claim("warning", "The kernels are unchanged, and the host is slower", tuple(evidence), tuple(fixes), ms=rise)

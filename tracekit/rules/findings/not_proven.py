@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+from tracekit import categories as cat
 from tracekit.changes import Change, MemoryChange, TimeChange
+from tracekit.rules.findings import wording
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.units import format_bytes, format_ms, signed
 
 _EXPLANATION = """\
 Raised by `tracekit diff` in place of a guess: when a change is within the spread of the runs' own
 steps, when the causes found account for less than half of it, or when the runs are of different
-models or on different GPUs.
+models, are on different GPUs, or do not both show an optimizer step.
 
 Step time counts as changed if the difference of the means is outside Welch's 95% interval, or if one
 part makes up three quarters of it and is outside twice its own. It must also exceed 3%, or 10% if
-each run has a single step. Peak memory counts as changed beyond 1%, and beyond half of the usual
-difference between neighbouring steps."""
+each run has a single step. Peak memory counts as changed beyond 1% (5% from a trace to a snapshot),
+and beyond half of the usual difference between neighbouring steps."""
 
 _MORE_STEPS = "record more steps of each run, on an otherwise idle machine: schedule(wait=2, warmup=1, active=10)"
 _CHANGE_ONE_THING = "compare runs that differ in one setting"
 
 
-def claims(change: Change, causes: Sequence[Claim], obstacle: str | None) -> Iterator[Claim]:
+def claims(change: Change, causes: Sequence[Claim], obstacle: str | None, memory_obstacle: str | None) -> list[Claim]:
     time, memory = change.time, change.memory
+    found = []
     if time and time.delta > time.floor and (claim := _time(time, sum(cause.ms for cause in causes), obstacle)):
-        yield claim
+        found.append(claim)
     if memory and memory.worse and sum(cause.size for cause in causes) < memory.delta / 2:
-        yield _memory(memory, memory.delta - sum(cause.size for cause in causes), obstacle)
+        found.append(_memory(memory, memory.delta - sum(cause.size for cause in causes), memory_obstacle))
+    if len(found) == 2 and found[0].title == found[1].title:
+        return [replace(found[0], evidence=found[0].evidence + found[1].evidence, size=found[1].size)]
+    return found
 
 
 def _time(time: TimeChange, explained: float, obstacle: str | None) -> Claim | None:
-    parts = ", ".join(f"{part} {signed(format_ms(delta))}" for part, delta in list(time.by_part.items())[:3])
+    # A log's timers say more than its one or two parts do.
+    largest = {name: delta for (_, name), delta in time.by_operator.items()} if time.after.from_log else time.by_part
+    parts = wording.lengths(largest, 3, change=True)
     if not time.worse:
         title = f"Not proven: the change is within the runs' own spread of {format_ms(time.noise)}"
         return Claim("info", title, (f"largest differences: {parts}",), (_MORE_STEPS,), ms=time.delta)
@@ -40,6 +49,8 @@ def _time(time: TimeChange, explained: float, obstacle: str | None) -> Claim | N
     rest = time.delta - explained
     title = f"Not proven: {obstacle or f'no known cause accounts for {format_ms(rest)} of the change'}"
     more = "record a profiler trace of each run" if time.after.from_log else _MORE_STEPS
+    if time.after.with_stacks:
+        more = "record several steps of each run with with_stack=False, which leaves Python at its own speed"
     return Claim(
         "warning", title, (f"largest differences: {parts}",), (_CHANGE_ONE_THING if obstacle else more,), ms=rest
     )
@@ -49,7 +60,8 @@ def _memory(memory: MemoryChange, rest: int, obstacle: str | None) -> Claim:
     largest = [f"{name} {signed(format_bytes(delta))}" for name, delta in list(memory.by_category.items())[:3]]
     evidence = [f"largest differences: {', '.join(largest)}"]
     evidence += [f"{signed(format_bytes(site.delta))} from {site.site}" for site in memory.sites[:2] if site.site]
-    record = "record a snapshot of each run from before the model is built"
+    unnamed = abs(memory.at_peak(cat.BEFORE_CAPTURE, cat.UNKNOWN)) > rest / 4 or not memory.sites
+    record = "record a snapshot of each run from before the model is built" if unnamed else _CHANGE_ONE_THING
     title = f"Not proven: {obstacle or f'no known cause accounts for {format_bytes(rest)} of the change'}"
     return Claim("warning", title, tuple(evidence), (_CHANGE_ONE_THING if obstacle else record,), size=rest)
 

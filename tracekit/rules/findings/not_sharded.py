@@ -17,8 +17,10 @@ one of them holds about as much as a single rank would, or when a ZeRO-3 job's p
 while a rank holds the whole model in set-up. More GPUs do not help in either case.
 
 The model was usually built before DeepSpeed's config or the process group existed, so that zero.Init
-was off or saw a world of one."""
+was off or saw a world of one. Ranks that split the model by tensor or pipeline parallelism do not
+share state either; the config's batch sizes tell them apart."""
 
+_MODEL_PARALLEL = ("tensor_parallel.autotp_size", "pipeline.stages")
 _WHOLE = 0.8
 _EXPECTED_AT_MOST = 0.6
 
@@ -27,11 +29,19 @@ def _on_device(device: Device) -> Claim | None:
     return _in_training(device) or _in_setup(device)
 
 
+def _sharing_ranks(device: Device) -> int:
+    """ZeRO shards over the data-parallel ranks only. Processes that each saw a world of one are still several."""
+    config, world = device.settings.config, device.settings.world_size or 1
+    if config and any(key.startswith(_MODEL_PARALLEL) for key in config.given):
+        return config.world_size or 1
+    return min(world, (config.world_size if config else None) or world) if world > 1 else device.job.ranks_seen
+
+
 def _in_training(device: Device) -> Claim | None:
     found = device.expectation
     if not found or not found.measured or not device.footprint or not device.footprint.weights.trained_bytes:
         return None
-    ranks = device.settings.world_size or device.job.ranks_seen
+    ranks = _sharing_ranks(device)
     alone, shared = (sizing.on_gpu(replace(found.plan, world_size=n, frozen_bytes=0)) for n in (1, ranks))
     for category in (cat.MASTER_WEIGHT, cat.OPTIMIZER_STATE, cat.PARAMETER):
         held = found.measured[category]
@@ -56,7 +66,7 @@ def _in_training(device: Device) -> Claim | None:
 
 def _in_setup(device: Device) -> Claim | None:
     moment, settings = device.oom.moment if device.oom else device.peak, device.settings
-    ranks = settings.world_size or device.job.ranks_seen
+    ranks = _sharing_ranks(device)
     if not moment or moment.phase != s.SETUP or settings.zero_stage != 3 or settings.zero_init or ranks < 2:
         return None
     if (held := moment.of(cat.PARAMETER)) < _WHOLE * moment.size or not held:

@@ -68,16 +68,14 @@ def _on_device(device: Device) -> Claim | None:
 
 
 def _on_change(memory: MemoryChange) -> Claim | None:
-    rise, freed = memory.rise(cat.COMM_BUFFER), -memory.rise(*cat.MODEL_STATE)
-    raised = memory.worse and rise > memory.delta / 10
-    if rise <= memory.noise or not (raised or (freed > memory.noise and rise > freed / 3 and _on_device(memory.b))):
+    rise, freed = memory.growth(cat.COMM_BUFFER), -memory.at_peak(*cat.MODEL_STATE)
+    cancels_saving = min(rise, freed) > memory.noise and rise > freed / 3 and _on_device(memory.b)
+    if not (memory.matters(rise) or cancels_saving):
         return None
     model = _model_bytes(memory.b)
     title = f"Communication buffers take {format_bytes(rise)} more"
     title += f", for a model of {model[1]}{format_bytes(model[0])}" if model and model[0] < rise else ""
     evidence = _describe(memory.b)[:1] + wording.grown_sites(memory, cat.COMM_BUFFER, most=1)
-    if freed > memory.noise:
-        evidence.append(f"model state on the GPU fell by {format_bytes(freed)}")
     return Claim("warning", title, tuple(evidence), _fixes(memory.b), size=rise)
 
 

@@ -28,8 +28,9 @@ def _fixes(device: Device) -> tuple[str, ...]:
         blocks = [name for name in ("offload_optimizer", "offload_param") if not config or getattr(config, name)]
         unpinned = [n for n in blocks if not config or config.get(f"zero_optimization.{n}.pin_memory") is not True]
         if unpinned:
-            return (f"set pin_memory: true under {' and '.join(unpinned)}",)
+            return (f"set pin_memory: true under {' and '.join(unpinned)}", *wording.offload_upgrade(device))
     return (
+        *wording.offload_upgrade(device),
         "pin the host tensors: DataLoader(pin_memory=True) or tensor.pin_memory(), and copy with non_blocking=True",
     )
 
@@ -46,7 +47,7 @@ def _on_device(device: Device) -> Claim | None:
     return Claim(
         "warning",
         f"{_subject(device)} use pageable host memory: {wording.of_step(waiting, time)}",
-        tuple(f"{one.part}: {wording.volume(one)} per step at {wording.rate(one)}" for one in pageable),
+        tuple(f"{one.part}: {wording.volume(one)} per step is pageable, at {wording.rate(one)}" for one in pageable),
         _fixes(device),
         ms=waiting,
     )
@@ -63,8 +64,10 @@ def _on_change(time: TimeChange) -> Claim | None:
         was, now = time.before.moved(part), time.after.moved(part, pinned=False)
         if now.exposed > rise / 20:
             earlier = f", against {wording.rate(was)} before" * (was.size > now.size / 10)
-            evidence.append(f"{part}: {wording.volume(now)} per step at {wording.rate(now)}{earlier}")
-    title = f"{_subject(time.b)} now use pageable host memory"
+            evidence.append(f"{part}: {wording.volume(now)} per step is pageable, at {wording.rate(now)}{earlier}")
+    sizes = [one.moved(*_DIRECTIONS, pinned=False).size for one in (time.before, time.after)]
+    what = "through pageable host memory take longer" if sizes[0] > sizes[1] / 2 else "now use pageable host memory"
+    title = f"{_subject(time.b)} {what}"
     return Claim("warning", title, tuple(evidence), _fixes(time.b), ms=rise)
 
 

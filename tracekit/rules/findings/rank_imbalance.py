@@ -13,7 +13,7 @@ from tracekit.units import MIB, format_bytes, plural
 
 _EXPLANATION = """\
 A job runs out of memory on its fullest rank. This is raised when that rank's peak is above the median
-of the others by 8% and 32 MiB, and names what it alone holds.
+of the others by 8%, by 32 MiB and by more than the spread between steps, and names what it alone holds.
 
 The usual causes are work that only rank 0 does (an averaged copy of the weights, evaluation,
 generation), longer batches on one rank, and the first stage of a pipeline. A trace cannot name memory
@@ -41,7 +41,7 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
         return
     usual, usual_peak = peers[(len(peers) - 1) // 2]
     change = MemoryChange(usual, heavy, usual_peak, peak)
-    if change.delta < max(_SHARE * usual_peak.size, _SMALLEST):
+    if change.delta < max(_SHARE * usual_peak.size, _SMALLEST, change.noise):
         return
     category, size = max(change.by_category.items(), key=lambda part: part[1])
     sites = [site for site in change.sites if site.delta > change.delta / 5 and site.site]

@@ -7,7 +7,7 @@ from tracekit import categories as cat
 from tracekit.changes import MemoryChange
 from tracekit.rules.findings import wording
 from tracekit.rules.findings.finding import Check, Claim
-from tracekit.units import format_bytes, signed
+from tracekit.units import format_bytes, plural, signed
 
 _EXPLANATION = """\
 Raised by `tracekit diff` when the peak rose, and so did the weights, gradients and optimizer state on
@@ -21,19 +21,18 @@ _CATEGORIES = (*cat.MODEL_STATE, cat.PARAMETER_GATHERED)
 
 
 def _on_change(memory: MemoryChange) -> Claim | None:
-    at_peak = memory.after.of(*_CATEGORIES) - memory.before.of(*_CATEGORIES)
-    # State that a shorter capture only knows as before_capture has not grown.
-    unnamed = max(
-        0, memory.before.of(cat.BEFORE_CAPTURE, cat.UNKNOWN) - memory.after.of(cat.BEFORE_CAPTURE, cat.UNKNOWN)
-    )
-    rise = min(memory.rise(*_CATEGORIES), at_peak) - unnamed
-    if not memory.worse or rise <= max(memory.noise, memory.delta / 10):
+    # Under ZeRO-3 gathered weights can grow by as much as the shards shrink.
+    rise = max(memory.growth(*_CATEGORIES), memory.growth(cat.PARAMETER_GATHERED))
+    if not memory.matters(rise) or memory.at_peak(*_CATEGORIES) < -memory.noise:
         return None
-    grown = {name: memory.rise(name) for name in _CATEGORIES if memory.rise(name) > memory.noise / 2}
-    evidence = [", ".join(f"{name} {signed(format_bytes(size))}" for name, size in grown.items())]
+    grown = {name: size for name, size in memory.by_category.items() if name in _CATEGORIES and size > memory.noise / 2}
+    evidence = [", ".join(f"{name} {signed(format_bytes(size))}" for name, size in grown.items())] * bool(grown)
     ranks = [device.expectation.plan.world_size if device.expectation else None for device in (memory.a, memory.b)]
-    if all(ranks) and ranks[0] != ranks[1]:
-        evidence.append(f"it is shared among {ranks[1]} ranks, against {ranks[0]}")
+    offloaded = any(
+        device.settings.offload_optimizer and not device.settings.world_size for device in (memory.a, memory.b)
+    )
+    if ranks[0] and ranks[1] and ranks[0] != ranks[1] and not offloaded:
+        evidence.append(f"it is shared among {plural(ranks[1], 'rank')}, against {ranks[0]}")
     if grown.get(cat.PARAMETER_GATHERED, 0) > rise / 2:
         title, fixes = "More full weights stay gathered", advice.for_gathered(memory.b.settings)
     else:

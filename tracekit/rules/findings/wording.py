@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tracekit import ds_config as ds
 from tracekit.changes import MemoryChange
+from tracekit.device import Device
 from tracekit.settings import Settings
 from tracekit.timing.model import Timing, Traffic
 from tracekit.units import format_bytes, format_ms, scientific, signed
@@ -31,6 +32,14 @@ def volume(traffic: Traffic) -> str:
 def grown_sites(memory: MemoryChange, *categories: str, most: int = 2) -> list[str]:
     grown = [site for site in memory.sites if site.category in categories and site.delta > memory.noise and site.site]
     return [f"{signed(format_bytes(site.delta))} of {site.category} from {site.site}" for site in grown[:most]]
+
+
+def offload_upgrade(device: Device) -> list[str]:
+    """DeepSpeed's offload copies were made asynchronous over 0.14.1, 0.15.4 and 0.16.3."""
+    release = ds.release(device.job.deepspeed)
+    if not (release and release < (0, 16, 3) and device.settings.offload_optimizer):
+        return []
+    return [f"upgrade DeepSpeed from {device.job.deepspeed} to 0.16.3 or later, whose offload copies block less"]
 
 
 def gathering_limits(settings: Settings) -> str:
