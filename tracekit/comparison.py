@@ -49,6 +49,8 @@ class Comparison:
         effects = list(_effects(change, saving_expected=subject.startswith(_SAVES_MEMORY)))
         verbs = {verb: [amount for v, amount in effects if v == verb] for verb in ("saved", "cost")}
         said = " and ".join(f"{verb} {' and '.join(amounts)}" for verb, amounts in verbs.items() if amounts)
+        if not (memory or time):
+            return "the runs give neither memory nor step time, so only their settings are compared"
         if not said:
             return "the runs do not differ beyond noise"
         sentence = f"{subject} {said}"
@@ -82,12 +84,18 @@ def _effects(change: Change, saving_expected: bool) -> Iterator[tuple[str, str]]
 def compare(a: Run, b: Run, name_of_b: str) -> Comparison:
     notes = [f"{side}: {note}" for side, run in (("A", a), ("B", b)) for note in run.notes if _bears_on_a_diff(note)]
     change = Change(a.devices[0], b.devices[0], _memory(a, b, notes), _time(a, b, notes))
-    if not (change.memory or change.time or change.a.oom or change.b.oom or _failure(a) or _failure(b)):
+    has_figures = change.memory or change.time or change.a.oom or change.b.oom or _failure(a) or _failure(b)
+    only_configs = all(
+        run.devices[0].settings.config and not (run.devices[0].peak or run.devices[0].time) for run in (a, b)
+    )
+    if not (has_figures or only_configs):
         raise TracekitError(
             name_of_b,
             f"the runs have no evidence in common: A gives {_evidence(a)}, and B gives {_evidence(b)}",
             "Record both the same way: two snapshots for memory, or two traces with a schedule for time",
         )
+    if _failure(a) and _failure(b):
+        notes += [f"{side}: {run.findings[0].claim.title}." for side, run in (("A", a), ("B", b))]
     explicable, obstacle = _explicable(change)
     if obstacle:
         what = "step time" if explicable.memory else "them"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 REGRESSION = "regression"
 FORMS = "regression, peak=5%, peak=500MiB, reserved=5%, step-time=10% or step-time=20ms"
+_NEEDS = {REGRESSION: "memory or step time", "peak": "a peak", "reserved": "reserved memory", "step-time": "step time"}
 _GATE = re.compile(r"(peak|reserved|step-time)\s*=\s*(\d{1,15}(?:\.\d+)?)\s*(%|[A-Za-z]+)")
 
 
@@ -34,8 +36,9 @@ class Gate:
             if unit == "%":
                 return cls(text, measure, float(number) / 100, relative=True)
             if measure != "step-time":
-                return cls(text, measure, parse_bytes(number + unit))
-            if unit in ("ms", "s"):
+                with suppress(ValueError):
+                    return cls(text, measure, parse_bytes(number + unit))
+            elif unit in ("ms", "s"):
                 return cls(text, measure, float(number) * (1000 if unit == "s" else 1))
         raise ValueError(f"{text!r} is not one of {FORMS}")
 
@@ -44,7 +47,7 @@ class Gate:
         memory, time = comparison.change.memory, comparison.change.time
         if comparison.newly_fails:
             return f"{self.text}: {comparison.trade}"
-        if self.measure == REGRESSION:
+        if self.measure == REGRESSION and (memory or time):
             return f"{self.text}: {comparison.trade}" if comparison.regression else None
         rise: float
         base: float
@@ -59,7 +62,7 @@ class Gate:
             real, shown = rise > memory.spread and not memory.a.failed, format_bytes(rise)
         else:
             remedy = "Record that in both runs, or drop this gate"
-            raise TracekitError(f"--fail-on {self.text}", f"the runs do not both give {self.measure}", remedy)
+            raise TracekitError(f"--fail-on {self.text}", f"the runs do not both give {_NEEDS[self.measure]}", remedy)
         if real and rise > self.limit * (base if self.relative else 1):
             return f"{self.text}: {self.measure} rose by {shown}" + (f" ({rise / base:.1%})" if base else "")
         return None

@@ -16,7 +16,7 @@ def render(blocks: Iterable[Block]) -> str:
 def _plain(text: str) -> str:
     """No name from a capture becomes markup, a link or a mention. An underscore inside a word is inert."""
     escaped = re.sub(
-        r"[\\`*\[\]<>|~&$]|(?<!\w)_|_(?!\w)|__", lambda m: "".join(f"\\{c}" for c in m[0]), printable(text)
+        r"[\\`*\[\]<|~&$]|(?<!-)>|(?<!\w)_|_(?!\w)|__", lambda m: "".join(f"\\{c}" for c in m[0]), printable(text)
     )
     return re.sub(r"(@|#(?=\d)|:(?=//)|(?<=www)\.)", "\\1\u200b", escaped)
 

@@ -32,7 +32,8 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         yield Headline(title, first.severity, [trade, *first.evidence])
     else:
         verdict = "no regression" if comparison.comparable else "the runs are not alike"
-        severity = "good" if comparison.comparable and not comparison.change.b.failed else "info"
+        measured = (memory or time) and not comparison.change.b.failed
+        severity = "good" if comparison.comparable and measured else "info"
         yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [trade])
     tables = [
         *([_time_table(time, not time_leads)] if time else []),
@@ -80,7 +81,9 @@ def _parts(
     shown = sorted((name for name in deltas if abs(deltas[name]) >= least > 0), key=lambda name: -abs(deltas[name]))
     rest = [sum(size for name, size in side.items() if name not in shown) for side in (before, after)]
     rows = [Row(name, _cells(before.get(name, 0), after.get(name, 0), places), remark(name)) for name in shown]
-    return rows + [Row("everything else", _cells(rest[0], rest[1], places))] * bool(rows and any(rest))
+    return rows + [Row("everything else", _cells(rest[0], rest[1], places))] * bool(
+        rows and any(round(one, places) for one in rest)
+    )
 
 
 def _time_table(time: TimeChange, titled: bool) -> Table:

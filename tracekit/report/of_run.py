@@ -173,17 +173,18 @@ def _devices(devices: Sequence[Device]) -> Table:
     unit, name = unit_for(max((peak.size for peak in peaks), default=0))
     largest = {category: max(peak.of(category) for peak in peaks) for one in peaks for category in one.by_category}
     categories = sorted(largest, key=lambda category: -largest[category])[:4]
+    columns = ["peak", *categories, "rest"] if peaks else []
     timed = any(device.steady_time for device in shown)
     rows = []
     for device in shown:
         peak, time = device.peak, device.steady_time
         sizes = [peak.size, *map(peak.of, categories), peak.size - peak.of(*categories)] if peak else []
-        cells = [f"{size / unit:.2f}" for size in sizes] or ["-"] * (len(categories) + 2)
+        cells = [f"{size / unit:.2f}" for size in sizes] or ["-"] * len(columns)
         cells += [f"{time.step:.1f}", f"{time.of(m.COMMUNICATION):.1f}"] if time else ["-", "-"] * timed
         rows.append(Row(device.label(), cells, f"out of memory: {device.oom.cause}" if device.oom else ""))
     if len(devices) > len(shown):
         rows.append(Row(f"and {len(devices) - len(shown):,} more", (), "export --table ranks lists them all"))
-    return Table(rows, ["peak", *categories, "rest", *["step ms", "waiting"] * timed], f"By rank, in {name}")
+    return Table(rows, [*columns, *["step ms", "waiting"] * timed], f"By rank, in {name}" if peaks else "By rank")
 
 
 def _sites(moment: Moment) -> Table:
@@ -194,7 +195,9 @@ def _sites(moment: Moment) -> Table:
 
 def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
     plan, gpu, host = found.plan, sizing.on_gpu(found.plan), sizing.on_host(found.plan)
-    columns = {"expected": gpu, "measured": found.measured, "on the host": host if any(host.values()) else {}}
+    inferred = sum(device.peak.inferred.get(category, 0) for category in gpu) if device.peak else 0
+    seen = "inferred" if inferred > sum(found.measured.values()) / 2 else "measured"
+    columns = {"expected": gpu, seen: found.measured, "on the host": host if any(host.values()) else {}}
     columns = {name: sizes for name, sizes in columns.items() if sizes}
     rows = []
     for category in cat.MODEL_STATE:
@@ -208,9 +211,7 @@ def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
     rows.append(Row("model state", [format_bytes(sum(sizes.values())) for sizes in columns.values()], strong=True))
     if any(host.values()):
         blank, most = [""] * (len(columns) - 1), sizing.host_range(plan)[1]
-        rows.append(
-            Row("host, at most", [*blank, format_bytes(most)], "estimated; reached in the first optimizer step")
-        )
+        rows.append(Row("host, up to", [*blank, format_bytes(most)], "estimated; reached in the first optimizer step"))
         if device.job.host_used:
             rows.append(
                 Row("host in use", [*blank, format_bytes(device.job.host_used)], "measured, by the whole machine")
