@@ -24,6 +24,7 @@ bench: .venv/.runtime
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.whatif
 	$(BIN)/python -m benchmarks.ranks
+	$(BIN)/python -m benchmarks.diff
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -251,7 +251,7 @@ def keys(value):
         return {key for item in value for key in keys(item)}
     if not isinstance(value, dict):
         return set()
-    maps = ("by_category", "by_part", "_gpu", "_host")
+    maps = ("by_category", "by_part", "_gpu", "_host", "set")
     return {*value, *keys([item for key, item in value.items() if not key.endswith(maps)])}
 
 

@@ -10,6 +10,7 @@ from tracekit import categories as cat
 from tracekit import steps as s
 from tracekit.capture import Capture
 from tracekit.ds_config import DeepSpeedConfig
+from tracekit.lifetimes import bytes_of
 from tracekit.logged import Job
 from tracekit.rules.categories import ddp, deepspeed_patterns, deepspeed_sites, fsdp
 from tracekit.stacks import Kind, frame_test
@@ -57,7 +58,8 @@ def with_trace(settings: Settings, capture: Capture) -> Settings:
     def ran(name: str) -> bool:
         return names.str.contains(f"^({name})$").any()
 
-    stage = 3 if settings.zero_stage is None and ran(deepspeed_patterns.ZERO3_HOOK) else settings.zero_stage
+    hooked = ran(deepspeed_patterns.ZERO3_HOOK) and not ran(fsdp.ANNOTATIONS)  # FSDP's hooks have like names
+    stage = 3 if settings.zero_stage is None and hooked else settings.zero_stage
     seen = {
         DEEPSPEED: stage or ran(r"Optimizer\.step#DeepSpeed.*"),
         FSDP: ran(fsdp.ANNOTATIONS),
@@ -95,7 +97,7 @@ def read_settings(capture: Capture, table: pl.DataFrame, job: Job) -> Settings:
         framework=settings.framework or next((name for name, found in seen.items() if found), None),
         zero_stage=stage,
         checkpointing=settings.checkpointing
-        or table["recomputed"].any()
+        or _recomputes(table)
         or python(r"torch/utils/checkpoint\.py|activation_checkpointing/checkpointing\.py"),
         offload_optimizer=settings.offload_optimizer
         or (from_setup and cat.MASTER_WEIGHT not in kept and not stepped_in_place),
@@ -105,3 +107,9 @@ def read_settings(capture: Capture, table: pl.DataFrame, job: Job) -> Settings:
         expandable_segments=capture.expandable_segments,
         transformers=python(r"(^|/)transformers/"),
     )
+
+
+def _recomputes(table: pl.DataFrame) -> bool:
+    """A gradient hook's few tracked operators look like recomputation too."""
+    activations = table.filter(category=cat.ACTIVATION)
+    return bytes_of(activations.filter("recomputed")) > 0.02 * bytes_of(activations)

@@ -11,9 +11,11 @@ from tracekit.device import Device
 from tracekit.expected import BucketSetting, Expectation
 from tracekit.memory import Moment
 from tracekit.oom import Verdict
+from tracekit.report.of_whatif import remedy_document
 from tracekit.rules.findings.finding import Raised
 from tracekit.run import Run
 from tracekit.timing import model as m
+from tracekit.whatif.estimate import Remedies
 
 SCHEMA = 1
 _LISTED = 20
@@ -52,7 +54,7 @@ def _device(device: Device) -> dict[str, Any]:
         "rank": device.rank,
         "device": device.name,
         "peak": peak and {"bytes": peak.size, "reserved_bytes": device.peak_reserved, **_moment(peak)},
-        "oom": device.oom and _oom(device.oom),
+        "oom": device.oom and _oom(device.oom) | _remedies(device.remedies),
         "time": device.time and _time(device.time),
         "micro_steps": footprint and footprint.micro_steps,
         "optimizer_steps": footprint and footprint.optimizer_steps,
@@ -88,6 +90,15 @@ def _oom(verdict: Verdict) -> dict[str, Any]:
             "cap_bytes": account.cap,
             "capacity_bytes": account.capacity,
         },
+    }
+
+
+def _remedies(remedies: Remedies | None) -> dict[str, Any]:
+    need = remedies.need if remedies else None
+    return {
+        "need": need and {"bytes": need.peak, "range_bytes": [need.low, need.high]},
+        "largest_micro_batch": remedies and remedies.largest_micro_batch,
+        "fixes": [remedy_document(remedy) for remedy in (remedies.ranked if remedies else ())],
     }
 
 

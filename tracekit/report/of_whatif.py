@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracekit.report.layout import Advice, Block, Headline, Notes, Row, Table, unit_for
 from tracekit.units import format_bytes, scientific
 from tracekit.whatif.estimate import VERDICTS, Remedy
 from tracekit.whatif.keys import KEYS, spelled
-from tracekit.whatif.outlook import Outlook
+
+if TYPE_CHECKING:
+    from tracekit.whatif.outlook import Outlook
 
 _SEVERITIES = {True: "good", None: "warning", False: "error"}
 
