@@ -8,8 +8,9 @@ from tracekit import categories as cat
 from tracekit import steps as s
 from tracekit.detail import Detail
 from tracekit.device import Device
+from tracekit.lifetimes import BEFORE, bytes_of
 from tracekit.memory import Memory
-from tracekit.stacks import Kind
+from tracekit.stacks import NO_STACK, Kind
 from tracekit.timing.model import Timing
 from tracekit.units import format_bytes
 
@@ -43,6 +44,13 @@ def _on_memory(device: Device, memory: Memory | None) -> Iterator[str]:
     moment = oom.moment if oom else device.peak
     if moment and moment.of(cat.BEFORE_CAPTURE) > _WORTH_A_NOTE * moment.size:
         yield "before_capture is memory older than the recording. To name it, record from before the model is built."
+    # Only a block that was allocated while recording has a stack.
+    older = memory.lifetimes.allocations.filter(born=BEFORE)
+    if (older["stack"] != NO_STACK).any():
+        yield (
+            f"The history has probably wrapped: {format_bytes(bytes_of(older))} is older than its first entry. "
+            "To see the start, raise max_entries."
+        )
     if memory.assumption:
         yield f"Older memory is split assuming {memory.assumption}. Give the config to be sure."
     if memory.steps.from_rhythm and device.name != "cpu":

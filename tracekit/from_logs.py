@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
@@ -10,12 +11,14 @@ from tracekit import categories as cat
 from tracekit import sizing
 from tracekit.device import Device
 from tracekit.growth import growth_in_readings
-from tracekit.logged import Job, Log, OomMessage
+from tracekit.logged import Job, Log, OomMessage, Reading
 from tracekit.memory import Moment
 from tracekit.oom import verdict_from_message
 from tracekit.settings import Settings, settings_from_job
 from tracekit.timing import baseline
 from tracekit.timing import model as m
+
+_STEP_NUMBER = re.compile(r"(?i)(step|iter|iteration|batch|epoch)[ =:#_]*\d+")
 
 
 def with_logs(devices: Sequence[Device], logs: Sequence[Log], job: Job, notes: list[str]) -> list[Device]:
@@ -35,6 +38,8 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], job: Job, notes: l
 
 
 def _add_failure(devices: list[Device], message: OomMessage, job: Job, notes: list[str]) -> None:
+    if message.capacity and (message.allocated or 0) > message.capacity:
+        notes.append("PyTorch had allocated more than the GPU holds: the driver probably spilled into host memory.")
     fitting = [index for index, device in enumerate(devices) if _may_be(device, message)]
     if not fitting:
         verdict = verdict_from_message(message)
@@ -101,10 +106,15 @@ def _with_log(device: Device, log: Log) -> Device:
             device,
             peak=peak,
             peak_reserved=max(reserved, highest.peak) if reserved else None,
-            growth=growth_in_readings(log.readings),
+            growth=growth_in_readings([_unnumbered(reading) for reading in log.readings]),
             notes=(*device.notes, note),
         )
     return replace(device, log=replace(log, readings=[], timers=[]))
+
+
+def _unnumbered(reading: Reading) -> Reading:
+    """Readings labelled "step 1" and "step 2" are taken at the same point of the loop."""
+    return replace(reading, label=_STEP_NUMBER.sub(r"\1", reading.label))
 
 
 def _inferred_state(device: Device, peak: int) -> dict[str, int]:

@@ -55,7 +55,7 @@ class Kill:
     """A process of the job ended by signal 9."""
 
     rank: int | None = None
-    proof: str | None = None  # who says that memory was the reason: "the kernel" or "Slurm"
+    proof: str | None = None  # who says that memory was the reason: "the kernel", "Slurm" or "Kubernetes"
     resident: int | None = None
 
 

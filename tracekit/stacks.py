@@ -43,7 +43,7 @@ _WRAPPER_FILE = re.compile(
 )
 _SAYS_LESS_THAN_ITS_CALLER = ("nn/modules/module.py", "nn/functional.py", "autograd/graph.py", "autograd/__init__.py")
 _COMPREHENSIONS = frozenset({"<listcomp>", "<genexpr>", "<dictcomp>"})
-_INSTALL_ROOT = re.compile(r".*/(?:site|dist)-packages/")
+_INSTALL_ROOT = re.compile(r"(?s)^.*/(?:site|dist)-packages/")
 # By subpackage, since people also name their own folders "torch" and "deepspeed".
 _TORCH = (
     r"(^|/)torch/((nn|autograd|optim|distributed|utils|cuda|amp|fx|jit|profiler|ao|backends|_\w+)/"

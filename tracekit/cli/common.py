@@ -43,7 +43,10 @@ class Refusal(click.ClickException):
     exit_code = 2
 
     def show(self, file: IO[Any] | None = None) -> None:
-        click.echo(f"tracekit: {printable(self.message)}", err=True)
+        try:
+            click.echo(f"tracekit: {printable(self.message)}", err=True)
+        except OSError:  # the exit status must still say it
+            _discard(sys.stderr)
 
 
 def load(
@@ -61,15 +64,22 @@ def load(
 def for_terminal(blocks: Iterable[Block]) -> str:
     from tracekit.report.terminal import render
 
-    return render(blocks, sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+    on_terminal = sys.stdout is not None and sys.stdout.isatty()
+    return render(blocks, on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
+
+
+def _discard(stream: IO[str]) -> None:
+    """Python flushes again as it exits, and must find somewhere for the text to go."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def echo(text: str) -> None:
+    if sys.stdout is None:
+        raise Refusal("standard output is closed. Send it to a file or a terminal.")
     encoding = sys.stdout.encoding or "utf-8"
     try:
         click.echo(text.encode(encoding, "backslashreplace").decode(encoding))
     except OSError as error:
-        # Python flushes again as it exits, and must find somewhere for the text to go.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):
             raise Refusal(f"standard output cannot be written ({error.strerror}). Check the space there.") from error

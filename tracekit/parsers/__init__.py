@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import gc
 import io
 import re
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from tracekit.capture import Capture
 from tracekit.ds_config import DeepSpeedConfig
@@ -22,7 +25,7 @@ from tracekit.parsers.log import read_log
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.snapshot import read_snapshot
 from tracekit.parsers.source import Progress, Source, open_source
-from tracekit.parsers.text import decode_text
+from tracekit.parsers.text import decode_text, is_binary
 from tracekit.parsers.trace import rank_in_head, read_trace
 from tracekit.parsers.trace_stream import find_events
 from tracekit.sidecar import Sidecar
@@ -36,15 +39,21 @@ SIDECAR = "sidecar"
 _HEAD_BYTES = 1 << 16
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|\d+\s*,))')
-_JSON_LINES = re.compile(r"\s*\{[^\n]*\}[ \t\r]*\n\s*[^\s\],}]")
 _WHAT_IS_READ = "Give a torch profiler trace, a memory snapshot, a DeepSpeed config or a training log"
 _TIMELINE = "the output of torch's export_memory_timeline(), which holds totals and no allocations"
+_USE_TRACE = "Give the same profile's export_chrome_trace() instead"
+_UNPACK = "Unpack it, and give what is inside"
 _OTHER_FORMATS = (
-    (re.compile(rb"PK\x03\x04"), "a zip archive, such as a model checkpoint"),
-    (re.compile(rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"), "a model checkpoint from torch.save()"),
-    (re.compile(rb'(?s).{4}\0{4}\{"|GGUF'), "a model checkpoint"),
-    (re.compile(rb"\s*\[\s*\[\s*(\d{10,}|-1)\s*[,\]]"), _TIMELINE),
-    (re.compile(rb"(?s)\s*<html>.{0,200}GPU Memory Timeline"), _TIMELINE),
+    (rb"(?s)PK\x03\x04.{26,300}data\.pkl", "a model checkpoint from torch.save()", _WHAT_IS_READ),
+    (rb"PK\x03\x04", "a zip archive, such as a model checkpoint", f"{_WHAT_IS_READ}, unpacked"),
+    (rb"(?s).{257}ustar(\x0000|  \0)", "a tar archive", _UNPACK),
+    (rb"\x28\xb5\x2f\xfd", "compressed with zstd", _UNPACK),
+    (rb"\x1f\x8b", "compressed twice", _UNPACK),
+    (rb"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", "a model checkpoint from torch.save()", _WHAT_IS_READ),
+    (rb'(?s).{4}\0{4}\{"|GGUF[\1-\x09]\0', "a model checkpoint", _WHAT_IS_READ),
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself", "Fetch it with `git lfs pull`"),
+    (rb"\s*\[\s*\[\s*(\d{10,}|-1)\s*[,\]]", _TIMELINE, _USE_TRACE),
+    (rb"(?s)\s*<html>.{0,200}GPU Memory Timeline", _TIMELINE, _USE_TRACE),
 )
 
 
@@ -63,17 +72,27 @@ def peek(path: Path, bounds: Bounds) -> Glance:
         return Glance(SNAPSHOT)
     if (rank := sidecar_rank(decode_text(head))) is not None:
         return Glance(SIDECAR, rank)
-    is_trace = _JSON.match(decode_text(head[:256])) and find_events(head) is not None
+    is_trace = _JSON.match(decode_text(head)) and find_events(head) is not None
     return Glance(TRACE, rank_in_head(head)) if is_trace else Glance(None)
 
 
 def read(path: Path, bounds: Bounds, progress: Progress | None = None) -> Content:
+    try:
+        return _read(path, bounds, progress)
+    except MemoryError:
+        raise TracekitError(
+            path, "reading it needs more memory than there is", "Record fewer steps, or use a larger machine"
+        ) from None
+
+
+def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
+    other_json = UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", _WHAT_IS_READ)
     with open_source(path, bounds, progress) as file, _collector_paused():
         if _PICKLE.match(_head(path, file)):
             return read_snapshot(path, file, bounds)
         head = file.read(_HEAD_BYTES)
         opening = decode_text(head)
-        if "\0" in opening[:1024]:
+        if is_binary(opening):
             raise UnrelatedFileError(path, "not a format that tracekit reads", _WHAT_IS_READ)
         if sidecar_rank(opening) is not None:
             return read_sidecar(path, decode_text(head + file.read()))
@@ -90,10 +109,22 @@ def read(path: Path, bounds: Bounds, progress: Progress | None = None) -> Conten
             return read_trace(path, file, head, start, bounds)
         if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
             return config
-        if is_json and not _JSON_LINES.match(opening):
-            raise UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", _WHAT_IS_READ)
+        if is_json and _is_one_document(head):
+            raise other_json
     with open_source(path, bounds, progress) as file:
-        return read_log(path, file)
+        log = read_log(path, file)
+    # A log may open like JSON: with a dump of its arguments, or with mpirun's "[1,0]<stdout>:".
+    if is_json and not log.says_anything:
+        raise other_json
+    return log
+
+
+def _is_one_document(head: bytes) -> bool:
+    try:
+        msgspec.json.decode(head.removeprefix(codecs.BOM_UTF8), type=msgspec.Raw)
+    except (ValueError, RecursionError) as error:
+        return isinstance(error, RecursionError) or "truncated" in str(error)
+    return True
 
 
 def _head(path: Path, file: io.BufferedReader[Source]) -> bytes:
@@ -102,9 +133,8 @@ def _head(path: Path, file: io.BufferedReader[Source]) -> bytes:
         raise TracekitError(path, "the compressed file is truncated", "Copy the file again from its source")
     if not head:
         raise TracekitError(path, "the file is empty", "Check that the job lived long enough to write it")
-    for signature, what in _OTHER_FORMATS:
-        if signature.match(head):
-            remedy = "Give the same profile's export_chrome_trace() instead" if what == _TIMELINE else _WHAT_IS_READ
+    for signature, what, remedy in _OTHER_FORMATS:
+        if re.match(signature, head):
             raise UnrelatedFileError(path, what, remedy)
     return head
 

@@ -16,6 +16,8 @@ _MAX_SIZE = 64 * GIB
 # Real captures shrink up to 35 times.
 _MAX_EXPANSION = 250
 _ALWAYS_ALLOWED = 128 * MIB
+# A pickle is held whole, and each of its bytes may become an object.
+_ALWAYS_UNPICKLED = 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Bounds:
             _setting(SIZE_VARIABLE), _setting(EVENT_VARIABLE) or cls.event_size, _setting(DEPTH_VARIABLE) or cls.depth
         )
 
-    def size_for(self, stored: int) -> int:
-        return self.size or min(_MAX_SIZE, max(_ALWAYS_ALLOWED, _MAX_EXPANSION * stored))
+    def size_for(self, stored: int, pickled: bool = False) -> int:
+        floor = _ALWAYS_UNPICKLED if pickled else _ALWAYS_ALLOWED
+        return self.size or min(_MAX_SIZE, max(floor, _MAX_EXPANSION * stored))
 
 
 def _setting(variable: str) -> int | None:

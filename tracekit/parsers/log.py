@@ -5,22 +5,27 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tracekit.logged import GpuProcess, Kill, Log, OomMessage, Reading
 from tracekit.parsers import log_config
+from tracekit.parsers.log_lines import plain, without_prefix
 from tracekit.parsers.log_oom import oom_messages
 from tracekit.parsers.source import Source
-from tracekit.parsers.text import encoding_of
 from tracekit.units import GIB, KIB, MIB
 
 _LINE_CHARACTERS = 1 << 20
-_SEARCHED_CHARACTERS = 20_000
+_SEARCHED_CHARACTERS = 4000  # at each end of a line, whose middle may be a launcher's endless arguments
 _MAX_KEPT = 5000  # of any one kind of line; a month's log must not fill the memory
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_LOGGER_PREFIX = re.compile(r".*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^\[rank\d+\]: ?")
+_LOGGER_PREFIX = re.compile(r"^.*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^.*(it/s|s/it)[^\]]*\]")
+_OLD_TIMERS = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
 _NUMBER = r"(\d{1,9}(?:\.\d+)?)"
 _COUNT = r"(\d{1,15})"
+_PROCESS_ROW = (
+    r"\|\s+(\d{1,3})\s+(?:(?:N/A|\d+)\s+(?:N/A|\d+)\s+)?(\d{1,9})\s+(?:C|C\+G|M\+C)"
+    r"\s.{0,200}\s(?:(\d{1,9})MiB|N/A)\s{1,20}\|"
+)
 _DIMENSIONS = {
     "hidden": ("hidden_size", "d_model", "n_embd"),
     "layers": ("num_hidden_layers", "num_layers", "n_layer"),
@@ -33,11 +38,12 @@ _HANDLERS: list[tuple[str, re.Pattern[str], Handler]] = []
 
 
 def read_log(path: Path, file: io.BufferedReader[Source]) -> Log:
-    text = io.TextIOWrapper(file, encoding_of(file.peek(16)), "replace")
+    text = io.TextIOWrapper(file, "utf-8-sig", "replace")
     reader = _Reader(path)
     try:
         messages: dict[OomMessage | None, OomMessage] = {}
         for message in oom_messages(reader.watch(iter(lambda: text.readline(_LINE_CHARACTERS), ""))):
+            messages.pop(message, None)  # a repeat counts where it last stands
             messages[message if len(messages) < _MAX_KEPT else None] = message
         reader.log.messages = tuple(messages.values())
     finally:
@@ -67,7 +73,7 @@ class _Reader:
         self._dimensions: dict[str, int] = {}
         self._trainer: dict[str, int] = {}
         self._timers: dict[str, float] = {}
-        self._old_reading = 0
+        self._old_allocated = 0
         self._tables = 0
         self._overflow_rank: str | None = None
         self._timer_rank: str | None = None
@@ -75,17 +81,21 @@ class _Reader:
     def watch(self, lines: Iterator[str]) -> Iterator[str]:
         """Passes the lines on without their colour codes, and takes what it can from each."""
         triggers = re.compile("|".join([log_config.TRIGGER, *(re.escape(trigger) for trigger, _, _ in _HANDLERS)]))
-        for line in lines:
-            if "\x1b" in line:
-                line = _COLOUR.sub("", line)
+        for line in map(plain, lines):
             if self._config.in_block or triggers.search(line):
-                start = line[:_SEARCHED_CHARACTERS]
-                self._config.feed(start)
-                for trigger, pattern, handler in _HANDLERS:
-                    for match in pattern.finditer(start) if trigger in line else ():
-                        handler(self, match)
-            self._previous = line
-            yield line
+                self._search(line)
+            if not line.isspace():
+                self._previous = line
+            if line:
+                yield line
+
+    def _search(self, line: str) -> None:
+        if len(line) > 2 * _SEARCHED_CHARACTERS:
+            line = f"{line[:_SEARCHED_CHARACTERS]} {line[-_SEARCHED_CHARACTERS:]}"
+        self._config.feed(line)
+        for trigger, pattern, handler in _HANDLERS:
+            for match in pattern.finditer(line) if trigger in line else ():
+                handler(self, match)
 
     def finish(self) -> Log:
         log, job, size = self.log, self.log.job, self._dimensions
@@ -107,16 +117,22 @@ class _Reader:
         if len(readings) > 2 * _MAX_KEPT:
             readings[:-_MAX_KEPT] = [max(readings[:-_MAX_KEPT], key=lambda earlier: earlier.peak)]
 
-    @_on("Max_MA", rf"\bMA {_NUMBER} GB\s+Max_MA {_NUMBER} GB\s+CA {_NUMBER} GB")
+    @_on("Max_MA", rf"\bMA {_NUMBER} GB\s+Max_MA {_NUMBER} GB\s+CA {_NUMBER} GB(?:\s+Max_CA {_NUMBER} GB)?")
     def _memory_usage(self, match: re.Match[str]) -> None:
-        label = _LOGGER_PREFIX.sub("", self._previous[-400:]).strip()[-60:]
-        self._read(Reading(f'"{label}"', *map(_gib, match.groups())))
+        label = without_prefix(_LOGGER_PREFIX.sub("", self._previous[-400:])).strip()[-60:]
+        allocated, peak, reserved, most = (_gib(figure or "0") for figure in match.groups())
+        # Max_CA is rounded to whole GiB, so it says something only where it is clearly above CA.
+        self._read(Reading(f'"{label}"', allocated, peak, most if most - reserved > GIB / 2 else reserved))
 
-    @_on("GigaBytes", rf"(Max )?Memory Allocated {_NUMBER} GigaBytes")
+    @_on("GigaBytes", rf"(Memory|Max Memory|Cache|Max cache) Allocated {_NUMBER} GigaBytes")
     def _oldest_memory_usage(self, match: re.Match[str]) -> None:
-        if match[1]:
-            self._read(Reading("see_memory_usage", self._old_reading, _gib(match[2])))
-        self._old_reading = _gib(match[2])
+        size, readings = _gib(match[2]), self.log.readings
+        if match[1] == "Memory":
+            self._old_allocated = size
+        elif match[1] == "Max Memory":
+            self._read(Reading("see_memory_usage", self._old_allocated, size))
+        elif readings:
+            readings[-1] = replace(readings[-1], reserved=size)
 
     @_on("MaxMemAllocated", rf"\bMemAllocated={_NUMBER}GB, MaxMemAllocated={_NUMBER}GB")
     def _throughput(self, match: re.Match[str]) -> None:
@@ -128,29 +144,29 @@ class _Reader:
         if used >= (job.host_used or 0) and float(match[2]):
             job.host_used, job.host_total = used, round(used / float(match[2]) * 100)
 
-    @_on("_mem_gpu", r"\b(\w+_mem_gpu\w*)['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
+    @_on("_mem_gpu", r"\b(\w{1,20}_mem_gpu\w{0,20})['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
     def _trainer_metric(self, match: re.Match[str]) -> None:
         if not match[3] or match[1] not in self._trainer:  # the table rounds down what the dict gives exactly
             self._trainer[match[1]] = int(match[2]) * (MIB if match[3] else 1)
 
-    @_on("time (ms)", r"(?:(?:rank=|\[Rank )(\d+)\]? )?time \(ms\)((?: ?\| \w+: \d{1,9}(?:\.\d+)?)+)")
+    @_on("time (ms)", r"(?:(?:rank=|\[Rank )(\d+)\]? )?time \(ms\)((?: ?\| [^|:]{1,60}: \d{1,9}(?:\.\d+)?)+)")
     def _wall_clock(self, match: re.Match[str]) -> None:
         self._timer_rank = self._timer_rank or match[1]
         if match[1] not in (None, self._timer_rank):
             return
-        old_names = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
-        for name, length in re.findall(r"(\w+): ([\d.]+)", match[2]):
-            name = old_names.get(name, name)
-            self._timers[name] = self._timers.get(name, 0) + float(length)
+        for name, length in re.findall(r"\| ([^|:]+): ([\d.]+)", match[2]):
+            # Not summed: a script's own timers may use the engine's names.
+            if len(self._timers) < _MAX_KEPT:
+                self._timers[_OLD_TIMERS.get(name, name)] = float(length)
         if "fwd" in self._timers and "step" in self._timers:  # a step's last line
             if len(self.log.timers) < _MAX_KEPT:
                 self.log.timers.append(self._timers)
             self._timers = {}
 
-    @_on("Skipping step", r"(?i)overflow!? Rank (\d+) Skipping step")
+    @_on("Skipping step", r"(?i)overflow(?:!| detected\.)? (?:Rank (\d+) )?Skipping step")
     def _overflow(self, match: re.Match[str]) -> None:
-        if self._overflow_rank in (None, match[1]):  # old releases have every rank say it
-            self._overflow_rank = match[1]
+        if self._overflow_rank in (None, match[1] or ""):  # old releases have every rank say it
+            self._overflow_rank = match[1] or ""
             self.log.overflows += 1
             self.log.skipped.add(len(self.log.timers))
 
@@ -170,7 +186,7 @@ class _Reader:
     def _ranks_per_host(self, match: re.Match[str]) -> None:
         self.log.job.ranks_per_host = int(match[1]) or None
 
-    @_on("partition count", r"partition count \[(\d{1,7})[\d, ]*\] and sizes\[(.*?)\]")
+    @_on("partition count", r"partition count \[(\d{1,7})[\d, ]*\] and sizes ?\[([^\[\]]*)\]")
     def _partitions(self, match: re.Match[str]) -> None:
         shards = sum(map(int, re.findall(rf"\({_COUNT},", match[2])))
         self.log.job.parameters = self.log.job.parameters or shards * int(match[1]) or None
@@ -179,7 +195,7 @@ class _Reader:
     def _parameters(self, match: re.Match[str]) -> None:
         self.log.job.parameters = int(match[1].replace(",", "")) or None
 
-    @_on("arithmetic capability", r"created with (\w+) arithmetic capability")
+    @_on("arithmetic capability", r"created with (\w{1,20}) arithmetic capability")
     def _adam_build(self, match: re.Match[str]) -> None:
         self.log.job.scalar_adam = match[1] == "scalar"
 
@@ -194,10 +210,9 @@ class _Reader:
         self._tables += 1
         del self.log.processes[:-_MAX_KEPT]
 
-    @_on(
-        "|  ",
-        r"\|\s+(\d{1,3})\s+(?:(?:N/A|\d+)\s+(?:N/A|\d+)\s+)?(\d{1,9})\s+(?:C|C\+G|M\+C)\s.*\s(?:(\d{1,9})MiB|N/A)\s+\|",
-    )
+    @_on(" C ", _PROCESS_ROW)
+    @_on("C+G ", _PROCESS_ROW)
+    @_on("M+C ", _PROCESS_ROW)
     def _process(self, match: re.Match[str]) -> None:
         size = int(match[3]) * MIB if match[3] else None
         self.log.processes.append(GpuProcess(int(match[1]), int(match[2]), size, self._tables))
@@ -205,20 +220,26 @@ class _Reader:
     @_on("-9", r"(?:return code = |exitcode\s*: )-9\b(?:\) local_rank: (\d{1,7}))?")
     def _killed(self, match: re.Match[str]) -> None:
         kill = self.log.kill = self.log.kill or Kill()
-        summary = re.search(r"\brank\s*: (\d{1,7})", self._previous)
+        summary = re.search(r"\brank\s*: (\d{1,7}) \(local_rank", self._previous[:400])
         if summary or (match[1] and kill.rank is None):
             kill.rank = int(summary[1] if summary else match[1])
 
     @_on("SIGKILL", r"Signal 9 \(SIGKILL\) received|died with <Signals\.SIGKILL|terminated with signal SIGKILL")
-    @_on("Killed", r"(?:^|: line \d+:\s+\d+ )Killed\b(?!\s+process)")
+    @_on("Killed", r"^Killed\s*$|: line \d+:\s+\d+ Killed\b|killed by signal: Killed")
+    @_on("137", r"(?i)(?:exit ?code|return code|exit status)[\s:=]{1,12}137\b")
     def _killed_unnumbered(self, _: re.Match[str]) -> None:
         self.log.kill = self.log.kill or Kill()
 
-    @_on("Killed process", r"(?i)out of memory: Killed process(.*)")
+    @_on("Killed process", r"(?i)(?:out of memory: Killed process|Killed process \d+ \S{1,40} total-vm)(.*)")
     def _killed_by_kernel(self, match: re.Match[str]) -> None:
         kill = self.log.kill = self.log.kill or Kill()
         kill.proof = "the kernel"
         kill.resident = sum(map(int, re.findall(rf"(?:anon|shmem)-rss:{_COUNT}kB", match[1]))) * KIB or None
+
+    @_on("OOMKilled", r"Reason:\s+OOMKilled")
+    def _killed_by_kubernetes(self, _: re.Match[str]) -> None:
+        kill = self.log.kill = self.log.kill or Kill()
+        kill.proof = kill.proof or "Kubernetes"
 
     @_on("kill event", r"oom[-_]kill event")
     def _killed_by_slurm(self, _: re.Match[str]) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from tracekit import ds_config as ds
 from tracekit.parsers.config import load_hjson, settings_of
+from tracekit.parsers.log_lines import without_prefix
 
 _BLOCK = re.compile(r"\b(json = |zero_config \.+ )(\{.*)")
 _ZERO_LINE = re.compile(r"\bzero_config \.+ (stage=.*)")
-_OFFLOAD = re.compile(r"(offload_\w+)=\w+\(([^()]*)\)")
+_OFFLOAD = re.compile(r"\b(offload_\w{1,20})=\w+\(((?:[^()]|\([^()]*\))*)\)")
 _FIELD = re.compile(r"\b(\w+)=(?:<\w+\.\w+: )?'?([\w,.+-]*\w)")
 _PRINTED_FIELDS = {
     "fp16_enabled": "fp16.enabled",
@@ -21,8 +22,8 @@ _PRINTED_FIELDS = {
 }
 _PRINTED = re.compile(rf":print\]\s+({'|'.join(_PRINTED_FIELDS)})[ .]+(\w+)")
 TRIGGER = r"json = \{|zero_config \.|:print\]"
-# What a launcher puts before every line, those of a block included.
-_PREFIX = re.compile(r"^(\(\w+ pid=[^)]*\) |\[rank\d+\]:|\[?\d{4}-\d\d-\d\dT[\d:.]+Z?\]? |[\w.-]+: (?=\s*[\"{}\]\d]))+")
+_JSON_LINE = re.compile(r'\s*(?:"|[{}\[\]][\s,{}\[\]]*$|(?:-?\d[\d.eE+-]*|true|false|null),?\s*$)')
+_AFTER_UNKNOWN_PREFIX = re.compile(r'\s("\w{1,80}":.*\n?|[}\]],?\s*$)')
 _MAX_BLOCK_LINES = 2000
 
 
@@ -39,16 +40,16 @@ class PrintedConfig:
         return bool(self._block)
 
     def feed(self, line: str) -> None:
-        if self._block:
-            self._extend(_PREFIX.sub("", line))
-        elif block := _BLOCK.search(line):
-            self._block_is_zero, self._depth = block[1] != "json = ", 0
+        if block := _BLOCK.search(line):
+            self._block, self._block_is_zero, self._depth = [], block[1] != "json = ", 0
             self._extend(block[2] + "\n")
         elif zero := _ZERO_LINE.search(line):
             offloads = {name: _fields(inside) for name, inside in _OFFLOAD.findall(zero[1])}
             self._keep_zero(_fields(_OFFLOAD.sub("", zero[1])) | offloads)
         elif printed := _PRINTED.search(line):
             self._fields[_PRINTED_FIELDS[printed[1]]] = _value(printed[2])
+        elif self._block:
+            self._extend(_json_in(line))
 
     def config(self, path: Path) -> ds.DeepSpeedConfig | None:
         own = settings_of(self._document or {})
@@ -75,6 +76,14 @@ class PrintedConfig:
         known = {*ds.DEFAULTS, ds.OVERLAP}
         settings = settings_of({"zero_optimization": block})
         self._fields |= {key: value for key, value in settings.items() if key in known or key.endswith(".pin_memory")}
+
+
+def _json_in(line: str) -> str:
+    """Nothing, for a line that another process or a progress bar wrote into the block."""
+    if _JSON_LINE.match(line := without_prefix(line)):
+        return line
+    found = _AFTER_UNKNOWN_PREFIX.search(line)
+    return found[1] if found else ""
 
 
 def _fields(text: str) -> dict[str, ds.Value]:

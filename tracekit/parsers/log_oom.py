@@ -8,21 +8,26 @@ from collections.abc import Iterator
 from itertools import islice
 
 from tracekit.logged import ABSURD_REQUEST, OUTSIDE_ALLOCATOR, OomMessage
+from tracekit.parsers.log_lines import rank_of, without_prefix
 from tracekit.stacks import Stacks, python_frame
 from tracekit.units import parse_bytes
 
 _SIZE = r"(\d{1,20}(?:\.\d+)?(?:bytes|[KMG]i?B))"
-_RANK = re.compile(r"\[rank(\d{1,9})\]:")
-_START = re.compile(r"(CUDA|HIP|XPU|NPU|MPS backend) out of memory|Allocation on device")
-_HOST = re.compile(r"DefaultCPUAllocator: [\w' ]+: you tried to allocate (\d{1,19}) bytes")
+_START = re.compile(r"(CUDA|HIP|XPU|NPU|MPS backend) ?out ?of ?memory|Allocation ?on ?device")
+_HOST = re.compile(r"DefaultCPUAllocator: [\w' ]{1,40}: you tried to allocate (\d{1,19}) bytes")
 _OUTSIDE = re.compile(
     r"(CUDA|HIP) error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|Cuda failure \d* ?'out of memory'"
 )
-_TRIGGER = re.compile("out of memory|Allocation on device|DefaultCPUAllocator|ALLOC_FAILED")
+_TRIGGER = re.compile("out ?of ?memory|Allocation ?on ?device|DefaultCPUAllocator|ALLOC_FAILED")
+_ANY_FAILURE = re.compile(f"{_START.pattern}|{_HOST.pattern}|{_OUTSIDE.pattern}")
+_RAISED = re.compile(r"Error: ?$")
+# torch 2.3 writes the device's index as a raw byte.
+_RAW_INDEX = re.compile(r"(?<=GPU )[\x01-\x09\x0b\x0c\x0e\x0f](?= has)")
 _BACKENDS = {"XPU": "xpu", "NPU": "npu", "MPS backend": "mps"}
-_TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d{1,9}), in (\S+)')
+_TRACEBACK_LINE = re.compile(r'File "?([^"]{1,400}?)(?:", line |:)(\d{1,9}), in (?:\w+\.)?([^\s(]+)')  # or IPython's
 # Terminals and CI wrap the message anywhere, so it is matched with all white space removed.
-_WRAPPED_LINES = 12
+_WRAPPED_LINES = 30
+_MESSAGE_CHARACTERS = 8000
 _TRACEBACK_LINES = 2000
 _NO_FIGURE = 1 << 62  # torch prints 2^64 bytes for "unknown"
 
@@ -33,17 +38,16 @@ def oom_messages(lines: Iterator[str]) -> Iterator[OomMessage]:
     while ahead:
         line = ahead.popleft()
         ahead.extend(islice(lines, 1))
+        if ahead and _wraps_in_opening(line, ahead[0]):
+            line, ahead[0] = line.rstrip("\n") + ahead[0], ""
         if _TRIGGER.search(line):
             rank = rank_of(line)
-            own = [later for later in ahead if rank_of(later) in (rank, None)]
             for start in islice(_START.finditer(line), 64):
-                text = _RANK.sub(
-                    "", "".join([line[start.end() : start.end() + 8000], *(later[:8000] for later in own)])
-                )
-                body = re.sub(r"[\s\x00-\x1f]+", "", _START.split(text, maxsplit=1)[0])
+                body = _body(line[start.end() : start.end() + _MESSAGE_CHARACTERS], ahead, rank)
                 if message := _message(body, _BACKENDS.get(start[1], "cuda"), rank, before):
                     yield message
-                elif start[1] is None and "Error" in line:  # cut short by a bug in torch's own formatting
+                elif _RAISED.search(line[max(0, start.start() - 8) : start.start()]):
+                    # Cut short by a bug in torch's own formatting, or in a wording that is not known.
                     yield OomMessage(0, rank, traceback=_traceback(before, rank))
             if host := _HOST.search(line):
                 yield OomMessage(min(int(host[1]), 1 << 62), rank, "cpu", traceback=_traceback(before, rank))
@@ -52,9 +56,21 @@ def oom_messages(lines: Iterator[str]) -> Iterator[OomMessage]:
         before.append(line[:2000])
 
 
-def rank_of(line: str) -> int | None:
-    match = _RANK.search(line)
-    return int(match[1]) if match else None
+def _wraps_in_opening(line: str, following: str) -> bool:
+    end = line[-24:].rstrip("\n")
+    start = _START.search(end + following[:24])
+    return start is not None and start.start() < len(end) < start.end()
+
+
+def _body(text: str, ahead: deque[str], rank: int | None) -> str:
+    """A message up to the next one, without white space."""
+    for later in ahead:
+        if len(text) > _MESSAGE_CHARACTERS or _START.search(text):
+            break
+        if rank_of(later := later[:_MESSAGE_CHARACTERS]) in (rank, None):
+            text += without_prefix(later)
+    text = _RAW_INDEX.sub(lambda index: str(ord(index[0])), _START.split(text, maxsplit=1)[0])
+    return re.sub(r"[\s\x00-\x1f]+", "", text)
 
 
 def _message(body: str, backend: str, rank: int | None, before: deque[str]) -> OomMessage | None:
@@ -68,7 +84,7 @@ def _message(body: str, backend: str, rank: int | None, before: deque[str]) -> O
 
     if body.startswith(".Triedtoallocatemorethan1EB"):
         return OomMessage(0, rank, form=ABSURD_REQUEST, traceback=_traceback(before, rank))
-    request = size(r"^\.Triedtoallocate#", r"^\d*wouldexceed.*?Requested:#", r"^\(MPS.*?Triedtoallocate#")
+    request = size(r"^\.?Triedtoallocate#", r"^.{0,300}?Requested:#", r"^\(MPS.*?Triedtoallocate#")
     if request is None:
         return None
     allocated = size("#isallocatedbyPyTorch", "#alreadyallocated", "Currentlyallocated:#", "MPSallocated:#")
@@ -101,7 +117,7 @@ def _traceback(before: deque[str], rank: int | None) -> Stacks | None:
             continue
         if "Traceback (most recent call last)" in line:
             return stacks if stacks.add(frames) else None
-        if _START.search(line):
+        if _ANY_FAILURE.search(line):
             break
         if match := _TRACEBACK_LINE.search(line):
             frames.append(stacks.add_frame(python_frame(match[3], match[1], int(match[2]))))

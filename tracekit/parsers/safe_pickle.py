@@ -11,6 +11,7 @@ import io
 import pickle
 import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -24,14 +25,23 @@ SCANNED_UP_TO = 32 << 20
 _NUMBER = rb"K.|M..|J....|G.{8}|\x8a(?:" + b"|".join(re.escape(bytes([n])) + b".{%d}" % n for n in range(10)) + b")"
 _SIZED = b"|".join(re.escape(bytes([n])) + b".{%d}" % n for n in range(256))
 _SIZED_BY_FOUR = b"|".join(re.escape(bytes([n])) + rb"\0\0\0.{%d}" % n for n in range(256))
-_MEMO = rb"\x94|q.|r...\0"
-# An opening must be followed by something else within a few steps, or the stack could grow without end.
-_PLAIN_RUN = re.compile(
-    rb"(?s)(?:h.|j....|(?:%b){2}\x86|%b|%b|[uesa)N\x88\x89]|[\]}(](?!(?:[\]}(\x94]|q.|r....){24})"
-    rb"|\x8c(?:%b)|X(?:%b)|\x95.{8}|\x80.){1,4096}" % (_NUMBER, _NUMBER, _MEMO, _SIZED, _SIZED_BY_FOUR)
-)
 _MAX_STACK = 100_000  # picklers flush every thousand items
 _MAX_TUPLE_ITEMS = 10_000
+# In a snapshot one byte in ten, at the most, opens a list, a dict or a set.
+_OPENINGS = (b"]", b"}", b"(", b"\x8f")
+_MAX_OPENING_SHARE = 0.25
+_FEW_OPENINGS = 200_000
+
+
+@cache
+def _plain_run(memo_pages: int) -> re.Pattern[bytes]:
+    """Opcodes that snapshots are made of, with memo indexes below `memo_pages` times 65,536."""
+    memo = rb"\x94|q.|r..[\0-\x%02x]\0" % (memo_pages - 1) if memo_pages <= 256 else rb"\x94|q.|r...[\0-\3]"
+    # An opening must be followed by something else within a few steps, or the stack could grow without end.
+    return re.compile(
+        rb"(?s)(?:h.|j....|(?:%b){2}\x86|%b|%b|[uesa)N\x88\x89]|[\]}(](?!(?:[\]}(\x94]|q.|r....){24})"
+        rb"|\x8c(?:%b)|X(?:%b)|\x95.{8}|\x80.){1,4096}" % (_NUMBER, _NUMBER, memo, _SIZED, _SIZED_BY_FOUR)
+    )
 
 
 class _NamesGlobalError(Exception):
@@ -51,6 +61,17 @@ class _DataOnlyUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str, /) -> NoReturn:
         _refuse_global(module, name)
+
+
+class _Whole(io.BytesIO):
+    """Shows the C unpickler everything at once. Fed frame by frame, it can skip bytes that the scan read."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self._data = memoryview(data)
+
+    def peek(self, _: int = 0) -> memoryview:
+        return self._data[self.tell() :]
 
 
 def _checked(step: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -87,9 +108,10 @@ class _CarefulUnpickler(pickle._Unpickler):
 
 
 def _is_plain(data: bytes) -> bool:
-    at = 0
+    # A pickler numbers its memo from zero, and each entry takes several bytes of the file.
+    at, plain_run = 0, _plain_run(next((n for n in (16, 256) if len(data) < n << 19), 1024))
     while True:
-        if run := _PLAIN_RUN.match(data, at):
+        if run := plain_run.match(data, at):
             at = run.end()
         elif data[at : at + 1] == b"X":  # a long string, such as a C++ frame's name
             at += 5 + int.from_bytes(data[at + 1 : at + 5], "little")
@@ -104,8 +126,10 @@ def load_data(path: Path, file: BinaryIO, bounds: Bounds) -> object:
         if path.stat().st_size > SCANNED_UP_TO:
             return _DataOnlyUnpickler(file).load()
         data = file.read()
+        if sum(map(data.count, _OPENINGS)) > max(_FEW_OPENINGS, _MAX_OPENING_SHARE * len(data)):
+            raise TracekitError(path, "the pickle nests, or opens lists, without end", HOW_TO_DUMP)
         if _is_plain(data):
-            return _DataOnlyUnpickler(io.BytesIO(data)).load()
+            return _DataOnlyUnpickler(_Whole(data)).load()
         return _CarefulUnpickler(data, bounds.depth).load()
     except _NamesGlobalError as error:
         raise UnrelatedFileError(

@@ -42,6 +42,7 @@ _RECORD_HISTORY = "call torch.cuda.memory._record_memory_history() before the mo
 
 
 def read_snapshot(path: Path, file: io.BufferedReader[Source], bounds: Bounds) -> c.Capture:
+    file.raw.limit = bounds.size_for(path.stat().st_size, pickled=True)
     snapshot = load_data(path, file, bounds)
     if isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
         snapshot = {"segments": snapshot}  # torch.cuda.memory_snapshot() gives only this list
@@ -125,15 +126,19 @@ def _drain(entries: list[Record]) -> Iterator[list[Record]]:
 
 
 def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.DataFrame:
+    codes = list(map(_ACTION_CODES.get, map(itemgetter("action"), entries)))
+    if None in codes:  # an action that this release does not know may put anything in its fields
+        entries = [entry for entry, code in zip(entries, codes, strict=True) if code is not None]
+        codes = [code for code in codes if code is not None]
+
     def column(key: str, rows: Iterable[Record] = entries) -> list[Any]:
         return list(map(dict.get, rows, repeat(key)))  # twice as fast as a comprehension
 
-    codes = list(map(_ACTION_CODES.get, map(itemgetter("action"), entries)))
     # A release carries the stack of whoever noticed it, which says nothing about the block.
     has_stack = map(ne, codes, repeat(_RELEASE_CODE))
     stacks = pl.Series(frames.stacks_of(column("frames", compress(entries, has_stack))), dtype=pl.UInt32)
     action = pl.Series(codes, dtype=pl.UInt8)
-    events = c.table(
+    return c.table(
         c.EVENTS,
         len(entries),
         device=pl.repeat(f"cuda:{device}", len(entries), dtype=pl.Categorical, eager=True),
@@ -147,7 +152,6 @@ def _events(device: int, entries: list[Record], frames: FrameInterner) -> pl.Dat
         ),
         **({"device_free": column("device_free")} if _OOM_CODE in codes else {}),
     )
-    return events.drop_nulls("action") if action.has_nulls() else events
 
 
 def _segments(segments: list[Record]) -> pl.DataFrame:
@@ -184,8 +188,11 @@ def _annotations(marks: list[Record]) -> pl.DataFrame:
     opened: defaultdict[str, list[int]] = defaultdict(list)
     spans = []
     for mark in marks:
-        name, time_ns = clean(mark["name"]), int(mark["time_us"]) * 1000
-        if mark["stage"] == "START":
+        name, time_us = mark.get("name"), mark.get("time_us")
+        if not isinstance(name, str) or not isinstance(time_us, int):
+            continue
+        name, time_ns = clean(name), time_us * 1000
+        if mark.get("stage") == "START":
             opened[name].append(time_ns)
         elif opened[name]:
             spans.append((name, opened[name].pop(), time_ns))

@@ -12,10 +12,10 @@ from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, python_frame
 RawFrames = list[dict[str, Any]]
 
 _MAX_FRAMES = 20_000
-_NATIVE_FILE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|inc)$|\.so(\.\d+)*$|^<(artificial|built-in)>$")
+_NATIVE_FILE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|inc)$|\.so(\.\d+){0,4}$|^<(artificial|built-in)>$")
 # C++ frames that are operators, renamed as a trace names them so that one rule serves both.
 _OPERATORS = (
-    (re.compile(r"at::_ops::(\w+?)(?:_(?:dim_|dtype|[A-Z])\w*)?::call\b"), r"aten::\1"),
+    (re.compile(r"at::_ops::(\w{1,80}?)(?:_(?:dim_|dtype|[A-Z])\w{0,80})?::call\b"), r"aten::\1"),
     (re.compile(r"torch::autograd::generated::(\w+)::apply\b"), r"\1"),
     (re.compile(r"(torch::autograd::AccumulateGrad)::apply\b"), r"\1"),
     (
@@ -35,7 +35,8 @@ class FrameInterner:
     def __init__(self) -> None:
         self.stacks = Stacks()
         self._by_identity: dict[tuple[int, ...], int] = {}
-        self._kept_alive: list[RawFrames] = []  # or their identities could be reused
+        # Kept alive, or their identities could be reused. A pickle may also name one list again and again.
+        self._known_lists: dict[int, tuple[RawFrames, int]] = {}
         self._by_value: dict[tuple[object, object, object], int] = {}
         self._followers: defaultdict[int, deque[tuple[RawFrames, int]]] = defaultdict(lambda: deque(maxlen=3))
 
@@ -47,7 +48,7 @@ class FrameInterner:
                 found.append(NO_STACK)
                 continue
             for guess, stack in guesses:  # noqa: B007  (the loop's last value is its result)
-                if guess == frames:
+                if guess is frames or guess == frames:
                     break
             else:
                 stack = self._stack(frames)
@@ -57,6 +58,8 @@ class FrameInterner:
         return found
 
     def _stack(self, frames: RawFrames) -> int:
+        if known := self._known_lists.get(id(frames)):
+            return known[1]
         if len(frames) > _MAX_FRAMES:
             raise ValueError("a stack is deeper than any program's")
         identities = tuple(map(id, frames))
@@ -65,11 +68,11 @@ class FrameInterner:
             stack = self.stacks.add(map(self._frame, frames))
             if len(self._by_identity) < 20_000:  # old releases share no frames, and would only fill this
                 self._by_identity[identities] = stack
-                self._kept_alive.append(frames)
+                self._known_lists[id(frames)] = frames, stack
         return stack
 
     def _frame(self, raw: dict[str, Any]) -> int:
-        key = (raw.get("name", ""), raw.get("filename", ""), raw.get("line", 0))
+        key = (raw.get("name") or "", raw.get("filename") or "", raw.get("line", 0))
         number = self._by_value.get(key)
         if number is None:
             number = self._by_value[key] = self.stacks.add_frame(_parse_frame(*key))

@@ -5,16 +5,34 @@ from __future__ import annotations
 import codecs
 import re
 
+# Output appended by PowerShell has no mark, and shows its encoding by a zero beside each letter.
+_WIDE_ENCODINGS = (
+    (re.compile(rb"\xff\xfe\0\0|\0\0\xfe\xff"), "utf-32"),
+    (re.compile(rb"\xff\xfe|\xfe\xff"), "utf-16"),
+    (re.compile(rb"([\t\n\r\x1b -~]\0){8}"), "utf-16-le"),
+    (re.compile(rb"(\0[\t\n\r\x1b -~]){8}"), "utf-16-be"),
+)
+_NOT_TEXT = re.compile(r"[\0-\x06\x0e-\x1a\ufffd]")
 
-def encoding_of(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Output appended by PowerShell has no mark, and shows its encoding by a zero after each letter.
-    return "utf-16-le" if re.match(rb"([\t\n\r\x1b -~]\0){8}", head) else "utf-8-sig"
+
+def wide_decoder(head: bytes) -> codecs.IncrementalDecoder | None:
+    """For text that is not UTF-8, or a single-byte encoding that can pass for it."""
+    encoding = next((encoding for mark, encoding in _WIDE_ENCODINGS if mark.match(head)), None)
+    return codecs.getincrementaldecoder(encoding)("replace") if encoding else None
 
 
 def decode_text(data: bytes) -> str:
-    return data.decode(encoding_of(data), "replace")
+    decoder = wide_decoder(data)
+    return decoder.decode(data, True) if decoder else data.decode("utf-8-sig", "replace")
+
+
+def is_binary(opening: str) -> bool:
+    """A log may hold a few zeros, and begins with many if it was rotated under a running job."""
+    sample = opening.lstrip("\0")[:1024]
+    if not sample:
+        return True
+    kept = re.sub(r"(?<=[\t\n\r -~])\0(?!\0)", "", sample)  # UTF-16 appended to other text
+    return "\0" in sample and len(_NOT_TEXT.findall(kept)) > len(kept) / 10
 
 
 def clean(text: str) -> str:

@@ -31,6 +31,8 @@ _DIRECTIONS = {
     c.COLLECTIVE: r"PtoP|P2P",
 }
 _MOSTLY_PYTHON = 0.98
+_MANY_PYTHON_CALLS = 500_000
+_MAX_RANK = 999_999_999
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> c.Capture:
@@ -55,13 +57,13 @@ def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: 
         stacks=stacks,
         spans=_spans(spans, names, launched, tables).with_columns(pl.col("start_ns", "end_ns") + base),
         activities=activities.with_columns(pl.col("start_ns", "end_ns", "launch_ns") + base),
-        rank=_integer(distributed.get("rank")),
-        world_size=_integer(distributed.get("world_size")) or None,
+        rank=_integer(distributed.get("rank"), _MAX_RANK),
+        world_size=_integer(distributed.get("world_size"), _MAX_RANK) or None,
         main_device=activities["device"].mode().cast(pl.String).sort()[0] if activities.height else "cpu",
         capacities={
             f"{tables.backend}:{gpu.get('id', index)}": size
             for index, gpu in enumerate(gpus)
-            if (size := _integer(gpu.get("totalGlobalMem")))
+            if (size := _integer(gpu.get("totalGlobalMem"), 1 << 50))
         },
         gpu_model=next((clean(gpu["name"]) for gpu in gpus if isinstance(gpu.get("name"), str)), None),
         rounded_sizes=True,
@@ -73,7 +75,7 @@ def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: 
 
 def rank_in_head(head: bytes) -> int | None:
     """Most traces give their rank before their events, which lets files be grouped without being read."""
-    match = re.search(rb'"distributedInfo"\s*:\s*\{[^{}\[]*?"rank"\s*:\s*(\d{1,9})', head)
+    match = re.search(rb'"distributedInfo"\s*:\s*\{[^{}\[]*?"rank"\s*:\s*"?(\d{1,9})\b', head)
     return int(match[1]) if match else None
 
 
@@ -148,10 +150,10 @@ def _gpus(properties: Any) -> Sequence[dict[str, Any]]:
     return [gpu for gpu in properties if isinstance(gpu, dict)] if isinstance(properties, list) else []
 
 
-def _integer(value: Any) -> int | None:
+def _integer(value: Any, most: int = MAX_NS) -> int | None:
     if isinstance(value, str) and re.fullmatch("[0-9]{1,19}", value):
         value = int(value)
-    return value if type(value) is int and 0 <= value <= MAX_NS else None
+    return value if type(value) is int and 0 <= value <= most else None
 
 
 def _empty(path: Path, stream: EventStream, tables: Tables) -> TracekitError:
@@ -166,13 +168,18 @@ def _empty(path: Path, stream: EventStream, tables: Tables) -> TracekitError:
 
 def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame, paths_restored: int) -> Iterator[str]:
     if stream.truncated:
-        yield "The trace is truncated: it was read to its last whole event, and the true peak may be missing."
+        yield (
+            f"The trace is truncated at byte {stream.bytes_read:,}: it was read to its last whole event, "
+            "and the true peak may be missing."
+        )
+    elif stream.cut_after_events():
+        yield "The trace is truncated after its last event. Only metadata can be missing."
+    elif stream.damaged_outside():
+        yield "The JSON around the events is damaged. The events, and the metadata that could be read, were used."
     if stream.repaired:
         yield f"Repaired {plural(stream.repaired, 'event')} with text that JSON does not allow{stream.first_damage()}."
     if paths_restored:
         yield f"Repaired {plural(paths_restored, 'Windows path')} whose backslashes had been read as escapes."
-    if stream.damaged_outside():
-        yield "The JSON around the events is damaged. The events, and the metadata that could be read, were used."
     if dropped := stream.dropped + tables.dropped:
         yield (
             f"Left out {plural(dropped, 'event')} that could not be "
@@ -181,5 +188,5 @@ def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame, paths_resto
     if tables.legacy:
         yield "The trace is from the profiler before Kineto: it has no memory events, copies or collectives."
     python = (spans["kind"] == SpanKind.PYTHON.value).sum()
-    if python > max(_MOSTLY_PYTHON * tables.event_count, 500_000):
+    if python > max(_MOSTLY_PYTHON * tables.event_count, _MANY_PYTHON_CALLS):
         yield "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."

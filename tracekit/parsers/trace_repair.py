@@ -6,29 +6,29 @@ import json
 import re
 from collections.abc import Iterator
 
-_NEXT_KEY = r'"\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|id|args|s|bp|[A-Z][\w ]{1,30})"\s*:|\}\s*\}?\s*\Z)'
-_TEXT = re.compile(rf'(?s)("(?:name|Call stack|Module Hierarchy)"\s*:\s*")(.*?)(?={_NEXT_KEY})')
-_VALID_TEXT = re.compile(r'(?s)([^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*')
+_NEXT_KEY = r'"\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|id|args|s|bp|[A-Z][\w ]{1,30})"\s*:|\}(?:\s*\})?\Z)'
+_TEXT = re.compile(rf'(?s)("(?:name|Call stack|Module Hierarchy)"\s*:\s*")(.*?)(?={_NEXT_KEY}|\Z)')
+_ESCAPE = re.compile(r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}')
 _BARE_WORD = re.compile(r"([:,\[]\s*)(?:N/A|-?nan|-?inf|None)(?=\s*[,}\]])")
+_LAST_COMMA = re.compile(r",(?=\s*[}\]])")
 _ARGS = re.compile(r'(?s),\s*"args"\s*:.*')
 # In a Windows path these parse without complaint, as control characters.
 _SWALLOWED = str.maketrans({"\b": "\\b", "\f": "\\f", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
-_CORRUPTED_PATH = re.compile(r"[\w:./\\ -]*[\b\f\n\r\t][\w:./\\ \b\f\n\r\t-]*\.py\(\d+\): [\w<>]+")
+_CORRUPTED_PATH = re.compile(r"[\w:./\\ ()~+@-]*[\b\f\n\r\t][\w:./\\ ()~+@\b\f\n\r\t-]*\.py\(\d+\): [\w<>]+")
 
 
 def attempts(event: str) -> Iterator[str]:
     """Each gives up more than the one before."""
     yield event
     yield (event := _TEXT.sub(_escaped, event))
-    yield (event := _BARE_WORD.sub(r"\1null", event))
+    yield (event := _LAST_COMMA.sub("", _BARE_WORD.sub(r"\1null", event)))
     if "[memory]" not in event and "[OutOfMemory]" not in event:  # those are nothing without their args
         yield _ARGS.sub("}", event, 1)
 
 
 def _escaped(match: re.Match[str]) -> str:
-    return (
-        match[0] if len(match[2]) < 4096 and _VALID_TEXT.fullmatch(match[2]) else match[1] + json.dumps(match[2])[1:-1]
-    )
+    rest = _ESCAPE.sub("", match[2])
+    return match[1] + json.dumps(match[2])[1:-1] if '"' in rest or "\\" in rest else match[0]
 
 
 def restored_path(name: str) -> str:

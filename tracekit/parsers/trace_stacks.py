@@ -20,6 +20,7 @@ class SpanKind(IntEnum):
 
 
 _PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
+_KEPT_AT_EACH_END = 500  # of a stack; calls whose returns were lost pile up without end
 MODULE_PREFIX = "nn.Module: "
 # Older releases file annotations under the operator category.
 ANNOTATION_NAME = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|(nccl|gloo):|## ")
@@ -67,6 +68,7 @@ def _sweep(spans: pl.DataFrame, count: int, names: Sequence[str], stacks: Stacks
         while span and span[0] <= event:
             active.append((span[1], frame_ids[span[2:]]))
             span = next(upcoming, None)
+        del active[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
         found.append(stacks.add([frame for _, frame in reversed(active)]))
     return found
 

@@ -25,11 +25,15 @@ from tracekit.parsers.trace_repair import attempts
 from tracekit.units import format_bytes
 
 CHUNK_BYTES = 1 << 20
+_LOOK_AHEAD = 1 << 16
+_MAX_DROPPED = 20_000  # unless more events than that were good
 
 _KEYS = rb'"(?:ph|name|cat|args|ts|dur|pid|tid|id|bp|s)"'
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BARE_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[(?=\s*\{\s*" + _KEYS + rb")")
+_BARE_ARRAY = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[(?=\s*\{)")
+_PHASE = re.compile(rb'"ph"\s*:\s*"')
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{\s*" + _KEYS + rb")")
+_EVENT_START = re.compile(rb"\{\s*" + _KEYS + rb"\s*:")
 _LAST_EVENT_END = re.compile(rb"\}\s*\]")
 _BRACKET = re.compile(rb"[\[\]{}]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
@@ -41,10 +45,10 @@ class Event(msgspec.Struct, gc=False):
     """Times stay text, since a float would lose nanoseconds; args stay text until someone needs them."""
 
     ph: str = ""
-    cat: str = ""
+    cat: str | None = None
     name: str = ""
-    pid: int | str | None = None
-    tid: int | str | None = None
+    pid: int | float | str | None = None
+    tid: int | float | str | None = None
     ts: msgspec.Raw = _NOTHING
     dur: msgspec.Raw = _NOTHING
     args: msgspec.Raw = _NOTHING
@@ -59,7 +63,8 @@ _lenient = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=la
 
 def find_events(head: bytes) -> int | None:
     """Where the first event may begin, if this is a trace."""
-    match = _BARE_ARRAY.match(head) or _EVENTS_KEY.search(head)
+    bare = _BARE_ARRAY.match(head)
+    match = bare if bare and _PHASE.search(head, 0, _LOOK_AHEAD) else _EVENTS_KEY.search(head)
     return match.end() if match else None
 
 
@@ -73,7 +78,8 @@ class EventStream:
         self._bounds = bounds
         self._outside = head[:start]
         self._pending = head[start:]
-        self._read = len(head)
+        self.bytes_read = len(head)
+        self._kept = 0
         self._damage_at: int | None = None
         self._ended = False
 
@@ -81,8 +87,10 @@ class EventStream:
         while not self._ended:
             more = self._file.read(max(CHUNK_BYTES, len(self._pending)))
             self._pending += more
-            self._read += len(more)
-            yield (self._decode_to_last_boundary() if more else None) or self._walk(at_end=not more)
+            self.bytes_read += len(more)
+            events = (self._decode_to_last_boundary() if more else None) or self._walk(at_end=not more)
+            self._kept += len(events)
+            yield events
             if len(self._pending) > self._bounds.event_size and not self._ended:
                 raise self._refusal(f"one event is longer than {format_bytes(self._bounds.event_size)}", EVENT_VARIABLE)
             if not more and not self._ended:
@@ -98,6 +106,11 @@ class EventStream:
             return _lenient.raw_decode(text, match.end())[0] if match else None
         except (ValueError, ArithmeticError, RecursionError):
             return None
+
+    def cut_after_events(self) -> bool:
+        closing = b"]" if self._outside.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[") else b"}"
+        unclosed = self.damaged_outside() and not self._outside.rstrip().endswith(closing)
+        return self._ended and (self._file.raw.cut_short or unclosed)
 
     def damaged_outside(self) -> bool:
         with suppress(ValueError, RecursionError):
@@ -122,42 +135,69 @@ class EventStream:
 
     def _walk(self, at_end: bool) -> list[Event]:
         data, events, at = self._pending, [], 0
-        text = data.decode("latin-1")  # one character a byte, so that offsets agree
         while (at := _skip_separators(data, at)) < len(data):
-            if text[at] == "]":
-                self._ended = True
-                break
-            try:
-                end = _lenient.raw_decode(text, at)[1]
-            except (ValueError, ArithmeticError, RecursionError) as error:
-                if isinstance(error, RecursionError) and _nests_deeper(data, at, self._bounds.depth):
-                    raise self._refusal("the JSON nests deeper than any trace does", DEPTH_VARIABLE) from None
-                # An error with no later event after it may only be the chunk's end.
-                whole = at_end or _BOUNDARY.search(data, getattr(error, "pos", at))
-                boundary = whole and (_BOUNDARY.search(data, at) or _LAST_EVENT_END.search(data, at))
-                if not boundary:
+            if data[at] == ord("]"):
+                if not at_end and len(data) - at < _LOOK_AHEAD:
                     break
-                end = boundary.start() + 1
-            if event := self._decode(data[at:end], self._read - len(data) + at):
+                # A bracket left over from a damaged event must not cost all that follows it.
+                later = _PHASE.search(data, at, at + _LOOK_AHEAD)
+                if not later or _EVENTS_KEY.search(data, at, later.start()):
+                    self._ended = True
+                    break
+            if (end := self._end_of_event(data, at, at_end)) is None:
+                break
+            if event := self._decode(data[at:end].rstrip(b", \t\r\n"), self.bytes_read - len(data) + at):
                 events.append(event)
+            elif self.dropped > max(_MAX_DROPPED, self._kept + len(events)):
+                raise TracekitError(
+                    self._path, "most of the trace is not events", "Export it again with export_chrome_trace()"
+                )
             at = end
         self._pending = data[at:]
         return events
 
+    def _end_of_event(self, data: bytes, at: int, at_end: bool) -> int | None:
+        """None if more text is needed to tell."""
+        width = 2048  # json's errors count the lines of all that it was given, so it is given little
+        while True:
+            stop = at + width
+            try:
+                # Latin-1 has one character a byte, so that offsets agree.
+                return at + _lenient.raw_decode(data[at:stop].decode("latin-1"))[1]
+            except (ValueError, ArithmeticError, RecursionError) as error:
+                if isinstance(error, RecursionError) and _nests_deeper(data, at, self._bounds.depth):
+                    raise self._refusal("the JSON nests deeper than any trace does", DEPTH_VARIABLE) from None
+                # An error with no later event after it may only be the end of what was given.
+                if _EVENT_START.search(data, at + getattr(error, "pos", 1), stop) or (at_end and stop >= len(data)):
+                    last = None if (end := _next_event(data, at + 1)) else _LAST_EVENT_END.search(data, at)
+                    return last.start() + 1 if last else end
+            if stop >= len(data):
+                return None
+            width *= 8
+
     def _decode(self, data: bytes, offset: int) -> Event | None:
         with suppress(ValueError, RecursionError):
-            return _decode_event(data)
+            if (event := _decode_event(data)).ph or event.name:
+                return event
         self._damage_at = offset if self._damage_at is None else self._damage_at
         for attempt in attempts(data.decode("utf-8", "replace")):
             with suppress(ValueError, ArithmeticError, RecursionError):
                 event = _decode_event(_encode(_lenient.decode(_SURROGATE_ESCAPE.sub("?", attempt))))
-                self.repaired += 1
-                return event
+                if event.ph or event.name:
+                    self.repaired += 1
+                    return event
         self.dropped += 1
         return None
 
     def _refusal(self, cause: str, variable: str) -> TracekitError:
         return TracekitError(self._path, cause, f"Export it again with export_chrome_trace(), or raise {variable}")
+
+
+def _next_event(data: bytes, at: int) -> int | None:
+    for start in _EVENT_START.finditer(data, at):
+        if not data[max(0, start.start() - 64) : start.start()].rstrip().endswith((b'":', b"[")):  # not a value
+            return start.start()
+    return None
 
 
 def _nests_deeper(data: bytes, at: int, limit: int) -> bool:

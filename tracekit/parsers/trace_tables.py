@@ -16,8 +16,12 @@ from tracekit.parsers.trace_stacks import SpanKind
 from tracekit.parsers.trace_stream import Event
 
 
-def _spellings(kind: SpanKind, *categories: str) -> dict[str, int]:
-    return {spelling: kind.value for category in categories for spelling in (category, category.capitalize())}
+def _cases(*categories: str) -> frozenset[str]:
+    return frozenset(spelling for name in categories for spelling in (name, name.capitalize(), name.upper()))
+
+
+def _spellings(kind: SpanKind, *categories: str) -> dict[str | None, int]:
+    return dict.fromkeys(_cases(*categories), kind.value)
 
 
 _SPAN_KINDS = {
@@ -27,8 +31,14 @@ _SPAN_KINDS = {
     **_spellings(SpanKind.RUNTIME, "runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"),
     **_spellings(SpanKind.RUNTIME, "mtia_runtime", "privateuse1_runtime", "privateuse1_driver"),
 }
-_KERNELS = frozenset({"kernel", "Kernel", "mtia_ccp_events"})
-_ACTIVITIES = _KERNELS | {"gpu_memcpy", "Memcpy", "memcpy", "gpu_memset", "Memset", "memset"}
+_KERNELS = _cases("kernel", "mtia_ccp_events")
+_ACTIVITIES = _KERNELS | _cases("gpu_memcpy", "memcpy", "gpu_memset", "memset")
+_BACKENDS: dict[str | None, str] = {
+    "xpu_runtime": "xpu",
+    "xpu_driver": "xpu",
+    "mtia_runtime": "mtia",
+    "mtia_ccp_events": "mtia",
+}
 _MEMORY_EVENTS = frozenset({"[memory]", "[OutOfMemory]"})
 # The profiler before Kineto wrote no categories, and gave its two kinds of span a process each.
 _LEGACY_CATEGORIES: dict[object, str] = {"CPU functions": "cpu_op", "CUDA functions": "kernel"}
@@ -106,8 +116,8 @@ class Tables:
             args = bytes(event.args)
             if kinds[index] == runtime:
                 links[index] = _correlation(args)
-                if event.cat.startswith(("xpu", "mtia")):
-                    self.backend = event.cat.partition("_")[0]
+                if event.cat in _BACKENDS:
+                    self.backend = _BACKENDS[event.cat]
             elif kinds[index] == operator:
                 if found := _SHAPES.search(args):
                     shapes[index] = self.shapes[found[1]]
@@ -126,6 +136,8 @@ class Tables:
         )
 
     def _add_activities(self, events: list[Event]) -> None:
+        if events:
+            self.backend = _BACKENDS.get(events[0].cat, self.backend)
         arguments = [bytes(event.args) for event in events]
         copied = [
             None if e.cat in _KERNELS else _COPIED.search(args) for e, args in zip(events, arguments, strict=True)
@@ -171,6 +183,8 @@ class Tables:
             total_allocated=[args.total_allocated for _, args in rows],
             total_reserved=[args.total_reserved for _, args in rows],
         ).drop_nulls("time_ns")
+        if rows:
+            self.backend = _DEVICE_TYPES.get(rows[0][1].device_type, self.backend)
         self.dropped += len(events) - memory.height
         self.memory.append(memory.filter(pl.col("size") > 0))
 
@@ -181,7 +195,7 @@ def _correlation(args: bytes) -> int | None:
 
 
 def _gpu_index(process: object) -> int:
-    digits = re.search(r"\d{1,4}$", str(process))
+    digits = re.search(r"\d{1,4}$", str(process).removesuffix(".0"))
     return int(digits[0]) if digits else 0
 
 

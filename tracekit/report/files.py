@@ -28,11 +28,12 @@ def check_destination(path: Path, inputs: Iterable[Path], suffixes: Sequence[str
 @contextmanager
 def writing(path: Path) -> Iterator[BinaryIO]:
     """Written beside `path` and then renamed, so that a failure or Ctrl-C leaves no half of a file."""
-    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}.partial")
+    target = Path(os.path.realpath(path))  # a link stays a link
+    partial = target.with_name(f".{path.name[:50]}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
             yield file
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         raise _unwritable(path, error) from error
     finally:

@@ -16,7 +16,7 @@ QUIET_SECONDS = 0.4
 
 @contextmanager
 def progress_bar(files: Iterable[Path]) -> Iterator[Callable[[Path, int], None] | None]:
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield None
         return
     total = 0

@@ -9,8 +9,8 @@ from tracekit.units import format_bytes, plural
 
 _EXPLANATION = """\
 A launcher reports exit code -9, with no Python error, and the GPUs may have had room. The usual sender
-is the kernel, when the host or the job's cgroup runs out of RAM. Only a line from the kernel or from
-Slurm proves it; without one the finding says "probably".
+is the kernel, when the host or the job's cgroup runs out of RAM. Only a line from the kernel, Slurm
+or Kubernetes proves it; without one the finding says "probably".
 
 Offload moves 16 to 20 bytes a parameter to the host, and up to 28 have been reported, with the peak
 in the first optimizer step. Without zero.Init every rank also loads the whole model into host memory."""
