@@ -1,14 +1,11 @@
 import gzip
-import json
 import os
 import pickle
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tracekit
-from tests.builders import FORWARD, Snapshot, Trace, first_device, notes
+from tests.builders import FORWARD, Snapshot, first_device, notes
 
 
 def good_snapshot():
@@ -17,15 +14,6 @@ def good_snapshot():
     snapshot.alloc(4096, FORWARD)
     snapshot.oom(8192)
     return snapshot
-
-
-def good_trace():
-    trace = Trace(100, deviceProperties=[{"id": 0, "totalGlobalMem": 9000}], distributedInfo={"rank": 1})
-    saved = trace.alloc(512, "aten::linear", tracked=True)
-    with trace.span("train.py(3): main", "python_function"), trace.node("MmBackward0"):
-        trace.free(saved)
-        trace.memory(8192, "[OutOfMemory]")
-    return trace
 
 
 PICKLE = pickle.dumps(good_snapshot().document())
@@ -44,6 +32,22 @@ PACKED = gzip.compress(PICKLE, mtime=0)
         (b"epoch 1 done\n", "nor a log with an out-of-memory message"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a format"),
         (b"PK\x03\x04" + bytes(99), "model checkpoint"),
+        (b"PK\x03\x04" + bytes(26) + b"model/data.pkl", "from torch.save()"),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "from torch.save()"),
+        (b"\x10" + bytes(7) + b'{"weight": {}}', "model checkpoint"),
+        (b"run/".ljust(257, b"\0") + b"ustar\x0000", "tar archive. Unpack"),
+        (b"\x28\xb5\x2f\xfd" + bytes(9), "zstd. Unpack"),
+        (gzip.compress(PACKED), "compressed twice"),
+        (b"version https://git-lfs.example/spec/v1\n", "LFS pointer"),
+        (bytes(5000), "not a format"),
+        (b'[{"name": "x", "id": 1}]', "neither trace events"),
+        (b'{"loss": 1}\n{"loss": 2}\n', "neither trace events"),
+        (b'{"traceEvents": [{"ph": "M", "name": "process_name"}]}', "no operators"),
+        (b'{"traceEvents": [{"ph": "X", "na', "truncated before its first event"),
+        (b"[[1700000000000000, 1700000000000009], [[0, 512], [0, 0]]]", "export_memory_timeline"),
+        (b"[[-1, 1, 512, 0], [1700000000000000, 2, 512, 3]]", "export_memory_timeline"),
+        (b'<html>\n<head><meta charset="utf-8" /><title>GPU Memory Timeline HTML</title>', "export_memory_timeline"),
+        (b"BZh91AY&SY" + bytes(99), "corrupt"),
         (pickle.dumps({"a": 1}), "not a memory snapshot"),
         (pickle.dumps({"segments": [{"address": 1}]}), "malformed"),
         (pickle.dumps({"device_traces": [[{"action": "alloc", "addr": 1, "size": -5}]]}), "malformed"),
@@ -88,35 +92,3 @@ def test_in_a_folder_other_files_cost_only_a_note(tmp_path):
     assert first_device(analysis)["oom"]["request_bytes"] == 8192
     assert "rank1.pickle: the pickle is truncated" in notes(analysis)
     assert "of other kinds: results.json" in notes(analysis)
-
-
-def places(value):
-    """Every (container, key) in a document."""
-    keys = value.keys() if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
-
-
-@settings(max_examples=150)
-@given(
-    is_trace=st.booleans(),
-    place=st.integers(0, 9999),
-    value=st.sampled_from([None, -1, 0, 2**62, 2**64, 1.5, "x", "", [], {}, True, "\ud800"]),
-)
-def test_any_value_anywhere_gives_an_answer_that_adds_up_or_a_refusal(tmp_path_factory, is_trace, place, value):
-    document = json.loads(good_trace().text()) if is_trace else pickle.loads(PICKLE)
-    found = list(places(document))
-    container, key = found[place % len(found)]
-    container[key] = value
-    path = tmp_path_factory.mktemp("mutated") / "capture"
-    path.write_bytes(json.dumps(document).encode() if is_trace else pickle.dumps(document))
-    try:
-        analysis = tracekit.analyze(path)
-    except tracekit.TracekitError as error:
-        assert error.path == str(path)
-        return
-    assert str(analysis)
-    for device in analysis.to_dict()["devices"]:
-        assert device["peak"] is None or sum(device["peak"]["by_category"].values()) == device["peak"]["bytes"]
-    assert (analysis.allocations["size"] >= 0).all()

@@ -140,10 +140,13 @@ def _pair_by_size(events: pl.DataFrame) -> pl.Series:
     """Stand-ins for addresses, which the oldest traces lack: a free ends the newest block of its size."""
     live: defaultdict[int, list[int]] = defaultdict(list)
     keys = []
-    for index, (action, size) in enumerate(events.select("action", "size").iter_rows()):
-        if action == c.ALLOC:
-            live[size].append(index)
-        keys.append(live[size].pop() if action != c.ALLOC and live[size] else index)
+    for index, (action, size, address) in enumerate(events.select("action", "size", "address").iter_rows()):
+        stand_in = (1 << 63) + index  # above any real address
+        if address is None and action == c.ALLOC:
+            live[size].append(stand_in)
+        elif address is None and live[size]:
+            stand_in = live[size].pop()
+        keys.append(stand_in if address is None else address)
     return pl.Series(keys, dtype=pl.UInt64)
 
 

@@ -146,8 +146,10 @@ class _Reader:
 
     @_on("_mem_gpu", r"\b(\w{1,20}_mem_gpu\w{0,20})['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
     def _trainer_metric(self, match: re.Match[str]) -> None:
-        if not match[3] or match[1] not in self._trainer:  # the table rounds down what the dict gives exactly
-            self._trainer[match[1]] = int(match[2]) * (MIB if match[3] else 1)
+        size = int(match[2]) * (MIB if match[3] else 1)
+        # The table rounds down what the dict gives exactly.
+        if abs(size) < 1 << 50 and (not match[3] or match[1] not in self._trainer):
+            self._trainer[match[1]] = size
 
     @_on("time (ms)", r"(?:(?:rank=|\[Rank )(\d+)\]? )?time \(ms\)((?: ?\| [^|:]{1,60}: \d{1,9}(?:\.\d+)?)+)")
     def _wall_clock(self, match: re.Match[str]) -> None:

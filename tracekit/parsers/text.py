@@ -12,7 +12,7 @@ _WIDE_ENCODINGS = (
     (re.compile(rb"([\t\n\r\x1b -~]\0){8}"), "utf-16-le"),
     (re.compile(rb"(\0[\t\n\r\x1b -~]){8}"), "utf-16-be"),
 )
-_NOT_TEXT = re.compile(r"[\0-\x06\x0e-\x1a\ufffd]")
+_NOT_TEXT = re.compile(r"[\x01-\x06\x0e-\x1a\ufffd]")
 
 
 def wide_decoder(head: bytes) -> codecs.IncrementalDecoder | None:
@@ -27,12 +27,9 @@ def decode_text(data: bytes) -> str:
 
 
 def is_binary(opening: str) -> bool:
-    """A log may hold a few zeros, and begins with many if it was rotated under a running job."""
-    sample = opening.lstrip("\0")[:1024]
-    if not sample:
-        return True
-    kept = re.sub(r"(?<=[\t\n\r -~])\0(?!\0)", "", sample)  # UTF-16 appended to other text
-    return "\0" in sample and len(_NOT_TEXT.findall(kept)) > len(kept) / 10
+    """Zeros prove nothing alone: a killed job, a rotated log and appended UTF-16 all leave some in text."""
+    sample = opening.replace("\0", "")[:1024]
+    return "\0" in opening and len(_NOT_TEXT.findall(sample)) >= len(sample) / 10
 
 
 def clean(text: str) -> str:

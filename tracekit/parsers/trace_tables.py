@@ -92,7 +92,7 @@ class Tables:
 
     def add(self, events: list[Event]) -> None:
         self.event_count += len(events)
-        spans = [event for event in events if event.cat in _SPAN_KINDS and event.ph == "X"]
+        spans = [e for e in events if e.cat in _SPAN_KINDS and e.ph == "X" and e.name not in _MEMORY_EVENTS]
         if len(spans) < len(events):
             self._add_memory([event for event in events if event.name in _MEMORY_EVENTS])
             if legacy := [event for event in events if not event.cat and event.pid in _LEGACY_CATEGORIES]:
