@@ -38,6 +38,7 @@ def config_of(*paths):
         JSON.replace("200000000", "200000000, // elements") + "\n# the end",
         "/* one */ /* two */\n# three\n" + JSON,
         JSON.replace('"', "'"),
+        f"```json\n{JSON}\n```\n",
         JSON.replace('"', "").replace(",", ""),
         JSON.replace('"', "").replace(",", "")[1:-1],
         JSON.replace('"bf16"', '"bfloat16"'),

@@ -18,6 +18,8 @@ CSV = "node,memory,delta,max_mem\nprimals_1,1000,1000,1000\nmm,3000,2000,5000\nr
         "sep=;\nForward graph;;;\n\n" + CSV.replace(",", ";") + ";;;\n",
         CSV.replace(",", ", ").replace("node", "Node"),
         CSV.replace("\n", ",,\n"),
+        "\n".join(",".join(["", *line.split(",")[::-1]]) for line in CSV.splitlines()),
+        CSV + "Total,6500,2500,9000\n",
         CSV.replace("5000", "5.0E+03").replace("2500", '"2500.0"'),
     ],
     ids=lambda _: "",

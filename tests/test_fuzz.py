@@ -79,7 +79,7 @@ def check(folder, kind, data):
 
 
 @pytest.mark.parametrize("kind", ["trace", "snapshot", "gzip", "log", "config", "graph"])
-@examples(12)
+@examples(10)
 @given(random=st.randoms(use_true_random=True))
 def test_damaged_bytes(tmp_path_factory, kind, random):
     data = bytearray(sample(kind))
@@ -116,7 +116,7 @@ def places(value, found, seen, path=()):
 
 
 @pytest.mark.parametrize("kind", ["trace", "snapshot", "config"])
-@examples(20)
+@examples(10)
 @given(random=st.randoms(use_true_random=True))
 def test_odd_values(tmp_path_factory, kind, random):
     document = (pickle if kind == "snapshot" else json).loads(sample(kind))

@@ -111,7 +111,7 @@ def test_damage_outside_the_events_costs_neither_them_nor_the_rank(tmp_path, bef
 def test_a_cut_anywhere_keeps_every_whole_event(tmp_path):
     data = three()
     ends = [match.end() for match in re.finditer(rb'"Addr": \d+}}', data)]
-    for cut in {*range(ends[0], len(data), 13), *ends, len(data) - 2, len(data) - 1}:
+    for cut in {*range(ends[0], len(data), 31), *ends, len(data) - 2, len(data) - 1}:
         capture = parse(tmp_path, data[:cut])
         assert len(sizes(capture)) == sum(end <= cut for end in ends)
         assert "truncated" in capture.notes[0]

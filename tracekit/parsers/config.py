@@ -17,13 +17,16 @@ MAX_CONFIG_BYTES = 1 << 20
 _MARKERS = ("zero_optimization", ds.GLOBAL_BATCH, ds.MICRO_BATCH)
 _MARKER = re.compile(rf"""\b({"|".join(_MARKERS)})["']?\s*:""")
 _COMMENTS = re.compile(r"(?s)(?:\s+|(?:#|//)[^\n]*|/\*.*?\*/)*")
+_FENCE = re.compile(r"(?m)^```\w*[ \r]*$")  # around a config that was copied from an issue
 _FIRST_KEY = re.compile(r"""["']?\w+["']?\s*:""")
 # A Trainer's state and many argument files have a train_batch_size too, among keys that are not these.
 _SECTIONS = re.compile(
     r"train_batch_size|gradient_\w+|b?f(p|loat)?16|amp|optimizer|scheduler|steps_per_print|wall_clock_breakdown"
     r"|zero_\w+|prescale_gradients|activation_checkpointing|flops_profiler|tensorboard|wandb|data_types|pipeline"
 )
-_LOG_LINE = re.compile(r"Traceback|\d:\d\d:\d\d|out of memory|\[(INFO|WARNING|rank\d+)\]")
+_LOG_LINE = re.compile(
+    r"Traceback|\d:\d\d:\d\d|out of memory|Max_MA|time \(ms\)|return code|\[(INFO|WARNING|rank\d+)\]"
+)
 _ALIASES = {
     "bfloat16.enabled": "bf16.enabled",
     **{
@@ -48,6 +51,7 @@ _OLD_SWITCHES = {
 
 def read_config(path: Path, text: str) -> ds.DeepSpeedConfig | None:
     """The settings, or None for text of another kind."""
+    text = _FENCE.sub("", text)
     comments = _COMMENTS.match(text)
     start = comments.end() if comments else 0
     braced = text.startswith("{", start)

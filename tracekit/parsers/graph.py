@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -15,15 +14,19 @@ from tracekit.graph import Graph, Node
 from tracekit.parsers.versions import check_version
 from tracekit.record.formats import GRAPH_FORMAT, GRAPH_VERSION
 
-# A spreadsheet may have put a few lines above the header, and changed its delimiter, quotes and case.
-_HEADER = re.compile(
-    r'(?i)(?:[^\r\n]{0,200}(?:\r\n|\r(?!\n)|\n)){0,5}? ?"?node"? ?([,;\t|]) ?"?memory"? ?\1 ?"?delta"? ?\1 ?"?max_mem"?'
-    r"[ ,;\t]*(?:\r\n?|\n|$)"
-)
+_COLUMNS = ("node", "memory", "delta", "maxmem")
+_TITLE_LINES = 5
 _BYTE_COUNT = re.compile(r"-?\d{1,16}(\.0{1,2})?|-?\d(\.\d{1,20})?[eE]\+?\d{1,2}")
 _RANK = re.compile(r"mem_prof_r(\d{1,7})_")
 _Bytes = Annotated[int, msgspec.Meta(gt=-(1 << 50), lt=1 << 50)]
 _Ms = Annotated[float, msgspec.Meta(ge=0, lt=1e12)]
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    width: int
+    columns: list[int]
 
 
 class _Node(msgspec.Struct):
@@ -44,12 +47,22 @@ class _Profile(msgspec.Struct):
 
 
 def is_graph(opening: str) -> bool:
-    return bool(_HEADER.match(opening) or re.search(rf'"format"\s*:\s*"{GRAPH_FORMAT}"', opening))
+    return bool(_header(opening) or re.search(rf'"format"\s*:\s*"{GRAPH_FORMAT}"', opening))
 
 
 def read_graph(path: Path, text: str) -> Graph:
-    header = _HEADER.match(text)
+    header = _header(text)
     return _deepcompile(path, text, header) if header else _own(path, text)
+
+
+def _header(text: str) -> _Header | None:
+    """A spreadsheet may have put lines above it, added or moved columns, and changed the delimiter."""
+    for number, line in enumerate(text[:4096].splitlines()[: _TITLE_LINES + 1], 1):
+        for delimiter in ",;\t|":
+            names = [re.sub(r'[\s"_]', "", cell).lower() for cell in line.split(delimiter)]
+            if set(_COLUMNS) <= set(names):
+                return _Header(number, delimiter, len(names), [names.index(name) for name in _COLUMNS])
+    return None
 
 
 def _own(path: Path, text: str) -> Graph:
@@ -70,21 +83,23 @@ def _own(path: Path, text: str) -> Graph:
     return Graph(path, nodes, profile.device, outside_torch=profile.outside_torch_bytes)
 
 
-def _deepcompile(path: Path, text: str, header: re.Match[str]) -> Graph:
+def _deepcompile(path: Path, text: str, header: _Header) -> Graph:
     nodes, remedy = [], "Give the file as DeepCompile's MemoryProfilingInterpreter.dump() wrote it"
-    rows = csv.reader(io.StringIO(text[header.end() :], None), delimiter=header[1], skipinitialspace=True)
+    rows = csv.reader(text.splitlines()[header.line :], delimiter=header.delimiter, skipinitialspace=True)
     try:
         for cells in filter(any, ([cell.strip() for cell in row] for row in rows)):
-            name, *figures = cells[:4]
+            name, *figures = (cells[column] for column in header.columns)
+            if name in ("Total", "TOTAL"):  # a spreadsheet's sum; FX names its nodes in lower case
+                continue
             # "1.024" or "1,024" would be a guess.
-            if not all(map(_BYTE_COUNT.fullmatch, figures)) or any(cells[4:]):
+            if not all(map(_BYTE_COUNT.fullmatch, figures)) or any(cells[header.width :]):
                 raise ValueError("not a byte count")
             after, change, peak = (round(float(figure)) for figure in figures)
             if not (0 <= after < 1 << 50 and 0 <= peak < 1 << 50 and abs(change) < 1 << 50):
                 raise ValueError("a size is impossible")
             nodes.append(Node(name, None, change, max(0, peak - (after - change)), max(peak, after)))
-    except (ValueError, csv.Error) as error:
-        line = len(header[0].splitlines()) + rows.line_num
+    except (IndexError, ValueError, csv.Error) as error:
+        line = header.line + rows.line_num
         raise TracekitError(path, f"line {line} is not a node and three plain byte counts", remedy) from error
     if not nodes:
         raise TracekitError(path, "the graph profile lists no nodes", remedy)

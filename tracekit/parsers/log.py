@@ -6,6 +6,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from tracekit.logged import GpuProcess, Kill, Log, OomMessage, Reading
@@ -17,6 +18,7 @@ from tracekit.units import GIB, KIB, MIB
 
 _LINE_CHARACTERS = 1 << 20
 _SEARCHED_CHARACTERS = 4000  # at each end of a line, whose middle may be a launcher's endless arguments
+_BATCH_LINES = 64
 _MAX_KEPT = 5000  # of any one kind of line; a month's log must not fill the memory
 _LOGGER_PREFIX = re.compile(r"^.*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^.*(it/s|s/it)[^\]]*\]")
 _OLD_TIMERS = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
@@ -80,14 +82,18 @@ class _Reader:
 
     def watch(self, lines: Iterator[str]) -> Iterator[str]:
         """Passes the lines on without their colour codes, and takes what it can from each."""
-        triggers = re.compile("|".join([log_config.TRIGGER, *(re.escape(trigger) for trigger, _, _ in _HANDLERS)]))
-        for line in map(plain, lines):
-            if self._config.in_block or triggers.search(line):
-                self._search(line)
-            if not line.isspace():
-                self._previous = line
-            if line:
-                yield line
+        triggers = [*log_config.TRIGGERS, *(trigger for trigger, _, _ in _HANDLERS)]
+        # Most stretches of a log hold nothing, which is far cheaper to learn for many lines at once.
+        while batch := list(islice(lines, _BATCH_LINES)):
+            if plain(text := "".join(batch)) != text:
+                text = "".join(batch := list(filter(None, map(plain, batch))))
+            present = [trigger for trigger in triggers if trigger in text]
+            for line in batch:
+                if self._config.in_block or (present and any(trigger in line for trigger in present)):
+                    self._search(line)
+                if not line.isspace():
+                    self._previous = line
+            yield from batch
 
     def _search(self, line: str) -> None:
         if len(line) > 2 * _SEARCHED_CHARACTERS:

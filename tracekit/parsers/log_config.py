@@ -21,7 +21,7 @@ _PRINTED_FIELDS = {
     **{key: key for key in (ds.MICRO_BATCH, ds.ACCUMULATION, ds.GLOBAL_BATCH)},
 }
 _PRINTED = re.compile(rf":print\]\s+({'|'.join(_PRINTED_FIELDS)})[ .]+(\w+)")
-TRIGGER = r"json = \{|zero_config \.|:print\]"
+TRIGGERS = ("json = {", "zero_config .", ":print]")
 _JSON_LINE = re.compile(r'\s*(?:"|[{}\[\]][\s,{}\[\]]*$|(?:-?\d[\d.eE+-]*|true|false|null),?\s*$)')
 _AFTER_UNKNOWN_PREFIX = re.compile(r'\s("\w{1,80}":.*\n?|[}\]],?\s*$)')
 _MAX_BLOCK_LINES = 2000

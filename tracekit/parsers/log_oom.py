@@ -18,7 +18,6 @@ _HOST = re.compile(r"DefaultCPUAllocator: [\w' ]{1,40}: you tried to allocate (\
 _OUTSIDE = re.compile(
     r"(CUDA|HIP) error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|Cuda failure \d* ?'out of memory'"
 )
-_TRIGGER = re.compile("out ?of ?memory|Allocation ?on ?device|DefaultCPUAllocator|ALLOC_FAILED")
 _ANY_FAILURE = re.compile(f"{_START.pattern}|{_HOST.pattern}|{_OUTSIDE.pattern}")
 _RAISED = re.compile(r"Error: ?$")
 # torch 2.3 writes the device's index as a raw byte.
@@ -40,7 +39,7 @@ def oom_messages(lines: Iterator[str]) -> Iterator[OomMessage]:
         ahead.extend(islice(lines, 1))
         if ahead and _wraps_in_opening(line, ahead[0]):
             line, ahead[0] = line.rstrip("\n") + ahead[0], ""
-        if _TRIGGER.search(line):
+        if "memory" in line or "Allocat" in line or "ALLOC_FAILED" in line:
             rank = rank_of(line)
             for start in islice(_START.finditer(line), 64):
                 body = _body(line[start.end() : start.end() + _MESSAGE_CHARACTERS], ahead, rank)
@@ -58,7 +57,8 @@ def oom_messages(lines: Iterator[str]) -> Iterator[OomMessage]:
 
 def _wraps_in_opening(line: str, following: str) -> bool:
     end = line[-24:].rstrip("\n")
-    start = _START.search(end + following[:24])
+    seam = end + following[:24]
+    start = _START.search(seam) if "memory" in seam or "device" in seam else None
     return start is not None and start.start() < len(end) < start.end()
 
 
