@@ -207,3 +207,17 @@ def test_two_logs_can_be_diffed(tmp_path):
     diff = tracekit.diff(before, after).to_dict()
     assert (diff["memory"]["peak_delta_bytes"], diff["time"]["step_delta_ms"]) == (GIB / 2, 50)
     assert diff["regression"]
+
+
+def test_every_process_also_on_gpu_0(tmp_path):
+    rows = [(0, 10, 30000), (0, 11, 900), (0, 12, 900), (1, 11, 30000), (2, 12, 30000)]
+    text = "".join(f"|  {gpu}   N/A  N/A   {pid}   C   python   {size}MiB |\n" for gpu, pid, size in rows)
+    assert "foreign-device-use" in findings(analyze(tmp_path, f"| Processes:   |\n{text}"))
+
+
+def test_a_kill_under_offload_is_set_against_the_hosts_memory(tmp_path):
+    write(tmp_path, '{"bf16": {"enabled": true}, "zero_optimization": {"stage": 2, "cpu_offload": true}}', "ds.json")
+    job = "num_local_procs=2\ndist_world_size=2\nNumber of trainable parameters = 13,000,000,000\n"
+    write(tmp_path, f"{job}{usage('x')}exits with return code = -9", "job.log")
+    evidence = findings(tracekit.analyze(tmp_path))["host-oom-kill"]["evidence"]
+    assert re.search(r"50.00 GiB of 200.00 GiB in use\noffload needs an estimated 193.72 GiB .* 2 ranks", evidence)
