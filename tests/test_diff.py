@@ -261,3 +261,11 @@ def test_the_manual_has_every_json_key(tmp_path):
     diff = tracekit.diff(real("time-zero2"), real("time-zero2-offload"))
     results = [real("time-zero2-offload"), real("oom-buckets"), warming, diff]
     assert {key for key in keys([result.to_dict() for result in results]) if f"`{key}`" not in manual} == set()
+
+
+def test_turning_prefetch_off_on_a_real_gpu_is_one_cause_with_its_setting():
+    on, off = real("time-prefetch"), real("time-no-prefetch")
+    (finding,) = tracekit.diff(on, off).to_dict()["findings"]
+    assert finding["code"] == "exposed-parameter-fetch"
+    assert finding["fix"].startswith("set stage3_prefetch_bucket_size back from 0 to 2e8")
+    assert not tracekit.diff(off, on).regression

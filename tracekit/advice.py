@@ -157,12 +157,12 @@ def for_fragmentation(settings: Settings) -> list[str]:
     return [f"set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{unless}", steady]
 
 
-def for_group(group: str, settings: Settings, moment: Moment, bucket_elements: int | None) -> list[str]:
+def for_group(group: str, settings: Settings, moment: Moment, bucket: tuple[int | None, int | None]) -> list[str]:
     """The fixes for one of the groups that `oom.cause.compose` sorts memory into."""
     return {
         k.ACTIVATIONS: lambda: for_activations(settings),
         k.LARGE_ALLOCATION: lambda: for_large_tensors(settings, moment),
         k.MODEL_STATE: lambda: for_model_state(settings, moment),
-        k.COMM_BUFFERS: lambda: for_comm_buffers(settings, bucket_elements),
+        k.COMM_BUFFERS: lambda: for_comm_buffers(settings, *bucket),
         k.GATHERED_PARAMETERS: lambda: for_gathered(settings),
     }.get(group, list)()

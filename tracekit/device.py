@@ -68,8 +68,12 @@ class Device:
         return self.footprint.sites if self.footprint else tuple(nodes)
 
     @property
-    def bucket_elements(self) -> int | None:
-        return self.buckets.elements if self.buckets else None
+    def bucket_and_model(self) -> tuple[int | None, int | None]:
+        """The elements of the reduction bucket, and of all the gradients that pass through it."""
+        return (
+            self.buckets.elements if self.buckets else None,
+            self.expectation.plan.parameters if self.expectation else None,
+        )
 
     def label(self) -> str:
         return self.name if self.rank is None else f"rank {self.rank}, {self.name}"

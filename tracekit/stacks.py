@@ -38,7 +38,7 @@ class Frame(NamedTuple):
 
 # Frames that only pass a call on, and so never say what an allocation is for.
 _WRAPPER_FILE = re.compile(
-    r"(^|/)(deepspeed/(utils/nvtx|accelerator/\w+|comm/\w+)|contextlib"
+    r"(^|/)(deepspeed/(utils/nvtx|accelerator/\w+|comm/\w+)|contextlib|tracekit/record/\w+"
     r"|torch/(utils/_device|utils/_contextlib|_utils|_tensor|_compile|_dynamo/eval_frame|autograd/grad_mode))\.py$"
 )
 _SAYS_LESS_THAN_ITS_CALLER = ("nn/modules/module.py", "nn/functional.py", "autograd/graph.py", "autograd/__init__.py")

@@ -34,11 +34,17 @@ def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
     gradients = one_pass_of_gradients(table)
     built = table.filter(pl.col("rule") == "model.weights")
     return Weights(
-        trained_bytes=bytes_of(gradients),
+        # ZeRO-1/2 flattens just the trained weights, and needs no freeing stack to be recognised.
+        trained_bytes=bytes_of(gradients) and (_flat_bytes(table) or bytes_of(gradients)),
         largest_bytes=max(gradients["size"], default=0),
         trained_elements=_accumulated_elements(spans),
         built_bytes=bytes_of(built),
     )
+
+
+def _flat_bytes(table: pl.DataFrame) -> int:
+    sharded = table["rule"].str.starts_with("zero3.").any()
+    return 0 if sharded else bytes_of(table.filter(r.HAS_STACK, rule="deepspeed.flat-weights"))
 
 
 def one_pass_of_gradients(table: pl.DataFrame) -> pl.DataFrame:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+import signal
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, as_completed
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from tracekit._version import __version__
@@ -73,7 +74,7 @@ def _in_pool(tasks: Sequence[Task], jobs: int, done: Done) -> list[Summary]:
         pool = loky.ProcessPoolExecutor(jobs, env=threads, initializer=_leave_interrupts_to_the_driver)
         try:
             futures = {}
-            with suppress(BrokenExecutor):
+            with suppress(BrokenExecutor), _interrupts_held():
                 for index in todo:
                     futures[pool.submit(_summarise, tasks[index])] = index
             for future in as_completed(futures):
@@ -89,9 +90,18 @@ def _in_pool(tasks: Sequence[Task], jobs: int, done: Done) -> list[Summary]:
     return [results[index] for index in range(len(tasks))]
 
 
-def _leave_interrupts_to_the_driver() -> None:
-    import signal
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Workers inherit the mask, so that Ctrl-C cannot reach one before it is ready to ignore it."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT]) if os.name == "posix" else None
+    try:
+        yield
+    finally:
+        if earlier is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
+
+def _leave_interrupts_to_the_driver() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 

@@ -155,7 +155,8 @@ class Allocator:
             self._unmapped[number << OFFSET_BITS] = 1 << OFFSET_BITS - 1
         gaps = sorted(gap for gap in self._unmapped if gap >> OFFSET_BITS == self._ranges[stream, small])
         starts = (self._free_ending.get(gap, gap) for gap in gaps)
-        start, pieces = next((at, found) for at in starts if (found := self._pages_needed(at, size, _page(small))))
+        options = ((at, self._pages_needed(at, size, _page(small))) for at in starts)
+        start, pieces = next((at, found) for at, found in options if found is not None)
         if not self._take(sum(length for _, length in pieces)):
             return False
         for gap, length in pieces:
@@ -165,8 +166,8 @@ class Allocator:
         self._grown = self._free[start] << _KEY_BITS | start
         return True
 
-    def _pages_needed(self, start: int, size: int, page: int) -> list[tuple[int, int]]:
-        """What to map so that `size` bytes from `start` are free. Empty if a live block is in the way."""
+    def _pages_needed(self, start: int, size: int, page: int) -> list[tuple[int, int]] | None:
+        """What to map so that `size` bytes from `start` are free. None if a live block is in the way."""
         pieces, at = [], start
         while at < start + size:
             if at in self._unmapped:
@@ -175,7 +176,7 @@ class Allocator:
             elif at in self._free:
                 at += self._free[at]
             else:
-                return []
+                return None
         return pieces
 
     def _unmap(self, pool: Pool, page: int) -> None:

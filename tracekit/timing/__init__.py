@@ -12,6 +12,7 @@ from tracekit.timing.baseline import Window, choose_baseline
 from tracekit.timing.claims import ALLOCATOR_CALL, LOADER, Claims
 
 _OVERFLOW_CHECK = r"^aten::(isfinite|isinf|isnan|_amp_foreach_non_finite_check_and_unscale_)$"
+_SYNCHRONISE = r"^(cuda|hip)(Stream|Event|Device)Synchronize"
 _OPERATORS_KEPT = 150
 _REST = "(the rest)"
 
@@ -51,6 +52,7 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
         traffic=_traffic(claims.activities, steps, owned),
         allocator_calls={name: count / len(kept) for name, count in calls.iter_rows()},
         kernels=claims.activities.filter(in_steps, kind=c.KERNEL).height / len(kept),
+        synchronisations=sp.named(capture.spans, _SYNCHRONISE).filter(in_steps).height / len(kept),
         host_optimizer=claims.host_optimizer,
         loader_has_workers=any("MultiProcessing" in name for name in loaders) if loaders else None,
         operator_names=frozenset(owned.filter(part=m.COMPUTE)["operator"].unique().sort().head(_OPERATORS_KEPT)),

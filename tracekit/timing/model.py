@@ -49,6 +49,7 @@ class Timing:
     traffic: tuple[Traffic, ...] = ()
     allocator_calls: dict[str, float] = field(default_factory=dict)
     kernels: float = 0
+    synchronisations: float = 0  # calls in which the host waits for the GPU
     host_optimizer: str | None = None  # its class, if it runs on the host
     loader_has_workers: bool | None = None
     operator_names: frozenset[str] = frozenset()

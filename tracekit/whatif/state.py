@@ -85,7 +85,7 @@ def with_accumulation(history: History, now: Setup, after: Setup) -> History:
         return history
     held = PART.is_in([b.GRADIENT, b.STEP]) & (pl.col("category") == cat.GRADIENT)
     if not wanted:
-        starts = pl.lit(pl.Series([*(one.start for one in history.passes), inf]))
+        starts = pl.lit(pl.Series([*(one.start for one in history.passes), inf], dtype=pl.Float64))
         end = pl.when(held).then(pl.min_horizontal(END, starts.gather(starts.search_sorted(START, "right")) - 0.5))
         return replace(history, blocks=history.blocks.with_columns(end=pl.coalesce(end, END)))
     plan = replace(after.plan, stage=2) if after.framework == FSDP else after.plan

@@ -75,15 +75,23 @@ def _on_device(device: Device) -> Claim | None:
     return Claim("warning", title, (_evidence(fetched),), _fixes(device), ms=fetched.exposed)
 
 
+def stalls(time: TimeChange) -> float:
+    """A weight that was not prefetched stops the host, which then cannot queue kernels ahead. The gaps that follow."""
+    before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
+    return max(0, time.rise(m.OTHER)) if wording.more_stops(time) and after.busy > 1.05 * before.busy > 0 else 0
+
+
 def _on_change(time: TimeChange) -> Claim | None:
     before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
-    if not time.matters(rise := after.exposed - before.exposed) or not after.busy:
+    if not time.matters(rise := after.exposed - before.exposed + stalls(time)) or not after.busy:
         return None
-    evidence = f"waiting grew from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)
+    evidence = [f"waiting went from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)]
+    if gaps := stalls(time):
+        evidence.append(f"{wording.more_stops(time)}, which leaves {format_ms(gaps)} more of gaps")
     title = (
         "Layers wait longer for their weights" if before.exposed > rise / 10 else "Layers now wait for their weights"
     )
-    return Claim("warning", title, evidence, _fixes(time.b, time.a), ms=rise)
+    return Claim("warning", title, tuple(evidence), _fixes(time.b, time.a), ms=rise)
 
 
 CHECK = Check(

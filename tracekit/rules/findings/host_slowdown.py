@@ -5,6 +5,7 @@ from __future__ import annotations
 from tracekit.changes import TimeChange
 from tracekit.ds_config import release
 from tracekit.rules.findings import wording
+from tracekit.rules.findings.exposed_parameter_fetch import stalls
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.timing import model as m
 from tracekit.units import format_ms
@@ -41,13 +42,14 @@ def _on_change(time: TimeChange) -> Claim | None:
     same_length = abs(time.rise(m.COMPUTE)) <= _SAME * max(before.of(m.COMPUTE), rise)
     if after.from_log:
         return _slow_hooks_in_log(time)
-    if not (time.matters(rise) and same_count and same_length):
+    if not (time.matters(rise) and same_count and same_length) or stalls(time):
         return None
     evidence = [
         f"{before.kernels:,.0f} kernels in {format_ms(before.of(m.COMPUTE))} before, "
         f"{after.kernels:,.0f} in {format_ms(after.of(m.COMPUTE))} now",
         wording.lengths(time.risers(m.OTHER), change=True),
     ]
+    evidence += filter(None, [wording.more_stops(time)])
     versions = time.a.job.deepspeed, time.b.job.deepspeed
     fixes = ["look for new hooks, logging or .item() calls, or record both runs with with_stack=True to see the Python"]
     if after.with_stacks and not before.with_stacks:

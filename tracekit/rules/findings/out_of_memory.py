@@ -167,9 +167,9 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
             else ["give the job's log too: torch's message names a memory cap and other processes"]
         )
         group = verdict.composition.heaviest() if verdict.composition else k.UNDETERMINED
-        smaller = advice.for_group(group, settings, moment, device.bucket_elements)[:1]
+        smaller = advice.for_group(group, settings, moment, device.bucket_and_model)[:1]
         return [*log, "look in nvidia-smi for what holds the rest", *(f"to need less, {fix}" for fix in smaller)]
-    fixes = advice.for_group(verdict.cause, settings, moment, device.bucket_elements) or [_RECORD_MORE]
+    fixes = advice.for_group(verdict.cause, settings, moment, device.bucket_and_model) or [_RECORD_MORE]
     if verdict.cause == k.UNDETERMINED and moment.holders and moment.holders[0].size > moment.size / 4:
         fixes.insert(0, f"look at what is kept from {moment.holders[0].site}")
     if account.capped:

@@ -53,7 +53,7 @@ def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> C
         else f"Peak of {format_bytes(peak.size)} {peak.place()}"
     )
     evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}" + f"; the peak is at {peak.site}" * bool(peak.site)
-    fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, device.bucket_elements)
+    fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, device.bucket_and_model)
     if group == k.UNDETERMINED:
         fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
     return Claim(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tracekit import ds_config as ds
-from tracekit.changes import MemoryChange
+from tracekit.changes import MemoryChange, TimeChange
 from tracekit.device import Device
 from tracekit.settings import Settings
 from tracekit.timing.model import Timing, Traffic
@@ -45,3 +45,12 @@ def offload_upgrade(device: Device) -> list[str]:
 def gathering_limits(settings: Settings) -> str:
     reuse = settings.config.count(ds.MAX_REUSE) if settings.config else None
     return "kept by stage3_max_reuse_distance" + (f" = {scientific(reuse)} elements" if reuse is not None else "")
+
+
+def more_stops(time: TimeChange) -> str | None:
+    before, after = time.before.synchronisations, time.after.synchronisations
+    return (
+        f"the host stops for the GPU {after:.0f} times a step, against {before:.0f}"
+        if after > 1.5 * before + 5
+        else None
+    )
