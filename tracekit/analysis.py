@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -14,7 +13,7 @@ import polars as pl
 from tracekit.errors import TracekitError
 from tracekit.history import History, choose_devices, history_of, shown_devices
 from tracekit.report import document, of_run, tables, terminal
-from tracekit.rules.categories.custom import Rule, read_rules
+from tracekit.rules.categories.custom import Rules, load_rules
 from tracekit.run import Run, load_run
 from tracekit.segments import segments_at
 from tracekit.workers import Workers
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from tracekit.prediction import Prediction
 
 PathLike = str | os.PathLike[str]
-Rules = PathLike | Rule | Iterable[PathLike | Rule]
 Instant = int | Literal["peak", "oom"]
 
 
@@ -213,8 +211,3 @@ def analyze(*paths: PathLike, rules: Rules = (), jobs: int | None = None, schedu
     if not paths:
         raise TypeError("analyze() needs at least one path")
     return Analysis(load_run([Path(path).expanduser() for path in paths], load_rules(rules), Workers(jobs, scheduler)))
-
-
-def load_rules(rules: Rules) -> list[Rule]:
-    given = [rules] if isinstance(rules, str | os.PathLike | Rule) else rules
-    return [rule for one in given for rule in ([one] if isinstance(one, Rule) else read_rules(Path(one)))]

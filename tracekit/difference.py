@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tracekit.analysis import Analysis, PathLike, Rules, analyze
+from tracekit.analysis import Analysis, PathLike, analyze
 from tracekit.comparison import Comparison, compare
 from tracekit.errors import TracekitError
 from tracekit.report import change_tables, document, of_diff, terminal
+from tracekit.rules.categories.custom import Rules
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from enum import Enum
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 NO_STACK = 0
@@ -68,6 +68,7 @@ def python_frame(name: str, file: str, line: int) -> Frame:
     return Frame(Kind.PYTHON, name, _INSTALL_ROOT.sub("site-packages/", file.replace("\\", "/"), 1), line)
 
 
+@lru_cache(maxsize=1 << 14)
 def is_user_code(frame: Frame) -> bool:
     notebook_cell = frame.file.startswith(("<ipython-input", "<stdin>", "<string>"))
     return frame.kind is Kind.PYTHON and (notebook_cell or not _LIBRARY_FILE.search(frame.file))
@@ -77,6 +78,7 @@ def is_model_code(frame: Frame) -> bool:
     return frame.kind is Kind.PYTHON and frame.name == "forward" and not _AROUND_MODELS.search(frame.file)
 
 
+@lru_cache(maxsize=1024)
 def frame_test(kind: Kind, name: str = ".*", file: str = "") -> Callable[[Frame], bool]:
     """A test for frames whose whole name matches `name` and whose path contains a match of `file`."""
     names, files = re.compile(name, re.DOTALL), re.compile(file)
@@ -89,12 +91,14 @@ class Stacks:
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.stacks: list[tuple[int, ...]] = [()]
+        self._passed: dict[Callable[[Frame], bool], set[int]] = {}
         self._frame_ids: dict[Frame, int] = {}
         self._stack_ids: dict[tuple[int, ...], int] = {(): NO_STACK}
 
     def add_frame(self, frame: Frame) -> int:
         number = self._frame_ids.setdefault(frame, len(self.frames))
         if number == len(self.frames):
+            self._passed.clear()
             self.frames.append(frame)
         return number
 
@@ -109,7 +113,7 @@ class Stacks:
         return [self.frames[frame] for frame in self.stacks[stack]]
 
     def has(self, test: Callable[[Frame], bool]) -> bool:
-        return any(map(test, self.frames))
+        return bool(self._passing(test))
 
     def containing(self, test: Callable[[Frame], bool]) -> list[int]:
         """The stacks with a frame that passes `test`."""
@@ -144,7 +148,12 @@ class Stacks:
         return inner, user
 
     def _passing(self, test: Callable[[Frame], bool]) -> set[int]:
-        return {number for number, frame in enumerate(self.frames) if test(frame)}
+        if test not in self._passed:
+            self._passed[test] = {number for number, frame in enumerate(self.frames) if test(frame)}
+        return self._passed[test]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_passed": {}}  # its keys are closures
 
     @cached_property
     def _innermost(self) -> list[int | None]:
@@ -152,5 +161,6 @@ class Stacks:
         return [next((frame for frame in stack if frame in telling), None) for stack in self.stacks]
 
 
+@lru_cache(maxsize=1 << 14)
 def _is_wrapper(frame: Frame) -> bool:
     return frame.name in _COMPREHENSIONS or bool(_WRAPPER_FILE.search(frame.file))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 from typing import Any
 
 import click
@@ -14,12 +16,18 @@ from tracekit.errors import TracekitError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # Nearly all that a command makes lives to its end, and the collector would scan it again and again.
+        thresholds = gc.get_threshold()
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except TracekitError as error:
             raise Refusal(str(error)) from error
         except KeyboardInterrupt:
             ctx.exit(130)  # click would exit with 1, which is kept for a tripped gate
+        finally:
+            gc.set_threshold(*thresholds)
 
 
 @click.group(

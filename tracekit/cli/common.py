@@ -52,8 +52,8 @@ class Refusal(click.ClickException):
 def load(
     paths: Sequence[Path], rules: Sequence[Path] = (), jobs: int | None = None, scheduler: str | None = None
 ) -> Run:
-    from tracekit.analysis import load_rules
     from tracekit.inputs import list_files
+    from tracekit.rules.categories.custom import load_rules
     from tracekit.run import load_run
     from tracekit.workers import Workers
 

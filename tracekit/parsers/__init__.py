@@ -21,9 +21,7 @@ from tracekit.logged import Log
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.config import MAX_CONFIG_BYTES, read_config
 from tracekit.parsers.graph import is_graph, read_graph
-from tracekit.parsers.log import read_log
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
-from tracekit.parsers.snapshot import read_snapshot
 from tracekit.parsers.source import Progress, Source, open_source
 from tracekit.parsers.text import decode_text, is_binary
 from tracekit.parsers.trace import rank_in_head, read_trace
@@ -89,6 +87,8 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
     other_json = UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", _WHAT_IS_READ)
     with open_source(path, bounds, progress) as file, _collector_paused():
         if _PICKLE.match(_head(path, file)):
+            from tracekit.parsers.snapshot import read_snapshot
+
             return read_snapshot(path, file, bounds)
         head = file.read(_HEAD_BYTES)
         opening = decode_text(head)
@@ -111,6 +111,8 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
             return config
         if is_json and _is_one_document(head):
             raise other_json
+    from tracekit.parsers.log import read_log  # its patterns take a while to compile
+
     with open_source(path, bounds, progress) as file:
         log = read_log(path, file)
     # A log may open like JSON: with a dump of its arguments, or with mpirun's "[1,0]<stdout>:".

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import ne
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from tracekit.parsers.text import clean
 from tracekit.parsers.trace_repair import restored_path
 from tracekit.parsers.trace_stacks import ANNOTATION_NAME, MODULE_PREFIX, SpanKind, attach_stacks
 from tracekit.parsers.trace_stream import EventStream
-from tracekit.parsers.trace_tables import MAX_NS, Tables
+from tracekit.parsers.trace_tables import Tables
+from tracekit.parsers.trace_times import MAX_NS
 from tracekit.units import plural
 
 _RECORD_MEMORY = "add profile_memory=True to the profiler: torch.profiler.profile(..., profile_memory=True)"
@@ -36,12 +38,12 @@ _MAX_RANK = 999_999_999
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> c.Capture:
-    stream, tables = EventStream(path, file, head, start, bounds), Tables()
-    for batch in stream:
-        tables.add(batch)
-    spans = pl.concat(tables.spans, rechunk=False)
+    with ThreadPoolExecutor(1) as converter:
+        stream, tables = EventStream(path, file, head, start, bounds), Tables(converter)
+        for batch in stream:
+            tables.add(batch)
+        spans, launched = tables.spans.table(), tables.activities.table()
     events = pl.concat(tables.memory).sort("time_ns", maintain_order=True)
-    launched = pl.concat(tables.activities)
     if spans.is_empty() and events.is_empty() and launched.is_empty():
         raise _empty(path, stream, tables)
     base = pl.lit(_integer(stream.metadata("baseTimeNanoseconds")) or 0, dtype=pl.Int64)
@@ -180,13 +182,13 @@ def _notes(stream: EventStream, tables: Tables, spans: pl.DataFrame, paths_resto
         yield f"Repaired {plural(stream.repaired, 'event')} with text that JSON does not allow{stream.first_damage()}."
     if paths_restored:
         yield f"Repaired {plural(paths_restored, 'Windows path')} whose backslashes had been read as escapes."
-    if dropped := stream.dropped + tables.dropped:
+    if dropped := stream.dropped + tables.dropped + tables.spans.untimed + tables.activities.untimed:
         yield (
             f"Left out {plural(dropped, 'event')} that could not be "
             f"read{stream.first_damage() * (not stream.repaired)}."
         )
     if tables.legacy:
         yield "The trace is from the profiler before Kineto: it has no memory events, copies or collectives."
-    python = (spans["kind"] == SpanKind.PYTHON.value).sum()
+    python = (spans["kind"] == SpanKind.PYTHON.value).sum() + tables.built_in_calls
     if python > max(_MOSTLY_PYTHON * tables.event_count, _MANY_PYTHON_CALLS):
         yield "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."

@@ -21,6 +21,7 @@ class SpanKind(IntEnum):
 
 _PYTHON_CALL = re.compile(r"(.*)\((\d{1,9})\): (.*)", re.DOTALL)
 _KEPT_AT_EACH_END = 500  # of a stack; calls whose returns were lost pile up without end
+BUILT_IN = "<built-in"
 MODULE_PREFIX = "nn.Module: "
 # Older releases file annotations under the operator category.
 ANNOTATION_NAME = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|(nccl|gloo):|## ")
@@ -31,7 +32,7 @@ def attach_stacks(events: pl.DataFrame, spans: pl.DataFrame, names: Sequence[str
     stacks = Stacks()
     found = pl.repeat(NO_STACK, events.height, dtype=pl.UInt32, eager=True)
     # The Python tracer misses the return of some built-in calls, which then seem to last for ever.
-    built_in = pl.Series([name.startswith("<built-in") for name in names], dtype=pl.Boolean)
+    built_in = pl.Series([name.startswith(BUILT_IN) for name in names], dtype=pl.Boolean)
     is_python = pl.col("kind") == SpanKind.PYTHON.value
     python_threads = spans.lazy().filter(is_python).group_by("thread").len().sort("len", "thread").collect()["thread"]
     for (thread,), own in events.select("thread", "time_ns").with_row_index().group_by("thread", maintain_order=True):

@@ -10,11 +10,11 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -54,6 +54,20 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = _NOTHING
 
 
+class PythonCall(msgspec.Struct, gc=False):
+    """With stacks, most chunks hold nothing else, and half the fields of an event say all that they need."""
+
+    ph: Literal["X"]
+    cat: Literal["python_function"]
+    name: str
+    tid: int | str
+    ts: msgspec.Raw
+    dur: msgspec.Raw
+
+
+Batch = list[Event] | list[PythonCall]
+
+_decode_python_calls = msgspec.json.Decoder(list[PythonCall]).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_anything = msgspec.json.Decoder(msgspec.Raw).decode
@@ -83,7 +97,7 @@ class EventStream:
         self._damage_at: int | None = None
         self._ended = False
 
-    def __iter__(self) -> Iterator[list[Event]]:
+    def __iter__(self) -> Iterator[Batch]:
         while not self._ended:
             more = self._file.read(max(CHUNK_BYTES, len(self._pending)))
             self._pending += more
@@ -121,17 +135,19 @@ class EventStream:
     def first_damage(self) -> str:
         return "" if self._damage_at is None else f", the first at byte {self._damage_at:,}"
 
-    def _decode_to_last_boundary(self) -> list[Event] | None:
+    def _decode_to_last_boundary(self) -> Batch | None:
         text = self._pending
         boundaries = list(_BOUNDARY.finditer(text, max(0, len(text) - 4096))) or list(_BOUNDARY.finditer(text))
         if not boundaries:
             return None
-        try:
-            events = _decode_events(b"".join((b"[", memoryview(text)[: boundaries[-1].start() + 1], b"]")))
-        except (ValueError, RecursionError):
-            return None
-        self._pending = text[boundaries[-1].end() :]
-        return events
+        array = b"".join((b"[", memoryview(text)[: boundaries[-1].start() + 1], b"]"))
+        decoders: tuple[Callable[[bytes], Batch], ...] = (_decode_python_calls, _decode_events)
+        for decode in decoders:
+            with suppress(ValueError, RecursionError):
+                events = decode(array)
+                self._pending = text[boundaries[-1].end() :]
+                return events
+        return None
 
     def _walk(self, at_end: bool) -> list[Event]:
         data, events, at = self._pending, [], 0

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from concurrent.futures import Executor
 from itertools import count
-from typing import Annotated, Any
+from operator import attrgetter
+from typing import Annotated, cast
 
 import msgspec
 import polars as pl
 
 from tracekit import capture as c
-from tracekit.parsers.trace_stacks import SpanKind
-from tracekit.parsers.trace_stream import Event
+from tracekit.parsers.trace_stacks import BUILT_IN, SpanKind
+from tracekit.parsers.trace_stream import Batch, Event, PythonCall
+from tracekit.parsers.trace_times import TimedRows, nanoseconds
 
 
 def _cases(*categories: str) -> frozenset[str]:
@@ -48,8 +50,13 @@ _SEQUENCE = re.compile(rb'"Sequence number"\s*:\s*"?(\d{1,18})')
 _CORRELATION = re.compile(rb'"correlation"\s*:\s*"?(\d{1,40})')
 _SHAPES = re.compile(rb'"Input [Dd]ims"\s*:\s*(\[[\[\]\d,\s]{0,400}\])\s*(?:,\s*"|\})')
 _COPIED = re.compile(rb'"bytes"\s*:\s*"?(\d{1,15})\b')
-# A base, a time and a duration must add up within 64 bits. Epoch nanoseconds pass this in the year 2064.
-MAX_NS = 3 * 10**18
+_SPANS = pl.Schema(
+    {"name": pl.UInt32(), "kind": pl.UInt8(), "thread": pl.UInt32(), "link": pl.Int64(), "shapes": pl.UInt32()}
+)
+_ACTIVITY_COLUMNS = pl.Schema(
+    {"name": pl.UInt32(), "gpu": pl.UInt32(), "is_kernel": pl.Boolean(), "link": pl.Int64(), "size": pl.Int64()}
+)
+_NAME, _THREAD = attrgetter("name"), attrgetter("tid")
 
 _Bytes = Annotated[int, msgspec.Meta(gt=-(1 << 50), lt=1 << 50)]
 
@@ -75,23 +82,28 @@ class _ThreadNumbers(dict[object, int]):
 
 
 class Tables:
-    def __init__(self) -> None:
+    def __init__(self, converter: Executor) -> None:
         self.event_count = 0
         self.dropped = 0
+        self.built_in_calls = 0  # not kept, since no stack uses them
         self.legacy = False
         self.backend = "cuda"
         self.half_precision: bool | None = None
         self.names: defaultdict[str, int] = defaultdict(count().__next__)
         self.shapes: defaultdict[bytes, int] = defaultdict(count().__next__)
         self._threads: dict[object, int] = _ThreadNumbers()
-        self.spans: list[pl.DataFrame] = []
-        self.activities: list[pl.DataFrame] = []
+        self.spans = TimedRows(converter, _SPANS)
+        self.activities = TimedRows(converter, _ACTIVITY_COLUMNS)
         self.memory = [c.table(c.EVENTS)]
-        self._add_spans([])
-        self._add_activities([])
 
-    def add(self, events: list[Event]) -> None:
-        self.event_count += len(events)
+    def add(self, batch: Batch) -> None:
+        self.event_count += len(batch)
+        if batch and isinstance(batch[0], PythonCall):
+            self._add_python_calls(batch)
+        else:
+            self._add_events(cast("list[Event]", batch))
+
+    def _add_events(self, events: list[Event]) -> None:
         spans = [e for e in events if e.cat in _SPAN_KINDS and e.ph == "X" and e.name not in _MEMORY_EVENTS]
         if len(spans) < len(events):
             self._add_memory([event for event in events if event.name in _MEMORY_EVENTS])
@@ -104,6 +116,19 @@ class Tables:
             if activities := [event for event in events if event.cat in _ACTIVITIES and event.ph == "X"]:
                 self._add_activities(activities)
         self._add_spans(spans)
+
+    def _add_python_calls(self, calls: list[PythonCall]) -> None:
+        events = [call for call in calls if not call.name.startswith(BUILT_IN)]
+        self.built_in_calls += len(calls) - len(events)
+        unknown = pl.Series(dtype=pl.UInt32).clear(len(events))
+        self.spans.add(
+            events,
+            name=self._numbered(events),
+            kind=[SpanKind.PYTHON.value] * len(events),
+            thread=list(map(self._threads.__getitem__, map(_THREAD, events))),
+            link=unknown,
+            shapes=unknown,
+        )
 
     def _add_spans(self, events: list[Event]) -> None:
         python, operator, runtime = SpanKind.PYTHON.value, SpanKind.OPERATOR.value, SpanKind.RUNTIME.value
@@ -125,15 +150,8 @@ class Tables:
                     kinds[index], links[index] = SpanKind.TRACKED_OPERATOR.value, int(found[1])
                     if not self.half_precision and b'"Input type"' in args:
                         self.half_precision = b"c10::BFloat16" in args or b"c10::Half" in args
-        self.spans.append(
-            self._timed(
-                events,
-                kind=pl.Series(kinds, dtype=pl.UInt8),
-                thread=pl.Series([threads[event.tid] for event in events], dtype=pl.UInt32),
-                link=pl.Series(links, dtype=pl.Int64),
-                shapes=pl.Series(shapes, dtype=pl.UInt32),
-            )
-        )
+        thread = [threads[event.tid] for event in events]
+        self.spans.add(events, name=self._numbered(events), kind=kinds, thread=thread, link=links, shapes=shapes)
 
     def _add_activities(self, events: list[Event]) -> None:
         if events:
@@ -142,30 +160,17 @@ class Tables:
         copied = [
             None if e.cat in _KERNELS else _COPIED.search(args) for e, args in zip(events, arguments, strict=True)
         ]
-        self.activities.append(
-            self._timed(
-                events,
-                gpu=pl.Series([_gpu_index(event.pid) for event in events], dtype=pl.UInt32),
-                is_kernel=pl.Series([event.cat in _KERNELS for event in events], dtype=pl.Boolean),
-                link=pl.Series([_correlation(args) for args in arguments], dtype=pl.Int64),
-                size=pl.Series([match and int(match[1]) for match in copied], dtype=pl.Int64),
-            )
+        self.activities.add(
+            events,
+            name=self._numbered(events),
+            gpu=[_gpu_index(event.pid) for event in events],
+            is_kernel=[event.cat in _KERNELS for event in events],
+            link=[_correlation(args) for args in arguments],
+            size=[match and int(match[1]) for match in copied],
         )
 
-    def _timed(self, events: list[Event], **columns: Any) -> pl.DataFrame:
-        names = self.names
-        start = _nanoseconds([event.ts for event in events])
-        table = pl.DataFrame(
-            {
-                "name": pl.Series([names[event.name] for event in events], dtype=pl.UInt32),
-                "start_ns": start,
-                "end_ns": start + _nanoseconds([event.dur for event in events]).clip(0),
-                **columns,
-            }
-        )
-        untimed = table["end_ns"].null_count()
-        self.dropped += untimed
-        return table.drop_nulls("end_ns") if untimed else table
+    def _numbered(self, events: Batch) -> list[int]:
+        return list(map(self.names.__getitem__, map(_NAME, events)))
 
     def _add_memory(self, events: list[Event]) -> None:
         if not events:
@@ -178,7 +183,7 @@ class Tables:
             action=[_action(event, args) for event, args in rows],
             address=[None if args.address is None else args.address % (1 << 64) for _, args in rows],
             size=[abs(args.size) for _, args in rows],
-            time_ns=_nanoseconds([event.ts for event, _ in rows]),
+            time_ns=nanoseconds(event.ts for event, _ in rows),
             thread=[self._threads[event.tid] for event, _ in rows],
             total_allocated=[args.total_allocated for _, args in rows],
             total_reserved=[args.total_reserved for _, args in rows],
@@ -218,12 +223,3 @@ def _device(args: _MemoryArgs) -> str:
     if args.device_type == 0:
         return "cpu"
     return f"{_DEVICE_TYPES.get(args.device_type, f'type{args.device_type}')}:{args.device_id}"
-
-
-def _nanoseconds(microseconds: Sequence[msgspec.Raw]) -> pl.Series:
-    """Decimal text to integers without passing through a float. Null where it is no number, or absurd."""
-    joined = b"\0".join(microseconds).decode("ascii", "replace").replace('"', "")
-    texts = pl.Series([joined]).str.split("\0")[0] if microseconds else pl.Series(dtype=pl.String)
-    exact: pl.Series = texts.cast(pl.Decimal(38, 3), strict=False).to_physical().cast(pl.Int64, strict=False)
-    absurd = ~exact.is_between(-MAX_NS, MAX_NS)
-    return exact.set(absurd.fill_null(False), None) if absurd.any() else exact

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracekit import sizing
 from tracekit.changes import MemoryChange, TimeChange
-from tracekit.comparison import Comparison
 from tracekit.device import Device
 from tracekit.expected import BucketSetting, Expectation
 from tracekit.memory import Moment
@@ -16,6 +15,9 @@ from tracekit.rules.findings.finding import Raised
 from tracekit.run import Run
 from tracekit.timing import model as m
 from tracekit.whatif.estimate import Remedies
+
+if TYPE_CHECKING:
+    from tracekit.comparison import Comparison
 
 SCHEMA = 1
 _LISTED = 20

@@ -64,7 +64,7 @@ def look_ahead(run: Run, settings: Mapping[str, Value], capacity: int | None) ->
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
         raise TracekitError(run.files[0], "there is no history of allocations to predict from", remedy)
     predictor = Predictor(device, detail.memory, capacity)
-    before, after = predictor.predict({}), predictor.predict(changes)
+    before, after = predictor.unchanged, predictor.predict(changes)
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
     notes = [*predictor.notes, *after.notes, *predictor.allocator_notes()]
     notes += [

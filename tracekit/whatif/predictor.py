@@ -50,7 +50,7 @@ class Predictor:
         self._history = history_of(memory, memory.lifetimes.peak(), self._recorded_room)
         self._extension = self._extend()
         self._optimizer = state.observed_optimizer(self._history, self.now, self._steps_fused())
-        if self._extension and device.oom and self.predict({}).high < device.oom.moment.size:
+        if self._extension and device.oom and self.unchanged.high < device.oom.moment.size:
             raise _cannot_complete(self._name, "it held more than its settings account for")
 
     def _room_at_failure(self) -> int | None:
@@ -111,6 +111,10 @@ class Predictor:
             f"The allocator's model departs from this recording{where}: it reserves "
             f"{format_bytes(outcome.peak_reserved)} where the job reserved {format_bytes(recorded or 0)}."
         ]
+
+    @cached_property
+    def unchanged(self) -> Estimate:
+        return self.predict({})
 
     def predict(self, changes: Changes) -> Estimate:
         after = changed_setup(self.now, changes)

@@ -20,6 +20,7 @@ from tracekit.whatif.predictor import Predictor
 
 _WORTH_TELLING = 0.05
 _SHOWN = 4
+_ENOUGH = 3  # fixes that fit, after which the dearer ones are not tried
 # No setting cures these.
 _BEYOND_SETTINGS = (k.LEAK, k.OTHER_PROCESS)
 
@@ -32,7 +33,7 @@ class _Candidate:
 
 
 def find_remedies(predictor: Predictor, device: Device) -> Remedies:
-    need = predictor.predict({})
+    need = predictor.unchanged
     if (cause := device.oom.cause if device.oom else None) in _BEYOND_SETTINGS or predictor.room is None:
         return Remedies(need, (), None)
     largest = largest_micro_batch(predictor, {})
@@ -40,6 +41,8 @@ def find_remedies(predictor: Predictor, device: Device) -> Remedies:
     for candidate in _candidates(predictor, device, need, largest):
         with suppress(TracekitError):  # one that the capture cannot support is not offered
             tried.append((candidate, predictor.predict(candidate.changes)))
+        if sum(found.fits is True for _, found in tried) == _ENOUGH:
+            break
     useful = [(candidate, found) for candidate, found in tried if _helps(candidate, found, need)]
     if useful and not any(found.fits for _, found in useful):
         useful += _combined(predictor, useful)

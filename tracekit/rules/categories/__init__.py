@@ -50,6 +50,8 @@ def label(
     }
     table = features.with_columns(pl.lit(None, dtype).alias(column) for column, dtype in types.items())
     for rule in rules:
+        if not table["category"].has_nulls():
+            break
         matches = table.select(rule.applies(Evidence(table, stacks, rounded_sizes)) & UNLABELLED).to_series()
         if matches.any():
             table = table.with_columns(

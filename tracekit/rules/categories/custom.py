@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 from fnmatch import translate
 from pathlib import Path
@@ -75,6 +77,9 @@ class Rule:
             raise ValueError("a rule needs at least one of file, function, operator, phase, min_size, max_size")
 
 
+Rules = str | os.PathLike[str] | Rule | Iterable[str | os.PathLike[str] | Rule]
+
+
 def _size(value: object) -> int | None:
     size = None if value is None else parse_bytes(str(value))
     return size and min(size, 1 << 62)
@@ -116,3 +121,8 @@ def _rule(path: Path, number: int, table: dict[str, Any]) -> Rule:
         return Rule(**{"name": "", "category": "", **table})
     except ValueError as error:
         raise TracekitError(path, f"in rule {number}, {error}", "Correct that rule") from error
+
+
+def load_rules(rules: Rules) -> list[Rule]:
+    given = [rules] if isinstance(rules, str | os.PathLike | Rule) else rules
+    return [rule for one in given for rule in ([one] if isinstance(one, Rule) else read_rules(Path(one)))]

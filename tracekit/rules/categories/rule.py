@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import polars as pl
 
@@ -12,6 +15,8 @@ from tracekit.categories import WORKSPACE
 from tracekit.lifetimes import BEFORE, NEVER
 from tracekit.stacks import NO_STACK, Frame, Kind, Stacks, frame_test
 from tracekit.units import MIB
+
+_NAMED_KINDS = (Kind.OPERATOR, Kind.ANNOTATION, Kind.NATIVE)
 
 SIZE = pl.col("size")
 UNLABELLED = pl.col("category").is_null()
@@ -88,8 +93,13 @@ class Evidence:
         sizes = pl.concat([(known * factor).cast(pl.Int64) for factor in factors or (1,)])
         if not self.rounded_sizes or sizes.is_empty():
             return SIZE.is_in(sizes.implode())
-        seen = self.table["size"].unique().to_list()
-        return SIZE.is_in([size for size in seen if ((sizes - size).abs() <= self.slack(size)).any()])
+        wanted = sorted(sizes)
+        near = (
+            size
+            for size in self.table["size"].unique()
+            if bisect_left(wanted, size - self.slack(size)) < bisect_right(wanted, size + self.slack(size))
+        )
+        return SIZE.is_in(list(near))
 
     def first(self, condition: pl.Expr, *per: str | pl.Expr) -> pl.Expr:
         """The earliest allocation that meets `condition`, in each group of `per`."""
@@ -113,9 +123,10 @@ def labelled(*categories: str) -> pl.Expr:
     return pl.col("category").cast(pl.String).is_in(categories).fill_null(False)
 
 
+@lru_cache(maxsize=1024)
 def _named(name: str) -> Callable[[Frame], bool]:
-    tests = [frame_test(kind, name) for kind in (Kind.OPERATOR, Kind.ANNOTATION, Kind.NATIVE)]
-    return lambda frame: any(test(frame) for test in tests)
+    names = re.compile(name, re.DOTALL)
+    return lambda frame: frame.kind in _NAMED_KINDS and bool(names.fullmatch(frame.name))
 
 
 def _one_of(column: str, stacks: list[int]) -> pl.Expr:
