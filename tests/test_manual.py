@@ -54,5 +54,5 @@ def test_the_notebook_goes_from_the_error_to_its_fix(tmp_path):
     outputs = [output for cell in nbformat.read(tmp_path / "ran", 4).cells for output in cell.get("outputs", ())]
     shown = [output.get("data", {}) for output in outputs]
     pages = "".join(data.get("text/html", "") for data in shown)
-    assert pages.index("communication buffers fill the GPU") < pages.index("ended the out-of-memory error")
+    assert pages.index("communication buffers fill the GPU") < pages.index("no longer ends in an out-of-memory error")
     assert sum("image/png" in data for data in shown) == 4

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -169,4 +170,18 @@ def test_a_gpu_recording_of_version_1_goes_to_its_verdict_alone():
     oom = first_device(analysis)["oom"]
     assert (oom["cause"], oom["fixes"][0]["set"]) == ("activations", {"checkpointing": True})
     assert first_device(analysis)["buckets"]["elements"] == 50_000_000
-    assert "owned.master_weight" in analysis.allocations["rule"]
+    assert "ipg_buckets" in analysis.allocations["owner"]
+
+
+def test_an_owner_corrects_a_built_in_rule_and_not_the_users(tmp_path):
+    run = shutil.copytree(FIXTURES / "recorded-zero3-oom", tmp_path / "run")
+    file = run / "rank0.tracekit.json"
+    file.write_text(file.read_text().replace('"comm_buffer"', '"gradient"'))
+
+    def bucket(*rules):
+        return (
+            tracekit.analyze(run, rules=rules).allocations.filter(owner="ipg_buckets").select("category", "rule").row(0)
+        )
+
+    assert bucket() == ("gradient", "owned.gradient")
+    assert bucket(tracekit.Rule("mine", "user", file="stage3.py")) == ("user", "custom.mine")

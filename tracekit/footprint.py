@@ -119,7 +119,9 @@ def _buckets(memory: Memory) -> Buckets | None:
     elements = config.reduce_bucket_size if config else None
     as_set = r.SIZE.is_in([2 * elements, 4 * elements] if elements else []) | (r.SIZE % 1_000_000 == 0)
     inferred = (rule == older_total.RULE) & (memory.settings.zero_stage == 3)
-    rows = rows.filter(rule.is_in(BUCKET_RULES) | inferred | ((rule == "deepspeed.resident-buffer") & as_set))
+    rows = rows.filter(
+        rule.is_in(BUCKET_RULES) | inferred | (rule.is_in(["deepspeed.resident-buffer", "owned.comm_buffer"]) & as_set)
+    )
     rows = rows.filter(r.SIZE.max() * 0.9 < r.SIZE)
     if not bytes_of(rows):
         return None

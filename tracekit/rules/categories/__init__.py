@@ -58,4 +58,4 @@ def label(
                 pl.when(matches).then(pl.lit(value, types[column])).otherwise(column).alias(column)
                 for column, value in (("category", rule.category), ("rule", rule.name))
             )
-    return table.cast(dict.fromkeys(types, pl.String))
+    return owned.corrected(table.cast(dict.fromkeys(types, pl.String)), [rule.name for rule in extra])

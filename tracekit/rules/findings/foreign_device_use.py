@@ -19,7 +19,7 @@ memory that rank 0's own capture does not show. Any of these raises the finding:
 
   snapshots    A rank holds memory on GPU 0, or on another rank's GPU, and runs no model there.
   nvidia-smi   A process is listed on two GPUs, and is the smaller user of one that another has.
-  OOM message  Two or more other processes hold small, nearly equal amounts of the device."""
+  OOM message  Two or more other processes hold small, nearly equal amounts of a device that is full."""
 
 _FIXES = (
     "call torch.cuda.set_device(local_rank) before anything else touches CUDA, barriers and pinning included",
@@ -88,7 +88,7 @@ def _strays(rows: Sequence[GpuProcess]) -> list[GpuProcess]:
 
 def _in_message(device: Device) -> tuple[Device, Claim] | None:
     message, account = (device.oom.message, device.oom.account) if device.oom else (None, None)
-    if not message or not account or not account.capacity:
+    if not message or not account or not account.capacity or account.capped:
         return None
     sizes = [size for pid, size in message.other_processes if pid in account.other_pids]
     usual = median(sizes) if sizes else 0
