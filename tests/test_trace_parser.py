@@ -1,6 +1,8 @@
 import gzip
 import json
 
+import msgspec
+import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 import tracekit
 from tests.builders import Trace, by_size, findings, first_device, notes
 from tracekit.parsers import trace_stream
+from tracekit.parsers.trace_times import TimedRows
 
 
 def simple():
@@ -48,6 +51,15 @@ def test_times_keep_their_nanoseconds_at_epoch_scale(tmp_path):
     trace.alloc(512)
     text = trace.text().replace('"ts": 1,', '"ts": 1790857026123456.789,')
     assert by_size(analyze_bytes(tmp_path, text.encode()), "start_ns") == {512: 1790857027123456789}
+
+
+@given(st.integers(0, 2**43 * 1000 - 1) | st.integers(0, 29 * 10**14).map(lambda whole: whole * 1000))
+def test_times_decoded_as_floats_are_exact(nanoseconds):
+    text = f"{nanoseconds // 1000}.{nanoseconds % 1000:03}".removesuffix(".000")
+    call = f'[{{"ph": "X", "cat": "python_function", "name": "f", "tid": 1, "ts": {text}, "dur": 0.001}}]'
+    rows = TimedRows(pl.Schema({"name": pl.UInt32()}))
+    rows.add(msgspec.json.decode(call, type=list[trace_stream.PythonCall]), name=[0])
+    assert rows.table().row(0) == (0, nanoseconds, nanoseconds + 1)
 
 
 @given(chunk=st.integers(1, 400), name=st.text('}{],["\\ phé', max_size=12))

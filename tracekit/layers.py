@@ -12,7 +12,7 @@ import polars as pl
 
 from tracekit import categories as cat
 from tracekit.rules.categories import rule as r
-from tracekit.stacks import Kind, Stacks
+from tracekit.stacks import Frame, Kind, Stacks
 
 _MIN_LAYERS = 2
 _MADE_BY_LAYERS = r.IN_FORWARD & r.RECORDED & r.labelled(cat.ACTIVATION, cat.TEMPORARY)
@@ -58,13 +58,14 @@ def layer_names(table: pl.DataFrame, stacks: Stacks, micro_steps: list[int]) -> 
     return pl.concat(found)
 
 
+def _is_layer(frame: Frame) -> bool:
+    return frame.kind is Kind.MODULE and bool(_LAYER_CLASS.fullmatch(frame.name))
+
+
 def _by_modules(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int] | None:
     """A trace with stacks names each module instance; the outermost one called a layer or block counts."""
     layer_of = {
-        stack: next(
-            (f.name for f in reversed(stacks[stack]) if f.kind is Kind.MODULE and _LAYER_CLASS.fullmatch(f.name)),
-            None,
-        )
+        stack: next((frame.name for frame in reversed(stacks.frames_of(stack, _is_layer))), None)
         for stack in rows["stack"].unique()
     }
     layers = [layer_of[stack] for stack in rows["stack"]]

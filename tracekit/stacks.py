@@ -112,6 +112,11 @@ class Stacks:
     def __getitem__(self, stack: int) -> list[Frame]:
         return [self.frames[frame] for frame in self.stacks[stack]]
 
+    def frames_of(self, stack: int, test: Callable[[Frame], bool]) -> list[Frame]:
+        """Those that pass `test`, innermost first."""
+        wanted = self._passing(test)
+        return [self.frames[frame] for frame in self.stacks[stack] if frame in wanted]
+
     def has(self, test: Callable[[Frame], bool]) -> bool:
         return bool(self._passing(test))
 
@@ -138,7 +143,7 @@ class Stacks:
         return " <- ".join(calls[-1:] + nodes[:1]) or None
 
     def site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
-        python = [frame for frame in self[stack] if frame.kind is Kind.PYTHON and not _is_wrapper(frame)]
+        python = self.frames_of(stack, _is_telling)
         user = next(filter(is_user_code, python), None)
         inner = next(
             (frame for frame in python if not _PLUMBING_FILE.search(frame.file)), python[0] if python else None
@@ -157,10 +162,10 @@ class Stacks:
 
     @cached_property
     def _innermost(self) -> list[int | None]:
-        telling = self._passing(lambda frame: frame.kind is Kind.PYTHON and not _is_wrapper(frame))
+        telling = self._passing(_is_telling)
         return [next((frame for frame in stack if frame in telling), None) for stack in self.stacks]
 
 
-@lru_cache(maxsize=1 << 14)
-def _is_wrapper(frame: Frame) -> bool:
-    return frame.name in _COMPREHENSIONS or bool(_WRAPPER_FILE.search(frame.file))
+def _is_telling(frame: Frame) -> bool:
+    """A Python frame that is no mere wrapper."""
+    return frame.kind is Kind.PYTHON and frame.name not in _COMPREHENSIONS and not _WRAPPER_FILE.search(frame.file)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from operator import ne
 from pathlib import Path
 from typing import Any
@@ -38,11 +37,10 @@ _MAX_RANK = 999_999_999
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> c.Capture:
-    with ThreadPoolExecutor(1) as converter:
-        stream, tables = EventStream(path, file, head, start, bounds), Tables(converter)
-        for batch in stream:
-            tables.add(batch)
-        spans, launched = tables.spans.table(), tables.activities.table()
+    stream, tables = EventStream(path, file, head, start, bounds), Tables()
+    for batch in stream:
+        tables.add(batch)
+    spans, launched = tables.spans.table(), tables.activities.table()
     events = pl.concat(tables.memory).sort("time_ns", maintain_order=True)
     if spans.is_empty() and events.is_empty() and launched.is_empty():
         raise _empty(path, stream, tables)

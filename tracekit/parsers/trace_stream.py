@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -24,7 +24,7 @@ from tracekit.parsers.source import Source
 from tracekit.parsers.trace_repair import attempts
 from tracekit.units import format_bytes
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 18  # larger ones leave the processor's cache
 _LOOK_AHEAD = 1 << 16
 _MAX_DROPPED = 20_000  # unless more events than that were good
 
@@ -54,6 +54,10 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = _NOTHING
 
 
+# A float holds every nanosecond of the three months that Kineto counts from, and whole microseconds since 1970.
+_ExactMicroseconds = Annotated[float, msgspec.Meta(ge=0, lt=2**43)] | Annotated[int, msgspec.Meta(ge=0, lt=3 * 10**15)]
+
+
 class PythonCall(msgspec.Struct, gc=False):
     """With stacks, most chunks hold nothing else, and half the fields of an event say all that they need."""
 
@@ -61,8 +65,8 @@ class PythonCall(msgspec.Struct, gc=False):
     cat: Literal["python_function"]
     name: str
     tid: int | str
-    ts: msgspec.Raw
-    dur: msgspec.Raw
+    ts: _ExactMicroseconds
+    dur: _ExactMicroseconds
 
 
 Batch = list[Event] | list[PythonCall]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from concurrent.futures import Executor
 from itertools import count
-from operator import attrgetter
 from typing import Annotated, cast
 
 import msgspec
@@ -56,7 +54,6 @@ _SPANS = pl.Schema(
 _ACTIVITY_COLUMNS = pl.Schema(
     {"name": pl.UInt32(), "gpu": pl.UInt32(), "is_kernel": pl.Boolean(), "link": pl.Int64(), "size": pl.Int64()}
 )
-_NAME, _THREAD = attrgetter("name"), attrgetter("tid")
 
 _Bytes = Annotated[int, msgspec.Meta(gt=-(1 << 50), lt=1 << 50)]
 
@@ -82,7 +79,7 @@ class _ThreadNumbers(dict[object, int]):
 
 
 class Tables:
-    def __init__(self, converter: Executor) -> None:
+    def __init__(self) -> None:
         self.event_count = 0
         self.dropped = 0
         self.built_in_calls = 0  # not kept, since no stack uses them
@@ -92,8 +89,8 @@ class Tables:
         self.names: defaultdict[str, int] = defaultdict(count().__next__)
         self.shapes: defaultdict[bytes, int] = defaultdict(count().__next__)
         self._threads: dict[object, int] = _ThreadNumbers()
-        self.spans = TimedRows(converter, _SPANS)
-        self.activities = TimedRows(converter, _ACTIVITY_COLUMNS)
+        self.spans = TimedRows(_SPANS)
+        self.activities = TimedRows(_ACTIVITY_COLUMNS)
         self.memory = [c.table(c.EVENTS)]
 
     def add(self, batch: Batch) -> None:
@@ -120,15 +117,9 @@ class Tables:
     def _add_python_calls(self, calls: list[PythonCall]) -> None:
         events = [call for call in calls if not call.name.startswith(BUILT_IN)]
         self.built_in_calls += len(calls) - len(events)
-        unknown = pl.Series(dtype=pl.UInt32).clear(len(events))
-        self.spans.add(
-            events,
-            name=self._numbered(events),
-            kind=[SpanKind.PYTHON.value] * len(events),
-            thread=list(map(self._threads.__getitem__, map(_THREAD, events))),
-            link=unknown,
-            shapes=unknown,
-        )
+        threads = self._threads
+        kinds, thread = [SpanKind.PYTHON.value] * len(events), [threads[event.tid] for event in events]
+        self.spans.add(events, name=self._numbered(events), kind=kinds, thread=thread)
 
     def _add_spans(self, events: list[Event]) -> None:
         python, operator, runtime = SpanKind.PYTHON.value, SpanKind.OPERATOR.value, SpanKind.RUNTIME.value
@@ -170,7 +161,8 @@ class Tables:
         )
 
     def _numbered(self, events: Batch) -> list[int]:
-        return list(map(self.names.__getitem__, map(_NAME, events)))
+        names = self.names
+        return [names[event.name] for event in events]
 
     def _add_memory(self, events: list[Event]) -> None:
         if not events:

@@ -1,20 +1,20 @@
-"""A trace's times, turned from decimal microseconds into integer nanoseconds without passing through a float."""
+"""A trace's times, turned from decimal microseconds into exact integer nanoseconds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Executor, Future
-from operator import attrgetter
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, cast
 
 import msgspec
 import polars as pl
 
+from tracekit import capture as c
 from tracekit.parsers.trace_stream import Batch
 
 # A base, a time and a duration must add up within 64 bits. Epoch nanoseconds pass this in the year 2064.
 MAX_NS = 3 * 10**18
 _ROWS_AT_ONCE = 50_000
-_START, _LENGTH = attrgetter("ts"), attrgetter("dur")
 
 
 def nanoseconds(numbers: Iterable[msgspec.Raw]) -> pl.Series:
@@ -32,45 +32,52 @@ def _converted(batches: list[bytes]) -> pl.Series:
     return converted
 
 
-class TimedRows:
-    """A table that grows batch by batch. Its times are converted on another core while the reading goes on."""
+def _from_floats(microseconds: list[float]) -> pl.Series:
+    numbers = pl.Series(microseconds, dtype=pl.Float64)
+    whole = numbers.floor()  # apart from the fraction, since their product with 1000 would be rounded
+    return whole.cast(pl.Int64) * 1000 + ((numbers - whole) * 1000).round().cast(pl.Int64)
 
-    def __init__(self, converter: Executor, schema: dict[str, pl.DataType]) -> None:
+
+class TimedRows:
+    """A table that grows batch by batch. Rows wait in lists, since a frame for each batch would cost more."""
+
+    def __init__(self, schema: pl.Schema) -> None:
         self.untimed = 0
-        self._converter = converter
         self._schema = schema
-        self._parts: list[Future[pl.DataFrame]] = []
+        self._frames: list[pl.DataFrame] = []
+        self._as_text = True
         self._begin()
 
     def _begin(self) -> None:
-        self._count = 0
-        self._starts: list[bytes] = []
-        self._lengths: list[bytes] = []
-        self._frames = [pl.DataFrame(schema=self._schema)]
+        self._starts: list[Any] = []
+        self._lengths: list[Any] = []
+        self._columns: defaultdict[str, list[object]] = defaultdict(list)
 
-    def add(self, events: Batch, **columns: pl.Series | Sequence[object]) -> None:
+    def add(self, events: Batch, **columns: Iterable[object]) -> None:
+        """A column that is left out is null."""
         if not events:
             return
-        self._starts.append(b"\0".join(map(_START, events)))
-        self._lengths.append(b"\0".join(map(_LENGTH, events)))
-        self._frames.append(pl.DataFrame(columns, self._schema))
-        self._count += len(events)
-        if self._count >= _ROWS_AT_ONCE:
-            self._hand_over()
+        as_text = isinstance(events[0].ts, msgspec.Raw)
+        if as_text != self._as_text or len(self._columns["name"]) >= _ROWS_AT_ONCE:
+            self._close_frame()
+        self._as_text = as_text
+        for times, values in ((self._starts, [e.ts for e in events]), (self._lengths, [e.dur for e in events])):
+            # Text is copied, because a Raw keeps its whole chunk alive.
+            times += [b"\0".join(cast("list[bytes]", values))] if as_text else values
+        for name, column in columns.items():
+            self._columns[name] += column
 
-    def _hand_over(self) -> None:
-        self._parts.append(self._converter.submit(_with_times, self._frames, self._starts, self._lengths))
+    def _close_frame(self) -> None:
+        convert = _converted if self._as_text else _from_floats
+        start, length = convert(self._starts), convert(self._lengths)
+        frame = c.table(self._schema, len(start), **self._columns)
+        self._frames.append(frame.with_columns(start_ns=start, end_ns=start + length.clip(0)))
         self._begin()
 
     def table(self) -> pl.DataFrame:
         """With `start_ns` and `end_ns`, and without the rows that have none."""
-        self._hand_over()
-        table = pl.concat([part.result() for part in self._parts], rechunk=False)
-        self._parts.clear()
+        self._close_frame()
+        table = pl.concat(self._frames, rechunk=False)
+        self._frames.clear()
         self.untimed = table["end_ns"].null_count()
         return table.drop_nulls("end_ns") if self.untimed else table
-
-
-def _with_times(frames: list[pl.DataFrame], starts: list[bytes], lengths: list[bytes]) -> pl.DataFrame:
-    start = _converted(starts)
-    return pl.concat(frames, rechunk=True).with_columns(start_ns=start, end_ns=start + _converted(lengths).clip(0))
