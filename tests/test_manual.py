@@ -1,6 +1,7 @@
 """The generated pages, the library's page and the example notebook match the product."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,16 @@ ROOT = Path(__file__).parent.parent
 def test_the_findings_pages_are_current():
     pages = {page.name: page.read_text() for page in (ROOT / "docs/findings").iterdir()}
     assert pages == manual(), "run `make docs`"
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings], (page, anchor)
 
 
 @pytest.fixture(scope="module")
