@@ -87,6 +87,11 @@ def test_each_kind_of_reading_gives_the_peak(tmp_path, text, reserved):
     assert (peak["bytes"], peak["reserved_bytes"]) == (2.5 * GIB, reserved)
 
 
+def test_the_trainers_host_memory_is_its_highest_stage(tmp_path):
+    metrics = {"before_init_mem_cpu": 100, "init_mem_cpu_alloc_delta": 20, "init_mem_cpu_peaked_delta": 500}
+    assert parse(tmp_path, str(metrics | {"train_mem_cpu_alloc_delta": 300})).job.host_resident == 620
+
+
 @pytest.mark.parametrize(("label", "grows"), [("end of step {}", True), ("after layer {}", False)])
 def test_growth_is_seen_only_at_one_point_of_the_loop(tmp_path, label, grows):
     text = "".join(usage(label.format(step), 1 + step, 2 + step) for step in range(8))

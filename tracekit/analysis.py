@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import polars as pl
 
 from tracekit.errors import TracekitError
-from tracekit.history import History, choose_devices, history_of, shown_devices
+from tracekit.history import History, choose_devices, history_of
+from tracekit.ranks import shown_devices
 from tracekit.report import document, of_run, tables, terminal
 from tracekit.rules.categories.custom import Rules, load_rules
 from tracekit.run import Run, load_run
@@ -141,7 +142,7 @@ class Analysis:
         """Every device's peak by category, side by side."""
         from tracekit.report.plots import bars, style
 
-        if not (devices := [device for device in shown_devices(self._run) if device.peak]):
+        if not (devices := [device for device in shown_devices(self._run.devices) if device.peak]):
             raise self._lacks("no device has a peak", "Record a snapshot, or a trace with profile_memory=True")
         bars.ranks(ax := ax or style.new_axes(bars.HEIGHT), devices)
         return ax

@@ -13,6 +13,7 @@ from tracekit.detail import Detail
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.memory import Memory
+from tracekit.ranks import shown_devices
 from tracekit.run import Run
 from tracekit.timeline import TOTALS, levels, thinned
 from tracekit.units import listed
@@ -104,7 +105,7 @@ def history_of(run: Run, device: Device) -> History | None:
 
 def main_history(run: Run) -> History | None:
     """Of the most important device that has one."""
-    return next((found for device in shown_devices(run) if (found := history_of(run, device))), None)
+    return next((found for device in shown_devices(run.devices) if (found := history_of(run, device))), None)
 
 
 def choose_devices(run: Run, rank: int | None, name: str | None) -> list[Device]:
@@ -115,9 +116,3 @@ def choose_devices(run: Run, rank: int | None, name: str | None) -> list[Device]
         known = listed([f"({device.label()})" for device in run.devices], 8)
         raise TracekitError(run.files[0], f"the run has no {wanted}", f"Choose from {known}")
     return found
-
-
-def shown_devices(run: Run) -> list[Device]:
-    """Most important first. Beside a GPU, the host's few tensors are not worth a picture."""
-    has_gpu = any(device.is_gpu for device in run.devices)
-    return [device for device in run.devices if device.is_gpu or device.oom or not has_gpu]

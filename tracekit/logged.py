@@ -73,6 +73,7 @@ class Job:
     hidden_size: int | None = None
     host_used: int | None = None  # by the whole machine, at its highest
     host_total: int | None = None
+    host_resident: int | None = None  # of one process, at its highest
     scalar_adam: bool | None = None
     threads: int | None = None
     versions: dict[str, str] = field(default_factory=dict)

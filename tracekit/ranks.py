@@ -23,3 +23,9 @@ def main_devices(devices: Sequence[Device]) -> list[Device]:
 
     chosen = {device.rank: device for device in sorted(devices, key=claim)}
     return sorted(chosen.values(), key=lambda device: (device.rank is None, device.rank or 0))
+
+
+def shown_devices(devices: Sequence[Device]) -> list[Device]:
+    """Beside a GPU, the host's few tensors are not worth a line or a picture."""
+    has_gpu = any(device.is_gpu for device in devices)
+    return [device for device in devices if device.is_gpu or device.oom or not has_gpu]

@@ -109,13 +109,17 @@ class _Reader:
         if job.hidden_size and "layers" in size:
             layers = size["layers"] + size.get("more_layers", 0)
             job.rough_parameters = (12 * layers * job.hidden_size + size.get("vocabulary", 0)) * job.hidden_size
-        level = self._trainer.get("before_init_mem_gpu", 0)
-        for stage in ("init", "train", "eval", "test"):
-            if (change := self._trainer.get(f"{stage}_mem_gpu_alloc_delta")) is not None:
-                level = max(0, level + change)
-                peak = level + max(0, self._trainer.get(f"{stage}_mem_gpu_peaked_delta", 0))
-                log.readings.append(Reading(f"the Trainer's {stage} stage", level, peak))
+        log.readings += self._trainer_readings("gpu")
+        job.host_resident = max((reading.peak for reading in self._trainer_readings("cpu")), default=None)
         return log
+
+    def _trainer_readings(self, side: str) -> Iterator[Reading]:
+        level = self._trainer.get(f"before_init_mem_{side}", 0)
+        for stage in ("init", "train", "eval", "test"):
+            if (change := self._trainer.get(f"{stage}_mem_{side}_alloc_delta")) is not None:
+                level = max(0, level + change)
+                peak = level + max(0, self._trainer.get(f"{stage}_mem_{side}_peaked_delta", 0))
+                yield Reading(f"the Trainer's {stage} stage", level, peak)
 
     def _read(self, reading: Reading) -> None:
         readings = self.log.readings
@@ -150,7 +154,7 @@ class _Reader:
         if used >= (job.host_used or 0) and float(match[2]):
             job.host_used, job.host_total = used, round(used / float(match[2]) * 100)
 
-    @_on("_mem_gpu", r"\b(\w{1,20}_mem_gpu\w{0,20})['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
+    @_on("_mem_", r"\b(\w{1,20}_mem_[cg]pu\w{0,20})['\"]?\s*[:=]\s*(-?\d{1,15})(MB)?")
     def _trainer_metric(self, match: re.Match[str]) -> None:
         size = int(match[2]) * (MIB if match[3] else 1)
         # The table rounds down what the dict gives exactly.

@@ -47,6 +47,7 @@ class _Gpu(msgspec.Struct):
 class _Host(msgspec.Struct):
     total_bytes: _Count | None = None
     used_bytes: _Count | None = None
+    peak_resident_bytes: _Count | None = None
     threads: _Count | None = None
 
 
@@ -88,6 +89,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             ranks_per_host=file.local_world_size or None,
             parameters=file.trained_parameters or None,
             host_used=file.host.used_bytes,
+            host_resident=file.host.peak_resident_bytes,
             host_total=file.host.total_bytes,
             threads=file.host.threads,
             versions=file.versions,

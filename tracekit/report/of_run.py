@@ -11,6 +11,7 @@ from tracekit.expected import Expectation
 from tracekit.memory import Moment
 from tracekit.oom import cause as k
 from tracekit.oom.account import Account
+from tracekit.ranks import shown_devices
 from tracekit.report.layout import Block, Headline, Notes, Row, Table, advice_of, ms_places, unit_for
 from tracekit.rules.findings import wording
 from tracekit.rules.findings.finding import Raised
@@ -27,9 +28,7 @@ _DEVICES_SHOWN = 16
 def blocks(run: Run) -> Iterator[Block]:
     lead = run.devices[0]
     main = next((finding for finding in run.findings if finding.device is lead and finding.code in _ACCOUNTED), None)
-    # Beside a GPU, the host's few tensors are not worth a line.
-    has_gpu = any(device.is_gpu for device in run.devices)
-    devices = [device for device in run.devices if device.is_gpu or device.oom or not has_gpu]
+    devices = shown_devices(run.devices)
     several, moment = len(devices) > 1, lead.oom.moment if lead.oom else lead.peak
     groups = _grouped(run.findings, main)
     urgent = [group for group in groups if group[0].claim.severity == "error" and not lead.failed]
@@ -212,10 +211,11 @@ def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
     if any(host.values()):
         blank, most = [""] * (len(columns) - 1), sizing.host_range(plan)[1]
         rows.append(Row("host, up to", [*blank, format_bytes(most)], "estimated; reached in the first optimizer step"))
-        if device.job.host_used:
-            rows.append(
-                Row("host in use", [*blank, format_bytes(device.job.host_used)], "measured, by the whole machine")
-            )
+        for label, size, remark in (
+            ("host, one rank", device.job.host_resident, "measured; the process's highest resident memory"),
+            ("host in use", device.job.host_used, "measured, by the whole machine"),
+        ):
+            rows += [Row(label, [*blank, format_bytes(size)], remark)] if size else []
     if found.deepspeeds_estimate is not None:
         left_out = {
             name: size for name, size in (device.peak.by_category if device.peak else {}).items() if name not in gpu

@@ -9,7 +9,7 @@ import polars as pl
 
 from tracekit import categories as cat
 from tracekit.errors import TracekitError
-from tracekit.whatif.blocks import DATA, END, FIXED, PART, SIZE, START, History, Pass, made
+from tracekit.whatif.blocks import DATA, END, FIXED, PART, SIZE, START, BlockHistory, Pass, made
 from tracekit.whatif.extension import hidden_bytes
 from tracekit.whatif.setup import Setup
 
@@ -17,7 +17,7 @@ _SCALAR = 64
 _IS_ACTIVATION = pl.col("category") == cat.ACTIVATION
 
 
-def scaled(history: History, now: Setup, after: Setup) -> History:
+def scaled(history: BlockHistory, now: Setup, after: Setup) -> BlockHistory:
     linear = after.batch_factor * after.length_factor
     if after.batch_factor == after.length_factor == 1:
         return history
@@ -26,7 +26,7 @@ def scaled(history: History, now: Setup, after: Setup) -> History:
     return replace(history, blocks=history.blocks.with_columns(size=pl.coalesce(size, SIZE)))
 
 
-def _is_scores(history: History, now: Setup) -> pl.Expr:
+def _is_scores(history: BlockHistory, now: Setup) -> pl.Expr:
     """Attention written out in operators makes length x length scores, which its softmax gives away."""
     square = (now.tokens or 0) * (now.sequence_length or 0)
     softmax = history.blocks.filter("softmax", "attention", PART == DATA)
@@ -40,7 +40,7 @@ def _is_scores(history: History, now: Setup) -> pl.Expr:
     return SIZE.is_in(widths) & (pl.col("attention") | (~in_forward & ~SIZE.is_in(elsewhere)))
 
 
-def with_checkpointing(history: History) -> History:
+def with_checkpointing(history: BlockHistory) -> BlockHistory:
     passes = [one for one in history.passes if one.backward is not None and one.end is not None]
     if not passes or not all(one.layers_ended for one in passes):
         remedy = "Record a whole step with Python stacks, of a model whose layers repeat"
@@ -50,7 +50,7 @@ def with_checkpointing(history: History) -> History:
     return history
 
 
-def _checkpointed(history: History, one: Pass) -> History:
+def _checkpointed(history: BlockHistory, one: Pass) -> BlockHistory:
     """Each layer keeps only its input. It makes the rest again just before backward first lets go of any."""
     saved_here = START.is_between(one.layers[0], one.layers[-1], "left") & _IS_ACTIVATION & PART.is_in([DATA, FIXED])
     saved_here &= END.is_between(one.backward or 0, (one.end or 0) + 1)
@@ -81,7 +81,7 @@ def _checkpointed(history: History, one: Pass) -> History:
     return history.changed(saved_here, [briefly, again, made(DATA, inputs)])
 
 
-def without_checkpointing(history: History) -> History:
+def without_checkpointing(history: BlockHistory) -> BlockHistory:
     """What each recomputation leaves for its backward would have been kept from the forward pass."""
     blocks = history.blocks.sort("start", maintain_order=True)
     if not blocks["recomputed"].any():

@@ -64,12 +64,12 @@ class Pass:
 
 
 @dataclass(frozen=True, eq=False)
-class History:
+class BlockHistory:
     blocks: pl.DataFrame
     passes: tuple[Pass, ...]
     flushes: tuple[float, ...] = ()
 
-    def changed(self, drop: pl.Expr, new: Iterable[pl.DataFrame] = ()) -> History:
+    def changed(self, drop: pl.Expr, new: Iterable[pl.DataFrame] = ()) -> BlockHistory:
         return replace(self, blocks=pl.concat([self.blocks.filter(~drop), *new]))
 
     def peak(self) -> tuple[float, dict[str, int]]:
@@ -100,7 +100,7 @@ def made(part: str, rows: Sequence[tuple[float, float, float, str]]) -> pl.DataF
     return pl.DataFrame(kept, SCHEMA, orient="row")
 
 
-def history_of(memory: Memory, peak: int, limit: int | None) -> History:
+def block_history(memory: Memory, peak: int, limit: int | None) -> BlockHistory:
     table, steps = memory.table, memory.steps
     count = len(steps.starts(s.FORWARD))
     at_peak = steps.at(peak)[1]
@@ -129,7 +129,7 @@ def history_of(memory: Memory, peak: int, limit: int | None) -> History:
         softmax=within("softmax", "", "aten::_?softmax"),
     )
     passes = tuple(_pass(memory, n, gradients[n], fatal) for n in chosen)
-    return History(blocks.cast(SCHEMA), passes, _flushes(memory, limit))
+    return BlockHistory(blocks.cast(SCHEMA), passes, _flushes(memory, limit))
 
 
 def _part(gradient_rows: list[int], memory: Memory) -> pl.Expr:

@@ -11,7 +11,7 @@ import polars as pl
 from tracekit import categories as cat
 from tracekit.lifetimes import bytes_of
 from tracekit.units import MIB
-from tracekit.whatif.blocks import DATA, END, FIXED, PART, SIZE, START, History, Pass, made
+from tracekit.whatif.blocks import DATA, END, FIXED, PART, SIZE, START, BlockHistory, Pass, made
 from tracekit.whatif.setup import Setup
 from tracekit.whatif.shape import ModelShape
 
@@ -27,13 +27,13 @@ class CannotExtendError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Extension:
-    history: History
+    history: BlockHistory
     added: str  # what was added, for the notes
     unseen_loss: int = 0  # bytes of one 32-bit copy of the logits, if the loss was never reached
     whole_step_seen: bool = False
 
 
-def extend(history: History, failure: float, setup: Setup, shape: ModelShape) -> Extension:
+def extend(history: BlockHistory, failure: float, setup: Setup, shape: ModelShape) -> Extension:
     if not history.passes:
         raise CannotExtendError("the job failed before its first forward pass")
     *earlier, last = history.passes
@@ -54,7 +54,7 @@ def extend(history: History, failure: float, setup: Setup, shape: ModelShape) ->
     return Extension(_backward(history, last, failure + 2 * _PHASE, setup, shape), added, logits)
 
 
-def _repeat_earlier(history: History, model: Pass, failed: Pass) -> Extension:
+def _repeat_earlier(history: BlockHistory, model: Pass, failed: Pass) -> Extension:
     """The pass that failed is an earlier one again, as much larger as its first blocks were."""
     end = model.step_end or model.end or 0
     template = history.blocks.filter(START.is_between(model.start, end, "left"))
@@ -82,7 +82,9 @@ def _repeat_earlier(history: History, model: Pass, failed: Pass) -> Extension:
     return Extension(extended, "the rest of its last pass, from the one before", whole_step_seen=seen)
 
 
-def _remaining_layers(history: History, last: Pass, failure: float, shape: ModelShape) -> tuple[History, Pass, str]:
+def _remaining_layers(
+    history: BlockHistory, last: Pass, failure: float, shape: ModelShape
+) -> tuple[BlockHistory, Pass, str]:
     starts = last.layers
     if len(starts) < 2 or shape.layers is None or shape.layers < len(starts) - 1:
         raise CannotExtendError("it failed before its layers could be counted")
@@ -107,7 +109,7 @@ def hidden_bytes(blocks: pl.DataFrame) -> int:
     return sizes.sort("len", -SIZE)["size"][-1] if sizes.height else 0
 
 
-def _loss(history: History, last: Pass, at: float, setup: Setup, shape: ModelShape) -> tuple[History, int]:
+def _loss(history: BlockHistory, last: Pass, at: float, setup: Setup, shape: ModelShape) -> tuple[BlockHistory, int]:
     """A language model's loss takes its logits to 32 bits, keeps their log-softmax, and drops the others."""
     in_layers = (
         history.blocks.filter(START.is_between(last.layers[0], last.layers[-1])) if last.layers else history.blocks
@@ -131,12 +133,12 @@ def _loss(history: History, last: Pass, at: float, setup: Setup, shape: ModelSha
     return history.changed(stale, [made(DATA, rows)]), logits
 
 
-def _activation_bytes(history: History) -> int:
+def _activation_bytes(history: BlockHistory) -> int:
     autocast = history.blocks.filter(PART == FIXED, category=cat.ACTIVATION).height
     return 2 if autocast else 4
 
 
-def _backward(history: History, last: Pass, start: float, setup: Setup, shape: ModelShape) -> History:
+def _backward(history: BlockHistory, last: Pass, start: float, setup: Setup, shape: ModelShape) -> BlockHistory:
     """Saved blocks go newest first, and the gradients that are still to come are made evenly in between."""
     alive = _ALIVE & (PART == DATA) & (last.start <= START)
     blocks, end = history.blocks, start + _PHASE

@@ -17,7 +17,7 @@ from tracekit.oom import cause as k
 from tracekit.settings import DEEPSPEED, FSDP
 from tracekit.units import MIB, format_bytes
 from tracekit.whatif import batch, state
-from tracekit.whatif.blocks import History, history_of
+from tracekit.whatif.blocks import BlockHistory, block_history
 from tracekit.whatif.estimate import Estimate
 from tracekit.whatif.extension import CannotExtendError, Extension, extend
 from tracekit.whatif.keys import Changes
@@ -47,7 +47,7 @@ class Predictor:
         self.now = present_setup(device, memory, self._shape, self.notes)
         self._recorded_room = self._room_at_failure()
         self.room = self._room(capacity)
-        self._history = history_of(memory, memory.lifetimes.peak(), self._recorded_room)
+        self._history = block_history(memory, memory.lifetimes.peak(), self._recorded_room)
         self._extension = self._extend()
         self._optimizer = state.observed_optimizer(self._history, self.now, self._steps_fused())
         if self._extension and device.oom and self.unchanged.high < device.oom.moment.size:
@@ -159,7 +159,7 @@ class Predictor:
             cause = f"{unnamed:.0%} of its peak has no category, and may or may not be model state"
             raise TracekitError(self._name, cause, "Record from before the model is built")
 
-    def _transformed(self, after: Setup) -> tuple[History, tuple[float, float]]:
+    def _transformed(self, after: Setup) -> tuple[BlockHistory, tuple[float, float]]:
         now, extension = self.now, self._extension
         history = extension.history if extension else self._history
         invented = extension is not None and not extension.whole_step_seen
@@ -179,7 +179,9 @@ class Predictor:
         capped = self._device.oom is not None and self._device.oom.account.capped
         return capped or self.room is None or 2 * after.parameters * after.weight_bytes < self.room
 
-    def _reserved_and_fit(self, history: History, after: Setup, peak: int, high: int) -> tuple[int | None, bool | None]:
+    def _reserved_and_fit(
+        self, history: BlockHistory, after: Setup, peak: int, high: int
+    ) -> tuple[int | None, bool | None]:
         room = self.room
         if not self.can_replay:
             return None, None if room is None else False if peak > room else high * _USUAL_OVERHEAD <= room or None

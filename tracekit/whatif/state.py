@@ -12,7 +12,7 @@ from tracekit import categories as cat
 from tracekit import sizing
 from tracekit.settings import DDP, DEEPSPEED, FSDP
 from tracekit.whatif import blocks as b
-from tracekit.whatif.blocks import END, PART, SIZE, START, History, Pass
+from tracekit.whatif.blocks import END, PART, SIZE, START, BlockHistory, Pass
 from tracekit.whatif.setup import Setup
 
 Row = tuple[float, float, float, str]
@@ -29,7 +29,7 @@ class Optimizer:
     scratch: float = 0
 
 
-def observed_optimizer(history: History, now: Setup, fused: bool) -> Optimizer:
+def observed_optimizer(history: BlockHistory, now: Setup, fused: bool) -> Optimizer:
     """Adam, unless a finished step shows less state. torch's own makes one more copy while it steps."""
     default = Optimizer(scratch=0 if fused else 1)
     stepped = [one for one in history.passes if one.end is not None and one.step_end is not None]
@@ -45,7 +45,7 @@ def _stepped_bytes(setup: Setup) -> int:
     return setup.plan.share(width, from_stage=1)
 
 
-def with_state(history: History, now: Setup, after: Setup, optimizer: Optimizer, everything: bool) -> History:
+def with_state(history: BlockHistory, now: Setup, after: Setup, optimizer: Optimizer, everything: bool) -> BlockHistory:
     def differs(*names: str) -> bool:
         return everything or any(
             getattr(now, name) != getattr(after, name) for name in ("framework", "zero_stage", *names)
@@ -76,7 +76,7 @@ def with_state(history: History, now: Setup, after: Setup, optimizer: Optimizer,
     return history.changed(PART.is_in(list(remade)), remade.values())
 
 
-def with_accumulation(history: History, now: Setup, after: Setup) -> History:
+def with_accumulation(history: BlockHistory, now: Setup, after: Setup) -> BlockHistory:
     """From the second micro-step on, the gradients so far are held through forward and backward too."""
     passes = [one for one in history.passes if one.end is not None]
     accumulates = any(one.step_end is None for one in passes[:-1])
@@ -98,7 +98,7 @@ def with_accumulation(history: History, now: Setup, after: Setup) -> History:
     return replace(history, blocks=pl.concat([blocks, b.made(b.STEP, [(last.start, until, size, cat.GRADIENT)])]))
 
 
-def with_flattening(history: History, after: Setup) -> History:
+def with_flattening(history: BlockHistory, after: Setup) -> BlockHistory:
     """ZeRO-1/2 joins the weights into one buffer in set-up, and for that moment holds them twice."""
     size, start = after.parameters * after.weight_bytes, _settled(history)
     weights = history.blocks.filter(PART == b.RESIDENT, category=cat.PARAMETER)
@@ -111,13 +111,13 @@ def with_flattening(history: History, after: Setup) -> History:
     return replace(history, blocks=pl.concat([blocks, copy]))
 
 
-def _resharded(history: History, factor: float) -> History:
+def _resharded(history: BlockHistory, factor: float) -> BlockHistory:
     shard = (PART == b.RESIDENT) | (PART == b.STEP)
     size = pl.when(shard).then((SIZE * factor).round().cast(pl.Int64)).otherwise(SIZE)
     return replace(history, blocks=history.blocks.with_columns(size=size))
 
 
-def _settled(history: History) -> float:
+def _settled(history: BlockHistory) -> float:
     """When set-up has let go of the last block that it does not keep."""
     first = history.passes[0].start
     passing = history.blocks.filter(first > END, SIZE > 1 << 16)["end"]
@@ -128,7 +128,7 @@ def _largest(passes: Iterable[Pass]) -> int:
     return max((size for one in passes for _, size in one.gradients), default=0)
 
 
-def _resident(history: History, setup: Setup, optimizer: Optimizer, steady: bool) -> Iterator[Row]:
+def _resident(history: BlockHistory, setup: Setup, optimizer: Optimizer, steady: bool) -> Iterator[Row]:
     plan, start = setup.plan, _settled(history)
     state = sizing.on_gpu(plan)
     kept = history.blocks.filter(PART == b.RESIDENT)
@@ -172,7 +172,7 @@ def _gradients(one: Pass, passes: list[Pass], setup: Setup) -> Iterator[Row]:
         yield at, until if stays else at + 0.5, size, cat.GRADIENT
 
 
-def _buckets(history: History, passes: list[Pass], setup: Setup) -> Iterator[Row]:
+def _buckets(history: BlockHistory, passes: list[Pass], setup: Setup) -> Iterator[Row]:
     size, trained = setup.reduce_bucket_size * setup.weight_bytes, setup.parameters * setup.weight_bytes
     if setup.framework != DEEPSPEED:
         yield _settled(history), inf, trained * (setup.framework == DDP or setup.world_size > 1), cat.COMM_BUFFER

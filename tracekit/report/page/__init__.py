@@ -11,7 +11,8 @@ import polars as pl
 
 from tracekit._version import __version__
 from tracekit.comparison import Comparison
-from tracekit.history import History, history_of, shown_devices
+from tracekit.history import History, history_of
+from tracekit.ranks import shown_devices
 from tracekit.report import change_tables, html, tables
 from tracekit.report import of_diff as diff_report
 from tracekit.report import of_run as run_report
@@ -29,7 +30,7 @@ _Section = tuple[str, str]  # a heading and its markup
 
 
 def of_run(run: Run, main: History | None) -> str:
-    devices = [device for device in shown_devices(run) if device.footprint]
+    devices = [device for device in shown_devices(run.devices) if device.footprint]
     payloads = {}
     # One rank's detail at a time, so that memory does not grow with their number.
     for device in devices[:_TIMELINES]:
@@ -42,7 +43,7 @@ def of_run(run: Run, main: History | None) -> str:
     detail = main.detail if main and main.device is lead else run.detail_of(lead)
     operators, modules = tables.attributed(lead, detail)
     frames = {"Modules": modules, "Operators": operators, "Steps": tables.steps(run), "Findings": tables.findings(run)}
-    frames |= {"Ranks": tables.ranks(run)} if len(shown_devices(run)) > 1 else {}
+    frames |= {"Ranks": tables.ranks(run)} if len(shown_devices(run.devices)) > 1 else {}
     return _document(list(run_report.blocks(run)), [*sections, *_pictures(panels)], frames)
 
 

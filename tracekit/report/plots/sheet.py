@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tracekit.comparison import Comparison
-from tracekit.history import History, shown_devices
+from tracekit.history import History
+from tracekit.ranks import shown_devices
 from tracekit.report.files import writing
 from tracekit.report.html import headline
 from tracekit.report.layout import Block
@@ -37,7 +38,7 @@ class Panel(NamedTuple):
 
 
 def of_run(run: Run, history: History | None) -> Iterator[Panel]:
-    lead, devices = run.devices[0], shown_devices(run)
+    lead, devices = run.devices[0], shown_devices(run.devices)
     if lead.oom and (history is None or history.device is not lead or history.failure is None):
         yield Panel("Memory at the failure", 2.8, partial(bars.account, device=lead, found=lead.oom.account))
     if history and history.last >= 0:
