@@ -1,3 +1,4 @@
+import polars as pl
 import pytest
 
 from tests.builders import (
@@ -189,6 +190,33 @@ def test_a_traces_opening_total_is_split_by_its_gradients_and_the_rest_stays_vis
     peak = first_device(trace.analyze(tmp_path))["peak"]
     assert peak["inferred_by_category"] == {"optimizer_state": 8192, "parameter": 4096}
     assert peak["by_category"]["before_capture"] == 700
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "frozen", "rest", "expected"),
+    [
+        ("AdamW", 2048, 200, {"parameter": 16 + 32, "optimizer_state": 32, "before_capture": 200 - 64}),
+        ("AdamW", 2048, 44, {"parameter": 16 + 12, "optimizer_state": 32}),
+        ("AdamW", 0, 200, {"parameter": 16, "optimizer_state": 32, "before_capture": 200 - 32}),
+        ("SGD", 0, 16, {"parameter": 16, "optimizer_state": 16}),
+        ("SGD", 0, 0, {"parameter": 16}),
+    ],
+    ids=["frozen", "quantised", "none-frozen", "momentum", "no-momentum"],
+)
+def test_what_the_trained_weights_leave_of_the_opening_total(tmp_path, optimizer, frozen, rest, expected):
+    trace = Trace(older=(16 + rest + 64) * MIB, deviceProperties=[{"id": 0, "name": "NVIDIA H100"}])
+    for rows in filter(None, (1024, frozen)):
+        with trace.span("aten::linear", **{"Sequence number": 1, "Input Dims": [[1, 4096], [rows, 4096], []]}):
+            trace.alloc(512)
+    with trace.node("MmBackward0"):
+        trace.alloc(16 * MIB, "aten::mm")
+    accumulate = "torch::autograd::AccumulateGrad"
+    with trace.node(accumulate), trace.span(accumulate, **{"Input Dims": [[1024, 4096]]}):
+        pass
+    with trace.span(f"Optimizer.step#{optimizer}.step", "user_annotation"):
+        trace.call("aten::add_")
+    older = trace.analyze(tmp_path).allocations.filter(recorded=False)
+    assert dict(older.select("category", pl.col("size") / MIB).rows()) == expected | {"workspace": 64}
 
 
 def test_a_layout_that_does_not_fit_the_opening_total_is_not_used(tmp_path):

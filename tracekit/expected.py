@@ -11,6 +11,7 @@ from tracekit.footprint import Buckets, Footprint
 from tracekit.logged import Job
 from tracekit.settings import DEEPSPEED, Settings
 from tracekit.units import MIB, scientific
+from tracekit.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,8 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
 
 
 def _has_frozen(footprint: Footprint | None, trained_bytes: int) -> bool:
-    return footprint is not None and footprint.weights.built_bytes > 2.1 * trained_bytes
+    weights = footprint.weights if footprint else Weights()
+    return weights.frozen_elements > 0 or weights.built_bytes > 2.1 * trained_bytes
 
 
 def _trained_elements(settings: Settings, footprint: Footprint, width: int) -> int:

@@ -14,6 +14,16 @@ from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
 
 _CERTAIN = ("autograd.gradient-freed", "autograd.gradient-kept")
+# Operators that take a weight, and which argument it is.
+_WEIGHT_AT = {
+    "aten::embedding": 0,
+    "aten::linear": 1,
+    "aten::addmm": 2,
+    "aten::conv1d": 1,
+    "aten::conv2d": 1,
+    "aten::conv3d": 1,
+    "LinearFunctionForZeroStage3": 1,
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class Weights:
     trained_bytes: int = 0
     largest_bytes: int = 0
     trained_elements: int = 0  # from operators' shapes
+    frozen_elements: int = 0  # likewise: those that forward used, beyond the trained ones
     built_bytes: int = 0  # all that the model's constructors made, frozen weights included
 
     def element_bytes(self) -> int | None:
@@ -33,11 +44,13 @@ class Weights:
 def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
     gradients = one_pass_of_gradients(table)
     built = table.filter(pl.col("rule") == "model.weights")
+    trained = _accumulated_elements(spans)
     return Weights(
         # ZeRO-1/2 flattens just the trained weights, and needs no freeing stack to be recognised.
         trained_bytes=bytes_of(gradients) and (_flat_bytes(table) or bytes_of(gradients)),
         largest_bytes=max(gradients["size"], default=0),
-        trained_elements=_accumulated_elements(spans),
+        trained_elements=trained,
+        frozen_elements=_frozen_elements(spans, trained) if trained else 0,
         built_bytes=bytes_of(built),
     )
 
@@ -73,6 +86,25 @@ def _accumulated_elements(spans: pl.DataFrame) -> int:
         ~sp.within(sp.named(spans, sp.BACKWARD), sp.START)
     )
     passes = forward["start_ns"].sort().search_sorted(nodes).n_unique()
-    elements = {shape: math.prod(map(int, re.findall(r"\d+", shape.partition("]")[0]))) for shape in set(shapes)}
+    elements = {shape: _elements(shape, 0) for shape in set(shapes)}
     total = sum(elements[shape] for shape in shapes)
     return total // passes if len(shapes) % passes == 0 and total < 1 << 44 else 0
+
+
+def _frozen_elements(spans: pl.DataFrame, trained: int) -> int:
+    """From the last forward pass that a backward one followed. An estimate: a tied weight counts twice."""
+    backward = sp.named(spans, sp.BACKWARD)
+    calls = sp.outermost(sp.named(spans, f"^({'|'.join(_WEIGHT_AT)})$").drop_nulls("shapes"))
+    calls = calls.filter(~sp.within(backward, sp.START), backward["start_ns"].max() > sp.START)
+    nodes_before = pl.lit(backward["start_ns"].sort()).search_sorted(sp.START)
+    last = calls.filter(nodes_before == nodes_before.max()).select("name", "shapes").rows()
+    sizes = [(name, _elements(shapes, _WEIGHT_AT[name])) for name, shapes in last]
+    # Embeddings are the weights that are commonly tied, so they are no evidence of frozen ones.
+    if sum(size for name, size in sizes if name != "aten::embedding") < 1.2 * trained:
+        return 0
+    return sum(size for _, size in sizes) - trained
+
+
+def _elements(shapes: str, argument: int) -> int:
+    found = re.findall(r"\[([\d, ]*)\]", shapes)[argument : argument + 1]
+    return math.prod(map(int, re.findall(r"\d+", found[0]))) if found else 0

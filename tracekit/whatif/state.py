@@ -100,14 +100,11 @@ def with_accumulation(history: BlockHistory, now: Setup, after: Setup) -> BlockH
 
 def with_flattening(history: BlockHistory, after: Setup) -> BlockHistory:
     """ZeRO-1/2 joins the weights into one buffer in set-up, and for that moment holds them twice."""
-    size, start = after.parameters * after.weight_bytes, _settled(history)
     weights = history.blocks.filter(PART == b.RESIDENT, category=cat.PARAMETER)
-    # The masters and the rest follow it.
-    later = pl.when((PART != b.FIXED) & (start == START) & (pl.col("category") != cat.PARAMETER)).then(start + 0.2)
-    blocks = history.blocks.with_columns(start=pl.coalesce(later, START))
-    copy = b.made(
-        b.FIXED, [(max([start, *weights["start"]]), max([start, *weights["start"]]) + 0.1, size, cat.PARAMETER)]
-    )
+    at = max([_settled(history), *weights["start"]])
+    follows = (PART != b.FIXED) & (at >= START) & (at + 0.2 < END) & (pl.col("category") != cat.PARAMETER)
+    blocks = history.blocks.with_columns(start=pl.when(follows).then(at + 0.2).otherwise(START))
+    copy = b.made(b.FIXED, [(at, at + 0.1, after.parameters * after.weight_bytes, cat.PARAMETER)])
     return replace(history, blocks=pl.concat([blocks, copy]))
 
 

@@ -19,6 +19,7 @@ from tracekit.allocator import CUBLAS_WORKSPACES
 from tracekit.capture import Capture
 from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
+from tracekit.rules.categories.older_rest import explain_rest
 from tracekit.settings import DDP, DEEPSPEED, Settings
 from tracekit.timing.claims import host_optimizer
 from tracekit.units import MIB
@@ -57,14 +58,15 @@ def split_opening_total(
         return table, None
     scale = min(1, total / sum(layout.parts.values()))
     parts = {category: int(size * scale) for category, size in layout.parts.items() if size > 0}
-    if any(spaces) and (left := _workspaces(total - sum(parts.values()))):
-        parts[cat.WORKSPACE] = left
+    rest = total - sum(parts.values())
+    for category, size in explain_rest(rest, parts, capture, settings, weights, min(spaces)).items():
+        parts[category] = parts.get(category, 0) + size
     rows = [
         row.with_columns(size=pl.lit(size, pl.Int64), category=pl.lit(name), rule=pl.lit(RULE))
         for name, size in parts.items()
     ]
-    rest = row.with_columns(size=pl.lit(total - sum(parts.values()), pl.Int64)).filter(r.SIZE > 0)
-    return pl.concat([*rows, rest, table.filter(~is_total)]), layout.assumption
+    left = row.with_columns(size=pl.lit(total - sum(parts.values()), pl.Int64)).filter(r.SIZE > 0)
+    return pl.concat([*rows, left, table.filter(~is_total)]), layout.assumption
 
 
 def _layout(
@@ -101,7 +103,7 @@ def _by_formula(settings: Settings, weights: Weights, total: int, spaces: Sequen
     """With offload or fp32 weights the step shows no masters, and the model's size must come from its gradients."""
     config, stage = settings.config, settings.zero_stage
     width = weights.element_bytes() or settings.weight_bytes
-    if settings.framework != DEEPSPEED or not stage or not weights.trained_bytes:
+    if settings.framework != DEEPSPEED or stage is None or not weights.trained_bytes:
         return None
     layouts = []
     for size, offload_param in product(
@@ -128,11 +130,6 @@ def _possible_workspaces(capture: Capture) -> tuple[int, ...]:
     """torch makes the larger size on Hopper."""
     is_hopper = re.search(r"\bG?H\d+\b", capture.gpu_model or "")
     return tuple(2 * size for size in ([max(CUBLAS_WORKSPACES)] if is_hopper else CUBLAS_WORKSPACES))
-
-
-def _workspaces(rest: int) -> int:
-    """Forward and backward each have a cuBLAS workspace. Counted only where they are all that is left."""
-    return next((min(rest, 2 * size) for size in CUBLAS_WORKSPACES if abs(rest - 2 * size) < size / 4), 0)
 
 
 def _largest_sum(rows: pl.DataFrame, per: str) -> int:
