@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
-from tests.builders import BUILD, CALL, FIXTURES, GIB, MIB, STEP, Snapshot, findings, notes, stack
+from tests.builders import BUILD, CALL, FIXTURES, GIB, MIB, STEP, Snapshot, Trace, findings, notes, stack
 from tests.timed import Timed, codes, diffed, sides, timed
 
 SNAPSHOT = "rank0.snapshot.pickle.gz"
@@ -269,3 +269,15 @@ def test_turning_prefetch_off_on_a_real_gpu_is_one_cause_with_its_setting():
     assert finding["code"] == "exposed-parameter-fetch"
     assert finding["fix"].startswith("set stage3_prefetch_bucket_size back from 0 to 2e8")
     assert not tracekit.diff(off, on).regression
+
+
+def test_two_failures_get_no_cause_for_their_difference():
+    found = tracekit.diff(real("oom-logits-capped"), real("oom-activations-capped")).to_dict()
+    assert {finding["code"] for finding in found["findings"]} <= {"not-proven"}
+
+
+def test_a_run_without_memory_does_not_show_that_a_failure_is_gone(tmp_path):
+    trace = Trace()
+    trace.call("aten::mm")
+    with pytest.raises(tracekit.TracekitError, match="no evidence in common"):
+        tracekit.diff(real("oom-buckets"), trace.analyze(tmp_path))

@@ -226,3 +226,8 @@ def test_a_kill_under_offload_is_set_against_the_hosts_memory(tmp_path):
     write(tmp_path, f"{job}{usage('x')}exits with return code = -9", "job.log")
     evidence = findings(tracekit.analyze(tmp_path))["host-oom-kill"]["evidence"]
     assert re.search(r"50.00 GiB of 200.00 GiB in use\noffload needs an estimated 193.72 GiB .* 2 ranks", evidence)
+
+
+def test_a_kill_with_the_host_nearly_empty_is_not_blamed_on_the_host(tmp_path):
+    text = usage("x").replace("25.0%", "3.0%") + "train.py exits with return code = -9\n"
+    assert "nearly empty" in findings(analyze(tmp_path, text))["host-oom-kill"]["title"]

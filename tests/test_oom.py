@@ -4,6 +4,7 @@ import tracekit
 from tests.builders import (
     BACKWARD,
     BUILD,
+    FIXTURES,
     FORWARD,
     GIB,
     MAIN,
@@ -254,3 +255,16 @@ def test_evaluation_with_autograd_on_is_a_leak_of_whole_graphs(tmp_path):
     analysis = snapshot.analyze(tmp_path)
     assert oom(analysis)["cause"] == "leak"
     assert "no_grad" in finding(analysis)["fix"]
+
+
+def test_a_log_whose_cache_barely_covers_the_request_does_not_prove_fragmentation():
+    assert oom(tracekit.analyze(FIXTURES / "oom-state-capped/rank0.log"))["cause"] == "undetermined"
+
+
+def test_a_request_that_dwarfs_everything_after_a_step_is_not_model_state(tmp_path):
+    snapshot = Snapshot()
+    snapshot.alloc(GIB, BUILD)
+    snapshot.train_step()
+    snapshot.oom(900 * GIB, MAIN)
+    found = oom(snapshot.analyze(tmp_path))
+    assert (found["cause"], found["phase"]) == ("large_allocation", "between")

@@ -236,3 +236,12 @@ def test_a_trace_and_a_snapshot_of_two_runs_are_not_joined():
     analysis = analyze(FIXTURES / "mlp-plain" / SNAPSHOT, FIXTURES / "lightning-gpt2" / TRACE)
     assert "share no allocations" in notes(analysis)
     assert analysis.allocations["operator"].is_null().all()
+
+
+@pytest.mark.parametrize(
+    ("case", "words"), [("zero3-ds015", "the stacks show ZeRO-3"), ("plain-gpt2", "the stacks show no DeepSpeed")]
+)
+def test_the_config_of_another_run_is_set_aside(case, words):
+    analysis = analyze(FIXTURES / case / SNAPSHOT, FIXTURES / "zero2-ds015/ds_config.json")
+    assert words in notes(analysis)
+    assert first_device(analysis) == first_device(analyze(FIXTURES / case / SNAPSHOT))

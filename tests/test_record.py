@@ -185,3 +185,8 @@ def test_an_owner_corrects_a_built_in_rule_and_not_the_users(tmp_path):
 
     assert bucket() == ("gradient", "owned.gradient")
     assert bucket(tracekit.Rule("mine", "user", file="stage3.py")) == ("user", "custom.mine")
+
+
+def test_a_leak_shows_within_the_default_three_steps(tmp_path):
+    record(tmp_path, TRAINING + "kept = []\nfor _ in range(6):\n    train(1)\n    kept.append(torch.ones(1 << 20))")
+    assert "4.0 MiB" in findings(tracekit.analyze(tmp_path / "run"))["memory-growth"]["title"]

@@ -217,3 +217,29 @@ def test_the_users_config_is_never_written_over(cli, tmp_path):
     source = [BASE / "rank0.snapshot.pickle.gz", tmp_path / "new.json"]
     assert "one of the inputs" in written(cli, tmp_path, source, "micro_batch=2")
     assert (tmp_path / "new.json").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("case", "present"),
+    [("fsdp2-llama", [4, 1024, 8]), ("ddp-gpt2", [4, 512, None]), ("t5-plain", [None, None, 1])],
+)
+def test_what_the_blocks_do_not_prove_is_left_unknown(case, present):
+    found = tracekit.analyze(FIXTURES / case / "rank0.snapshot.pickle.gz").whatif().to_dict()["present"]
+    assert [found[key] for key in ("micro_batch", "sequence_length", "world_size")] == present
+
+
+def test_an_inferred_batch_is_said_to_be():
+    found = tracekit.analyze(BASE / "rank0.snapshot.pickle.gz").whatif(micro_batch=8).to_dict()
+    assert any("present micro_batch, 4, is inferred" in note for note in found["notes"])
+
+
+def test_a_category_of_the_users_own_changes_no_prediction_and_no_cause():
+    rule = tracekit.Rule("mine", "in_the_model", file="modeling_llama.py", phase="forward")
+    assert tracekit.analyze(BASE, rules=rule).whatif(micro_batch=8).to_dict() == base().whatif(micro_batch=8).to_dict()
+    oom = first_device(tracekit.analyze(FIXTURES / "oom-activations-capped", rules=rule))["oom"]
+    assert (oom["cause"], next(iter(oom["by_category"]))) == ("activations", "in_the_model")
+
+
+def test_under_an_unknown_cap_a_job_just_above_what_was_reserved_may_fit():
+    analysis = tracekit.analyze(FIXTURES / "oom-logits-capped/rank0.snapshot.pickle.gz")
+    assert [analysis.whatif(micro_batch=batch).fits for batch in (1, 4)] == [None, False]

@@ -18,6 +18,8 @@ _WORTH_A_NOTE = 0.02
 
 
 def notes_on(device: Device, detail: Detail) -> Iterator[str]:
+    if device.settings.misfit:
+        yield f"The DeepSpeed config seems to be of another run, and was not used: {device.settings.misfit}."
     yield from _on_memory(device, detail.memory)
     if detail.unjoined:
         yield "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one."

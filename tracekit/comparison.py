@@ -84,7 +84,9 @@ def _effects(change: Change, saving_expected: bool) -> Iterator[tuple[str, str]]
 def compare(a: Run, b: Run, name_of_b: str) -> Comparison:
     notes = [f"{side}: {note}" for side, run in (("A", a), ("B", b)) for note in run.notes if _bears_on_a_diff(note)]
     change = Change(a.devices[0], b.devices[0], _memory(a, b, notes), _time(a, b, notes))
-    has_figures = change.memory or change.time or change.a.oom or change.b.oom or _failure(a) or _failure(b)
+    # A run that recorded no memory cannot show that a failure is gone.
+    failure_shows = _failure(b) or change.b.oom or ((_failure(a) or change.a.oom) and (change.b.peak or change.b.log))
+    has_figures = change.memory or change.time or failure_shows
     only_configs = all(
         run.devices[0].settings.config and not (run.devices[0].peak or run.devices[0].time) for run in (a, b)
     )
@@ -110,6 +112,8 @@ def _explicable(change: Change) -> tuple[Change, str | None]:
     time = change.time
     if evidence := other_model(change.a, change.b):
         return replace(change, memory=None, time=None), f"the runs are of different models: {evidence}"
+    if change.a.failed and change.b.failed:
+        return replace(change, memory=None, time=None), "each run shows only how far it got"
     if time and (gpus := other_gpu(time.a, time.b)):
         return replace(change, time=None), f"the runs are on different GPUs, {gpus}"
     if time and time.before.stepped != time.after.stepped:

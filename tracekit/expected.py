@@ -13,6 +13,8 @@ from tracekit.settings import DEEPSPEED, Settings
 from tracekit.units import MIB, scientific
 from tracekit.weights import Weights
 
+BY_SHARDS = "the number of ranks that the shards imply"
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -99,7 +101,7 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
         shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * weights_sharded
         if shard and settings.zero_stage:
             ranks = max(1, round(parameters / shard))
-            assumptions.append("the number of ranks that the shards imply")
+            assumptions.append(BY_SHARDS)
         else:
             ranks = job.ranks_seen
             assumptions.append("one rank" if ranks == 1 else "no more ranks than the files show")

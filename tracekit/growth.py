@@ -38,7 +38,10 @@ class Growth:
 def find_growth(memory: Memory, instant: int) -> Growth | None:
     """What has piled up by `instant`: blocks from one site that are alive from several passes at once."""
     current, micro_step = memory.steps.at(instant)[1], pl.col("micro_step")
-    live = memory.live(instant).filter(r.RECORDED & (micro_step >= 0) & ~r.labelled(*_MADE_ONCE))
+    live = memory.live(instant).filter(~r.labelled(*_MADE_ONCE))
+    recorded = live.filter(r.RECORDED & ((micro_step >= 0) | (r.AFTER_BACKWARD & r.HAS_STACK)))
+    older = _from_passes_before(live, recorded) if current > 0 else recorded.clear()
+    live = pl.concat([older, recorded])
     piled = live.filter(micro_step.n_unique().over("stack", "category") >= _MIN_PASSES)
     earlier = piled.filter(micro_step < current)
     if earlier.is_empty():
@@ -48,14 +51,24 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     # A bounded queue holds several passes too, but then the level at the start of a pass has stopped rising.
     starts = intervals.filter(pl.col("phase") == s.FORWARD)["start"]
     levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]
-    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < _MIN_PASSES:
+    seen = bytes_of(earlier.filter(r.RECORDED))
+    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < (_MIN_PASSES if seen == kept else 1):
         return None
-    if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < kept / 4:
+    if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < seen / 4:
         return None
     backward_passes = intervals.filter(pl.col("phase") == s.BACKWARD)["micro_step"]
-    unconsumed = earlier.filter(r.IN_FORWARD & ~micro_step.is_in(backward_passes.implode()))
-    whole_graphs = bytes_of(unconsumed) > kept / 2 and unconsumed.height > 5 * passes
+    unconsumed = earlier.filter(r.RECORDED & r.IN_FORWARD & ~micro_step.is_in(backward_passes.implode()))
+    whole_graphs = bytes_of(unconsumed) > seen / 2 and unconsumed.height > 5 * unconsumed["micro_step"].n_unique()
     return Growth(kept, kept // passes, passes, memory.holders(earlier), whole_graphs)
+
+
+def _from_passes_before(live: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFrame:
+    """A wrapped history's older blocks keep their stacks. They are dealt out to passes, as many as a pass keeps."""
+    each = recorded.group_by("stack", "category", "micro_step").len().group_by("stack", "category").agg(pl.max("len"))
+    older = live.filter(~r.RECORDED & r.HAS_STACK).drop("category").join(each, "stack", maintain_order="left")
+    back = pl.int_range(pl.len()).over("stack", "category") // pl.col("len")
+    older = older.with_columns(micro_step=(-2 - back).cast(live.schema["micro_step"]))
+    return older.unique("row", keep="first", maintain_order=True).select(live.columns)
 
 
 def find_lasting_growth(memory: Memory) -> Growth | None:

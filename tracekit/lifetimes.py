@@ -78,7 +78,7 @@ def replay(capture: c.Capture, device: str) -> Lifetimes:
         events=events,
         allocations=allocations,
         allocated=(replayed + drift).clip(0),
-        reserved=_reserved(events, capture.segments.filter(on_device)),
+        reserved=None if device == "cpu" else _reserved(events, capture.segments.filter(on_device)),
         knows_older=device != "cpu" and (has_segments or events["total_allocated"].is_not_null().any()),
         has_gaps=drift[-1] != 0,
     )

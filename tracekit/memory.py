@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -13,7 +13,7 @@ from tracekit.capture import Capture
 from tracekit.layers import find_layers
 from tracekit.lifetimes import BEFORE, Lifetimes, live_at, replay
 from tracekit.logged import Job
-from tracekit.rules.categories import label
+from tracekit.rules.categories import label, with_own_categories
 from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.features import feature_table
 from tracekit.rules.categories.older_total import split_opening_total
@@ -68,6 +68,11 @@ class Memory:
     settings: Settings
     weights: Weights
     assumption: str | None
+    plain: pl.DataFrame | None = None  # `table` before the user's own categories, if there are any
+
+    @property
+    def built_in(self) -> Memory:
+        return self if self.plain is None else replace(self, table=self.plain, plain=None)
 
     def live(self, instant: int) -> pl.DataFrame:
         return self.table.filter(live_at(instant))
@@ -82,9 +87,15 @@ class Memory:
         live, size = self.live(instant), self.lifetimes.allocated_at(instant)
         phase, micro_step, step = self.steps.at(instant)
         known = instant != BEFORE and self.steps.intervals["phase"].is_in([s.FORWARD, s.BACKWARD, s.SETUP]).any()
-        layers = find_layers(self.table, self.capture.stacks, micro_step) if phase in (s.FORWARD, s.BACKWARD) else None
+        layers = (
+            find_layers(self.built_in.table, self.capture.stacks, micro_step)
+            if phase in (s.FORWARD, s.BACKWARD)
+            else None
+        )
         # Backward frees the layers' activations last to first, so the newest one left says where it is.
-        saved = live.filter(r.IN_FORWARD & r.labelled(cat.ACTIVATION) & (pl.col("micro_step") == micro_step))
+        saved = self.built_in.live(instant).filter(
+            r.IN_FORWARD & r.labelled(cat.ACTIVATION) & (pl.col("micro_step") == micro_step)
+        )
         reached = instant if phase == s.FORWARD else _newest_sizeable(saved, layers.bytes_each if layers else 0)
         request = self.request_at(instant)
         return Moment(
@@ -139,7 +150,9 @@ def build_memory(capture: Capture, device: str, job: Job, extra: Sequence[Catego
     table = label(features, capture.stacks, rounded_sizes, extra)
     settings, weights = read_settings(capture, table, job), weigh(table, capture.spans)
     table, assumption = split_opening_total(table, capture, settings, weights)
-    return Memory(capture, device, lifetimes, steps, table, settings, weights, assumption)
+    shown = with_own_categories(table, capture.stacks, rounded_sizes, extra)
+    plain = None if shown is table else table
+    return Memory(capture, device, lifetimes, steps, shown, settings, weights, assumption, plain)
 
 
 def _newest_sizeable(saved: pl.DataFrame, bytes_per_layer: int) -> int:

@@ -160,6 +160,7 @@ def _nothing(inputs: Inputs) -> TracekitError:
     path, config = inputs.paths[0], inputs.job.config
     remedy = "Give a torch profiler trace, a memory snapshot, or the job's log"
     if path.is_dir():
+        remedy = "Give a folder with a torch profiler trace or a memory snapshot"
         return TracekitError(path, "the folder holds no trace or snapshot, and no log with figures", remedy)
     if config:
         return TracekitError(config.path, "a DeepSpeed config says nothing about memory by itself", remedy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -34,6 +35,7 @@ class Settings:
     adapters: bool = False
     expandable_segments: bool | None = None
     transformers: bool = False
+    misfit: str | None = None  # why the config that was given was set aside
 
 
 def settings_from_job(job: Job, trace: Capture | None = None) -> Settings:
@@ -79,7 +81,9 @@ def read_settings(capture: Capture, table: pl.DataFrame, job: Job) -> Settings:
     def python(file: str, function: str = ".*") -> bool:
         return capture.stacks.has(frame_test(Kind.PYTHON, function, file))
 
-    settings, rules = settings_from_job(job, capture), set(table["rule"].unique())
+    misfit = _misfit(job.config, python, s.BACKWARD in table["phase"]) if job.config else None
+    job = replace(job, config=None, deepspeed=None, world_size=None) if misfit else job
+    settings, rules = replace(settings_from_job(job, capture), misfit=misfit), set(table["rule"].unique())
     stage = settings.zero_stage
     if stage is None and python(f"{deepspeed_sites.STAGE_3}|{deepspeed_sites.PARTITIONING}"):
         stage = 3
@@ -107,6 +111,16 @@ def read_settings(capture: Capture, table: pl.DataFrame, job: Job) -> Settings:
         expandable_segments=capture.expandable_segments,
         transformers=python(r"(^|/)transformers/"),
     )
+
+
+def _misfit(config: DeepSpeedConfig, python: Callable[[str], bool], trained: bool) -> str | None:
+    if config.stage not in (None, 3) and python(deepspeed_sites.STAGE_3):
+        return f"it says ZeRO-{config.stage}, and the stacks show ZeRO-3"
+    if config.stage not in (None, 1, 2) and python(deepspeed_sites.STAGE_1_2):
+        return f"it says ZeRO-{config.stage}, and the stacks show ZeRO-1 or 2"
+    if trained and python(r"torch/nn/modules/module\.py") and not python(r"(?i)deepspeed"):
+        return "the stacks show no DeepSpeed"
+    return None
 
 
 def _recomputes(table: pl.DataFrame) -> bool:

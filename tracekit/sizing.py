@@ -18,18 +18,21 @@ class Plan:
     fp32_gradients: bool = False
     frozen_bytes: int = 0  # of the whole model
 
+    @property
+    def frozen_share(self) -> int:
+        return self.frozen_bytes // (self.world_size if self.stage == 3 else 1)
+
     def share(self, bytes_per_element: float, from_stage: int) -> int:
         return round(bytes_per_element * self.parameters / (self.world_size if self.stage >= from_stage else 1))
 
 
 def on_gpu(plan: Plan) -> dict[str, int]:
     """One rank's bytes as backward ends."""
-    frozen = plan.frozen_bytes // (plan.world_size if plan.stage == 3 else 1)
     # Stages 1 and 2 copy even fp32 weights. Stages 0 and 3 step those in place.
     has_masters = plan.weight_bytes < 4 or plan.stage in (1, 2)
     gradients = plan.share(4 if plan.fp32_gradients else plan.weight_bytes, from_stage=2)
     return {
-        cat.PARAMETER: 0 if plan.offload_param else plan.share(plan.weight_bytes, from_stage=3) + frozen,
+        cat.PARAMETER: 0 if plan.offload_param else plan.share(plan.weight_bytes, from_stage=3) + plan.frozen_share,
         cat.MASTER_WEIGHT: plan.share(4, from_stage=1) * (has_masters and not plan.offload_optimizer),
         cat.OPTIMIZER_STATE: 0 if plan.offload_optimizer else plan.share(8, from_stage=1),
         cat.GRADIENT: 0 if plan.offload_optimizer and plan.stage >= 2 else gradients,

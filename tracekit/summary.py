@@ -161,9 +161,9 @@ def _remedies(device: Device, memory: Memory) -> Remedies | None:
     from tracekit.whatif.remedies import find_remedies
 
     try:
-        return find_remedies(Predictor(device, memory), device) if memory.steps.fatal_oom is not None else None
-    except TracekitError:
-        return None
+        return find_remedies(Predictor(device, memory.built_in), device) if memory.steps.fatal_oom is not None else None
+    except (TracekitError, ArithmeticError, LookupError, pl.exceptions.PolarsError):
+        return None  # a history of a shape that the model did not foresee must not cost the verdict
 
 
 def _about(messages: Sequence[OomMessage], name: str) -> Iterator[OomMessage]:

@@ -50,7 +50,8 @@ class MemoryChange:
         evidence = {
             (bool(one.sites), bool(one.nodes), any(site.file for site in one.sites)) for one in (self.a, self.b)
         }
-        return compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 else []
+        # A trace knows where a function starts, and a snapshot the line that ran.
+        return compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 and self.measured_alike else []
 
     @property
     def at_dump(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tracekit import ds_config as ds
 from tracekit.device import Device
+from tracekit.expected import BY_SHARDS
 from tracekit.settings import FSDP
 from tracekit.units import plural
 
@@ -113,7 +114,7 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
     # Offload needs ZeRO, so a stage that came with it is no second change.
     yield from offload or switched("ZeRO-3", lambda one: one.settings.zero_stage == 3)
     yield from switched("checkpointing", _checkpoints)
-    ranks, releases = (a.settings.world_size, b.settings.world_size), (a.job.deepspeed, b.job.deepspeed)
+    ranks, releases = (_ranks(a), _ranks(b)), (a.job.deepspeed, b.job.deepspeed)
     if ranks[0] and ranks[1] and ranks[0] != ranks[1]:
         yield f"going from {ranks[0]} to {plural(ranks[1], 'rank')}"
     if all(releases) and releases[0] != releases[1]:
@@ -121,6 +122,13 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
     batches = [one.settings.config.micro_batch if one.settings.config else None for one in (a, b)]
     if all(batches) and batches[0] != batches[1]:
         yield f"a micro-batch of {batches[1]}"
+
+
+def _ranks(device: Device) -> int | None:
+    """As given, or as the shards imply."""
+    found = device.expectation
+    implied = found.plan.world_size if found and BY_SHARDS in found.assumptions else None
+    return device.settings.world_size or implied
 
 
 def other_gpu(a: Device, b: Device) -> str | None:

@@ -40,7 +40,9 @@ def export(
     if table:
         from tracekit.report.tables import TABLES, write_table
 
-        write_table(TABLES[table](run), output)
+        write_table(rows := TABLES[table](run), output)
+        if rows.is_empty():
+            click.echo(f"Note: The input gives no {table}, so the table has no rows.", err=True)
     else:
         _write_for_perfetto(run, rank, output)
     for note in run.notes:

@@ -14,7 +14,7 @@ from tracekit.growth import Growth, find_growth
 from tracekit.logged import OomMessage
 from tracekit.memory import Memory, Moment
 from tracekit.oom.account import Account, account_at, describes, with_message
-from tracekit.oom.cause import Composition, compose, judge
+from tracekit.oom.cause import LARGE_ALLOCATION, Composition, compose, judge
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,9 @@ def verdict_from_dump(memory: Memory, message: OomMessage) -> Verdict | None:
     if not message.allocated or abs(memory.lifetimes.allocated_at(end) - message.allocated) > 0.01 * message.allocated:
         return None
     account, composition = with_message(Account(message.request), message), compose(memory, end)
+    if message.request > 2 * composition.total:  # nothing says what it was for, and it dwarfs the rest
+        groups = composition.groups | {LARGE_ALLOCATION: message.request}
+        composition = replace(composition, groups=groups, huge=(message.request,))
     moment = replace(memory.moment(end), site=_site(message))
     return Verdict(judge(account, composition, None), account, moment, composition, message=message)
 

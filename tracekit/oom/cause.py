@@ -32,8 +32,10 @@ _LEAK_SHARE = 0.15
 _FRAGMENTATION_SHARE = 0.10
 _PROVEN_FRAGMENTATION_SHARE = 0.02
 _SPARE_SHARE = 0.05
+_LEAST_SPARE_SHARE = 0.01
 _UNREACHED_SHARE = 0.25
 _HUGE_SHARE = 0.08
+_MOST_OF_A_STEP = 0.9
 _MAX_HUGE = 6
 # Bytes count for more the cheaper they are to give up: a bucket is one setting, weights need more GPUs.
 _WEIGHTS = {
@@ -63,7 +65,11 @@ class Composition:
 
 
 def compose(memory: Memory, instant: int) -> Composition:
+    memory = memory.built_in
     rows = pl.concat([memory.live(instant), memory.request_at(instant).filter("failed")])
+    # What an optimizer asks for is at most a few times what it holds already.
+    outsized = pl.col("failed") & r.AFTER_BACKWARD & (_MOST_OF_A_STEP * r.SIZE.sum() < r.SIZE)
+    is_state = r.labelled(*cat.MODEL_STATE) | (r.labelled(cat.TEMPORARY) & ~r.BETWEEN_STEPS)
     in_pass = (r.IN_FORWARD | r.IN_BACKWARD) & ~pl.col("rule").str.contains("^deepspeed|hook-scratch")
     group = (
         pl.when(r.labelled(cat.PARAMETER_GATHERED) | (pl.col("rule") == "zero3.gather-buffer"))
@@ -72,7 +78,7 @@ def compose(memory: Memory, instant: int) -> Composition:
         .then(pl.lit(COMM_BUFFERS))
         .when(r.labelled(cat.ACTIVATION, cat.ACTIVATION_GRADIENT, cat.INPUT) | (r.labelled(cat.TEMPORARY) & in_pass))
         .then(pl.lit(ACTIVATIONS))
-        .when(r.labelled(*cat.MODEL_STATE) | (r.labelled(cat.TEMPORARY) & ~r.BETWEEN_STEPS))
+        .when(is_state & ~outsized)
         .then(pl.lit(MODEL_STATE))
         .otherwise(pl.lit(UNDETERMINED))
     )
@@ -165,7 +171,7 @@ def _is_fragmented(account: Account, composition: Composition | None, survived_l
         return account.usable_cache >= _PROVEN_FRAGMENTATION_SHARE * account.reserved
     # No earlier step got this far, so the failed request is seldom the last that the step will make.
     to_come = composition.state_to_come if composition and composition.heaviest() == MODEL_STATE else 0
-    margin = _SPARE_SHARE * account.reserved * (composition is not None)
+    margin = (_SPARE_SHARE if composition else _LEAST_SPARE_SHARE) * account.reserved
     return spare >= to_come + margin and account.usable_cache >= _FRAGMENTATION_SHARE * account.reserved
 
 

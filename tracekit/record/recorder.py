@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import json
+import math
 import multiprocessing.util
 import os
 import pickle
@@ -113,8 +114,7 @@ class Recorder:
                 self._look()
             with harmless("write the sidecar"):
                 sidecar = facts.sidecar(self._place, reason, gpu, request, self._holdings)
-                # The Trainer puts infinity in its config, which JSON cannot hold as a number.
-                text = json.dumps(json.loads(json.dumps(sidecar, default=str), parse_constant=str))
+                text = json.dumps(json.loads(json.dumps(sidecar, default=str), object_pairs_hook=_finite))
                 self._write("tracekit.json", lambda file: file.write(text.encode()))
         finally:
             self._lock.release()
@@ -192,3 +192,8 @@ def recording(folder: str | os.PathLike[str], *, steps: int = 3, stacks: bool = 
     finally:
         recorder.finish("exit")
         recorder.detach()
+
+
+def _finite(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """The Trainer puts infinity in its config, which JSON cannot hold. As text it would break a written config."""
+    return {key: value for key, value in pairs if not isinstance(value, float) or math.isfinite(value)}

@@ -130,6 +130,7 @@ def _time(device: Device, name_device: bool) -> Table:
         rows.append(Row("left out", (), f"{plural(len(lengths), 'step')} of up to {format_ms(max(lengths))}: {reason}"))
     spread = f", from {min(time.totals):,.{places}f} to {max(time.totals):,.{places}f}" * (len(time.steps) > 1)
     title = f"Step time {format_ms(time.step)} ({plural(len(time.steps), 'step')}{spread})"
+    title = f"The graph's {plural(len(device.nodes), 'node')} take {format_ms(time.step)}" if device.nodes else title
     return Table(rows, title=title + f" on {device.label()}" * name_device)
 
 
@@ -220,13 +221,14 @@ def _model_state(device: Device, found: Expectation) -> Iterator[Block]:
         left_out = {
             name: size for name, size in (device.peak.by_category if device.peak else {}).items() if name not in gpu
         }
+        left_out = ({"frozen weights": frozen} if (frozen := plan.frozen_share) else {}) | left_out
         omitted = ", ".join(f"{name} {format_bytes(size)}" for name, size in list(left_out.items())[:3])
         remark = f"leaves out {omitted or 'activations, buckets and workspaces'}"
         rows.append(Row("DeepSpeed estimates", [format_bytes(found.deepspeeds_estimate)], remark))
         if device.peak and found.measured:
             rows.append(Row("peak", ["", format_bytes(device.peak.size)]))
     title = (
-        f"Model state per rank: {plan.parameters / 1e6:,.1f}M parameters, "
+        f"Model state per rank: {plan.parameters / 1e6:,.1f}M {'trained ' * bool(plan.frozen_bytes)}parameters, "
         f"ZeRO-{plan.stage}, {plural(plan.world_size, 'rank')}"
     )
     yield Table(rows, list(columns), title + f" (assuming {' and '.join(found.assumptions)})" * bool(found.assumptions))

@@ -12,6 +12,7 @@ from tracekit.whatif.keys import KEYS, spelled
 
 if TYPE_CHECKING:
     from tracekit.whatif.outlook import Outlook
+    from tracekit.whatif.setup import Setup
 
 _SEVERITIES = {True: "good", None: "warning", False: "error"}
 
@@ -27,16 +28,22 @@ def _shown(key: str, value: Any) -> str:
     )
 
 
+def _present(now: Setup, key: str) -> Any:
+    return None if key == "world_size" and not now.world_size_known else getattr(now, key)
+
+
 def blocks(outlook: Outlook) -> Iterator[Block]:
     before, after = outlook.before, outlook.after
     title = f"Predicted peak {format_bytes(after.peak)}"
     if after.room:
         title += f": the job {VERDICTS[after.fits]} in the {format_bytes(after.room)} that PyTorch can have"
     changed = [
-        f"{key} {_shown(key, getattr(outlook.now, key))} -> {_shown(key, value)}"
+        f"{key} {_shown(key, _present(outlook.now, key))} -> {_shown(key, value)}"
         for key, value in after.changes.items()
     ]
     lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
+    if after.fits is False and after.room and after.peak <= after.room and after.reserved:
+        lines.append(f"the bytes would fit, but the allocator needs {format_bytes(after.reserved)} to place them")
     if outlook.largest_micro_batch is not None:
         lines.append(
             f"the largest micro-batch sure to fit is {outlook.largest_micro_batch}"
@@ -83,7 +90,6 @@ def remedy_document(remedy: Remedy) -> dict[str, Any]:
 
 def document(outlook: Outlook) -> dict[str, Any]:
     after, now = outlook.after, outlook.now
-    present = {key: spelled(key, getattr(now, key)) for key in KEYS}
     return {
         "schema": 1,
         "peak_bytes": after.peak,
@@ -95,7 +101,7 @@ def document(outlook: Outlook) -> dict[str, Any]:
         "largest_micro_batch": outlook.largest_micro_batch,
         "by_category": dict(after.by_category),
         "phase": after.phase,
-        "present": present | ({} if now.world_size_known else {"world_size": None}),
+        "present": {key: spelled(key, _present(now, key)) for key in KEYS},
         "fixes": [remedy_document(remedy) for remedy in outlook.remedies],
         "notes": list(outlook.notes),
     }

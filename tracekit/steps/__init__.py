@@ -71,8 +71,8 @@ def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> 
     began_empty = lifetimes.knows_older and older < 0.01 * lifetimes.allocated_at(lifetimes.peak())
     opening = SETUP if began_empty or (hinted == Hint.SETUP.value).head(100).any() else BETWEEN
     end = lifetimes.events.height if fatal_oom is None else fatal_oom + 1
-    if fatal_oom is not None and events.filter(position=fatal_oom)["hint"][0] == Hint.NONE.value:
-        passes = _extended_to(passes, optimizer_marks, fatal_oom)
+    if fatal_oom is not None and (failed := events.filter(position=fatal_oom))["hint"][0] == Hint.NONE.value:
+        passes = _extended_to(passes, optimizer_marks, fatal_oom, hints.has_python and failed["stack"][0] > 0)
     return Steps(_intervals(passes, optimizer_marks, opening, end), entries, fatal_oom, from_rhythm)
 
 
@@ -98,11 +98,11 @@ def _fatal_oom(events: pl.DataFrame, passes: list[Pass]) -> int | None:
     return None if trained_on else last
 
 
-def _extended_to(passes: list[Pass], optimizer_marks: list[int], failure: int) -> list[Pass]:
+def _extended_to(passes: list[Pass], optimizer_marks: list[int], failure: int, has_stack: bool) -> list[Pass]:
     """A failed request may have no stack. It then belongs to the phase that was running."""
     if passes and not any(passes[-1].end <= mark <= failure for mark in optimizer_marks):
         return [*passes[:-1], passes[-1]._replace(end=failure + 1)]
-    if optimizer_marks:
+    if optimizer_marks and not has_stack:
         optimizer_marks.append(failure)
         optimizer_marks.sort()
     return passes

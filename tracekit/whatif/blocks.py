@@ -102,10 +102,13 @@ def made(part: str, rows: Sequence[tuple[float, float, float, str]]) -> pl.DataF
 
 def block_history(memory: Memory, peak: int, limit: int | None) -> BlockHistory:
     table, steps = memory.table, memory.steps
-    count = len(steps.starts(s.FORWARD))
-    at_peak = steps.at(peak)[1]
+    # A history that wrapped may open with the end of a pass, whose start it lacks.
+    whole = steps.intervals.filter(phase=s.FORWARD)["micro_step"].unique(maintain_order=True).to_list()
+    count, at_peak = len(whole), steps.at(peak)[1]
     chosen = [
-        n for n in range(count) if count <= _MAX_PASSES or min(n, count - 1 - n, abs(n - at_peak) * 2) < _EDGE_PASSES
+        n
+        for n in whole
+        if count <= _MAX_PASSES or min(n - whole[0], whole[-1] - n, abs(n - at_peak) * 2) < _EDGE_PASSES
     ]
     if len(chosen) < count:
         table = table.filter(pl.col("micro_step").is_in([-1, *chosen]) | (r.PASSES_SEEN > 1))

@@ -12,7 +12,7 @@ from tracekit.run import Run
 from tracekit.units import parse_bytes
 from tracekit.whatif.config_file import IN_CONFIG, changed_config
 from tracekit.whatif.estimate import Estimate, Remedy
-from tracekit.whatif.keys import Value, parse_changes
+from tracekit.whatif.keys import Times, Value, parse_changes
 from tracekit.whatif.predictor import Predictor
 from tracekit.whatif.remedies import find_remedies, largest_micro_batch
 from tracekit.whatif.setup import Setup
@@ -63,14 +63,24 @@ def look_ahead(run: Run, settings: Mapping[str, Value], capacity: int | None) ->
     if detail is None or detail.memory is None:
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
         raise TracekitError(run.files[0], "there is no history of allocations to predict from", remedy)
-    predictor = Predictor(device, detail.memory, capacity)
+    predictor = Predictor(device, detail.memory.built_in, capacity)
     before, after = predictor.unchanged, predictor.predict(changes)
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
     notes = [*predictor.notes, *after.notes, *predictor.allocator_notes()]
     notes += [
         f"{key} has that value already." for key in changes if after.changes and _same(key, predictor.now, after.setup)
     ]
-    if sum(one.is_gpu for one in run.devices) > 1:
+    notes += [
+        f"The present {key}, {getattr(predictor.now, key)}, is inferred from the sizes of blocks."
+        + f" If it is wrong, give a multiple: {key}=2x." * (key != "world_size")
+        for key, value in changes.items()
+        if key in predictor.now.inferred and not isinstance(value, Times)
+    ]
+    if (lead := run.devices[0]) is not device and lead.failed:
+        notes.append(
+            f"The failure was on {lead.label()}, which has no capture. This is {device.label()}, which ran on."
+        )
+    elif sum(one.is_gpu for one in run.devices) > 1:
         notes.append(f"The prediction is for the fullest device, {device.label()}.")
     if after.room is None:
         notes.append("The GPU's size is not in the input. Give its capacity to learn whether the job fits.")

@@ -37,21 +37,32 @@ _ALLOCATOR_KEYS = {"expandable_segments", "max_split_size_mb"}
 class Predictor:
     def __init__(self, device: Device, memory: Memory, capacity: int | None = None) -> None:
         self._device, self._memory, self._name = device, memory, memory.capture.path
-        if device.missing_history or not device.is_gpu:
-            cause = "it holds no history of allocations" if device.is_gpu else "it holds no GPU memory"
+        if not device.is_gpu:
             raise TracekitError(
-                self._name, f"{cause}, so nothing can be predicted", "Record the job with tracekit record"
+                self._name, "it holds no GPU memory, so nothing can be predicted", "Give a GPU job's capture"
             )
+        if device.missing_history:
+            cause = "it holds no history of allocations, so nothing can be predicted"
+            raise TracekitError(self._name, cause, "Record the job with tracekit record")
         self.notes: list[str] = []
         self._shape = model_shape(memory)
         self.now = present_setup(device, memory, self._shape, self.notes)
         self._recorded_room = self._room_at_failure()
         self.room = self._room(capacity)
+        account = device.oom.account if device.oom and self._recorded_room and capacity is None else None
+        # Under an unknown cap there may be more room, though less than the request that failed.
+        self.unknown_room = account.request if account and account.headroom is None else 0
+        if self.unknown_room:
+            self.notes.append("The memory cap is not in the input, so the room given is the least. The log has it.")
         self._history = block_history(memory, memory.lifetimes.peak(), self._recorded_room)
         self._extension = self._extend()
         self._optimizer = state.observed_optimizer(self._history, self.now, self._steps_fused())
-        if self._extension and device.oom and self.unchanged.high < device.oom.moment.size:
-            raise _cannot_complete(self._name, "it held more than its settings account for")
+        if self._extension and device.oom:
+            held = device.oom.moment
+            if not self._extension.whole_step_seen and held.of(cat.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:
+                raise _cannot_complete(self._name, "much of its memory is older than the capture, and has no category")
+            if self.unchanged.peak < _SCALED[0] * (held.size + device.oom.account.request):
+                raise _cannot_complete(self._name, "it held more than its settings account for")
 
     def _room_at_failure(self) -> int | None:
         account = self._device.oom.account if self._device.oom else None
@@ -137,6 +148,8 @@ class Predictor:
         if self._device.growth:
             notes.append("Memory grows with each pass in this capture, and will go on growing past this prediction.")
         reserved, fits = self._reserved_and_fit(history, after, peak, high)
+        if fits is False and max(peak, reserved or 0) < (self.room or 0) + self.unknown_room:
+            fits = None
         host = sum(sizing.on_host(after.plan).values()) or None
         phase = history.phase_at(instant)
         return Estimate(

@@ -44,7 +44,8 @@ def find_remedies(predictor: Predictor, device: Device) -> Remedies:
         if sum(found.fits is True for _, found in tried) == _ENOUGH:
             break
     useful = [(candidate, found) for candidate, found in tried if _helps(candidate, found, need)]
-    if useful and not any(found.fits for _, found in useful):
+    enough = (True, None) if predictor.unknown_room else (True,)
+    if useful and not any(found.fits in enough for _, found in useful):
         useful += _combined(predictor, useful)
     # A stable sort: within each verdict they stay in order of cost.
     useful.sort(key=lambda entry: (True, None, False).index(entry[1].fits))
@@ -119,19 +120,16 @@ def _candidates(predictor: Predictor, device: Device, need: Estimate, largest: i
     yield from filter(None, in_order[::-1] if now.zero_stage == 3 else in_order)
     if now.framework == DEEPSPEED and now.zero_stage < 3 and now.world_size > 1:
         yield _Candidate({"zero_stage": 3}, "set zero_optimization.stage to 3", "more communication")
+    # With the ranks unknown, one is the worst case.
+    adopted: Changes = {"reduce_bucket_size": smaller, **({} if now.world_size_known else {"world_size": 1})}
     if now.framework != FSDP and not now.offload_optimizer:
-        stage: Changes = {} if zero else {"zero_stage": 2, "reduce_bucket_size": smaller}
+        stage: Changes = {} if zero else {"zero_stage": 2, **adopted}
         first = "" if zero else f"use DeepSpeed ZeRO-2 with reduce_bucket_size {scientific(smaller)}, and "
         yield _Candidate(
             stage | {"offload_optimizer": True}, first + 'set offload_optimizer.device to "cpu"', "a much slower step"
         )
     if not zero and now.framework != FSDP:
-        both: Changes = {
-            "zero_stage": 3,
-            "reduce_bucket_size": smaller,
-            "offload_optimizer": True,
-            "offload_param": True,
-        }
+        both: Changes = {"zero_stage": 3, **adopted, "offload_optimizer": True, "offload_param": True}
         how = (
             "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size "
             f"{scientific(smaller)}, and offload both optimizer and weights"

@@ -16,7 +16,7 @@ from tracekit.errors import TracekitError
 from tracekit.expected import element_bytes
 from tracekit.memory import Memory
 from tracekit.rules.categories import rule as r
-from tracekit.settings import DEEPSPEED, FSDP
+from tracekit.settings import DDP, DEEPSPEED, FSDP
 from tracekit.whatif.keys import Changes, Times
 from tracekit.whatif.shape import ModelShape
 
@@ -54,6 +54,7 @@ class Setup:
     max_split_size_mb: int | None
     world_size_known: bool = True
     weight_bytes_known: bool = True
+    inferred: frozenset[str] = frozenset()  # keys whose values rest on the sizes of blocks alone
     fp32_gradients: bool = False
     prefetch: int = 0
     sub_group: int = 0
@@ -87,7 +88,7 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
     parameters = device.job.parameters or memory.weights.trained_elements or parameters
     if not parameters and stage < 3 and settings.framework != FSDP and not settings.adapters:
         parameters = held.get(cat.PARAMETER, 0) // width
-    counted = settings.world_size or _ranks_by_shards(held, parameters, width, device)
+    counted = settings.world_size or _ranks_by_shards(held, parameters * width, width, device, shape)
     ranks = counted or 1
     whole = held.get(cat.PARAMETER, 0) * (ranks if stage == 3 or settings.framework == FSDP else 1)
     frozen = whole - parameters * width
@@ -102,6 +103,11 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
 
     if settings.framework == DEEPSPEED and not config:
         notes.append("No DeepSpeed config was given. The present settings are inferred from the capture.")
+    inferred = {
+        "micro_batch": not batch and length,
+        "sequence_length": not batch and length,
+        "world_size": counted and not settings.world_size and (stage or settings.framework == FSDP),
+    }
     split = device.allocator_settings.get("max_split_size_mb")
     return Setup(
         framework=settings.framework,
@@ -124,6 +130,7 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
         max_split_size_mb=split if isinstance(split, int) else None,
         world_size_known=counted is not None,
         weight_bytes_known=width_known,
+        inferred=frozenset(key for key, is_inferred in inferred.items() if is_inferred),
         fp32_gradients=bool(known and known.fp32_gradients),
         prefetch=setting(ds.PREFETCH),
         sub_group=setting(ds.SUB_GROUP),
@@ -150,13 +157,17 @@ def _width_by_state(device: Device) -> int | None:
     return 2 if held.get(cat.MASTER_WEIGHT, 0) > 1.5 * held.get(cat.PARAMETER, 0) > 0 else None
 
 
-def _ranks_by_shards(held: dict[str, int], parameters: int, width: int, device: Device) -> int | None:
-    settings = device.settings
-    if not settings.zero_stage and settings.framework != FSDP:
+def _ranks_by_shards(held: dict[str, int], trained: int, width: int, device: Device, shape: ModelShape) -> int | None:
+    settings, weights = device.settings, held.get(cat.PARAMETER, 0)
+    if settings.framework == DDP:
+        return None
+    if settings.framework == FSDP:  # its gradients may be narrower than its shards, and are flattened
+        return max(1, round(shape.total_bytes / weights)) if shape.total_bytes and weights else None
+    if not settings.zero_stage:
         return 1  # or any other number, which would hold the same
-    sharded = (settings.zero_stage == 3 and not settings.offload_param) or settings.framework == FSDP
-    shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * sharded
-    return max(1, round(parameters / shard)) if shard and parameters else None
+    sharded = settings.zero_stage == 3 and not settings.offload_param
+    shard = held.get(cat.MASTER_WEIGHT, 0) / 4 * width or weights * sharded
+    return max(1, round(trained / shard)) if shard and trained else None
 
 
 def _tokens_and_length(memory: Memory) -> tuple[int | None, int | None]:
@@ -168,13 +179,15 @@ def _tokens_and_length(memory: Memory) -> tuple[int | None, int | None]:
     sizes = Counter(inputs["size"].to_list()[::-1]).most_common(1)
     if not sizes or sizes[0][0] % _TOKEN_BYTES:
         return None, None
-    ids, opening = sizes[0][0], forward["size"].head(12).to_list()
+    ids = sizes[0][0]
+    opening = forward.filter(~r.labelled(cat.PARAMETER_GATHERED, cat.COMM_BUFFER))["size"].head(12).to_list()
     # An embedding's output is a whole number of elements for each token, and far larger than the ids.
-    if not any(size >= 16 * ids and size % (ids // 4) == 0 for size in opening):
+    embedded = next((n for n, size in enumerate(opening) if size >= 16 * ids and size % (ids // 4) == 0), None)
+    if embedded is None:
         return None, None
-    positions = [
-        size for size in opening if 8 * _TOKEN_BYTES <= size <= ids and ids % size == 0 and size % _TOKEN_BYTES == 0
-    ]
+    # Further from it, a mask or a norm's statistics would pass for the positions.
+    beside = opening[:1] * (embedded == 1) + opening[embedded + 1 : embedded + 2]
+    positions = [size for size in beside if size >= 8 * _TOKEN_BYTES and ids % size == size % _TOKEN_BYTES == 0]
     exact = positions and not memory.capture.rounded_sizes
     return ids // _TOKEN_BYTES, positions[0] // _TOKEN_BYTES if exact else None
 
@@ -193,6 +206,9 @@ def changed_setup(now: Setup, changes: Changes) -> Setup:
         after = replace(after, overlap_comm=after.zero_stage == 3)
     for key in changes:
         _check(key, now, after)
+    if now.framework == FSDP and "world_size" in changes and not now.world_size_known:
+        remedy = "Give a trace too, or record the job with tracekit record"
+        raise TracekitError("world_size", "the input does not show the present number of ranks", remedy)
     brings_state_back = now.offload_optimizer > after.offload_optimizer or now.offload_param > after.offload_param
     if (
         not now.world_size_known

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from tracekit import categories as cat
 from tracekit.rules.categories import (
     autograd,
     ddp,
@@ -42,8 +43,22 @@ BUILT_IN = (
 def label(
     features: pl.DataFrame, stacks: Stacks, rounded_sizes: bool, extra: Sequence[CategoryRule] = ()
 ) -> pl.DataFrame:
-    """`features` with the columns `category` and `rule`."""
-    rules = (*extra, *BUILT_IN)
+    """`features` with the columns `category` and `rule`. A rule with a category of the user's own is not applied."""
+    extra = [rule for rule in extra if rule.category in cat.MEANINGS]
+    return owned.corrected(_apply((*extra, *BUILT_IN), features, stacks, rounded_sizes), [rule.name for rule in extra])
+
+
+def with_own_categories(
+    table: pl.DataFrame, stacks: Stacks, rounded_sizes: bool, extra: Sequence[CategoryRule]
+) -> pl.DataFrame:
+    """Applied last, since causes and predictions must still know what kind of memory each block is."""
+    if all(rule.category in cat.MEANINGS for rule in extra):
+        return table
+    own = _apply(extra, table, stacks, rounded_sizes)
+    return table.with_columns(pl.coalesce(own[column], column).alias(column) for column in ("category", "rule"))
+
+
+def _apply(rules: Sequence[CategoryRule], features: pl.DataFrame, stacks: Stacks, rounded_sizes: bool) -> pl.DataFrame:
     types = {
         "category": pl.Enum(list(dict.fromkeys(rule.category for rule in rules))),
         "rule": pl.Enum(list(dict.fromkeys(rule.name for rule in rules))),
@@ -58,4 +73,4 @@ def label(
                 pl.when(matches).then(pl.lit(value, types[column])).otherwise(column).alias(column)
                 for column, value in (("category", rule.category), ("rule", rule.name))
             )
-    return owned.corrected(table.cast(dict.fromkeys(types, pl.String)), [rule.name for rule in extra])
+    return table.cast(dict.fromkeys(types, pl.String))

@@ -33,6 +33,7 @@ def _on_change(memory: MemoryChange) -> Claim | None:
     if a.settings.checkpointing and not b.settings.checkpointing:
         evidence.append("A recomputes its activations, and B does not")
     title = f"Activations grew {after / before:.1f}x" if after > 1.1 * before > 0 else "Activations grew"
+    title = title if after > before else "Activations' gradients grew"
     evidence += wording.grown_sites(memory, *_CATEGORIES)
     at_peak = memory.after.of(*_CATEGORIES, cat.TEMPORARY) - memory.before.of(*_CATEGORIES, cat.TEMPORARY)
     if at_peak <= 0:  # they grew, but the peak is elsewhere

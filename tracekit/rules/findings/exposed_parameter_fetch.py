@@ -52,10 +52,13 @@ def _fixes(device: Device, earlier: Device | None = None) -> tuple[str, ...]:
     if now is not None and was is not None and now != was:
         fixes.append(f"set stage3_prefetch_bucket_size back from {scientific(now)} to {scientific(was)}")
     else:
-        current = f" (now {scientific(now)})" if now is not None else ""
-        fixes.append(
-            f"set stage3_prefetch_bucket_size{current} to about the elements of a layer's largest weight or two"
-        )
+        # Too little leaves the GPU idle, and too much queues the next layer's weights behind later ones.
+        default = int(ds.DEFAULTS[ds.PREFETCH])
+        if now is None:
+            fixes.append(f"try stage3_prefetch_bucket_size at {scientific(default)}, and at twice that")
+        else:
+            target = 2 * now if default <= now < 4 * default else default
+            fixes.append(f"try stage3_prefetch_bucket_size at {scientific(target)}, from {scientific(now)}")
     return (*fixes, "raise the micro-batch size, which gives each fetch more compute to hide behind")
 
 

@@ -15,6 +15,8 @@ or Kubernetes proves it; without one the finding says "probably".
 Offload moves 16 to 20 bytes a parameter to the host, and up to 28 have been reported, with the peak
 in the first optimizer step. Without zero.Init every rank also loads the whole model into host memory."""
 
+_LITTLE = 0.1
+
 
 def _on_device(device: Device) -> Claim | None:
     kill, job = device.log.kill if device.log else None, device.job
@@ -34,6 +36,9 @@ def _on_device(device: Device) -> Claim | None:
         fixes.append("confirm it on that machine: dmesg -T | grep -i 'killed process'")
     who = "A process" if kill.rank is None else f"Rank {kill.rank}"
     title = f"{who} was killed: {'' if kill.proof else 'probably '}the host ran out of memory"
+    if not kill.proof and job.host_used and job.host_total and job.host_used < _LITTLE * job.host_total:
+        title = f"{who} was killed with the host's memory nearly empty: a container's limit, or another sender"
+        fixes = [fixes[-1], "if it was a limit, raise the job's (Slurm's --mem, or the container's)"]
     return Claim("error", title, tuple(evidence), tuple(fixes), rank=kill.rank)
 
 

@@ -69,7 +69,7 @@ def _check(device: Device) -> Claim | None:
         title=f"{opening}: {_reason(device, verdict)}",
         evidence=(*_evidence(verdict), *_need(device, verdict)),
         fixes=tuple(_ranked_fixes(device, verdict) or _fixes(device, verdict)),
-        wont_help=tuple(_wont_help(device, verdict)),
+        wont_help=tuple(_wont_help(device, verdict)) if device.is_gpu else (),
     )
 
 
@@ -114,17 +114,15 @@ def _evidence(verdict: Verdict) -> list[str]:
         )
     if verdict.cause == k.LARGE_ALLOCATION and composition and len(composition.huge) > 1:
         lines.append(f"held or wanted: {', '.join(map(format_bytes, composition.huge))}")
-    if verdict.cause == k.MODEL_STATE and composition and composition.state_to_come:
-        lines.append(
-            f"an estimated {format_bytes(composition.state_to_come)} more of model state is due in the first step"
-        )
     if verdict.failures > 1:
         lines.append(f"this is the last of {verdict.failures:,} failed requests")
     return lines
 
 
 def _need(device: Device, verdict: Verdict) -> list[str]:
-    remedies = device.remedies
+    remedies, to_come = device.remedies, verdict.composition.state_to_come if verdict.composition else 0
+    if not remedies and verdict.cause == k.MODEL_STATE and to_come:
+        return [f"an estimated {format_bytes(to_come)} more of model state, at the least, is due in the first step"]
     if not remedies or verdict.cause == k.LEAK:
         return []
     line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
@@ -138,6 +136,8 @@ def _ranked_fixes(device: Device, verdict: Verdict) -> list[str]:
     if not device.remedies or not device.remedies.ranked or verdict.cause == k.UNDETERMINED:
         return []
     fixes = [str(remedy) for remedy in device.remedies.ranked]
+    if verdict.cause == k.FRAGMENTATION and "expandable_segments" not in device.remedies.ranked[0].estimate.changes:
+        fixes = [advice.for_fragmentation(device.settings)[0], *(fix for fix in fixes if "expandable" not in fix)]
     if verdict.cause == k.LARGE_ALLOCATION:
         fixes.append(advice.for_large_tensors(device.settings, verdict.moment)[-1])
     return fixes + [_LIFT_CAP] * verdict.account.capped
@@ -147,7 +147,7 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
     account, settings, moment = verdict.account, device.settings, verdict.moment
     if verdict.message and verdict.message.form:
         return [_WITHOUT_FIGURES[verdict.message.form][1]]
-    if not device.is_gpu:
+    if not device.is_gpu and verdict.cause != k.LARGE_ALLOCATION:
         return advice.for_host(settings)
     if verdict.cause == k.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tracekit import advice
+from tracekit import categories as cat
 from tracekit.device import Device
 from tracekit.memory import Moment
 from tracekit.oom import cause as k
 from tracekit.rules.findings.finding import Check, Claim
+from tracekit.steps import SETUP
 from tracekit.units import format_bytes, plural
 
 _EXPLANATION = """\
@@ -45,7 +47,7 @@ def _from_log(peak: Moment) -> Claim:
 def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> Claim:
     group = max(composition.groups, key=composition.groups.__getitem__)
     size = composition.groups[group]
-    noun = _NOUNS.get(group) or plural(len(composition.huge), "huge tensor")
+    noun = _NOUNS.get(group) or plural(len(composition.huge), "large tensor")
     verb = "is" if group == k.LARGE_ALLOCATION and len(composition.huge) == 1 else "are"
     opening = (
         f"{format_bytes(peak.size)} at the dump"
@@ -54,7 +56,11 @@ def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> C
     )
     evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}" + f"; the peak is at {peak.site}" * bool(peak.site)
     fixes = [] if device.name == "cpu" else advice.for_group(group, device.settings, peak, device.bucket_and_model)
-    if group == k.UNDETERMINED:
+    if peak.phase == SETUP and device.settings.zero_stage in (1, 2) and peak.of(cat.PARAMETER) > 0.9 * peak.size:
+        fixes = ["ZeRO-1/2 holds the weights twice while it flattens them; only ZeRO-3 with zero.Init avoids that"]
+    elif group == k.UNDETERMINED and peak.of(cat.WORKSPACE) > size / 2:
+        noun, fixes = "library workspaces", []
+    elif group == k.UNDETERMINED:
         fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
     return Claim(
         "info",
