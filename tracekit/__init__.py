@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from tracekit.analysis import Analysis, analyze
     from tracekit.difference import Diff, diff
     from tracekit.prediction import Prediction
-    from tracekit.record.graph import GraphProfile, profile_graph
-    from tracekit.record.recorder import recording
+    from tracekit.record.public import GraphProfile, profile_graph, recording
     from tracekit.rules.categories.custom import Rule
 
 __all__ = [
@@ -39,10 +38,10 @@ _LAZY = {
     "analyze": "analysis",
     "Diff": "difference",
     "diff": "difference",
-    "GraphProfile": "record.graph",
-    "profile_graph": "record.graph",
+    "GraphProfile": "record.public",
+    "profile_graph": "record.public",
     "Prediction": "prediction",
-    "recording": "record.recorder",
+    "recording": "record.public",
     "Rule": "rules.categories.custom",
 }
 

@@ -15,12 +15,19 @@ from tracekit.gate import FORMS, Gate
 from tracekit.report.text import printable
 
 
+def _gate(text: str) -> Gate:
+    try:
+        return Gate.parse(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command()
 @click.argument("a", type=PATH)
 @click.argument("b", type=PATH)
 @json_option
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
-@click.option("--fail-on", "gates", multiple=True, type=Gate.parse, metavar="GATE", help=f"Exit with 1 on: {FORMS}.")
+@click.option("--fail-on", "gates", multiple=True, type=_gate, metavar="GATE", help=f"Exit with 1 on: {FORMS}.")
 @picture_options
 @reading_options
 def diff(

@@ -27,6 +27,8 @@ def _converted(batches: list[bytes]) -> pl.Series:
         return pl.Series(dtype=pl.Int64)
     joined = b"\0".join(batches).decode("ascii", "replace").replace('"', "")
     exact = pl.col("text").cast(pl.Decimal(38, 3), strict=False).to_physical().cast(pl.Int64, strict=False)
+    # Older releases of polars read no exponent into a decimal.
+    exact = exact.fill_null((pl.col("text").cast(pl.Float64, strict=False) * 1000).round().cast(pl.Int64, strict=False))
     texts = pl.Series([joined]).str.split("\0")[0].to_frame("text")
     converted: pl.Series = texts.select(pl.when(exact.is_between(-MAX_NS, MAX_NS)).then(exact)).to_series()
     return converted

@@ -2,76 +2,21 @@
 
 from __future__ import annotations
 
-import json
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracekit.errors import TracekitError
-from tracekit.record.folder import atomically
-from tracekit.record.formats import GRAPH_FORMAT, GRAPH_VERSION
+from tracekit.record.public import GraphProfile, NodeProfile
 
 
-class NodeProfile(NamedTuple):
-    name: str
-    target: str
-    device_ms: float
-    wall_ms: float
-    level_bytes: int  # allocated as it starts
-    change_bytes: int
-    peak_bytes: int  # above that level
-    output_bytes: int
-
-
-@dataclass(frozen=True)
-class GraphProfile:
-    """What `profile_graph` measured. Across ranks, times are means and bytes are maxima."""
-
-    device: str
-    nodes: tuple[NodeProfile, ...]
-    outside_torch_bytes: int  # on the whole GPU, and in no node's figures
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the JSON that `tracekit analyze` and `tracekit diff` read."""
-        document = {
-            "format": GRAPH_FORMAT,
-            "version": GRAPH_VERSION,
-            "device": self.device,
-            "outside_torch_bytes": self.outside_torch_bytes,
-            "nodes": [node._asdict() for node in self.nodes],
-        }
-        try:
-            with atomically(Path(path).expanduser()) as partial:
-                partial.write_text(json.dumps(document, indent=1))
-        except OSError as error:
-            raise TracekitError(path, f"cannot be written ({error.strerror})", "Choose another path") from error
-
-
-def profile_graph(module: torch.nn.Module, *inputs: Any, warmup: int = 3, repeats: int = 10) -> GraphProfile:
-    """Runs a module's forward pass node by node, and measures each. In a distributed job every rank must call it.
-
-    The module's buffers, the inputs and the random state are left as they were. CUDA's peak statistics are reset.
-
-    Args:
-        module: A `torch.fx.GraphModule`, or a module or DeepSpeed engine that `torch.fx` can trace.
-        inputs: The arguments of its forward pass.
-        warmup: Untimed runs of each node.
-        repeats: Timed runs, of which the median is taken.
-
-    Raises:
-        TracekitError: The module cannot be traced.
-    """
-    if warmup < 0 or repeats < 1:
-        raise ValueError("warmup must be 0 or more, and repeats 1 or more")
+def profile(module: torch.nn.Module, inputs: tuple[Any, ...], warmup: int, repeats: int) -> GraphProfile:
     module = module.module if hasattr(module, "zero_optimization_stage") else module
     tensors = [item for item in (*tree_leaves(inputs), *module.parameters()) if isinstance(item, torch.Tensor)]
     device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))

@@ -168,20 +168,7 @@ def record_this_process(options: Options) -> None:
 
 
 @contextmanager
-def recording(folder: str | os.PathLike[str], *, steps: int = 3, stacks: bool = False) -> Iterator[None]:
-    """Records the training inside the `with` block, for `tracekit.analyze(folder)`. Build the model inside it.
-
-    Args:
-        folder: Where to write. An earlier recording of this rank there is replaced.
-        steps: How many steady steps to trace.
-        stacks: Whether the trace has Python stacks too, which name modules and slow the traced steps.
-
-    Raises:
-        TracekitError: The folder cannot be written.
-    """
-    if steps < 0:
-        raise ValueError(f"steps must be 0 or more, not {steps}")
-    path = Path(folder).expanduser().absolute()
+def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
     if _active:
         raise TracekitError(path, "this process is being recorded already", "Use one recording at a time")
     prepare_folder(path, replacing=facts.place().rank)
