@@ -48,8 +48,7 @@ def outputs(extents: pl.DataFrame, lifetimes: Lifetimes, stacks: Stacks) -> pl.D
 
 def flat(table: pl.DataFrame, column: str) -> pl.DataFrame:
     """A row for each item of a column of lists."""
-    filled = table.filter(pl.col(column).list.len() > 0)
-    return filled.explode(column) if filled.height else filled.with_columns(pl.col(column).list.first())
+    return table.explode(column, empty_as_null=False, keep_nulls=False)
 
 
 def _events(extents: pl.DataFrame, lifetimes: Lifetimes) -> pl.DataFrame:

@@ -35,7 +35,9 @@ def attach_stacks(events: pl.DataFrame, spans: pl.DataFrame, names: Sequence[str
     built_in = pl.Series([name.startswith(BUILT_IN) for name in names], dtype=pl.Boolean)
     is_python = pl.col("kind") == SpanKind.PYTHON.value
     python_threads = spans.lazy().filter(is_python).group_by("thread").len().sort("len", "thread").collect()["thread"]
-    for (thread,), own in events.select("thread", "time_ns").with_row_index().group_by("thread", maintain_order=True):
+    for (thread,), own in (
+        events.select("thread", "time_ns").with_row_index("row").group_by("thread", maintain_order=True)
+    ):
         # Autograd's threads have no Python spans: theirs are filed under the thread that waits for them.
         caller = thread if thread in python_threads or python_threads.is_empty() else python_threads[-1]
         relevant = pl.col("thread") == pl.when(is_python).then(caller).otherwise(thread)
@@ -51,7 +53,7 @@ def attach_stacks(events: pl.DataFrame, spans: pl.DataFrame, names: Sequence[str
             .sort("start_ns", "end_ns", descending=[False, True], maintain_order=True)
             .collect()
         )
-        found.scatter(own["index"], pl.Series(_sweep(enclosing, own.height, names, stacks), dtype=pl.UInt32))
+        found.scatter(own["row"], pl.Series(_sweep(enclosing, own.height, names, stacks), dtype=pl.UInt32))
     return found, stacks
 
 
