@@ -1,4 +1,6 @@
+import gzip
 import json
+import pickle
 from functools import cache
 
 import pytest
@@ -6,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
+from benchmarks import accuracy
 from benchmarks import whatif as benchmark
 from tests.builders import BACKWARD, BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 
@@ -128,12 +131,29 @@ def test_nonsense_is_refused(cli, arguments, words):
         ("mlp-plain/rank0.snapshot.pickle.gz", {"sequence_length": 8}, "does not show the present value"),
         ("mlp-plain/rank0.snapshot.pickle.gz", {"offload_optimizer": "cpu"}, "no ZeRO stage"),
         ("fsdp2-llama/rank0.snapshot.pickle.gz", {"zero_stage": 3}, "uses FSDP"),
-        ("t5-zero2-offload/rank0.snapshot.pickle.gz", {"offload_optimizer": "none"}, "number of ranks"),
     ],
 )
 def test_what_a_capture_cannot_support_is_refused(path, change, words):
     with pytest.raises(tracekit.TracekitError, match=words):
         tracekit.analyze(FIXTURES / path).whatif(**change)
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks"), [("zero2-offload-accumulate", 8), ("zero1-offload-gpt2", 8), ("t5-zero2-offload", 1)]
+)
+def test_an_offloaded_jobs_ranks_show_in_the_norms_that_it_takes(case, ranks):
+    analysis = tracekit.analyze(FIXTURES / case / "rank0.snapshot.pickle.gz")
+    assert analysis.whatif(offload_optimizer="none").to_dict()["present"]["world_size"] == ranks
+    assert "master_weight" not in first_device(analysis)["peak"]["by_category"]
+
+
+def test_state_does_not_come_back_from_the_host_for_an_unknown_number_of_ranks(tmp_path):
+    snapshot = pickle.loads(gzip.decompress((FIXTURES / "zero1-offload-gpt2/rank0.snapshot.pickle.gz").read_bytes()))
+    _, rename_functions = accuracy.VARIANTS["snapshot, DeepSpeed's functions renamed"]
+    rename_functions(snapshot)
+    (tmp_path / "snapshot").write_bytes(pickle.dumps(snapshot))
+    with pytest.raises(tracekit.TracekitError, match="number of ranks"):
+        tracekit.analyze(tmp_path).whatif(offload_optimizer="none")
 
 
 def test_a_failure_in_set_up_gets_no_number(tmp_path):

@@ -99,6 +99,7 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
     if not ranks:
         weights_sharded = settings.zero_stage == 3 and not settings.offload_param
         shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * weights_sharded
+        shard = shard or (footprint.weights.shard_elements if footprint else 0)
         if shard and settings.zero_stage:
             ranks = max(1, round(parameters / shard))
             assumptions.append(BY_SHARDS)

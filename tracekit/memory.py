@@ -148,7 +148,7 @@ def build_memory(capture: Capture, device: str, job: Job, extra: Sequence[Catego
     features = feature_table(lifetimes, steps, hints, capture.spans)
     features = with_owners(features, capture.owners.filter(device=device), lifetimes.events["time_ns"])
     table = label(features, capture.stacks, rounded_sizes, extra)
-    settings, weights = read_settings(capture, table, job), weigh(table, capture.spans)
+    settings, weights = read_settings(capture, table, job), weigh(table, capture.spans, capture.stacks)
     table, assumption = split_opening_total(table, capture, settings, weights)
     shown = with_own_categories(table, capture.stacks, rounded_sizes, extra)
     plain = None if shown is table else table

@@ -12,6 +12,7 @@ from tracekit import categories as cat
 from tracekit import spans as sp
 from tracekit.lifetimes import bytes_of
 from tracekit.rules.categories import rule as r
+from tracekit.stacks import Kind, Stacks, frame_test
 
 _CERTAIN = ("autograd.gradient-freed", "autograd.gradient-kept")
 # Operators that take a weight, and which argument it is.
@@ -35,13 +36,14 @@ class Weights:
     trained_elements: int = 0  # from operators' shapes
     frozen_elements: int = 0  # likewise: those that forward used, beyond the trained ones
     built_bytes: int = 0  # all that the model's constructors made, frozen weights included
+    shard_elements: int = 0  # this rank's share of the trained ones, where an offloaded optimizer shows it
 
     def element_bytes(self) -> int | None:
         size = round(self.trained_bytes / self.trained_elements) if self.trained_elements else None
         return size if size in (2, 4) else None
 
 
-def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
+def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
     gradients = one_pass_of_gradients(table)
     built = table.filter(pl.col("rule") == "model.weights")
     trained = _accumulated_elements(spans)
@@ -52,7 +54,17 @@ def weigh(table: pl.DataFrame, spans: pl.DataFrame) -> Weights:
         trained_elements=trained,
         frozen_elements=_frozen_elements(spans, trained) if trained else 0,
         built_bytes=bytes_of(built),
+        shard_elements=_normed_elements(table, stacks),
     )
+
+
+def _normed_elements(table: pl.DataFrame, stacks: Stacks) -> int:
+    """With offload, ZeRO takes the norm of its own slice of each gradient in backward, from a 64-bit copy."""
+    test = frame_test(Kind.PYTHON, r"set_norm_for_param_grad_in_gpu|_constant_buffered_norm2", "deepspeed/")
+    copies = table.filter(r.IN_BACKWARD, r.RECORDED, pl.col("stack").is_in(stacks.ending_in(test)), r.SIZE > 512)
+    # A pass that failed, or that the history lacks the start of, shows only some of them.
+    sums = copies.group_by("micro_step").agg(r.SIZE.sum())["size"].top_k(2)
+    return int(sums[0]) // 8 if len(sums) == 2 and sums[0] == sums[1] else 0
 
 
 def _flat_bytes(table: pl.DataFrame) -> int:

@@ -86,13 +86,28 @@ def without_checkpointing(history: BlockHistory) -> BlockHistory:
     blocks = history.blocks.sort("start", maintain_order=True)
     if not blocks["recomputed"].any():
         raise TracekitError("checkpointing", "the capture shows no recomputation", "Record a whole step with stacks")
-    burst = pl.when(PART == DATA).then("recomputed").forward_fill().rle_id()
-    kept = pl.col("recomputed") & (PART == DATA) & (START.max().over("burst") < END)
+    remade = pl.col("recomputed") & (PART == DATA)
+    blocks = blocks.with_columns(burst=pl.when(PART == DATA).then("recomputed").forward_fill().rle_id())
+    # Scratch is gone before backward makes its next block. The layer's output is made twice, and outlives the rest.
+    resumed = pl.when(pl.col("burst") != pl.col("burst").shift()).then(START).shift(-1).backward_fill()
+    resumed = resumed.fill_null(START.max())
+    output = (START.filter(remade).max().over("burst") == START) & (END.filter(remade).max().over("burst") == END)
+    blocks = blocks.with_columns(kept=remade & (resumed < END) & ~(output & (remade.sum().over("burst") > 1)))
     edges = pl.lit(pl.Series([one.start for one in history.passes], dtype=pl.Float64))
     forward = edges.gather((edges.search_sorted(START, "right").cast(pl.Int64) - 1).clip(0))
-    blocks = blocks.with_columns(burst=burst).with_columns(
-        start=pl.when(kept).then(forward).otherwise(START), kept=kept
-    )
-    return replace(
-        history, blocks=blocks.filter(pl.col("kept") | ~pl.col("recomputed") | (PART != DATA)).drop("burst", "kept")
-    )
+    blocks = _without_unsaved_inputs(blocks, history).with_columns(start=pl.when("kept").then(forward).otherwise(START))
+    return replace(history, blocks=blocks.filter(pl.col("kept") | ~remade).drop("burst", "kept"))
+
+
+def _without_unsaved_inputs(blocks: pl.DataFrame, history: BlockHistory) -> pl.DataFrame:
+    """A layer that opens by keeping a 32-bit copy of its input has no use for the input itself."""
+    for one in history.passes:
+        if one.backward is None or one.end is None:
+            continue
+        again = blocks.filter(START.is_between(one.backward, one.end), "recomputed", PART == DATA, SIZE > 1 << 16)
+        if again.is_empty() or not again["kept"][0]:
+            continue
+        inputs = START.is_between(one.start, one.backward) & END.is_between(again["start"][0], one.end + 1)
+        inputs &= _IS_ACTIVATION & (again["size"][0] == 2 * SIZE)
+        blocks = blocks.with_columns(end=pl.when(inputs).then(START + 0.5).otherwise(END))
+    return blocks

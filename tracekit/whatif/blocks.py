@@ -22,7 +22,9 @@ from tracekit.weights import one_pass_of_gradients
 DATA = "data"  # the batch
 RESIDENT = "resident"  # model state that stays
 GRADIENT = "gradient"  # a weight's own gradient, as autograd makes it
-BUCKET = "bucket"  # reduction buckets, and the copies made of them
+SETUP = "setup"  # what DeepSpeed makes and frees while it builds that state
+BUCKET = "bucket"
+REDUCTION = "reduction"  # the copy made of a bucket for its collective
 GATHERED = "gathered"
 STEP = "step"  # gradient partitions, and the optimizer step's scratch
 FIXED = "fixed"
@@ -40,6 +42,7 @@ SCHEMA = pl.Schema(
         "softmax": pl.Boolean(),
     }
 )
+Row = tuple[float, float, float, str]
 START, END, SIZE, PART = pl.col("start"), pl.col("end"), pl.col("size"), pl.col("part")
 
 # Steps repeat, so a long history is predicted from its first passes, its last, and those at its peak.
@@ -62,6 +65,14 @@ class Pass:
     layers_ended: bool
     gradients: tuple[tuple[float, int], ...]  # when each weight's is made, and its bytes
 
+    def within_step(self, share: float) -> float:
+        """An instant that far through the optimizer step."""
+        return (self.end or 0) + share * max((self.step_end or 0) - (self.end or 0), 0.5)
+
+    @property
+    def largest_gradient(self) -> int:
+        return max((size for _, size in self.gradients), default=0)
+
 
 @dataclass(frozen=True, eq=False)
 class BlockHistory:
@@ -71,6 +82,10 @@ class BlockHistory:
 
     def changed(self, drop: pl.Expr, new: Iterable[pl.DataFrame] = ()) -> BlockHistory:
         return replace(self, blocks=pl.concat([self.blocks.filter(~drop), *new]))
+
+    def in_backward(self) -> pl.Expr:
+        spans = [START.is_between(one.backward, one.end or inf, "left") for one in self.passes if one.backward]
+        return pl.any_horizontal(False, *spans)
 
     def peak(self) -> tuple[float, dict[str, int]]:
         """Its first instant, and its bytes by category."""
@@ -90,7 +105,7 @@ class BlockHistory:
         return s.SETUP
 
 
-def made(part: str, rows: Sequence[tuple[float, float, float, str]]) -> pl.DataFrame:
+def made(part: str, rows: Sequence[Row]) -> pl.DataFrame:
     """Blocks from their start, end, size and category."""
     kept = [
         (start, end, round(size), category, part, 0, False, False, False)
@@ -129,10 +144,18 @@ def block_history(memory: Memory, peak: int, limit: int | None) -> BlockHistory:
         stream=pl.col("stream").fill_null(0),
         recomputed="recomputed",
         attention=within(r"(?i).*(attention|attn).*", "", r"aten::(bmm|matmul|softmax|dropout)"),
-        softmax=within("softmax", "", "aten::_?softmax"),
+        softmax=within("softmax", "", "aten::_?softmax") | _unfused_attention(table),
     )
     passes = tuple(_pass(memory, n, gradients[n], fatal) for n in chosen)
     return BlockHistory(blocks.cast(SCHEMA), passes, _flushes(memory, limit))
+
+
+def _unfused_attention(table: pl.DataFrame) -> pl.Expr:
+    """Where no fused kernel fits, one call drops its scores and keeps their softmax, both wider than its output."""
+    saved = table.filter(r.IN_FORWARD, r.labelled(cat.ACTIVATION), r.SIZE > 1 << 16)["size"]
+    alike = ("stack", "size", "micro_step")
+    both = r.labelled(cat.ACTIVATION).any().over(alike) & r.labelled(cat.TEMPORARY).any().over(alike)
+    return r.IN_FORWARD & r.HAS_STACK & both & (2 * min(saved.mode(), default=0) < r.SIZE)
 
 
 def _part(gradient_rows: list[int], memory: Memory) -> pl.Expr:
@@ -148,7 +171,9 @@ def _part(gradient_rows: list[int], memory: Memory) -> pl.Expr:
     parts = {
         GRADIENT: pl.col("row").is_in(gradient_rows) | (r.INTERRUPTED & rule.str.starts_with("autograd.gradient")),
         GATHERED: r.labelled(cat.PARAMETER_GATHERED) | (rule == "zero3.gather-buffer"),
+        REDUCTION: is_bucket & rule.str.contains("reduction"),
         BUCKET: is_bucket,
+        SETUP: r.IN_SETUP & (rule == "deepspeed.scratch"),
         DATA: (
             r.labelled(cat.ACTIVATION, cat.ACTIVATION_GRADIENT, cat.INPUT)
             | (r.labelled(cat.TEMPORARY) & in_pass & ~by_framework)

@@ -16,7 +16,7 @@ from tracekit.memory import Memory
 from tracekit.oom import cause as k
 from tracekit.settings import DEEPSPEED, FSDP
 from tracekit.units import MIB, format_bytes
-from tracekit.whatif import batch, state
+from tracekit.whatif import batch, resident, state
 from tracekit.whatif.blocks import BlockHistory, block_history
 from tracekit.whatif.estimate import Estimate
 from tracekit.whatif.extension import CannotExtendError, Extension, extend
@@ -56,7 +56,7 @@ class Predictor:
             self.notes.append("The memory cap is not in the input, so the room given is the least. The log has it.")
         self._history = block_history(memory, memory.lifetimes.peak(), self._recorded_room)
         self._extension = self._extend()
-        self._optimizer = state.observed_optimizer(self._history, self.now, self._steps_fused())
+        self._optimizer = resident.observed_optimizer(self._history, self.now, self._steps_fused())
         if self._extension and device.oom:
             held = device.oom.moment
             if not self._extension.whole_step_seen and held.of(cat.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:

@@ -56,6 +56,7 @@ class Setup:
     weight_bytes_known: bool = True
     inferred: frozenset[str] = frozenset()  # keys whose values rest on the sizes of blocks alone
     fp32_gradients: bool = False
+    embedding_bytes: int = 0  # unless the output layer shares it
     prefetch: int = 0
     sub_group: int = 0
     # Of the present batch and length.
@@ -132,6 +133,7 @@ def present_setup(device: Device, memory: Memory, shape: ModelShape, notes: list
         weight_bytes_known=width_known,
         inferred=frozenset(key for key, is_inferred in inferred.items() if is_inferred),
         fp32_gradients=bool(known and known.fp32_gradients),
+        embedding_bytes=shape.embedding_bytes,
         prefetch=setting(ds.PREFETCH),
         sub_group=setting(ds.SUB_GROUP),
     )
@@ -167,6 +169,7 @@ def _ranks_by_shards(held: dict[str, int], trained: int, width: int, device: Dev
         return 1  # or any other number, which would hold the same
     sharded = settings.zero_stage == 3 and not settings.offload_param
     shard = held.get(cat.MASTER_WEIGHT, 0) / 4 * width or weights * sharded
+    shard = shard or (device.footprint.weights.shard_elements * width if device.footprint else 0)
     return max(1, round(trained / shard)) if shard and trained else None
 
 

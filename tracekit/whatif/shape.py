@@ -27,6 +27,12 @@ class ModelShape:
     def total_bytes(self) -> int:
         return sum(self.weights)
 
+    @property
+    def embedding_bytes(self) -> int:
+        """A language model with an output layer of its own builds its largest weight twice."""
+        largest = max(self.weights, default=0)
+        return largest if self.weights.count(largest) == 2 and self.weights[0] == largest else 0
+
 
 def model_shape(memory: Memory) -> ModelShape:
     width = None if memory.capture.half_precision is None else 2 if memory.capture.half_precision else 4

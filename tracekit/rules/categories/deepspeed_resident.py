@@ -19,6 +19,8 @@ from tracekit.stacks import NO_STACK
 
 # A model has more weights than this; an optimizer wrapper has fewer flat buffers.
 _MAX_FLAT_BUFFERS = 12
+# Bytes by which a shard is rounded up. Any more, and offload's staging buffer passes for one by chance.
+_PADDING = 256
 
 
 def is_bucket_sized(size: int, slack: int) -> bool:
@@ -72,7 +74,8 @@ def _role(size: int, slack: int, flat: int, previous: str | None, one_block: boo
     if not flat:
         return cat.PARAMETER
     ranks = max(1, round(2 * flat / size))
-    if previous == cat.PARAMETER and abs(ranks * size - 2 * flat) <= ranks * slack + 1e-3 * flat:
+    padding = min(ranks * _PADDING, 1e-3 * flat)
+    if previous == cat.PARAMETER and abs(ranks * size - 2 * flat) <= ranks * slack + padding:
         return cat.MASTER_WEIGHT
     if min(abs(size - flat), abs(size - 2 * flat)) <= 2 * slack + 1e-4 * flat:
         return cat.GRADIENT
