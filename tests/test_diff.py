@@ -281,3 +281,45 @@ def test_a_run_without_memory_does_not_show_that_a_failure_is_gone(tmp_path):
     trace.call("aten::mm")
     with pytest.raises(tracekit.TracekitError, match="no evidence in common"):
         tracekit.diff(real("oom-buckets"), trace.analyze(tmp_path))
+
+
+def test_a_rank_that_one_run_lacks_is_left_out_of_both_and_no_gate_passes(tmp_path, cli):
+    for side in "ab":
+        (tmp_path / side).mkdir()
+        for rank, kept in enumerate((500, 0)):
+            trained(kept=kept).save(tmp_path / side, f"rank{rank}.pickle")
+    broken = tmp_path / "b/rank0.pickle"
+    broken.write_bytes(broken.read_bytes()[:-20])
+    (tmp_path / "a/rank2.log").touch()
+    found = tracekit.diff(*(tracekit.analyze(tmp_path / side, jobs=1) for side in "ab")).to_dict()
+    assert (found["memory"]["peak_delta_bytes"], found["findings"]) == (0, [])
+    assert found["notes"][0].startswith("Rank 0 is left out of both runs")
+    result = cli("diff", tmp_path / "a", tmp_path / "b", "--jobs", "1", "--fail-on", "peak=1%")
+    assert result.exit_code == 2
+    assert "rank0.pickle: a gate needs every rank" in result.stderr
+
+
+def test_markdown_names_the_gate_that_tripped_and_the_two_sides(cli):
+    a, b = (FIXTURES / case / SNAPSHOT for case in ("zero2-expandable", "zero2-varlen"))
+    result = cli("diff", a, b, "--markdown", "--fail-on", "reserved=5%")
+    assert result.exit_code == 1
+    assert result.stdout.startswith("### Failed the gate\n- reserved=5%: reserved rose by 1.21 GiB")
+    assert "cost 1.21 GiB of reserved memory" in result.stdout
+    assert result.stdout.index("zero2-expandable") < result.stdout.index("zero2-varlen")
+
+
+def test_fewer_ranks_are_named_although_gradients_fell():
+    found = tracekit.diff(*(FIXTURES / case / SNAPSHOT for case in ("zero2-accumulate", "zero2-wrapped-history")))
+    assert codes(found) == ["model-state-growth"]
+    assert {"key": "world_size", "before": 8, "after": 4, "source": "capture"} in found.to_dict()["settings"]
+
+
+def test_a_longer_step_of_more_samples_is_set_against_its_samples(tmp_path):
+    for side, passes in (("a", 1), ("b", 4)):
+        (tmp_path / side).mkdir()
+        settings = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": passes, "zero_optimization": {}}
+        (tmp_path / side / "ds.json").write_text(json.dumps(settings))
+        (tmp_path / side / "job.log").write_text(f"time (ms) | fwd: {100 * passes}.00 | step: 200.00\n" * 5)
+    found = tracekit.diff(tmp_path / "a", tmp_path / "b")
+    assert codes(found) == ["more-compute"]
+    assert found.to_dict()["summary"].endswith("cost 300 ms a step, for 4x the samples: 2.00x the throughput")

@@ -7,7 +7,7 @@ from dataclasses import astuple
 import pytest
 
 import tracekit
-from tests.builders import GIB, MIB, findings, first_device
+from tests.builders import GIB, MIB, findings, first_device, oom_log
 from tests.files import analyze, parse, write
 from tests.test_oom_messages import MODERN, PREFIXES
 
@@ -231,3 +231,59 @@ def test_a_kill_under_offload_is_set_against_the_hosts_memory(tmp_path):
 def test_a_kill_with_the_host_nearly_empty_is_not_blamed_on_the_host(tmp_path):
     text = usage("x").replace("25.0%", "3.0%") + "train.py exits with return code = -9\n"
     assert "nearly empty" in findings(analyze(tmp_path, text))["host-oom-kill"]["title"]
+
+
+def throughput(rate):
+    return f"RunningAvgSamplesPerSec=9.0, CurrSamplesPerSec={rate}, MemAllocated=5.0GB, MaxMemAllocated=9.0GB\n" * 4
+
+
+@pytest.mark.parametrize(("rate", "words"), [(5.0, "from 20 to 5 samples"), (19.9, "do not differ"), (40, "20 to 40")])
+def test_logs_with_only_throughput_are_compared_by_it(tmp_path, rate, words):
+    found = tracekit.diff(write(tmp_path, throughput(20.0), "a.log"), write(tmp_path, throughput(rate), "b.log"))
+    assert words in found.to_dict()["summary"]
+    assert found.regression == (rate == 5)
+
+
+@pytest.mark.parametrize(("steps", "severity"), [(1, "error"), (3, "warning")])
+def test_an_error_that_training_went_on_from_is_a_warning(tmp_path, steps, severity):
+    text = timers(5, 5, 5) + MODERN + "\n" + timers(*[5] * steps)
+    assert findings(analyze(tmp_path, text))["out-of-memory"]["severity"] == severity
+
+
+@pytest.mark.parametrize(("rise", "cause"), [(1, "leak"), (0.01, "undetermined")])
+def test_readings_that_grow_until_the_error_make_it_a_leak(tmp_path, rise, cause):
+    log = oom_log(tmp_path, allocated="10.00 GiB", cached="100.00 MiB")
+    failure = log.read_text().replace("80.00 GiB", "11.00 GiB")
+    log.write_text("".join(usage("end", 3 + rise * step, 4 + rise * step) for step in range(6)) + failure)
+    assert first_device(tracekit.analyze(log))["oom"]["cause"] == cause
+
+
+def test_a_job_that_slurm_cancelled_did_not_run_out_of_host_memory(tmp_path):
+    killed = "srun: error: n1: task 0: Exited with exit code 137\n"
+    cancelled = "slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***\n"
+    assert [list(findings(analyze(tmp_path, text))) for text in (killed, cancelled + killed)] == [["host-oom-kill"], []]
+
+
+def test_cpu_adams_own_line_shows_that_the_step_runs_on_the_host(tmp_path):
+    text = "Adam Optimizer #0 is created with scalar arithmetic capability.\n" + timers(900, 900, 900)
+    assert "rebuild DeepSpeed's cpu_adam" in findings(analyze(tmp_path, text))["cpu-optimizer"]["fix"]
+
+
+def test_flushes_that_only_the_slower_log_has_are_named(tmp_path):
+    flushing = ("3 pytorch allocator cache flushes since last step\n" + timers(50)) * 4
+    found = tracekit.diff(write(tmp_path, timers(5, 5, 5, 5), "a.log"), write(tmp_path, flushing, "b.log"))
+    assert found.to_dict()["findings"][0]["code"] == "allocator-churn"
+
+
+def test_processes_as_large_as_the_one_that_failed_are_probably_its_own_ranks(tmp_path):
+    others = "".join(f"Process {pid} has 19.90 GiB memory in use. " for pid in (1, 2, 3))
+    own = "Including non-PyTorch memory, this process has 19.90 GiB memory in use. "
+    found = findings(tracekit.analyze(oom_log(tmp_path, allocated="19.00 GiB", middle=others + own)))
+    assert found["out-of-memory"]["fix"].startswith("if they are this job's own ranks")
+    assert "foreign-device-use" in found
+
+
+def test_an_empty_file_among_usable_ones_costs_a_note(tmp_path):
+    found = tracekit.analyze(oom_log(tmp_path), write(tmp_path, "", "job.err")).to_dict()
+    assert found["devices"][0]["oom"]
+    assert "job.err: the file is empty" in found["notes"][0]

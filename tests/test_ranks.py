@@ -110,6 +110,7 @@ def test_the_straggler_is_the_rank_that_waits_least(tmp_path, late, blamed):
         Timed(rank=number, world=3).steps(work).save(tmp_path, f"{number}.json")
     finding = findings(analyze(tmp_path)).get("straggler", {})
     assert finding.get("rank") == blamed
+    assert "exposed-communication" not in findings(analyze(tmp_path))
     assert not blamed or "40 ms more in data_loading" in finding["evidence"]
 
 
@@ -245,3 +246,12 @@ def test_the_config_of_another_run_is_set_aside(case, words):
     analysis = analyze(FIXTURES / case / SNAPSHOT, FIXTURES / "zero2-ds015/ds_config.json")
     assert words in notes(analysis)
     assert first_device(analysis) == first_device(analyze(FIXTURES / case / SNAPSHOT))
+
+
+def test_of_two_captures_of_one_rank_the_fuller_is_used(tmp_path):
+    for node, size in (("node0", 900), ("node1", 100)):
+        (tmp_path / node).mkdir()
+        rank(activation=size * MIB).save(tmp_path / node, "rank0.pickle")
+    found = tracekit.analyze(tmp_path / "node1", tmp_path / "node0").to_dict()
+    assert found["devices"][0]["peak"]["by_category"]["activation"] == 900 * MIB
+    assert any("node1/rank0.pickle" in note for note in found["notes"])

@@ -190,3 +190,15 @@ def test_an_owner_corrects_a_built_in_rule_and_not_the_users(tmp_path):
 def test_a_leak_shows_within_the_default_three_steps(tmp_path):
     record(tmp_path, TRAINING + "kept = []\nfor _ in range(6):\n    train(1)\n    kept.append(torch.ones(1 << 20))")
     assert "4.0 MiB" in findings(tracekit.analyze(tmp_path / "run"))["memory-growth"]["title"]
+
+
+def test_a_trace_cut_short_by_the_scripts_profiler_still_has_its_owners(tmp_path):
+    script = TRAINING + "train(2)\nwith torch.profiler.profile():\n    train(1)\ndel model, optimizer"
+    assert record(tmp_path, script)[0] == 0
+    assert first_device(tracekit.analyze(tmp_path / "run"))["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
+
+
+def test_a_cpu_job_of_one_step_is_told_that_nothing_was_traced(tmp_path):
+    status, _, errors = record(tmp_path, TRAINING + "train(1)")
+    assert (status, "no memory was recorded" in errors) == (0, True)
+    assert not (tmp_path / "run/rank0.trace.json.gz").exists()

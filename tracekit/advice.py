@@ -149,10 +149,12 @@ def for_growth(growth: Growth) -> list[str]:
     return [f"find what keeps the tensors{place} (a list, a metric, a cache); keep .item() or .cpu() copies instead"]
 
 
-def for_fragmentation(settings: Settings) -> list[str]:
+def for_fragmentation(settings: Settings, old_torch: bool = False) -> list[str]:
     steady = "keep tensor shapes steady (pad to a few lengths), or run the largest batch first"
     if settings.expandable_segments:
         return [steady, "use fewer CUDA streams (overlap_comm): each has a cache of its own"]
+    if old_torch:
+        return ["move to torch 2.1 or later, and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", steady]
     unless = "" if settings.expandable_segments is False else ", if it is not set"
     return [f"set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True{unless}", steady]
 

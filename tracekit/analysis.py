@@ -177,7 +177,7 @@ class Analysis:
         return int(instant)
 
     def _lacks(self, cause: str, remedy: str) -> TracekitError:
-        return TracekitError(self._run.files[0], cause, remedy)
+        return TracekitError(self._run.name, cause, remedy)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tracekit analyze --json` prints."""

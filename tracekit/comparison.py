@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from tracekit import categories as cat
 from tracekit.changes import Change, MemoryChange, TimeChange
 from tracekit.changes.setup import UNNAMED, SettingChange, compare_settings, other_gpu, other_model, what_changed
+from tracekit.changes.throughput import RateChange, logged_rates, samples_ratio
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.rules.findings import explain_change, host_oom_kill
 from tracekit.rules.findings.finding import Raised
 from tracekit.run import Run
-from tracekit.units import format_bytes, format_ms, plural
+from tracekit.units import format_bytes, format_ms, listed, plural
 
 _SAVES_MEMORY = ("offload", "parameter offload", "checkpointing", "ZeRO-3")
+_RESERVED_NOISE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Comparison:
     findings: list[Raised]
     notes: list[str]
     comparable: bool = True  # false for another model or GPU
+    rate: RateChange | None = None  # only where there is no step time
 
     @property
     def newly_fails(self) -> bool:
@@ -33,7 +36,7 @@ class Comparison:
 
     @property
     def regression(self) -> bool:
-        return self.newly_fails or any(side.worse for side in (self.change.memory, self.change.time) if side)
+        return self.newly_fails or any(side.worse for side in (self.change.memory, self.change.time, self.rate) if side)
 
     @property
     def trade(self) -> str:
@@ -49,11 +52,19 @@ class Comparison:
         effects = list(_effects(change, saving_expected=subject.startswith(_SAVES_MEMORY)))
         verbs = {verb: [amount for v, amount in effects if v == verb] for verb in ("saved", "cost")}
         said = " and ".join(f"{verb} {' and '.join(amounts)}" for verb, amounts in verbs.items() if amounts)
-        if not (memory or time):
+        if self.rate and self.rate.significant:
+            return f"{subject} {said}{' and ' * bool(said)}took throughput {self.rate}"
+        if not (memory or time or self.rate):
             return "the runs give neither memory nor step time, so only their settings are compared"
+        if not said and memory and abs(reserved := memory.reserved_delta or 0) > _RESERVED_NOISE * memory.before.size:
+            return f"{subject} {'cost' if reserved > 0 else 'saved'} {format_bytes(abs(reserved))} of reserved memory"
         if not said:
             return "the runs do not differ beyond noise"
         sentence = f"{subject} {said}"
+        if time and time.before.step and time.after.step and (ratio := samples_ratio(time)):
+            sentence += (
+                f", for {ratio:.3g}x the samples: {ratio * time.before.step / time.after.step:.2f}x the throughput"
+            )
         if memory and self.comparable and memory.delta >= -memory.noise:
             freed, taken = -memory.at_peak(*cat.MODEL_STATE), memory.growth(cat.COMM_BUFFER)
             if freed > memory.noise and taken > freed / 3:
@@ -68,7 +79,7 @@ class Comparison:
 def _failure(run: Run) -> str | None:
     if run.devices[0].failed:
         return "an out-of-memory error"
-    return "a kill by signal 9" if any(device.log and device.log.kill for device in run.devices) else None
+    return "a kill by signal 9" if any(finding.code == host_oom_kill.CHECK.code for finding in run.findings) else None
 
 
 def _effects(change: Change, saving_expected: bool) -> Iterator[tuple[str, str]]:
@@ -81,30 +92,45 @@ def _effects(change: Change, saving_expected: bool) -> Iterator[tuple[str, str]]
         yield "cost" if time.delta > 0 else "saved", f"{format_ms(abs(time.delta))} a step"
 
 
-def compare(a: Run, b: Run, name_of_b: str) -> Comparison:
+def compare(a: Run, b: Run) -> Comparison:
     notes = [f"{side}: {note}" for side, run in (("A", a), ("B", b)) for note in run.notes if _bears_on_a_diff(note)]
+    a, b = _without_lost_ranks(a, b, notes)
     change = Change(a.devices[0], b.devices[0], _memory(a, b, notes), _time(a, b, notes))
+    rate = None if change.time else logged_rates(change.a, change.b)
     # A run that recorded no memory cannot show that a failure is gone.
     failure_shows = _failure(b) or change.b.oom or ((_failure(a) or change.a.oom) and (change.b.peak or change.b.log))
-    has_figures = change.memory or change.time or failure_shows
+    has_figures = change.memory or change.time or rate or failure_shows
     only_configs = all(
         run.devices[0].settings.config and not (run.devices[0].peak or run.devices[0].time) for run in (a, b)
     )
     if not (has_figures or only_configs):
         raise TracekitError(
-            name_of_b,
+            b.name,
             f"the runs have no evidence in common: A gives {_evidence(a)}, and B gives {_evidence(b)}",
             "Record both the same way: two snapshots for memory, or two traces with a schedule for time",
         )
     if _failure(a) and _failure(b):
-        notes += [f"{side}: {run.findings[0].claim.title}." for side, run in (("A", a), ("B", b))]
+        claims = {"A": a.findings[0].claim, "B": b.findings[0].claim}
+        notes += [f"{side}: {'; '.join([claim.title, *claim.evidence[:1]])}." for side, claim in claims.items()]
     explicable, obstacle = _explicable(change)
-    if obstacle:
+    if obstacle and (change.memory or change.time):
         what = "step time" if explicable.memory else "them"
         notes.insert(0, f"The figures are compared, but no cause is given for {what}, since {obstacle}.")
     killed = [finding for finding in b.findings if finding.code == host_oom_kill.CHECK.code and not _failure(a)]
     findings = [*killed, *explain_change(change, explicable, obstacle)]
-    return Comparison((a, b), change, compare_settings(change.a, change.b), findings, notes, obstacle is None)
+    return Comparison((a, b), change, compare_settings(change.a, change.b), findings, notes, obstacle is None, rate)
+
+
+def _without_lost_ranks(a: Run, b: Run, notes: list[str]) -> tuple[Run, Run]:
+    """The fullest rank may be the one that could not be read, and its absence is no saving."""
+    lost = a.lost.keys() | b.lost.keys()
+    left = [[device for device in run.devices if device.rank not in lost or device.failed] for run in (a, b)]
+    if not lost or not all(left):
+        return a, b
+    notes.insert(
+        0, f"Rank {listed([str(rank) for rank in sorted(lost)])} is left out of both runs, since one lacks it."
+    )
+    return replace(a, devices=left[0]), replace(b, devices=left[1])
 
 
 def _explicable(change: Change) -> tuple[Change, str | None]:
@@ -175,7 +201,12 @@ def _time(a: Run, b: Run, notes: list[str]) -> TimeChange | None:
         or (before.marked, before.from_log, x.is_gpu) != (after.marked, after.from_log, y.is_gpu)
     ):
         if before or after:
-            notes.append("Step time is not compared: the runs do not both have steps that were measured alike.")
+            why = (
+                "the runs measured it in different ways"
+                if before and after
+                else f"only {'A' if before else 'B'} has it"
+            )
+            notes.append(f"Step time is not compared: {why}.")
         return None
     for side, time in (("A", before), ("B", after)):
         for reason in dict.fromkeys(step.reason for step in time.left_out):

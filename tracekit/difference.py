@@ -68,7 +68,7 @@ class Diff:
         return ax
 
     def _lacks(self, what: str, remedy: str) -> TracekitError:
-        return TracekitError(self._comparison.runs[1].files[0], f"the runs do not both show their {what}", remedy)
+        return TracekitError(self._comparison.runs[1].name, f"the runs do not both show their {what}", remedy)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tracekit diff --json` prints."""
@@ -99,4 +99,4 @@ def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -
     """
     rules = rules if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
     before, after = (side if isinstance(side, Analysis) else analyze(side, rules=rules) for side in (a, b))
-    return Diff(compare(before._run, after._run, "B" if isinstance(b, Analysis) else str(b)))
+    return Diff(compare(before._run, after._run))

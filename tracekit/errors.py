@@ -20,3 +20,7 @@ class TracekitError(Exception):
 
 class UnrelatedFileError(TracekitError):
     """Not one of the formats that tracekit reads, as opposed to a broken file in one of them."""
+
+
+class EmptyFileError(TracekitError):
+    pass

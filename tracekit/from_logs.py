@@ -17,6 +17,7 @@ from tracekit.oom import verdict_from_message
 from tracekit.settings import Settings, settings_from_job
 from tracekit.timing import baseline
 from tracekit.timing import model as m
+from tracekit.units import listed
 
 _STEP_NUMBER = re.compile(r"(?i)(step|iter|iteration|batch|epoch)[ =:#_]*\d+")
 
@@ -28,6 +29,8 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], job: Job, notes: l
         # A library's bare error often follows the allocator's own, and is no second failure.
         if message.request or not any(other.request and other.rank == message.rank for other in last.values()):
             _add_failure(devices, message, job, notes)
+    if len({log.path.with_suffix("") for log in logs if log.rank is None}) > 1:
+        notes.append(f"The logs {listed([log.path.name for log in logs if log.rank is None])} were read as one run.")
     for rank in dict.fromkeys(log.rank for log in logs):
         log = _merged([log for log in logs if log.rank == rank])
         index = _home(devices, rank)
@@ -80,6 +83,7 @@ def _merged(logs: Sequence[Log]) -> Log:
         timed,
         messages=(),
         readings=max((log.readings for log in logs), key=len),
+        samples_per_second=max((log.samples_per_second for log in logs), key=len),
         overflows=max(log.overflows for log in logs),
         cache_flushes=max((log.cache_flushes for log in logs), key=len),
         processes=max((log.processes for log in logs), key=len),
@@ -109,6 +113,11 @@ def _with_log(device: Device, log: Log) -> Device:
             growth=growth_in_readings([_unnumbered(reading) for reading in log.readings]),
             notes=(*device.notes, note),
         )
+    if device.growth and device.oom and device.oom.message and not device.oom.composition:
+        device = replace(device, oom=verdict_from_message(device.oom.message, device.growth))
+    if log.kill and log.kill.sender and not log.kill.proof:
+        note = f"{log.kill.sender} cancelled the job, so its kill by signal 9 says nothing about memory."
+        device = replace(device, notes=(*device.notes, note))
     return replace(device, log=replace(log, readings=[], timers=[]))
 
 

@@ -47,7 +47,9 @@ class Gate:
         memory, time = comparison.change.memory, comparison.change.time
         if comparison.newly_fails:
             return f"{self.text}: {comparison.trade}"
-        if self.measure == REGRESSION and (memory or time):
+        if error := next((error for run in comparison.runs for error in run.lost.values()), None):
+            raise TracekitError(error.path, f"a gate needs every rank, and {error.cause}", error.remedy)
+        if self.measure == REGRESSION and (memory or time or comparison.rate):
             return f"{self.text}: {comparison.trade}" if comparison.regression else None
         rise: float
         base: float

@@ -112,7 +112,7 @@ def choose_devices(run: Run, rank: int | None, name: str | None) -> list[Device]
     """Those that match, most important first."""
     found = [device for device in run.devices if rank in (None, device.rank) and name in (None, device.name)]
     if not found:
-        wanted = ", ".join([*[f"rank {rank}"] * (rank is not None), *[str(name)] * (name is not None)])
+        wanted = ", ".join([*[f"rank {rank}"] * (rank is not None), *[f"device {name!r}"] * (name is not None)])
         known = listed([f"({device.label()})" for device in run.devices], 8)
-        raise TracekitError(run.files[0], f"the run has no {wanted}", f"Choose from {known}")
+        raise TracekitError(run.name, f"the run has no {wanted}", f"Choose from {known}")
     return found

@@ -69,7 +69,7 @@ def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
             ) from error
         if not (inside := [entry for entry in inside if not entry.name.startswith(".")]):
             raise TracekitError(
-                path, "the folder holds no files", "Give the folder that the captures themselves are in"
+                path, "the folder itself holds no files", "Give the folder that the captures themselves are in"
             )
         for entry in inside:
             files.setdefault(entry.absolute(), (entry, False))

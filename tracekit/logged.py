@@ -28,6 +28,8 @@ class OomMessage:
     this_process: int | None = None
     other_processes: tuple[tuple[int, int], ...] = ()  # process id, bytes
     form: str | None = None
+    old_wording: bool = False  # torch 2.0 or earlier, which has no expandable segments
+    survived: bool = False  # the log shows training after it
     # The traceback above the message: stack 1 of its own table.
     traceback: Stacks | None = field(default=None, compare=False)
 
@@ -57,6 +59,7 @@ class Kill:
     rank: int | None = None
     proof: str | None = None  # who says that memory was the reason: "the kernel", "Slurm" or "Kubernetes"
     resident: int | None = None
+    sender: str | None = None  # who says that it ended the job for another reason
 
 
 @dataclass
@@ -94,6 +97,7 @@ class Log:
     readings: list[Reading] = field(default_factory=list)
     timers: list[dict[str, float]] = field(default_factory=list)  # milliseconds by name, for each step
     skipped: set[int] = field(default_factory=set)  # indexes into `timers`
+    samples_per_second: list[float] = field(default_factory=list)
     overflows: int = 0
     cache_flushes: list[int] = field(default_factory=list)  # for each step that had any
     processes: list[GpuProcess] = field(default_factory=list)
@@ -102,4 +106,4 @@ class Log:
     @property
     def says_anything(self) -> bool:
         found = (self.messages, self.readings, self.timers, self.overflows, self.cache_flushes, self.processes)
-        return any(found) or self.kill is not None or self.job.config is not None
+        return any((*found, self.samples_per_second)) or self.kill is not None or self.job.config is not None

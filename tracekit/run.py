@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracekit.detail import Detail
 from tracekit.device import Device
-from tracekit.errors import TracekitError, UnrelatedFileError
+from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.from_graphs import devices_from_graphs
 from tracekit.from_logs import with_logs
 from tracekit.inputs import Inputs, rank_in_name, sort_inputs
@@ -24,16 +24,19 @@ from tracekit.workers import Workers
 
 _MESSAGES_PER_TASK = 64
 _ERRORS_TOLD = 8
+_LOGS = (".log", ".out", ".err", ".txt")  # an empty file has only its name to go by
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    name: str  # the paths, as they were given
     devices: list[Device]
     findings: list[Raised]
     notes: list[str]
     files: list[Path]
     tasks: dict[Task, list[tuple[int | None, str]]]  # with the devices that each one gave
     kept: list[Detail] | None  # only for a single rank; otherwise memory would grow with their number
+    lost: dict[int, TracekitError]  # ranks of which no capture could be read
 
     def details(self) -> Iterator[Detail]:
         """Rank by rank, reading each one's files again if they were not kept."""
@@ -83,7 +86,18 @@ def load_run(
         f"The rule {name} matched no allocation." for rule in rules if (name := compile_rule(rule).name) not in used
     ]
     tasks = {task: [(device.rank, device.name) for device in summary.devices] for task, summary in summaries.items()}
-    return Run(devices, raise_findings(devices), list(dict.fromkeys(notes)), inputs.files, tasks, kept)
+    name, lost = listed([str(path) for path in paths]), _lost_ranks(errors, inputs, tasks)
+    return Run(name, devices, raise_findings(devices), list(dict.fromkeys(notes)), inputs.files, tasks, kept, lost)
+
+
+def _lost_ranks(
+    errors: Sequence[TracekitError], inputs: Inputs, tasks: dict[Task, list[tuple[int | None, str]]]
+) -> dict[int, TracekitError]:
+    read = {rank for devices in tasks.values() for rank, _ in devices}
+    broken = {Path(error.path): error for error in errors if not isinstance(error, UnrelatedFileError)}
+    captures = {path: error for path, error in broken.items() if path in inputs.captures or path.suffix not in _LOGS}
+    ranks = {inputs.captures.get(path, rank_in_name(path)): error for path, error in captures.items()}
+    return {rank: error for rank, error in ranks.items() if rank is not None and rank not in read and read}
 
 
 def _summarise(
@@ -131,6 +145,8 @@ def _raise_if_unusable(errors: Sequence[TracekitError], inputs: Inputs, ranks_re
     for error in errors:
         path = Path(error.path)
         one_rank = path.is_file() and (path in inputs.captures or rank_in_name(path) is not None)
+        if isinstance(error, EmptyFileError) and inputs.files:  # a pattern may well catch a log with nothing in it
+            continue
         if path in inputs.named and not (
             one_rank and len(inputs.named) > 1 and ranks_read != 0 and _has_peers(path, inputs)
         ):

@@ -40,7 +40,9 @@ class Settings:
 
 def settings_from_job(job: Job, trace: Capture | None = None) -> Settings:
     config = job.config
-    settings = Settings(world_size=job.world_size, framework=DEEPSPEED if config or job.deepspeed else None)
+    cpu_adam = job.scalar_adam is not None  # only DeepSpeedCPUAdam says how it was built
+    framework = DEEPSPEED if config or job.deepspeed else None
+    settings = Settings(world_size=job.world_size, framework=framework, offload_optimizer=cpu_adam)
     if config:
         settings = replace(
             settings,

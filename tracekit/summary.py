@@ -15,6 +15,7 @@ from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.footprint import take_footprint
 from tracekit.growth import find_lasting_growth
+from tracekit.lifetimes import replay
 from tracekit.logged import Job, OomMessage
 from tracekit.memory import Memory
 from tracekit.oom import verdict_from_capture, verdict_from_dump
@@ -97,7 +98,9 @@ def _best_of_each_kind(
         rival = best.get(capture.rounded_sizes)
         if rival:
             loser, capture = sorted((rival, capture), key=_worth)
-            unused.append(loser.path.name)
+            unused.append(
+                str(Path(*loser.path.parts[-2:])) if loser.path.name == capture.path.name else loser.path.name
+            )
         best[capture.rounded_sizes] = capture
     captures = [best[kind] for kind in sorted(best)]
     summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
@@ -106,9 +109,11 @@ def _best_of_each_kind(
     return captures, sidecar
 
 
-def _worth(capture: c.Capture) -> tuple[bool, bool, int]:
+def _worth(capture: c.Capture) -> tuple[bool, bool, int, int]:
     actions = capture.events["action"]
-    return (actions == c.OOM).any(), (actions == c.ALLOC).any(), len(actions) + capture.spans.height
+    histories = [replay(capture, device) for device in capture.devices()]
+    peak = max((history.allocated_at(history.peak()) for history in histories), default=0)
+    return (actions == c.OOM).any(), (actions == c.ALLOC).any(), peak, len(actions) + capture.spans.height
 
 
 def _busiest_gpu(capture: c.Capture) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -115,7 +116,7 @@ def _on_cluster(tasks: Sequence[Task], address: str, done: Done) -> list[Summary
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:
         raise TracekitError(address, f"no Dask scheduler answers ({str(error)[:80]})", remedy) from error
-    with client:
+    with _dask_quiet(), client:
         try:
             client.wait_for_workers(1, timeout=_WAIT_FOR_WORKERS_SECONDS)
         except (TimeoutError, distributed.TimeoutError) as error:
@@ -135,6 +136,18 @@ def _on_cluster(tasks: Sequence[Task], address: str, done: Done) -> list[Summary
             future.release()
             done(tasks[index])
     return [results[index] for index in range(len(tasks))]
+
+
+@contextmanager
+def _dask_quiet() -> Iterator[None]:
+    """Its client logs a traceback when the scheduler goes, which tracekit reports itself."""
+    logger = logging.getLogger("distributed.client")
+    earlier = logger.level
+    logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier)
 
 
 def _installed_version() -> Callable[[], str | None]:

@@ -14,6 +14,7 @@ from tracekit.device import Device
 from tracekit.memory import Moment
 from tracekit.timing.model import PARTS, Timing
 
+_SAME_ACTIVATIONS = 0.95
 _Key = TypeVar("_Key")
 _Number = TypeVar("_Number", int, float)
 
@@ -51,7 +52,10 @@ class MemoryChange:
             (bool(one.sites), bool(one.nodes), any(site.file for site in one.sites)) for one in (self.a, self.b)
         }
         # A trace knows where a function starts, and a snapshot the line that ran.
-        return compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 and self.measured_alike else []
+        found = compare_sites(self.a.sites, self.b.sites) if len(evidence) == 1 and self.measured_alike else []
+        # Blocks that are older than one of the histories have no site there, and have not changed by that.
+        older = differences(self.before.inferred, self.after.inferred)
+        return [site for site in found if abs(older.get(site.category, 0)) <= self.noise]
 
     @property
     def at_dump(self) -> bool:
@@ -84,12 +88,19 @@ class MemoryChange:
         return self.after.of(*categories) - self.before.of(*categories)
 
     def growth(self, *categories: str) -> int:
-        """How much more of them there is, both at the peak and at their own high point."""
+        """How much more of them there is, at the peak and, if that has moved, at their own high point too."""
         if bool(self.a.footprint) != bool(self.b.footprint):
             return 0
         # What a shorter capture could only call before_capture has not grown by getting a name.
         newly_named = max(0, -self.at_peak(cat.BEFORE_CAPTURE))
-        return min(self.rise(*categories), self.at_peak(*categories)) - newly_named
+        more = self.at_peak(*categories)
+        return (more if self._same_point else min(more, self.rise(*categories))) - newly_named
+
+    @property
+    def _same_point(self) -> bool:
+        """Both peaks hold the same activations, so what differs between them is not just a matter of when."""
+        held = self.before.of(cat.ACTIVATION), self.after.of(cat.ACTIVATION)
+        return self.before.phase == self.after.phase and min(held) > _SAME_ACTIVATIONS * max(held) > self.noise
 
     def matters(self, size: int) -> bool:
         """Whether so much of a regression is worth a finding."""

@@ -37,9 +37,10 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
             if before.get(key) != after.get(key)
         ]
     both_configured = bool(a.settings.config and b.settings.config)
+    inferred = _differing(_inferred(a, both_configured), _inferred(b, both_configured), "capture")
     return [
         *changes,
-        *_differing(_inferred(a, both_configured), _inferred(b, both_configured), "capture"),
+        *(one for one in inferred if one.key != "world_size" or not (a.settings.world_size and b.settings.world_size)),
         *_differing(a.allocator_settings, b.allocator_settings, "allocator"),
         *_differing(_environment(a), _environment(b), "environment"),
     ]
@@ -53,7 +54,7 @@ def _differing(a: Mapping[str, ds.Value | None], b: Mapping[str, ds.Value | None
 
 def _inferred(device: Device, configured: bool) -> dict[str, ds.Value | None]:
     settings, buckets = device.settings, device.buckets
-    found: dict[str, ds.Value | None] = {"checkpointing": _checkpoints(device)}
+    found: dict[str, ds.Value | None] = {"checkpointing": _checkpoints(device), "world_size": ranks_of(device)}
     if configured:
         return found
     # A trace without stacks or offload shows no sign of ZeRO-1/2, so its silence is no "none".
@@ -112,9 +113,11 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
     offload = switched("offload", lambda one: offloads_optimizer(one) or one.settings.offload_param)
     offload = offload or switched("parameter offload", _offloads_parameters)
     # Offload needs ZeRO, so a stage that came with it is no second change.
-    yield from offload or switched("ZeRO-3", lambda one: one.settings.zero_stage == 3)
+    stages = [one.settings.config.stage if one.settings.config else None for one in (a, b)]
+    stage = [f"ZeRO-{stages[1]}"] * (None not in stages and stages[0] != stages[1])
+    yield from offload or switched("ZeRO-3", lambda one: one.settings.zero_stage == 3) or stage
     yield from switched("checkpointing", _checkpoints)
-    ranks, releases = (_ranks(a), _ranks(b)), (a.job.deepspeed, b.job.deepspeed)
+    ranks, releases = (ranks_of(a), ranks_of(b)), (a.job.deepspeed, b.job.deepspeed)
     if ranks[0] and ranks[1] and ranks[0] != ranks[1]:
         yield f"going from {ranks[0]} to {plural(ranks[1], 'rank')}"
     if all(releases) and releases[0] != releases[1]:
@@ -122,9 +125,12 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
     batches = [one.settings.config.micro_batch if one.settings.config else None for one in (a, b)]
     if all(batches) and batches[0] != batches[1]:
         yield f"a micro-batch of {batches[1]}"
+    passes = [one.settings.config.count(ds.ACCUMULATION) or 1 if one.settings.config else None for one in (a, b)]
+    if passes[0] and passes[1] and passes[0] != passes[1]:
+        yield f"an accumulation of {passes[1]}"
 
 
-def _ranks(device: Device) -> int | None:
+def ranks_of(device: Device) -> int | None:
     """As given, or as the shards imply."""
     found = device.expectation
     implied = found.plan.world_size if found and BY_SHARDS in found.assumptions else None

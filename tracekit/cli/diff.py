@@ -51,13 +51,15 @@ def diff(
     pictures.check([a, b, *reading["rules"]])
     # Only the page needs more of a run than its summary.
     before, after = (load([path], **reading) if html else load([path], **reading).summarised() for path in (a, b))
-    comparison = compare(before, after, str(b))
+    comparison = compare(before, after)
     pictures.write_diff(comparison)
     tripped = [reason for gate in gates if (reason := gate.tripped_by(comparison))]
     if as_json:
         echo(json.dumps(document.diff_document(comparison), indent=2))
+    elif markdown:
+        echo(as_markdown.render(of_diff.for_pull_request(comparison, tripped)))
     else:
-        echo((as_markdown.render if markdown else for_terminal)(of_diff.blocks(comparison)))
+        echo(for_terminal(of_diff.blocks(comparison)))
     for reason in tripped:
         click.echo(f"tracekit: failed on {printable(reason)}", err=True)
     click.get_current_context().exit(bool(tripped))

@@ -37,8 +37,14 @@ def record(output: Path, steps: int, stacks: bool, max_entries: int, command: Se
     from tracekit.record.launch import run_job
 
     status = run_job(command, Options(str(output.absolute()), steps, stacks, max_entries))
-    if recorded_files(output):
+    files = recorded_files(output)
+    if any(path.suffix != ".json" for path in files):
         message = f"recorded. Next: tracekit analyze {shlex.quote(str(output))}"
+    elif files:
+        message = (
+            "no memory was recorded: a job without a GPU needs a second optimizer step, "
+            "and no profiler of its own before that"
+        )
     else:
         message = (
             "only the log was recorded: no process used a GPU or took an "

@@ -67,11 +67,11 @@ def verdict_from_dump(memory: Memory, message: OomMessage) -> Verdict | None:
     return Verdict(judge(account, composition, None), account, moment, composition, message=message)
 
 
-def verdict_from_message(message: OomMessage) -> Verdict:
+def verdict_from_message(message: OomMessage, growth: Growth | None = None) -> Verdict:
     account = with_message(Account(message.request), message)
     size = account.allocated or 0
     moment = Moment(size, {cat.UNKNOWN: size} if size else {}, {}, site=_site(message))
-    return Verdict(judge(account, None, None), account, moment, message=message)
+    return Verdict(judge(account, None, growth), account, moment, None, growth, message, survived=message.survived)
 
 
 def _site(message: OomMessage) -> str | None:

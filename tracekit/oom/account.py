@@ -26,6 +26,7 @@ class Account:
     outside_torch: int | None = None  # this process's context and libraries
     other_processes: int | None = None
     other_pids: tuple[int, ...] = ()
+    among_equals: bool = False  # several other processes each hold about as much as this one
 
     @property
     def reserved(self) -> int:
@@ -111,6 +112,7 @@ def with_message(account: Account, message: OomMessage) -> Account:
         # A container cannot list processes outside it, but their memory is neither free nor ours.
         other_processes=sum(size for _, size in others) + (hidden if hidden > GIB and account.free is not None else 0),
         other_pids=tuple(pid for pid, _ in others),
+        among_equals=len(others) > 1 and all(_close(size, own, 0.2) for _, size in others),
     )
 
 

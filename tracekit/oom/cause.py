@@ -135,7 +135,7 @@ def judge(account: Account, composition: Composition | None, growth: Growth | No
     cap_refused = account.cap is not None and (account.free or 0) >= account.request
     if others >= max(shortfall, _OTHER_PROCESS_SHARE * device, 1) and not cap_refused:
         return OTHER_PROCESS
-    if growth and composition and growth.kept >= _LEAK_SHARE * composition.total:
+    if growth and growth.kept >= _LEAK_SHARE * (composition.total if composition else account.allocated or 1 << 62):
         return LEAK
     if is_unreached(account):
         return UNDETERMINED

@@ -15,7 +15,7 @@ import msgspec
 
 from tracekit.capture import Capture
 from tracekit.ds_config import DeepSpeedConfig
-from tracekit.errors import TracekitError, UnrelatedFileError
+from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.graph import Graph
 from tracekit.logged import Log
 from tracekit.parsers.bounds import Bounds
@@ -134,7 +134,7 @@ def _head(path: Path, file: io.BufferedReader[Source]) -> bytes:
     if not head and file.raw.cut_short:
         raise TracekitError(path, "the compressed file is truncated", "Copy the file again from its source")
     if not head:
-        raise TracekitError(path, "the file is empty", "Check that the job lived long enough to write it")
+        raise EmptyFileError(path, "the file is empty", "Check that the job lived long enough to write it")
     for signature, what, remedy in _OTHER_FORMATS:
         if re.match(signature, head):
             raise UnrelatedFileError(path, what, remedy)

@@ -19,6 +19,7 @@ from tracekit.units import GIB, KIB, MIB
 _LINE_CHARACTERS = 1 << 20
 _SEARCHED_CHARACTERS = 4000  # at each end of a line, whose middle may be a launcher's endless arguments
 _BATCH_LINES = 64
+_STEPS_OF_A_SURVIVOR = 3  # other ranks may still report the step that failed
 _MAX_KEPT = 5000  # of any one kind of line; a month's log must not fill the memory
 _LOGGER_PREFIX = re.compile(r"^.*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^.*(it/s|s/it)[^\]]*\]")
 _OLD_TIMERS = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
@@ -79,6 +80,8 @@ class _Reader:
         self._tables = 0
         self._overflow_rank: str | None = None
         self._timer_rank: str | None = None
+        self._steps_since_failure = 0
+        self._cancelled = False
 
     def watch(self, lines: Iterator[str]) -> Iterator[str]:
         """Passes the lines on without their colour codes, and takes what it can from each."""
@@ -109,6 +112,10 @@ class _Reader:
         if job.hidden_size and "layers" in size:
             layers = size["layers"] + size.get("more_layers", 0)
             job.rough_parameters = (12 * layers * job.hidden_size + size.get("vocabulary", 0)) * job.hidden_size
+        if self._steps_since_failure >= _STEPS_OF_A_SURVIVOR:
+            log.messages = tuple(replace(message, survived=True) for message in log.messages)
+        if self._cancelled and log.kill and not log.kill.proof:
+            log.kill.sender = "Slurm"
         log.readings += self._trainer_readings("gpu")
         job.host_resident = max((reading.peak for reading in self._trainer_readings("cpu")), default=None)
         return log
@@ -148,6 +155,17 @@ class _Reader:
     def _throughput(self, match: re.Match[str]) -> None:
         self._read(Reading("a throughput report", _gib(match[1]), _gib(match[2])))
 
+    @_on("SamplesPerSec", rf"\b(?:Curr)?SamplesPerSec={_NUMBER}")
+    def _rate(self, match: re.Match[str]) -> None:
+        self._steps_since_failure += 1
+        if float(match[1]):
+            self.log.samples_per_second[_MAX_KEPT:] = [float(match[1])]
+
+    @_on("Error", r"OutOfMemoryError|Error: .{0,40}out of memory|DefaultCPUAllocator|ALLOC_FAILED")
+    @_on("out of memory", "out of memory")
+    def _failure(self, _: re.Match[str]) -> None:
+        self._steps_since_failure = 0
+
     @_on("CPU Virtual", rf"CPU Virtual Memory:\s+used = {_NUMBER} GB, percent = {_NUMBER}%")
     def _host_memory(self, match: re.Match[str]) -> None:
         job, used = self.log.job, _gib(match[1])
@@ -171,6 +189,7 @@ class _Reader:
             if len(self._timers) < _MAX_KEPT:
                 self._timers[_OLD_TIMERS.get(name, name)] = float(length)
         if "fwd" in self._timers and "step" in self._timers:  # a step's last line
+            self._steps_since_failure += 1
             if len(self.log.timers) < _MAX_KEPT:
                 self.log.timers.append(self._timers)
             self._timers = {}
@@ -257,3 +276,7 @@ class _Reader:
     def _killed_by_slurm(self, _: re.Match[str]) -> None:
         kill = self.log.kill = self.log.kill or Kill()
         kill.proof = kill.proof or "Slurm"
+
+    @_on("DUE TO", r"CANCELLED AT \S+ DUE TO (TIME LIMIT|PREEMPTION|JOB REQUEUE)")
+    def _cancelled_by_slurm(self, _: re.Match[str]) -> None:
+        self._cancelled = True

@@ -105,6 +105,7 @@ def _message(body: str, backend: str, rank: int | None, before: deque[str]) -> O
         cached=cached,
         this_process=size("thisprocesshas#"),
         other_processes=tuple(process for process in processes if process[1] < _NO_FIGURE),
+        old_wording="alreadyallocated" in body,
         traceback=_traceback(before, rank),
     )
 

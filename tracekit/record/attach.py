@@ -13,13 +13,17 @@ from typing import Any
 from tracekit.record.options import Options
 
 
+def warn(message: str) -> None:
+    print(f"tracekit: warning: {message}", file=sys.stderr)
+
+
 @contextmanager
 def harmless(doing: str) -> Iterator[None]:
     """The recorder's own failure is a warning, never the job's."""
     try:
         yield
     except Exception as error:
-        print(f"tracekit: warning: could not {doing} ({type(error).__name__}: {error})", file=sys.stderr)
+        warn(f"could not {doing} ({type(error).__name__}: {error})")
 
 
 class _Watcher:

@@ -19,7 +19,7 @@ import torch
 
 from tracekit.errors import TracekitError
 from tracekit.record import facts, termination
-from tracekit.record.attach import harmless
+from tracekit.record.attach import harmless, warn
 from tracekit.record.folder import atomically, prepare_folder
 from tracekit.record.options import Options
 from tracekit.record.owners import Holdings, find_holdings
@@ -45,6 +45,7 @@ class Recorder:
         self._holdings: Holdings | None = None
         self._steps = 0
         self._dumps = 0
+        self._saved = False
         self._dumped_at = 0.0
         self._allocations_at_failure: int | None = None
 
@@ -56,7 +57,7 @@ class Recorder:
         _active.append(self)
         with harmless("watch the optimizer"):
             self._hooks.install()
-            self._tracer.watch_for_other_profilers()
+            self._tracer.watch_for_other_profilers(self._give_way)
         with harmless("record CUDA memory"):
             # Not before the job itself starts CUDA: it may fork first, or set CUDA_VISIBLE_DEVICES.
             if torch.backends.cuda.is_built():
@@ -83,6 +84,12 @@ class Recorder:
             if not self._tracer.wants_steps:  # all that a job killed without warning will leave
                 self.save("steps")
 
+    def _give_way(self) -> None:
+        with harmless("write the trace"):
+            self._tracer.stop(self._look)
+        if self._steps and self._running:
+            self.save("steps")
+
     def _on_failure(self, device: int, request: int, *_: int) -> None:
         if not self._running:
             return
@@ -108,6 +115,7 @@ class Recorder:
                 if gpu is None and not self._steps:
                     return
                 self._place = facts.place(self._place)
+                self._warn_of_a_rival()
                 if gpu is not None:
                     self._write("snapshot.pickle", lambda file: pickle.dump(torch.cuda.memory._snapshot(), file))
             if self._holdings is None:
@@ -118,6 +126,11 @@ class Recorder:
                 self._write("tracekit.json", lambda file: file.write(text.encode()))
         finally:
             self._lock.release()
+
+    def _warn_of_a_rival(self) -> None:
+        if not self._saved and self._path("tracekit.json").exists():
+            warn(f"another process was recorded as rank {self._place.rank}, and is replaced. Give each its own RANK")
+        self._saved = True
 
     def finish(self, reason: str) -> None:
         if not self._running:

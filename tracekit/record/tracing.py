@@ -16,12 +16,12 @@ import torch
 from torch.profiler import ProfilerAction, ProfilerActivity, profile
 
 from tracekit.record import facts
-from tracekit.record.attach import harmless
 from tracekit.record.folder import atomically
 from tracekit.record.options import Options
 
 _STEADY = 1.25  # the most by which neighbouring steps may differ
 _LATEST_START = 10
+_EMPTY_TRACE = 1 << 20  # bytes, at the most
 
 
 class Tracer:
@@ -34,16 +34,15 @@ class Tracer:
         self._starting = False
         self._restore: Callable[[], None] = lambda: None
 
-    def watch_for_other_profilers(self) -> None:
+    def watch_for_other_profilers(self, give_way: Callable[[], None]) -> None:
         """torch allows one profiler at a time, and the script's own comes first."""
         target, tracer = torch.autograd.profiler.profile, self
         prepare = target._prepare_trace
 
         @functools.wraps(prepare)
         def prepare_alone(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if not tracer._starting:
-                with harmless("write the trace"):
-                    tracer.stop(lambda: None)
+            if not tracer._starting and tracer.wants_steps:
+                give_way()
             return prepare(self, *args, **kwargs)
 
         setattr(target, "_prepare_trace", prepare_alone)  # noqa: B010  (mypy forbids assigning to a method)
@@ -99,11 +98,15 @@ class Tracer:
         os.environ.setdefault("TEARDOWN_CUPTI", "1")
         profiler.stop()
         before_writing()
-        with atomically(self._path()) as partial:
-            plain = partial.with_suffix("")
-            try:
-                profiler.export_chrome_trace(str(plain))
-                with plain.open("rb") as source, gzip.open(partial, "wb", compresslevel=1) as target:
-                    shutil.copyfileobj(source, target)
-            finally:
-                plain.unlink(missing_ok=True)
+        plain = self._path().with_name(f".{os.getpid()}.trace.json")
+        try:
+            profiler.export_chrome_trace(str(plain))
+            # A job that ends with the step at which tracing began leaves a trace of its exit alone.
+            if self._traced or plain.stat().st_size > _EMPTY_TRACE or b'"aten::' in plain.read_bytes():
+                self._compress(plain)
+        finally:
+            plain.unlink(missing_ok=True)
+
+    def _compress(self, plain: Path) -> None:
+        with atomically(self._path()) as partial, plain.open("rb") as source, gzip.open(partial, "wb", 1) as target:
+            shutil.copyfileobj(source, target)

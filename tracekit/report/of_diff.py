@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tracekit import ds_config as ds
 from tracekit.changes import MemoryChange, TimeChange
@@ -31,9 +31,7 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
         title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
         yield Headline(title, first.severity, [trade, *first.evidence])
     else:
-        verdict = "no regression" if comparison.comparable else "the runs are not alike"
-        measured = (memory or time) and not comparison.change.b.failed
-        severity = "good" if comparison.comparable and measured else "info"
+        verdict, severity = _verdict(comparison)
         yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [trade])
     tables = [
         *([_time_table(time, not time_leads)] if time else []),
@@ -53,6 +51,31 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
     if memory:
         yield _sites(memory)
     yield Notes(comparison.notes)
+
+
+def _verdict(comparison: Comparison) -> tuple[str, str]:
+    """Where no finding leads."""
+    change = comparison.change
+    if change.a.failed and change.b.failed:
+        return "both runs fail", "info"
+    if not comparison.comparable:
+        return "the runs are not alike", "info"
+    if comparison.rate and comparison.rate.worse:
+        return "throughput fell", "warning"
+    measured = (change.memory or change.time or comparison.rate) and not change.b.failed
+    return "no regression", "good" if measured else "info"
+
+
+def for_pull_request(comparison: Comparison, tripped: Sequence[str]) -> Iterator[Block]:
+    """Its reader sees neither the command nor its exit status."""
+    if tripped:
+        yield Headline("Failed the gate", "error", tripped)
+    yield from blocks(comparison)
+    yield Notes([sides(comparison)])
+
+
+def sides(comparison: Comparison) -> str:
+    return f"A, before: {comparison.runs[0].name}. B, after: {comparison.runs[1].name}."
 
 
 def _time_line(time: TimeChange) -> str:

@@ -57,7 +57,7 @@ def blocks(run: Run) -> Iterator[Block]:
     if lead.expectation:
         yield from _model_state(lead, lead.expectation)
     if not (main or timed or groups):
-        yield Headline("The input shows no memory in use, and no step time", "info")
+        yield Headline("The input shows neither PyTorch's memory nor step time", "info")
     # The finding about missing history already says what its note would.
     yield Notes([note for note in run.notes if not note.startswith("Allocations were not recorded")])
 
@@ -107,7 +107,7 @@ def _device_rows(account: Account) -> Iterator[tuple[str, int, str]]:
     if account.other_processes:
         yield "+ other processes", account.other_processes, ", ".join(f"pid {pid}" for pid in account.other_pids[:8])
     if account.free is not None:
-        yield "+ free", account.free, "beyond the memory cap" * account.capped
+        yield "+ free", account.free, ("beyond the memory cap" if account.cap else "yet refused") * account.capped
     if account.capacity is not None:
         rest = account.unaccounted or 0
         if account.outside_torch is None:

@@ -45,6 +45,8 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
     in_steps = sp.within(steps, START)
     calls = sp.named(capture.spans, ALLOCATOR_CALL).filter(in_steps).group_by(NAME).len().sort("name")
     loaders = sp.named(capture.spans, LOADER)["name"].unique().to_list()
+    gradients = claims.gradients_per_pass()
+    received = sp.named(capture.spans, "^torch::autograd::AccumulateGrad$").filter(in_steps).height
     return m.Timing(
         steps=tuple(by_step),
         by_operator=_by_operator(owned, len(kept)),
@@ -58,7 +60,8 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
         operator_names=frozenset(owned.filter(part=m.COMPUTE)["operator"].unique().sort().head(_OPERATORS_KEPT)),
         with_stacks=(capture.spans["kind"] == c.MODULE).any(),
         marked=marked.height > 0,
-        gradients=claims.gradients_per_pass(),
+        gradients=gradients,
+        passes=round(received / gradients / len(kept)) if gradients else 0,
         stepped=any(step.stepped for step in kept),
         includes_first=len(kept) == 1 and kept[0].first_of_job,
     )

@@ -54,6 +54,7 @@ class Timing:
     loader_has_workers: bool | None = None
     operator_names: frozenset[str] = frozenset()
     gradients: int = 0  # weights that one backward pass reaches
+    passes: int = 0  # backward passes in a step, where the trace shows them
     stepped: bool = True  # whether the optimizer was seen to run
     includes_first: bool = False  # the profiler's very first step, which may hold warm-up
     marked: bool = True  # whether the steps are the profiler's own, not the whole trace taken as one

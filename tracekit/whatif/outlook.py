@@ -62,7 +62,7 @@ def look_ahead(run: Run, settings: Mapping[str, Value], capacity: int | None) ->
     detail = run.detail_of(device)
     if detail is None or detail.memory is None:
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
-        raise TracekitError(run.files[0], "there is no history of allocations to predict from", remedy)
+        raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
     predictor = Predictor(device, detail.memory.built_in, capacity)
     before, after = predictor.unchanged, predictor.predict(changes)
     others = {key: value for key, value in changes.items() if key != "micro_batch"}

@@ -44,7 +44,7 @@ def of_run(run: Run, main: History | None) -> str:
     operators, modules = tables.attributed(lead, detail)
     frames = {"Modules": modules, "Operators": operators, "Steps": tables.steps(run), "Findings": tables.findings(run)}
     frames |= {"Ranks": tables.ranks(run)} if len(shown_devices(run.devices)) > 1 else {}
-    return _document(list(run_report.blocks(run)), [*sections, *_pictures(panels)], frames)
+    return _document(run.name, list(run_report.blocks(run)), [*sections, *_pictures(panels)], frames)
 
 
 def of_diff(comparison: Comparison) -> str:
@@ -62,7 +62,7 @@ def of_diff(comparison: Comparison) -> str:
         "Parts of the step": change_tables.parts(comparison),
         "Operators": change_tables.operators(comparison),
     }
-    return _document(list(diff_report.blocks(comparison)), sections, frames)
+    return _document(diff_report.sides(comparison), list(diff_report.blocks(comparison)), sections, frames)
 
 
 def write(page: str, path: Path) -> None:
@@ -87,7 +87,9 @@ def _pictures(panels: Iterable[sheet.Panel]) -> Iterator[_Section]:
         yield panel.name, f'<img alt="{panel.name}" src="data:image/png;base64,{encoded}">'
 
 
-def _document(blocks: Sequence[Block], sections: list[_Section], frames: Mapping[str, pl.DataFrame]) -> str:
+def _document(
+    inputs: str, blocks: Sequence[Block], sections: list[_Section], frames: Mapping[str, pl.DataFrame]
+) -> str:
     """The verdict, the findings and their fixes come first. The rest of the blocks follow the pictures."""
     cut = max((index + 1 for index, block in enumerate(blocks) if isinstance(block, Advice)), default=len(blocks))
     if any(block.rows if isinstance(block, Table) else block.lines for block in blocks[cut:]):
@@ -105,6 +107,7 @@ def _document(blocks: Sequence[Block], sections: list[_Section], frames: Mapping
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=html.asset("blocks.css") + html.asset("page.css"),
         links="".join(f'<a href="#{anchor}">{name}</a>' for anchor, (name, _) in named),
+        inputs=html.text(inputs),
         verdict=html.render(blocks[:cut]),
         sections="\n".join(f'<section id="{anchor}"><h2>{name}</h2>{body}</section>' for anchor, (name, body) in named),
         version=__version__,

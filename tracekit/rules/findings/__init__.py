@@ -30,6 +30,8 @@ def raise_findings(devices: Sequence[Device]) -> list[Raised]:
             raised += [Raised(code, device, claim) for device in devices if (claim := check.on_device(device))]
         if check.across_devices:
             raised += [Raised(code, device, claim) for device, claim in check.across_devices(devices)]
+    causes = [(catalogue()[finding.code].symptom, finding.claim.ms) for finding in raised]
+    raised = [f for f in raised if not any(code == f.code and ms >= f.claim.ms / 2 for code, ms in causes)]
     order = {id(device): index for index, device in enumerate(devices)}
     return sorted(raised, key=lambda f: (_SEVERITIES.index(f.claim.severity), order[id(f.device)], -_share(f)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from tracekit.changes import TimeChange
+from tracekit.changes import Change, TimeChange
 from tracekit.device import Device
 from tracekit.rules.findings import wording
 from tracekit.rules.findings.finding import Check, Claim
@@ -66,10 +66,17 @@ def _on_change(time: TimeChange) -> Claim | None:
     return Claim("warning", "The allocator now calls the driver in every step", (evidence,), _fixes(time.b), ms=rise)
 
 
+def _in_logs(change: Change) -> Claim | None:
+    """A log's timers do not say how long the flushes took."""
+    slower = change.time is not None and change.time.after.from_log and change.time.worse
+    return _on_device(change.b) if slower and not _on_device(change.a) else None
+
+
 CHECK = Check(
     "allocator-churn",
     "The allocator frees and allocates in every step",
     _EXPLANATION,
     _on_device,
+    on_change=_in_logs,
     on_time_change=_on_change,
 )

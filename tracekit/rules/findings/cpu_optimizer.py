@@ -51,7 +51,7 @@ def _on_device(device: Device) -> Claim | None:
 
 def _on_change(time: TimeChange) -> Claim | None:
     rise, before, after = time.rise(m.CPU_OPTIMIZER), time.before, time.after
-    if not time.matters(rise):
+    if not time.matters(rise) or not time.b.is_gpu:
         return None
     evidence = [wording.lengths(time.risers(m.CPU_OPTIMIZER), change=True)]
     if before.host_optimizer is None:

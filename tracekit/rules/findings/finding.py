@@ -39,6 +39,7 @@ class Check:
     on_change: Callable[[Change], Claim | None] | None = None
     on_time_change: Callable[[TimeChange], Claim | None] | None = None
     on_memory_change: Callable[[MemoryChange], Claim | None] | None = None
+    symptom: str | None = None  # the code of a finding that is dropped where this one accounts for its time
 
 
 @dataclass(frozen=True)

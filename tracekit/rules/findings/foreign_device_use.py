@@ -19,7 +19,8 @@ memory that rank 0's own capture does not show. Any of these raises the finding:
 
   snapshots    A rank holds memory on GPU 0, or on another rank's GPU, and runs no model there.
   nvidia-smi   A process is listed on two GPUs, and is the smaller user of one that another has.
-  OOM message  Two or more other processes hold small, nearly equal amounts of a device that is full."""
+  OOM message  Two or more other processes hold nearly equal amounts of a device that is full: small
+               ones, or as much as the process that failed."""
 
 _FIXES = (
     "call torch.cuda.set_device(local_rank) before anything else touches CUDA, barriers and pinning included",
@@ -93,7 +94,9 @@ def _in_message(device: Device) -> tuple[Device, Claim] | None:
     sizes = [size for pid, size in message.other_processes if pid in account.other_pids]
     usual = median(sizes) if sizes else 0
     alike = [size for size in sizes if abs(size - usual) <= _ALIKE * usual]
-    if len(alike) < max(2, 0.7 * len(sizes)) or not 0 < usual < _SMALL_SHARE * account.capacity:
+    if len(alike) < max(2, 0.7 * len(sizes)) or not (
+        0 < usual < _SMALL_SHARE * account.capacity or account.among_equals
+    ):
         return None
     title = f"{len(alike)} other processes each hold about {format_bytes(usual)} of {device.name}"
     evidence = f"{format_bytes(sum(alike))} in all; equal amounts suggest this job's other ranks, by inference"

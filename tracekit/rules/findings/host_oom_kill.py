@@ -10,7 +10,8 @@ from tracekit.units import format_bytes, plural
 _EXPLANATION = """\
 A launcher reports exit code -9, with no Python error, and the GPUs may have had room. The usual sender
 is the kernel, when the host or the job's cgroup runs out of RAM. Only a line from the kernel, Slurm
-or Kubernetes proves it; without one the finding says "probably".
+or Kubernetes proves it; without one the finding says "probably". It is not raised for a job
+that Slurm cancelled.
 
 Offload moves 16 to 20 bytes a parameter to the host, and up to 28 have been reported, with the peak
 in the first optimizer step. Without zero.Init every rank also loads the whole model into host memory."""
@@ -20,7 +21,7 @@ _LITTLE = 0.1
 
 def _on_device(device: Device) -> Claim | None:
     kill, job = device.log.kill if device.log else None, device.job
-    if kill is None:
+    if kill is None or (kill.sender and not kill.proof):
         return None
     evidence = [f"{kill.proof} reports it" if kill.proof else "signal 9 alone does not say who sent it"]
     if kill.resident:

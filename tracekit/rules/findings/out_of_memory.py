@@ -152,14 +152,15 @@ def _fixes(device: Device, verdict: Verdict) -> list[str]:
     if verdict.cause == k.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))
         who = f"process {pids}" if pids else "the other processes (see nvidia-smi on the host)"
-        return [
+        fixes = [
             f"stop {who}, or choose a free GPU with CUDA_VISIBLE_DEVICES",
             "if they are this job's own ranks, call torch.cuda.set_device(local_rank) before any CUDA work",
         ]
+        return fixes[::-1] if account.among_equals else fixes
     if verdict.cause == k.LEAK and verdict.growth:
         return advice.for_growth(verdict.growth)
     if verdict.cause == k.FRAGMENTATION:
-        return advice.for_fragmentation(settings)
+        return advice.for_fragmentation(settings, bool(verdict.message and verdict.message.old_wording))
     if verdict.cause == k.UNDETERMINED and k.is_unreached(account):
         log = (
             []

@@ -25,6 +25,8 @@ _NOUNS = {
     k.GATHERED_PARAMETERS: "gathered weights and their receive buffers",
     k.UNDETERMINED: "blocks that are no known part of training",
 }
+_NAMED = {k.ACTIVATIONS: (cat.ACTIVATION, cat.ACTIVATION_GRADIENT, cat.INPUT), k.MODEL_STATE: cat.MODEL_STATE}
+_MUCH_SCRATCH = 0.02
 
 
 def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
@@ -35,12 +37,14 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
             device,
             _from_capture(device, device.peak, device.footprint.composition)
             if device.footprint
-            else _from_log(device.peak),
+            else _without_categories(device, device.peak),
         )
 
 
-def _from_log(peak: Moment) -> Claim:
+def _without_categories(device: Device, peak: Moment) -> Claim:
     fix = "to see what it is made of, run the job under tracekit record"
+    if device.nodes:
+        fix = "start with the nodes that add the most; tracekit export --table operators gives them all"
     return Claim("info", f"Peak of {format_bytes(peak.size)} {peak.when}", (), (fix,))
 
 
@@ -62,6 +66,8 @@ def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> C
         noun, fixes = "library workspaces", []
     elif group == k.UNDETERMINED:
         fixes = ["to name all of it, record from before the model is built: torch.cuda.memory._record_memory_history()"]
+    if group in _NAMED and size - peak.of(*_NAMED[group]) > _MUCH_SCRATCH * peak.size < peak.of(cat.TEMPORARY):
+        noun += ", with their scratch,"
     return Claim(
         "info",
         f"{opening.strip()}: {noun} {verb} {size / max(composition.total, 1):.0%} of it",

@@ -23,7 +23,8 @@ _CATEGORIES = (*cat.MODEL_STATE, cat.PARAMETER_GATHERED)
 def _on_change(memory: MemoryChange) -> Claim | None:
     # Under ZeRO-3 gathered weights can grow by as much as the shards shrink.
     rise = max(memory.growth(*_CATEGORIES), memory.growth(cat.PARAMETER_GATHERED))
-    if not memory.matters(rise) or memory.at_peak(*_CATEGORIES) < -memory.noise:
+    rise = min(rise, memory.at_peak(*_CATEGORIES))
+    if not memory.matters(rise):
         return None
     grown = {name: size for name, size in memory.by_category.items() if name in _CATEGORIES and size > memory.noise / 2}
     evidence = [", ".join(f"{name} {signed(format_bytes(size))}" for name, size in grown.items())] * bool(grown)

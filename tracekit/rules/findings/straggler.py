@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from tracekit.changes import TimeChange
 from tracekit.device import Device
 from tracekit.ranks import main_devices
-from tracekit.rules.findings import wording
+from tracekit.rules.findings import exposed_communication, wording
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.timing import model as m
 from tracekit.units import format_ms
@@ -16,7 +16,7 @@ _EXPLANATION = """\
 Collectives keep ranks in step, so a slow rank's step is no longer than the others'. It shows as the
 rank that waits least in them. This is raised when one rank's own work, all but communication, exceeds
 the median of the others by a tenth of a step and by more than the spread between steps, and they wait
-for most of that difference."""
+for most of that difference. Their waiting is then not reported as exposed communication."""
 
 _SHARE = 0.1
 _FIXES = {
@@ -52,4 +52,10 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     yield slow, Claim("warning", title, evidence, (fix,), ms=change.delta)
 
 
-CHECK = Check("straggler", "One rank keeps the others waiting", _EXPLANATION, across_devices=_across)
+CHECK = Check(
+    "straggler",
+    "One rank keeps the others waiting",
+    _EXPLANATION,
+    across_devices=_across,
+    symptom=exposed_communication.CHECK.code,
+)
