@@ -236,3 +236,15 @@ def test_blocks_before_a_late_history_mirror_the_gradients(tmp_path):
     peak = first_device(snapshot.analyze(tmp_path))["peak"]
     assert peak["inferred_by_category"] == {"optimizer_state": 2000, "parameter": 1000}
     assert peak["by_category"]["before_capture"] == 777
+
+
+def test_fetched_weights_are_known_where_zero3s_hooks_only_free(tmp_path):
+    trace = Trace()
+    weight = trace.alloc(4096, "aten::to")
+    trace.call("aten::view")
+    saved = trace.alloc(2048, "aten::addmm", tracked=True)
+    with trace.node("AddmmBackward0"):
+        trace.free(saved)
+    with trace.node("PostBackwardFunctionModuleBackward"), trace.span("PostBackwardFunctionModuleBackward"):
+        trace.free(weight)
+    assert by_size(trace.analyze(tmp_path))[4096] == "parameter_gathered"

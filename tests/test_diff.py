@@ -323,3 +323,11 @@ def test_a_longer_step_of_more_samples_is_set_against_its_samples(tmp_path):
     found = tracekit.diff(tmp_path / "a", tmp_path / "b")
     assert codes(found) == ["more-compute"]
     assert found.to_dict()["summary"].endswith("cost 300 ms a step, for 4x the samples: 2.00x the throughput")
+
+
+@pytest.mark.parametrize(("freeing", "found"), [((3, 5, 12), ["allocator-churn"]), ((0, 5, 15), ["not-proven"])])
+def test_a_part_that_only_b_has_in_every_step_counts_although_it_varies(tmp_path, freeing, found):
+    slow = Timed()
+    for length in freeing:
+        slow.step(lambda trace, length=length: length and trace.host("cudaFree", length, "cuda_runtime"))
+    assert codes(diffed(tmp_path, timed(), slow)) == found

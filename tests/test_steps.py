@@ -3,6 +3,7 @@ import pytest
 from tests.builders import (
     BACKWARD,
     BUILD,
+    CALL,
     FORWARD,
     MAIN,
     STEP,
@@ -153,3 +154,12 @@ def test_a_trace_names_the_layer_from_its_modules(tmp_path):
             if index == 2:
                 trace.memory(4096, "[OutOfMemory]")
     assert first_device(trace.analyze(tmp_path))["oom"]["layer"] == "decoder layer 3"
+
+
+def test_an_encoder_and_a_decoder_are_counted_on_although_their_first_layers_do_more(tmp_path):
+    snapshot = Snapshot()
+    for lines in ([10, 11, 19, 12], *[[10, 11, 12]] * 3, [20, 21, 29, 22, 23], *[[20, 21, 22, 23]] * 2, [99]):
+        for line in lines:
+            snapshot.alloc(1024, stack(f"/job/model.py:forward:{line}") + CALL)
+    layers = snapshot.analyze(tmp_path).modules
+    assert layers["allocated_bytes"].to_list() == [1024 * blocks for blocks in (4, 3, 3, 3, 5, 4, 4)]

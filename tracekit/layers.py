@@ -7,6 +7,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median, median_low
+from typing import NamedTuple
 
 import polars as pl
 
@@ -15,6 +16,7 @@ from tracekit.rules.categories import rule as r
 from tracekit.stacks import Frame, Kind, Stacks
 
 _MIN_LAYERS = 2
+_MOST = 0.6
 _MADE_BY_LAYERS = r.IN_FORWARD & r.RECORDED & r.labelled(cat.ACTIVATION, cat.TEMPORARY)
 _INSTANCE = re.compile(r"_\d+$")
 _LAYER_CLASS = re.compile(r"(\w*(Layer|Block|Bottleneck))_\d+")
@@ -82,7 +84,7 @@ def _by_modules(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int
 
 
 def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], int] | None:
-    """The loop is the longest stretch in which the sequence of sites repeats with one period."""
+    """A loop is the longest stretch in which the sequence of sites repeats with one period."""
     if rows.is_empty():
         return None
     sites = rows["stack"]
@@ -92,17 +94,55 @@ def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], 
         plain = {stack: tuple(_INSTANCE.sub("", frame.name) for frame in stacks[stack]) for stack in sites.unique()}
         numbers = {site: number for number, site in enumerate(plain.values())}
         sites = pl.Series([numbers[plain[stack]] for stack in sites])
+    loop = _longest_loop(sites, 0, len(sites))
+    if loop.length < _MOST * len(sites):
+        return _encoder_and_decoder(sites, loop)
+    if loop.length < 1.5 * loop.period:
+        return None
+    whole_layers_only = loop.stop < len(sites)
+    count = round(loop.length / loop.period) if whole_layers_only else -(-loop.length // loop.period)
+    end = loop.start + loop.period * count
+    # What follows the last layer often begins as a layer does, with a norm and a projection.
+    return "layer", list(range(loop.start, end, loop.period)), min(loop.stop, end)
+
+
+def _encoder_and_decoder(sites: pl.Series, one: _Loop) -> tuple[str, list[int], int] | None:
+    """Each one's first layer may do more than the others, so a layer is counted by the site that opens it."""
+    others = _longest_loop(sites, 0, one.start), _longest_loop(sites, one.stop, len(sites))
+    starts: list[int] = []
+    covered = stop = 0
+    for loop in sorted([one, max(others, key=lambda loop: loop.length)]):
+        body = sites[loop.start : loop.start + loop.period]
+        if loop.length < 1.5 * loop.period:
+            return None
+        opening = sites.filter(sites.is_in(body.implode()))[0]
+        opens = (sites == opening) & sites.shift().ne_missing(opening)  # one line may allocate several times
+        found = opens.arg_true().to_list()
+        if opens[loop.start + 1 : loop.start + loop.period + 1].sum() != 1 or found[0] < stop:
+            return None
+        stop = min(found[-1] + loop.period, len(sites))
+        starts, covered = starts + found, covered + stop - found[0]
+    # Less than most of the pass is some of several loops, and their count would mislead.
+    return ("layer", starts, stop) if covered >= _MOST * len(sites) else None
+
+
+class _Loop(NamedTuple):
+    start: int
+    stop: int
+    period: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+def _longest_loop(sites: pl.Series, first: int, last: int) -> _Loop:
+    sites = sites[first:last]
     visits = pl.DataFrame({"site": sites}).with_row_index().group_by("site").agg(pl.col("index").diff().drop_nulls())
     periods = sorted({median_low(gaps) for gaps in visits["index"].to_list() if gaps})
-    loops = [(*_longest_repeat(sites, period), period) for period in periods]
-    start, stop, period = max(loops, key=lambda loop: loop[1] - loop[0], default=(0, 0, 1))
-    # Less than most of the pass is one of several loops, or no loop at all, and its count would mislead.
-    if stop - start < max(0.6 * len(sites), 1.5 * period):
-        return None
-    whole_layers_only = stop < len(sites)
-    count = round((stop - start) / period) if whole_layers_only else -(-(stop - start) // period)
-    # What follows the last layer often begins as a layer does, with a norm and a projection.
-    return "layer", [start + period * layer for layer in range(count)], min(stop, start + period * count)
+    repeats = {period: _longest_repeat(sites, period) for period in periods}
+    loops = [_Loop(first + start, first + stop, period) for period, (start, stop) in repeats.items()]
+    return max(loops, key=lambda loop: loop.length, default=_Loop(first, first, 1))
 
 
 def _longest_repeat(sites: pl.Series, period: int) -> tuple[int, int]:

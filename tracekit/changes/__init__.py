@@ -15,6 +15,7 @@ from tracekit.memory import Moment
 from tracekit.timing.model import PARTS, Timing
 
 _SAME_ACTIVATIONS = 0.95
+_NEW = 10  # times as long as in any step of the other run
 _Key = TypeVar("_Key")
 _Number = TypeVar("_Number", int, float)
 
@@ -144,7 +145,14 @@ class TimeChange:
             return False
         most = [part for part in PARTS if self.rise(part) / self.delta > 0.75]
         steady = (abs(self.rise(p)) > 2 * noise.time_noise(self.before.samples(p), self.after.samples(p)) for p in most)
-        return abs(self.delta) > self.noise or any(steady)
+        return abs(self.delta) > self.noise or any(steady) or self._has_a_new_part()
+
+    def _has_a_new_part(self) -> bool:
+        """Something that only the slower run does, in every step, needs no interval to be told from chance."""
+        fast, slow = sorted((self.before, self.after), key=lambda time: time.step)
+        new = [part for part in PARTS if min(slow.samples(part)) > _NEW * max(fast.samples(part))]
+        apart = len(slow.steps) > 1 and min(slow.totals) > max(fast.totals)
+        return apart and self.rise(*new) / self.delta > 0.5
 
     @property
     def worse(self) -> bool:

@@ -25,7 +25,9 @@ def _zero3_own_call(e: Evidence) -> pl.Expr:
         r"(?!.*(Pre|Post)BackwardFunction)(\w+Backward\d*|torch::autograd::AccumulateGrad|LinearFunction\w+)"
     )
     tracked = e.where(lambda frame: frame.tracked and frame.name.startswith("aten::"))
-    return _no_python(e) & e.under(ZERO3_HOOK).any() & ~in_node & ~tracked
+    # The hooks may only free, where the weights are still there from the forward pass.
+    hooked = e.under(ZERO3_HOOK) | e.freed_under(r"(Pre|Post)BackwardFunction\w*")
+    return _no_python(e) & hooked.any() & ~in_node & ~tracked
 
 
 def _gather_output(e: Evidence) -> pl.Expr:

@@ -17,8 +17,9 @@ steps, when the causes found account for less than half of it, or when the runs 
 models, are on different GPUs, or do not both show an optimizer step.
 
 Step time counts as changed if the difference of the means is outside Welch's 95% interval, or if one
-part makes up three quarters of it and is outside twice its own. It must also exceed 3%, or 10% if
-each run has a single step. Peak memory counts as changed beyond 1% (5% from a trace to a snapshot),
+part makes up three quarters of it and is outside twice its own, or if half of it is in a part that
+only the slower run has and all its steps are longer. It must also exceed 3%, or 10% if each run has
+a single step. Peak memory counts as changed beyond 1% (5% from a trace to a snapshot),
 and beyond half of the usual difference between neighbouring steps."""
 
 _MORE_STEPS = "record more steps of each run, on an otherwise idle machine: schedule(wait=2, warmup=1, active=10)"

@@ -50,7 +50,8 @@ def _without_categories(device: Device, peak: Moment) -> Claim:
 
 def _from_capture(device: Device, peak: Moment, composition: k.Composition) -> Claim:
     group = max(composition.groups, key=composition.groups.__getitem__)
-    size = composition.groups[group]
+    # A few huge activations are a group of their own, and activations all the same.
+    size = max(composition.groups[group], peak.of(*_NAMED.get(group, ())))
     noun = _NOUNS.get(group) or plural(len(composition.huge), "large tensor")
     verb = "is" if group == k.LARGE_ALLOCATION and len(composition.huge) == 1 else "are"
     opening = (
