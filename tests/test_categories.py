@@ -248,3 +248,39 @@ def test_fetched_weights_are_known_where_zero3s_hooks_only_free(tmp_path):
     with trace.node("PostBackwardFunctionModuleBackward"), trace.span("PostBackwardFunctionModuleBackward"):
         trace.free(weight)
     assert by_size(trace.analyze(tmp_path))[4096] == "parameter_gathered"
+
+
+def test_zeros_copy_of_a_gradient_that_exceeds_the_bucket_is_a_gradient(tmp_path):
+    snapshot, hook = Snapshot(), deepspeed("zero/stage_1_and_2.py:reduce_independent_p_g_buckets_and_remove_grads")
+    saved, gradient = snapshot.alloc(3000, FORWARD), snapshot.alloc(9000, BACKWARD)
+    bucket = snapshot.alloc(5000, deepspeed("zero/stage_1_and_2.py:setup_buckets"))
+    for block in (snapshot.alloc(9001, hook), snapshot.alloc(700, hook), gradient, bucket, saved):
+        snapshot.free(block, BACKWARD)
+    found = by_size(snapshot.analyze(tmp_path))
+    assert (found[9001], found[700]) == ("gradient", "temporary")
+
+
+@pytest.mark.parametrize(
+    ("step_makes", "older", "expected"),
+    [
+        (32, 16 + 32 + 64, {"parameter": 16, "master_weight": 32, "optimizer_state": 64}),
+        (0, 16 + 16 + 32 + 32, {"parameter": 16, "master_weight": 16, "optimizer_state": 32, "gradient": 32}),
+        (0, 16 + 16 + 32 + 48, {"parameter": 16, "master_weight": 16, "optimizer_state": 32, "gradient": 48}),
+    ],
+    ids=["fp16-optimizer", "bf16-optimizer", "bf16-optimizer-keeping-grad"],
+)
+def test_a_traces_opening_total_at_stage_0_on_two_ranks(tmp_path, step_makes, older, expected):
+    header = {"deviceProperties": [{"id": 0, "name": "NVIDIA H100"}], "distributedInfo": {"rank": 0, "world_size": 2}}
+    trace = Trace(older=(older + 64) * MIB, **header)
+    trace.alloc(512, "aten::linear", tracked=True)
+    with trace.node("MmBackward0"):
+        gradient = trace.alloc(16 * MIB, "aten::mm")
+    with trace.node("torch::autograd::AccumulateGrad"):
+        trace.free(gradient)
+    flat = trace.alloc(step_makes * MIB or 512, "aten::cat")
+    with trace.span("Optimizer.step#FusedAdam.step", "user_annotation"):
+        trace.call("aten::add_")
+    trace.free(flat)
+    (tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 0}, "bf16": {"enabled": true}}')
+    rows = trace.analyze(tmp_path, tmp_path / "ds.json").allocations.filter(recorded=False)
+    assert dict(rows.select("category", pl.col("size") / MIB).rows()) == expected | {"workspace": 64}

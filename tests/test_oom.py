@@ -268,3 +268,15 @@ def test_a_request_that_dwarfs_everything_after_a_step_is_not_model_state(tmp_pa
     snapshot.oom(900 * GIB, MAIN)
     found = oom(snapshot.analyze(tmp_path))
     assert (found["cause"], found["phase"]) == ("large_allocation", "between")
+
+
+@pytest.mark.parametrize(("size", "told"), [(30, True), (10, False)])
+def test_a_batch_far_larger_than_the_one_before_is_named(tmp_path, size, told):
+    snapshot = Snapshot()
+    snapshot.alloc(GIB, BUILD)
+    for _ in range(2):
+        snapshot.train_step(activation=10 * GIB, weight=GIB)
+    snapshot.oom(size * GIB)
+    finding = findings(snapshot.analyze(tmp_path))["out-of-memory"]
+    assert ("this batch is 3.0x the size of the one before" in finding["evidence"]) == told
+    assert ("batch by tokens" in finding["fix"]) == told

@@ -37,8 +37,8 @@ def test_categories_agree_with_the_truth(variant, case):
 def test_snapshots_stripped_of_stacks_are_still_mostly_right():
     variant = "snapshot, no stacks"
     scores = [accuracy.score(case, variant) for case in accuracy.cases(FIXTURES, variant)]
-    assert sum(score.at_peak for score in scores) / len(scores) >= 0.9
-    assert sum(score.over_time for score in scores) / len(scores) >= 0.9
+    assert sum(score.at_peak for score in scores) / len(scores) >= 0.99
+    assert sum(score.over_time for score in scores) / len(scores) >= 0.96  # 0.95 without the streams' rules
 
 
 @pytest.mark.parametrize(("name", "steps"), [(SNAPSHOT, (6, 3)), ("rank0.trace.json.gz", (2, 1))])

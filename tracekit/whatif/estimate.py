@@ -53,3 +53,4 @@ class Remedies:
     need: Estimate  # of the whole step, unchanged
     ranked: tuple[Remedy, ...]
     largest_micro_batch: int | None
+    scale: float = 1  # of the pass that failed, against the one before

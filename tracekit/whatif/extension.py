@@ -31,6 +31,7 @@ class Extension:
     added: str  # what was added, for the notes
     unseen_loss: int = 0  # bytes of one 32-bit copy of the logits, if the loss was never reached
     whole_step_seen: bool = False
+    scale: float = 1  # of the failed pass's blocks, against the last pass that was trained on
 
 
 def extend(history: BlockHistory, failure: float, setup: Setup, shape: ModelShape) -> Extension:
@@ -79,7 +80,7 @@ def _repeat_earlier(history: BlockHistory, model: Pass, failed: Pass) -> Extensi
     )
     extended = replace(history.changed(failed.start <= START, [repeated]), passes=(*history.passes[:-1], repeat))
     seen = any(one.step_end is not None for one in history.passes)
-    return Extension(extended, "the rest of its last pass, from the one before", whole_step_seen=seen)
+    return Extension(extended, "the rest of its last pass, from the one before", whole_step_seen=seen, scale=ratio)
 
 
 def _remaining_layers(

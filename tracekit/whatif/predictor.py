@@ -102,6 +102,10 @@ class Predictor:
         self.notes.append(f"The capture stops at the failure. It was extended by {extension.added}.")
         return extension
 
+    @property
+    def failed_pass_scale(self) -> float:
+        return self._extension.scale if self._extension else 1
+
     @cached_property
     def can_replay(self) -> bool:
         return not self._memory.capture.rounded_sizes

@@ -54,7 +54,7 @@ def find_remedies(predictor: Predictor, device: Device) -> Remedies:
     hopeful = [entry for entry in useful if entry[1].fits is not False] or useful
     cached = device.oom.account.usable_cache if device.oom else max(0, (need.reserved or 0) - need.peak)
     remedies = (Remedy(one.how, one.cost, need.peak - found.peak or cached, found) for one, found in hopeful[:_SHOWN])
-    return Remedies(need, tuple(remedies), largest)
+    return Remedies(need, tuple(remedies), largest, predictor.failed_pass_scale)
 
 
 def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:

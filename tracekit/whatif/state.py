@@ -118,7 +118,10 @@ def with_flattening(history: BlockHistory, after: Setup) -> BlockHistory:
     at = max([resident.settled(history), *weights["start"]])
     follows = (PART != b.FIXED) & (at >= START) & (at + 0.2 < END) & (pl.col("category") != cat.PARAMETER)
     blocks = history.blocks.with_columns(start=pl.when(follows).then(at + 0.2).otherwise(START))
-    copy = b.made(b.FIXED, [(at, at + 0.1, after.parameters * after.weight_bytes, cat.PARAMETER)])
+    # The weights as they were built leave segments of their own sizes, which larger blocks cannot use.
+    pieces = [size for _, size in reversed(max((one.gradients for one in history.passes), key=len))] or [1]
+    scale = after.parameters * after.weight_bytes / sum(pieces)
+    copy = b.made(b.FIXED, [(at, at + 0.1, size * scale, cat.PARAMETER) for size in pieces])
     return replace(history, blocks=pl.concat([blocks, copy]))
 
 

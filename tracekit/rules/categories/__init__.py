@@ -19,6 +19,7 @@ from tracekit.rules.categories import (
     older_blocks,
     optimizer,
     owned,
+    streams,
     workspaces,
 )
 from tracekit.rules.categories.rule import UNLABELLED, CategoryRule, Evidence
@@ -33,6 +34,7 @@ BUILT_IN = (
     *fsdp.RULES,
     *ddp.RULES,
     *model.RULES,
+    *streams.RULES,
     *deepspeed_patterns.RULES,
     *autograd.RULES,
     *older_blocks.RULES,

@@ -7,7 +7,7 @@ import polars as pl
 from tracekit import categories as cat
 from tracekit.rules.categories import rule as r
 from tracekit.rules.categories.deepspeed_resident import is_bucket_sized
-from tracekit.rules.categories.deepspeed_sites import WRAPPERS
+from tracekit.rules.categories.deepspeed_sites import STAGE_1_2, WRAPPERS
 from tracekit.rules.categories.rule import CategoryRule, Evidence
 
 ACCUMULATE_GRAD = r".*torch::autograd::AccumulateGrad"
@@ -68,6 +68,14 @@ def _round_bucket(e: Evidence) -> pl.Expr:
     return r.SIZE.is_in(sizes) & (e.at(WRAPPERS) | (~r.HAS_STACK.any() & (spans_backward | setting_like)))
 
 
+def _oversized_gradient(e: Evidence) -> pl.Expr:
+    is_bucket = r.labelled(cat.COMM_BUFFER) & pl.col("rule").cast(pl.String).str.starts_with("zero.bucket")
+    cloned = e.at(STAGE_1_2, r"\w*buckets_and_remove_grads") | (
+        e.under(ACCUMULATE_GRAD) & (r.OPERATOR == "aten::clone")
+    )
+    return cloned & r.IN_BACKWARD & (r.SIZE.filter(is_bucket).max() < r.SIZE).fill_null(False)
+
+
 def _weights_again(e: Evidence) -> pl.Expr:
     """A sharded model's weights leave the device in set-up, and come back as many in each pass."""
     if e.table.select(r.HAS_STACK.any()).item():
@@ -110,6 +118,12 @@ RULES = (
         cat.COMM_BUFFER,
         "A round number of elements, as in a bucket setting.",
         _round_bucket,
+    ),
+    CategoryRule(
+        "zero.oversized-gradient",
+        cat.GRADIENT,
+        "ZeRO-1/2's copy of a gradient that exceeds the bucket, kept until it has been reduced.",
+        _oversized_gradient,
     ),
     CategoryRule(
         "zero.partition-by-lifetime",

@@ -77,6 +77,12 @@ RULES = (
         lambda e: e.at(STAGE_1_2, "setup_buckets|backward|reduce_gradients") & (r.SIZE > 512),
     ),
     CategoryRule(
+        "deepspeed.norm",
+        cat.TEMPORARY,
+        "A wider copy of a gradient, made to take its norm or look for overflow.",
+        lambda e: e.within(RUNTIME, r"\w*(_norm|norm_|overflow|inf_or_nan)\w*") & ~r.IN_FORWARD & ~r.RECOMPUTED,
+    ),
+    CategoryRule(
         "deepspeed.gradient-partition",
         cat.GRADIENT,
         "This rank's share of the gradients, or their accumulator.",
@@ -88,12 +94,6 @@ RULES = (
             )
             | (e.at(WRAPPERS, "initialize_optimizer_states") & r.OUTLIVES_PHASE & ~r.INTERRUPTED)
         ),
-    ),
-    CategoryRule(
-        "deepspeed.norm",
-        cat.TEMPORARY,
-        "A wider copy of a gradient, made to take its norm or look for overflow.",
-        lambda e: e.within(RUNTIME, r"\w*(_norm|norm_|overflow|inf_or_nan)\w*") & ~r.IN_FORWARD & ~r.RECOMPUTED,
     ),
     CategoryRule(
         "deepspeed.reduction",

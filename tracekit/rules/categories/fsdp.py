@@ -24,6 +24,12 @@ def _in_reduction(e: Evidence) -> pl.Expr:
     return e.within(FILES, "foreach_reduce|_post_backward_hook") | e.under(REDUCTION)
 
 
+def _gradient_shard(e: Evidence) -> pl.Expr:
+    """The outermost unit is reduced after autograd's last node, when the buffers of the one before are freed."""
+    kept = pl.when(r.ENTERS_STEP.any().over("step")).then(r.ENTERS_STEP).otherwise(r.OUTLIVES_PHASE)
+    return _in_reduction(e) & kept & ~r.INTERRUPTED
+
+
 RULES = (
     CategoryRule("fsdp.gathered", cat.PARAMETER_GATHERED, "Storage for a unit's unsharded weights.", _gathered),
     CategoryRule(
@@ -36,7 +42,7 @@ RULES = (
         "fsdp.gradient-shard",
         cat.GRADIENT,
         "Made by a gradient reduction and kept after backward.",
-        lambda e: _in_reduction(e) & r.OUTLIVES_PHASE & ~r.INTERRUPTED,
+        _gradient_shard,
     ),
     CategoryRule(
         "fsdp.collective",

@@ -52,7 +52,11 @@ def split_opening_total(
         settings = replace(settings, offload_optimizer=True)
     # cuBLAS's workspaces are in the total unless the capture saw them made.
     spaces = (0,) if table.select(r.SAW_FIRST_PASS).item() else _possible_workspaces(capture)
-    layouts = (_layout(table, capture, settings, total, spaces), _by_formula(settings, weights, total, spaces))
+    layouts = (
+        _layout(table, capture, settings, total, spaces),
+        _bf16_optimizer(table, settings, weights, total - min(spaces)),
+        _by_formula(settings, weights, total, spaces),
+    )
     layout = next((one for one in layouts if one and 0 < sum(one.parts.values()) <= total * _TOLERANCE), None)
     if not layout:
         return table, None
@@ -80,9 +84,10 @@ def _layout(
     uses_adam = capture.spans["name"].unique().cast(pl.String).str.contains(_ADAM).any()
     moments = 2 * (uses_adam and not recorded(cat.OPTIMIZER_STATE))
     if settings.framework != DEEPSPEED:
-        # Gradients that outlive backward mirror the trained weights, except FSDP's, which may be narrower.
+        # Gradients that outlive backward mirror the trained weights. Under FSDP only their shards do.
         kept = r.labelled(cat.GRADIENT) & r.RECORDED & r.IN_BACKWARD & r.OUTLIVES_PHASE & ~r.INTERRUPTED
-        weights = _largest_sum(table.filter(kept), "micro_step")
+        shards = table.filter(r.RECORDED, rule="fsdp.gradient-shard")
+        weights = _largest_sum(shards if shards.height else table.filter(kept), "micro_step")
         buckets = weights * (settings.framework == DDP and not recorded(cat.COMM_BUFFER))
         return Layout({cat.PARAMETER: weights, cat.OPTIMIZER_STATE: moments * weights, cat.COMM_BUFFER: buckets})
     if settings.offload_optimizer or settings.offload_param or capture.half_precision is False:
@@ -91,12 +96,29 @@ def _layout(
     masters = _largest_sum(table.filter(r.labelled(cat.GRADIENT) & r.IN_OPTIMIZER & r.ENTERS_STEP), "step")
     parts = {cat.MASTER_WEIGHT: masters, cat.OPTIMIZER_STATE: moments * masters}
     if settings.zero_stage != 3:
-        return Layout(parts | {cat.PARAMETER: masters // 2 * (settings.world_size or 0)}) if masters else None
+        ranks = 1 if settings.zero_stage == 0 else settings.world_size or 0
+        return Layout(parts | {cat.PARAMETER: masters // 2 * ranks}) if masters else None
     configured = settings.config.reduce_bucket_size if settings.config else None
     if not masters:
         return _zero3_before_first_step(table, capture, settings, total, configured)
     parts |= {cat.PARAMETER: masters // 2, cat.GRADIENT: masters // 2}
     return Layout(parts | {cat.COMM_BUFFER: 2 * configured if configured else _round_bucket(total, parts, 2, spaces)})
+
+
+def _bf16_optimizer(table: pl.DataFrame, settings: Settings, weights: Weights, room: int) -> Layout | None:
+    """Its step makes no gradients, since it keeps them whole in 32 bits. It shards its state at stage 0 too."""
+    in_step = table.filter(r.IN_OPTIMIZER & r.RECORDED)
+    makes_gradients = bytes_of(in_step.filter(r.labelled(cat.GRADIENT))) > MIB
+    if settings.zero_stage not in (0, 1) or settings.offload_optimizer or settings.weight_bytes != 2:
+        return None
+    if in_step.is_empty() or makes_gradients:
+        return None
+    parameters = weights.trained_elements or weights.trained_bytes // 2
+    parts = sizing.on_gpu(sizing.Plan(parameters, settings.world_size or 1, 1, fp32_gradients=True))
+    # Some releases zero the 16-bit gradients in place, and so keep those too.
+    if sum(parts.values()) + 2 * parameters <= room * _TOLERANCE:
+        parts[cat.GRADIENT] += 2 * parameters
+    return Layout(parts)
 
 
 def _by_formula(settings: Settings, weights: Weights, total: int, spaces: Sequence[int]) -> Layout | None:

@@ -43,6 +43,7 @@ _RECORD_MORE = (
     "record from the start with torch.cuda.memory._record_memory_history(), and call _dump_snapshot() "
     "when the error is raised"
 )
+_OUTSIZED = 1.25
 _LIFT_CAP = "raise or remove the memory cap (set_per_process_memory_fraction)"
 _WITHOUT_FIGURES = {
     ABSURD_REQUEST: (
@@ -128,7 +129,7 @@ def _need(device: Device, verdict: Verdict) -> list[str]:
     line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
     if remedies.largest_micro_batch and remedies.largest_micro_batch < (remedies.need.setup.micro_batch or 0):
         line += f"; a micro-batch of up to {remedies.largest_micro_batch} fits"
-    return [line]
+    return [line, *[f"this batch is {remedies.scale:.1f}x the size of the one before"] * (remedies.scale > _OUTSIZED)]
 
 
 def _ranked_fixes(device: Device, verdict: Verdict) -> list[str]:
@@ -140,6 +141,8 @@ def _ranked_fixes(device: Device, verdict: Verdict) -> list[str]:
         fixes = [advice.for_fragmentation(device.settings)[0], *(fix for fix in fixes if "expandable" not in fix)]
     if verdict.cause == k.LARGE_ALLOCATION:
         fixes.append(advice.for_large_tensors(device.settings, verdict.moment)[-1])
+    if device.remedies.scale > _OUTSIZED and verdict.cause != k.FRAGMENTATION:
+        fixes.append("if only a few batches are this large, truncate the sequences or batch by tokens")
     return fixes + [_LIFT_CAP] * verdict.account.capped
 
 
