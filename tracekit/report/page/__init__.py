@@ -44,7 +44,7 @@ def of_run(run: Run, main: History | None) -> str:
     operators, modules = tables.attributed(lead, detail)
     frames = {"Modules": modules, "Operators": operators, "Steps": tables.steps(run), "Findings": tables.findings(run)}
     frames |= {"Ranks": tables.ranks(run)} if len(shown_devices(run.devices)) > 1 else {}
-    return _document(run.name, list(run_report.blocks(run)), [*sections, *_pictures(panels)], frames)
+    return _document(f"Input: {run.name}", list(run_report.blocks(run)), [*sections, *_pictures(panels)], frames)
 
 
 def of_diff(comparison: Comparison) -> str:
