@@ -97,9 +97,7 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
     if not parameters:
         return None
     if not ranks:
-        weights_sharded = settings.zero_stage == 3 and not settings.offload_param
-        shard = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * weights_sharded
-        shard = shard or (footprint.weights.shard_elements if footprint else 0)
+        shard = shard_elements(settings, footprint, width)
         if shard and settings.zero_stage:
             ranks = max(1, round(parameters / shard))
             assumptions.append(BY_SHARDS)
@@ -129,6 +127,15 @@ def expect(settings: Settings, footprint: Footprint | None, job: Job) -> Expecta
         measured[cat.OPTIMIZER_STATE] = footprint.highs.get(cat.OPTIMIZER_STATE, 0)
         measured[cat.GRADIENT] = max(footprint.kept_gradients, footprint.most_gradients * (plan.stage < 2))
     return Expectation(plan, measured, sizing.deepspeeds_estimate(plan, largest), tuple(assumptions))
+
+
+def shard_elements(settings: Settings, footprint: Footprint | None, width: int) -> float:
+    """This rank's share of the trained weights under ZeRO, or 0 where nothing shows it."""
+    if footprint is None:
+        return 0
+    held, weights_sharded = footprint.after_backward, settings.zero_stage == 3 and not settings.offload_param
+    on_gpu = held.get(cat.MASTER_WEIGHT, 0) / 4 or held.get(cat.PARAMETER, 0) / width * weights_sharded
+    return on_gpu or footprint.weights.shard_elements
 
 
 def _has_frozen(footprint: Footprint | None, trained_bytes: int) -> bool:

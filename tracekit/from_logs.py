@@ -115,8 +115,8 @@ def _with_log(device: Device, log: Log) -> Device:
         )
     if device.growth and device.oom and device.oom.message and not device.oom.composition:
         device = replace(device, oom=verdict_from_message(device.oom.message, device.growth))
-    if log.kill and log.kill.sender and not log.kill.proof:
-        note = f"{log.kill.sender} cancelled the job, so its kill by signal 9 says nothing about memory."
+    if log.kill and log.kill.cancelled:
+        note = "Slurm cancelled the job, so its kill by signal 9 says nothing about memory."
         device = replace(device, notes=(*device.notes, note))
     return replace(device, log=replace(log, readings=[], timers=[]))
 

@@ -97,7 +97,7 @@ def _by_repetition(rows: pl.DataFrame, stacks: Stacks) -> tuple[str, list[int], 
     loop = _longest_loop(sites, 0, len(sites))
     if loop.length < _MOST * len(sites):
         return _encoder_and_decoder(sites, loop)
-    if loop.length < 1.5 * loop.period:
+    if not loop.repeats:
         return None
     whole_layers_only = loop.stop < len(sites)
     count = round(loop.length / loop.period) if whole_layers_only else -(-loop.length // loop.period)
@@ -113,7 +113,7 @@ def _encoder_and_decoder(sites: pl.Series, one: _Loop) -> tuple[str, list[int], 
     covered = stop = 0
     for loop in sorted([one, max(others, key=lambda loop: loop.length)]):
         body = sites[loop.start : loop.start + loop.period]
-        if loop.length < 1.5 * loop.period:
+        if not loop.repeats:
             return None
         opening = sites.filter(sites.is_in(body.implode()))[0]
         opens = (sites == opening) & sites.shift().ne_missing(opening)  # one line may allocate several times
@@ -134,6 +134,10 @@ class _Loop(NamedTuple):
     @property
     def length(self) -> int:
         return self.stop - self.start
+
+    @property
+    def repeats(self) -> bool:
+        return self.length >= 1.5 * self.period
 
 
 def _longest_loop(sites: pl.Series, first: int, last: int) -> _Loop:

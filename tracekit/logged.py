@@ -59,7 +59,7 @@ class Kill:
     rank: int | None = None
     proof: str | None = None  # who says that memory was the reason: "the kernel", "Slurm" or "Kubernetes"
     resident: int | None = None
-    sender: str | None = None  # who says that it ended the job for another reason
+    cancelled: bool = False  # by Slurm, with no word of memory
 
 
 @dataclass

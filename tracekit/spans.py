@@ -11,7 +11,8 @@ NS_PER_MS = 1e6
 
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 # Before torch 1.10 a node ran without that wrapper.
-BACKWARD = rf"^{BACKWARD_NODE}|^\w+Backward\d*$|^torch::autograd::AccumulateGrad$"
+RECEIVES_GRADIENT = "^torch::autograd::AccumulateGrad$"
+BACKWARD = rf"^{BACKWARD_NODE}|^\w+Backward\d*$|{RECEIVES_GRADIENT}"
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 
 

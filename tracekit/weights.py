@@ -90,7 +90,7 @@ def one_pass_of_gradients(table: pl.DataFrame) -> pl.DataFrame:
 
 def _accumulated_elements(spans: pl.DataFrame) -> int:
     """Each weight receives its gradient once in a backward pass, and the passes repeat."""
-    shapes = sp.in_order(sp.named(spans, "^torch::autograd::AccumulateGrad$"))["shapes"].drop_nulls().to_list()
+    shapes = sp.in_order(sp.named(spans, sp.RECEIVES_GRADIENT))["shapes"].drop_nulls().to_list()
     if not shapes:
         return 0
     nodes = sp.named(spans, sp.BACKWARD)["start_ns"].sort()

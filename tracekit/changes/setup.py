@@ -112,9 +112,9 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
 
     offload = switched("offload", lambda one: offloads_optimizer(one) or one.settings.offload_param)
     offload = offload or switched("parameter offload", _offloads_parameters)
-    # Offload needs ZeRO, so a stage that came with it is no second change.
     stages = [one.settings.config.stage if one.settings.config else None for one in (a, b)]
     stage = [f"ZeRO-{stages[1]}"] * (None not in stages and stages[0] != stages[1])
+    # Offload needs ZeRO, so a stage that came with it is no second change.
     yield from offload or switched("ZeRO-3", lambda one: one.settings.zero_stage == 3) or stage
     yield from switched("checkpointing", _checkpoints)
     ranks, releases = (ranks_of(a), ranks_of(b)), (a.job.deepspeed, b.job.deepspeed)

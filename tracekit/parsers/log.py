@@ -115,7 +115,7 @@ class _Reader:
         if self._steps_since_failure >= _STEPS_OF_A_SURVIVOR:
             log.messages = tuple(replace(message, survived=True) for message in log.messages)
         if self._cancelled and log.kill and not log.kill.proof:
-            log.kill.sender = "Slurm"
+            log.kill.cancelled = True
         log.readings += self._trainer_readings("gpu")
         job.host_resident = max((reading.peak for reading in self._trainer_readings("cpu")), default=None)
         return log

@@ -46,7 +46,7 @@ def measure_steps(capture: c.Capture, device: str) -> m.Timing | None:
     calls = sp.named(capture.spans, ALLOCATOR_CALL).filter(in_steps).group_by(NAME).len().sort("name")
     loaders = sp.named(capture.spans, LOADER)["name"].unique().to_list()
     gradients = claims.gradients_per_pass()
-    received = sp.named(capture.spans, "^torch::autograd::AccumulateGrad$").filter(in_steps).height
+    received = claims.received_gradients.filter(in_steps).height
     return m.Timing(
         steps=tuple(by_step),
         by_operator=_by_operator(owned, len(kept)),

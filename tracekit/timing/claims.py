@@ -42,6 +42,7 @@ class Claims:
         self._launches = capture.spans.filter(kind=c.LAUNCH)
         self._backward = sp.outermost(sp.named(capture.spans, sp.BACKWARD))
         self._optimizer = sp.named(capture.spans, sp.OPTIMIZER_STEP)
+        self.received_gradients = sp.named(capture.spans, sp.RECEIVES_GRADIENT)
         self._has_gpu = not capture.activities.is_empty()
         self._host_only = device == "cpu"
         self._updates = self._update_windows(steps)
@@ -65,7 +66,7 @@ class Claims:
     def gradients_per_pass(self) -> int:
         """How many weights a backward pass gives a gradient: a mark of the model that needs no shapes."""
         forward = sp.named(self._spans, f"^({FORWARD_OPERATOR.pattern})").filter(~sp.within(self._backward, START))
-        received = sp.named(self._spans, "^torch::autograd::AccumulateGrad$")["start_ns"]
+        received = self.received_gradients["start_ns"]
         return max(forward["start_ns"].sort().search_sorted(received).unique_counts(), default=0) * bool(forward.height)
 
     def _described(self, activities: pl.DataFrame) -> pl.DataFrame:

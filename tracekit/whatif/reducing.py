@@ -61,11 +61,13 @@ def _reductions(one: Pass, setup: Setup) -> Iterator[tuple[float, list[int]]]:
     """When each collective runs, and its gradients. One that exceeds the bucket goes alone."""
     room, end = setup.reduce_bucket_size * setup.weight_bytes, (one.end or 0) - 0.6
     held: list[int] = []
+    filled = 0
     for at, size in one.gradients:
-        if held and sum(held) + size > room:
+        if held and filled + size > room:
             yield at if setup.zero_stage > 1 else end, held
-            held = []
+            held, filled = [], 0
         held.append(size)
+        filled += size
     if held:
         yield end, held
 

@@ -13,7 +13,7 @@ from tracekit import sizing
 from tracekit import steps as s
 from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.expected import element_bytes
+from tracekit.expected import element_bytes, shard_elements
 from tracekit.memory import Memory
 from tracekit.rules.categories import rule as r
 from tracekit.settings import DDP, DEEPSPEED, FSDP
@@ -167,9 +167,7 @@ def _ranks_by_shards(held: dict[str, int], trained: int, width: int, device: Dev
         return max(1, round(shape.total_bytes / weights)) if shape.total_bytes and weights else None
     if not settings.zero_stage:
         return 1  # or any other number, which would hold the same
-    sharded = settings.zero_stage == 3 and not settings.offload_param
-    shard = held.get(cat.MASTER_WEIGHT, 0) / 4 * width or weights * sharded
-    shard = shard or (device.footprint.weights.shard_elements * width if device.footprint else 0)
+    shard = shard_elements(settings, device.footprint, width) * width
     return max(1, round(trained / shard)) if shard and trained else None
 
 

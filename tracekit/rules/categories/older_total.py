@@ -107,10 +107,10 @@ def _layout(
 
 def _bf16_optimizer(table: pl.DataFrame, settings: Settings, weights: Weights, room: int) -> Layout | None:
     """Its step makes no gradients, since it keeps them whole in 32 bits. It shards its state at stage 0 too."""
-    in_step = table.filter(r.IN_OPTIMIZER & r.RECORDED)
-    makes_gradients = bytes_of(in_step.filter(r.labelled(cat.GRADIENT))) > MIB
     if settings.zero_stage not in (0, 1) or settings.offload_optimizer or settings.weight_bytes != 2:
         return None
+    in_step = table.filter(r.IN_OPTIMIZER & r.RECORDED)
+    makes_gradients = bytes_of(in_step.filter(r.labelled(cat.GRADIENT))) > MIB
     if in_step.is_empty() or makes_gradients:
         return None
     parameters = weights.trained_elements or weights.trained_bytes // 2

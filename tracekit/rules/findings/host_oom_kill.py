@@ -21,7 +21,7 @@ _LITTLE = 0.1
 
 def _on_device(device: Device) -> Claim | None:
     kill, job = device.log.kill if device.log else None, device.job
-    if kill is None or (kill.sender and not kill.proof):
+    if kill is None or kill.cancelled:
         return None
     evidence = [f"{kill.proof} reports it" if kill.proof else "signal 9 alone does not say who sent it"]
     if kill.resident:
