@@ -331,3 +331,19 @@ def test_a_part_that_only_b_has_in_every_step_counts_although_it_varies(tmp_path
     for length in freeing:
         slow.step(lambda trace, length=length: length and trace.host("cudaFree", length, "cuda_runtime"))
     assert codes(diffed(tmp_path, timed(), slow)) == found
+
+
+@pytest.mark.parametrize("stated", ["train_batch_size", "gradient_accumulation_steps"])
+def test_smaller_micro_batches_of_the_same_global_batch_are_no_more_work(tmp_path, stated):
+    def another_pass(trace):
+        trace.kernel(30, "aten::linear")
+        trace.host("torch::autograd::AccumulateGrad", 0.01)
+        trace.idle(0.01)
+
+    paths = sides(tmp_path, timed(), timed(another_pass))
+    for path, batch in zip(paths, (8, 4), strict=True):
+        given = {"train_batch_size": 8, "gradient_accumulation_steps": 8 // batch}
+        (path / "ds.json").write_text(json.dumps({"train_micro_batch_size_per_gpu": batch, stated: given[stated]}))
+    found = tracekit.diff(*paths)
+    assert found.to_dict()["summary"].endswith("cost 30 ms a step")
+    assert found.to_dict()["findings"][0]["title"].startswith("Kernels take longer")

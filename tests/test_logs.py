@@ -287,3 +287,8 @@ def test_an_empty_file_among_usable_ones_costs_a_note(tmp_path):
     found = tracekit.analyze(oom_log(tmp_path), write(tmp_path, "", "job.err")).to_dict()
     assert found["devices"][0]["oom"]
     assert "job.err: the file is empty" in found["notes"][0]
+
+
+def test_steps_before_a_wrapped_message_do_not_make_it_a_caught_error(tmp_path):
+    text = timers(*[5] * 5) + "RuntimeError: CUDA out of\nmemory. Tried to allocate 1.50 GiB\n"
+    assert findings(analyze(tmp_path, text))["out-of-memory"]["severity"] == "error"

@@ -61,7 +61,7 @@ class Comparison:
         if not said:
             return "the runs do not differ beyond noise"
         sentence = f"{subject} {said}"
-        if time and time.before.step and time.after.step and (ratio := samples_ratio(time)):
+        if time and time.before.step and time.after.step and (ratio := samples_ratio(time) or 1) != 1:
             sentence += (
                 f", for {ratio:.3g}x the samples: {ratio * time.before.step / time.after.step:.2f}x the throughput"
             )

@@ -104,6 +104,11 @@ class DeepSpeedConfig:
         return self.count(MICRO_BATCH) or None
 
     @property
+    def accumulation(self) -> int | None:
+        """None for "auto", and where DeepSpeed derives it from the global batch."""
+        return self.count(ACCUMULATION) or (None if self.given.keys() & {ACCUMULATION, GLOBAL_BATCH} else 1)
+
+    @property
     def world_size(self) -> int | None:
         total, batch, steps = self.count(GLOBAL_BATCH), self.micro_batch, self.count(ACCUMULATION)
         return total // (batch * steps) or None if total and batch and steps else None

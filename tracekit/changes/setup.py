@@ -125,7 +125,7 @@ def _large_changes(a: Device, b: Device) -> Iterator[str]:
     batches = [one.settings.config.micro_batch if one.settings.config else None for one in (a, b)]
     if all(batches) and batches[0] != batches[1]:
         yield f"a micro-batch of {batches[1]}"
-    passes = [one.settings.config.count(ds.ACCUMULATION) or 1 if one.settings.config else None for one in (a, b)]
+    passes = [one.settings.config.accumulation if one.settings.config else None for one in (a, b)]
     if passes[0] and passes[1] and passes[0] != passes[1]:
         yield f"an accumulation of {passes[1]}"
 

@@ -38,11 +38,14 @@ def logged_rates(a: Device, b: Device) -> RateChange | None:
 
 
 def samples_ratio(time: TimeChange) -> float | None:
-    """B's samples in a step over A's, if the configs show that they differ."""
-    counts, ranks = [], [ranks_of(one) for one in (time.a, time.b)]
-    for device, world_size in zip((time.a, time.b), ranks, strict=True):
-        config = device.settings.config
-        if not config or not config.micro_batch:
-            return None
-        counts.append(config.micro_batch * (config.count(ds.ACCUMULATION) or 1) * ((all(ranks) and world_size) or 1))
-    return counts[1] / counts[0] if counts[0] != counts[1] else None
+    """B's samples in a step over A's, if the configs show them."""
+    a, b = time.a.settings.config, time.b.settings.config
+    if not (a and b):
+        return None
+    if (before := a.count(ds.GLOBAL_BATCH)) and (after := b.count(ds.GLOBAL_BATCH)):
+        return after / before
+    if not (a.micro_batch and a.accumulation and b.micro_batch and b.accumulation):
+        return None
+    ranks = ranks_of(time.a), ranks_of(time.b)
+    more_ranks = ranks[1] / ranks[0] if ranks[0] and ranks[1] else 1
+    return b.micro_batch * b.accumulation * more_ranks / (a.micro_batch * a.accumulation)

@@ -80,7 +80,8 @@ class _Reader:
         self._tables = 0
         self._overflow_rank: str | None = None
         self._timer_rank: str | None = None
-        self._steps_since_failure = 0
+        self._steps = 0
+        self._failed_after: int | None = None  # steps; unknown where the message wraps in its opening words
         self._cancelled = False
 
     def watch(self, lines: Iterator[str]) -> Iterator[str]:
@@ -112,7 +113,7 @@ class _Reader:
         if job.hidden_size and "layers" in size:
             layers = size["layers"] + size.get("more_layers", 0)
             job.rough_parameters = (12 * layers * job.hidden_size + size.get("vocabulary", 0)) * job.hidden_size
-        if self._steps_since_failure >= _STEPS_OF_A_SURVIVOR:
+        if self._failed_after is not None and self._steps - self._failed_after >= _STEPS_OF_A_SURVIVOR:
             log.messages = tuple(replace(message, survived=True) for message in log.messages)
         if self._cancelled and log.kill and not log.kill.proof:
             log.kill.cancelled = True
@@ -157,14 +158,14 @@ class _Reader:
 
     @_on("SamplesPerSec", rf"\b(?:Curr)?SamplesPerSec={_NUMBER}")
     def _rate(self, match: re.Match[str]) -> None:
-        self._steps_since_failure += 1
+        self._steps += 1
         if float(match[1]):
             self.log.samples_per_second[_MAX_KEPT:] = [float(match[1])]
 
     @_on("Error", r"OutOfMemoryError|Error: .{0,40}out of memory|DefaultCPUAllocator|ALLOC_FAILED")
     @_on("out of memory", "out of memory")
     def _failure(self, _: re.Match[str]) -> None:
-        self._steps_since_failure = 0
+        self._failed_after = self._steps
 
     @_on("CPU Virtual", rf"CPU Virtual Memory:\s+used = {_NUMBER} GB, percent = {_NUMBER}%")
     def _host_memory(self, match: re.Match[str]) -> None:
@@ -189,7 +190,7 @@ class _Reader:
             if len(self._timers) < _MAX_KEPT:
                 self._timers[_OLD_TIMERS.get(name, name)] = float(length)
         if "fwd" in self._timers and "step" in self._timers:  # a step's last line
-            self._steps_since_failure += 1
+            self._steps += 1
             if len(self.log.timers) < _MAX_KEPT:
                 self.log.timers.append(self._timers)
             self._timers = {}

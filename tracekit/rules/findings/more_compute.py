@@ -26,7 +26,7 @@ def _more_work(time: TimeChange) -> Claim | None:
         return None
     noun = "sample" if samples else "micro-step"
     evidence = f"a {noun} takes {after.step / before.step / ratio:.2f}x as long"
-    fix = "compare by samples per second: each step does more work"
+    fix = "compare by samples per second: each step does more work" + ", unless the micro-batch shrank" * (not samples)
     return Claim("info", f"A step holds {ratio:.3g}x the {noun}s", (evidence,), (fix,), ms=time.delta)
 
 
