@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from statistics import median, quantiles
+from multiprocessing.connection import Connection
+from statistics import median
 
 import click
 import torch
@@ -17,9 +19,12 @@ import tracekit
 # Each job is a 12-layer transformer, given by its width, its sequences and the tokens in each.
 JOBS = {"GPU-bound": (2048, 8, 2048), "mixed": (2048, 2, 1024), "host-bound": (1024, 1, 256)}
 _STEPS = 3
-# The trace begins by step 10, and takes three more.
-_STEPS_TO_PASS_THE_TRACE = 15
-_SECONDS_PER_SAMPLE = 1.5
+# By this step the trace is over, and the start of the history is saved.
+_STEPS_TO_PASS_THE_TRACE = 21
+# The three processes are plain, recorded with no trace, and recorded as by default.
+_TRACED_STEPS = (None, 0, 3)
+
+Shape = tuple[int, int, int]
 
 
 def _training_step(width: int, batch: int, length: int) -> Callable[[], float]:
@@ -39,61 +44,63 @@ def _training_step(width: int, batch: int, length: int) -> Callable[[], float]:
     return step
 
 
-def _timed(step: Callable[[], float], recorded: bool) -> float:
-    with tempfile.TemporaryDirectory() as folder, tracekit.recording(folder, steps=0) if recorded else nullcontext():
-        step()
-        return median(step() for _ in range(_STEPS))
-
-
-def _timed_pair(step: Callable[[], float], recorded_first: bool) -> tuple[float, float]:
-    """Returns a plain step's time and a recorded one's."""
-    first, second = _timed(step, recorded_first), _timed(step, not recorded_first)
-    return (second, first) if recorded_first else (first, second)
-
-
-def _median_for_a_while(step: Callable[[], float]) -> float:
-    lengths, end = [], time.monotonic() + _SECONDS_PER_SAMPLE
-    while time.monotonic() < end:
-        lengths.append(step())
-    return median(lengths)
-
-
-def _cost_after_trace(shape: tuple[int, int, int]) -> float:
-    """Compares recorded steps after the trace with plain steps before it, in a process that has not traced yet."""
+def _serve(shape: Shape, traced_steps: int | None, orders: Connection) -> None:
+    """Times a few steps whenever it is asked to. With `traced_steps` of None it is not recorded."""
     step = _training_step(*shape)
-    for _ in range(_STEPS_TO_PASS_THE_TRACE):
-        step()
-    plain = _median_for_a_while(step)
-    with tempfile.TemporaryDirectory() as folder, tracekit.recording(folder):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        nullcontext() if traced_steps is None else tracekit.recording(folder, steps=traced_steps),
+    ):
         for _ in range(_STEPS_TO_PASS_THE_TRACE):
             step()
-        return _median_for_a_while(step) / plain - 1
+        orders.send(None)
+        while orders.recv():
+            step()
+            orders.send(median(step() for _ in range(_STEPS)))
+
+
+def _take_turns(shape: Shape, rounds: int) -> list[float]:
+    """Returns a plain step's time, and what recording adds to it with no trace and after one."""
+    pipes = [multiprocessing.Pipe() for _ in _TRACED_STEPS]
+    fork = multiprocessing.get_context("fork")
+    jobs = [
+        fork.Process(target=_serve, args=(shape, steps, theirs))
+        for steps, (_, theirs) in zip(_TRACED_STEPS, pipes, strict=True)
+    ]
+    for job, (ours, _) in zip(jobs, pipes, strict=True):
+        job.start()
+        ours.recv()
+
+    def ask(pipe: Connection) -> float:
+        pipe.send(True)
+        return float(pipe.recv())
+
+    times = [[ask(ours) for ours, _ in pipes] for _ in range(rounds)]
+    for job, (ours, _) in zip(jobs, pipes, strict=True):
+        ours.send(False)
+        job.join()
+    costs = [median(turn[index] / turn[0] - 1 for turn in times) for index in (1, 2)]
+    return [median(turn[0] for turn in times), *costs]
+
+
+def _spread(costs: Sequence[float]) -> str:
+    return f"{median(costs):+.1%} (from {min(costs):+.1%} to {max(costs):+.1%})"
 
 
 @click.command()
-@click.option("--rounds", default=20, show_default=True, type=click.IntRange(2), help="Pairs timed without a trace.")
-@click.option("--processes", default=5, show_default=True, type=click.IntRange(1), help="Runs timed after a trace.")
-def main(rounds: int, processes: int) -> None:
-    """Prints the cost to each job after the trace, and then with no trace."""
-    # CUPTI stays attached once a process has traced, so each sample needs a new one, forked before CUDA starts.
-    for name, shape in JOBS.items():
-        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-            costs = pool.map(_cost_after_trace, [shape] * processes, chunksize=1)
-        click.echo(f"{name}, after the trace: {median(costs):+.1%} (from {min(costs):+.1%} to {max(costs):+.1%})")
+@click.argument("names", nargs=-1, type=click.Choice(list(JOBS)))
+@click.option("--rounds", default=20, show_default=True, type=click.IntRange(1), help="Turns that each process takes.")
+@click.option("--repeats", default=5, show_default=True, type=click.IntRange(1), help="Sets of processes for each job.")
+def main(names: Sequence[str], rounds: int, repeats: int) -> None:
+    """Prints what recording costs each job.
+
+    A shared host's speed drifts by more than that, so plain and recorded processes take turns on the same two cores.
+    """
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-2:])
+    for name in names or JOBS:
+        plain, untraced, traced = zip(*(_take_turns(JOBS[name], rounds) for _ in range(repeats)), strict=True)
+        click.echo(f"{name}: {median(plain):.1f} ms; no trace {_spread(untraced)}; after a trace {_spread(traced)}")
     click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    # Plain and recorded steps alternate in one process, since two processes differ by more than the cost.
-    for name, shape in JOBS.items():
-        step = _training_step(*shape)
-        _timed(step, recorded=False)
-        before = torch.cuda.memory_stats()["allocation.all.allocated"]
-        step()
-        allocations = torch.cuda.memory_stats()["allocation.all.allocated"] - before
-        pairs = [_timed_pair(step, recorded_first=number % 2 == 0) for number in range(rounds)]
-        low, cost, high = quantiles(recorded / plain - 1 for plain, recorded in pairs)
-        plain = median(plain for plain, _ in pairs)
-        click.echo(
-            f"{name}: {plain:.1f} ms, {allocations} allocations, {cost:+.1%} (quartiles {low:+.1%}, {high:+.1%})"
-        )
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ import click
 
 from tracekit.cli.common import PATH
 from tracekit.prose import printable
-from tracekit.record.options import RecorderOptions
+from tracekit.record.options import LEAST_EVENTS, MOST_EVENTS, RecorderOptions
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="A new folder for the recording.")
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The folder for the recording.")
 @click.option(
     "--steps", type=click.IntRange(0), default=RecorderOptions.steps, show_default=True, help="Steps to trace."
 )
@@ -24,10 +24,18 @@ from tracekit.record.options import RecorderOptions
     default=RecorderOptions.max_entries,
     show_default=True,
     metavar="N",
-    help="Allocator events kept for each GPU.",
+    help="The latest allocator events kept for each GPU.",
+)
+@click.option(
+    "--max-events",
+    type=click.IntRange(1000, 10**9),
+    metavar="N",
+    help=f"About how many events the trace may hold. [default: {LEAST_EVENTS} to {MOST_EVENTS}, by the job's size]",
 )
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def record(output: Path, steps: int, stacks: bool, max_entries: int, command: Sequence[str]) -> None:
+def record(
+    output: Path, steps: int, stacks: bool, max_entries: int, max_events: int | None, command: Sequence[str]
+) -> None:
     """Run a training job unedited, and record every rank. Exits with the job's own status.
 
     \b
@@ -38,6 +46,6 @@ def record(output: Path, steps: int, stacks: bool, max_entries: int, command: Se
     from tracekit.record.launch import run_job
     from tracekit.record.outcome import closing_message
 
-    outcome = run_job(command, RecorderOptions(str(output.absolute()), steps, stacks, max_entries))
+    outcome = run_job(command, RecorderOptions(str(output.absolute()), steps, stacks, max_entries, max_events))
     say(printable(closing_message(outcome, output, steps)))
     click.get_current_context().exit(outcome.status)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import platform
-import re
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +16,7 @@ from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
 from tracekit.record import gpu, host
 from tracekit.record.given_config import GivenConfig
 from tracekit.record.owners import Holdings
+from tracekit.record.stored_config import storable
 
 # These are the only variables that are stored.
 ENVIRONMENT = (
@@ -29,10 +28,6 @@ ENVIRONMENT = (
     "PYTORCH_HIP_ALLOC_CONF",
 )
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft")
-# These blocks of a DeepSpeed config say where logs go, and have no bearing on memory or time.
-_MONITOR_BLOCKS = ("wandb", "comet", "tensorboard", "csv_monitor", "nebula")
-# Recordings are passed around, and a config can hold the key to an account, as Comet's block does.
-_CREDENTIAL = re.compile(r"(.*[_-])?(api_?key|password|secret|token)", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -69,7 +64,12 @@ def place(earlier: Place | None = None) -> Place:
 
 
 def sidecar_text(
-    where: Place, occasion: Occasion, holdings: Holdings | None, launcher: str | None, given: GivenConfig | None
+    where: Place,
+    occasion: Occasion,
+    holdings: Holdings | None,
+    launcher: str | None,
+    given: GivenConfig | None,
+    peaks: dict[str, int],
 ) -> str:
     device = "cpu" if occasion.gpu_index is None else f"cuda:{occasion.gpu_index}"
     sidecar = {
@@ -82,26 +82,15 @@ def sidecar_text(
         "versions": _versions(),
         "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
         "failed_request_bytes": occasion.failed_request_bytes,
-        "gpu": {} if occasion.gpu_index is None else gpu.describe(occasion.gpu_index),
+        "gpu": {} if occasion.gpu_index is None else gpu.describe(occasion.gpu_index) | peaks,
         "host": host.describe(),
         **_held(holdings, device),
     }
     if launcher is not None:
         sidecar["launcher"] = launcher
     if given is not None:
-        sidecar["deepspeed_config_as_given"] = given._asdict()
-    # Reading it back passes every object, however deep, through the filter.
-    return json.dumps(json.loads(json.dumps(sidecar, default=str), object_pairs_hook=_storable))
-
-
-def _storable(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    """Drops credentials, and the infinity that the Trainer puts in its config and that JSON cannot hold."""
-    kept = {}
-    for key, value in pairs:
-        infinite = isinstance(value, float) and not math.isfinite(value)
-        if not infinite and not _CREDENTIAL.fullmatch(key):
-            kept[key] = value
-    return kept
+        sidecar["deepspeed_config_as_given"] = {"config": storable(given.config), "path": given.path}
+    return json.dumps(sidecar)
 
 
 def _versions() -> dict[str, str]:
@@ -116,10 +105,8 @@ def _held(holdings: Holdings | None, device: str) -> dict[str, Any]:
     if holdings is None:
         return {"deepspeed_config": None, "trained_parameters": None, "owners_time_ns": None, "owners": []}
     config = holdings.deepspeed_config
-    if config is not None:
-        config = {key: value for key, value in config.items() if key not in _MONITOR_BLOCKS}
     return {
-        "deepspeed_config": config,
+        "deepspeed_config": None if config is None else storable(config),
         "trained_parameters": holdings.trained_parameters,
         "owners_time_ns": holdings.time_ns,
         "owners": [

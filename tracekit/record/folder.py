@@ -11,6 +11,8 @@ from typing import BinaryIO
 from tracekit.errors import TracekitError
 
 SNAPSHOT, TRACE, SIDECAR = "snapshot.pickle", "trace.json.gz", "tracekit.json"
+# This is the last snapshot that still held the start of the job, once a later one does not.
+START = "start.snapshot.pickle"
 
 
 def rank_file(folder: Path, rank: int, suffix: str) -> Path:
@@ -20,19 +22,17 @@ def rank_file(folder: Path, rank: int, suffix: str) -> Path:
 def recorded_files(folder: Path, rank: int | None = None) -> list[Path]:
     """Lists one rank's files, or every rank's."""
     stem = "rank*" if rank is None else f"rank{rank}"
-    return sorted(path for suffix in (SNAPSHOT, TRACE, SIDECAR) for path in folder.glob(f"{stem}.{suffix}"))
+    return sorted(path for suffix in (SNAPSHOT, START, TRACE, SIDECAR) for path in folder.glob(f"{stem}.{suffix}"))
 
 
-def prepare_folder(folder: Path, replacing: int | None = None) -> None:
-    """Makes the folder, and refuses one with an earlier recording, since the two would be read as one run."""
-    try:
+def prepare_folder(folder: Path, rank: int) -> None:
+    """Makes the folder, and removes the rank's earlier recording. Captures that were made by hand are refused."""
+    with writing_in(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if replacing is not None and rank_file(folder, replacing, SIDECAR).exists():
-            for path in recorded_files(folder, replacing):
+        if rank_file(folder, rank, SIDECAR).exists():
+            for path in recorded_files(folder, rank):
                 path.unlink()
-    except OSError as error:
-        raise _unwritable(folder, error) from error
-    if earlier := recorded_files(folder, replacing):
+    if earlier := recorded_files(folder, rank):
         raise TracekitError(folder, f"it already holds {earlier[0].name}", "Choose a new folder, or empty this one")
 
 
@@ -41,16 +41,19 @@ def new_log(folder: Path) -> BinaryIO:
     name, number = "job.log", 0
     while True:
         try:
-            return (folder / name).open("xb", buffering=0)
+            return (folder / name).open("x+b", buffering=0)
         except FileExistsError:
             number += 1
             name = f"job{number}.log"
-        except OSError as error:
-            raise _unwritable(folder, error) from error
 
 
-def _unwritable(folder: Path, error: OSError) -> TracekitError:
-    return TracekitError(folder, f"cannot be written ({error.strerror})", "Choose another folder")
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Turns the system's error into one that names the folder and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        raise TracekitError(folder, f"cannot be written ({error.strerror})", "Choose another folder") from error
 
 
 @contextmanager

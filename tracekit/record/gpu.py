@@ -18,12 +18,24 @@ def _statistic_by_gpu(name: str) -> list[int]:
 
 def busiest() -> int | None:
     """Returns the index of the GPU on which this process has reserved most, or None if it has used none."""
-    peaks = _statistic_by_gpu("reserved_bytes.all.peak")
-    return peaks.index(max(peaks)) if any(peaks) else None
+    highest = _statistic_by_gpu("reserved_bytes.all.peak")
+    return highest.index(max(highest)) if any(highest) else None
 
 
 def allocation_count() -> int:
     return sum(_statistic_by_gpu("allocation.all.allocated"))
+
+
+def history_entries() -> int:
+    """Returns how many entries the fullest GPU's history has been given. A block's end takes two."""
+    counts = zip(_statistic_by_gpu("allocation.all.allocated"), _statistic_by_gpu("allocation.all.freed"), strict=True)
+    return max((allocated + 2 * freed for allocated, freed in counts), default=0)
+
+
+def peaks() -> list[dict[str, int]]:
+    """Returns each GPU's highest figures by torch's own counters, which see what a wrapped history has dropped."""
+    figures = zip(*map(_statistic_by_gpu, ("requested_bytes.all.peak", "reserved_bytes.all.peak")), strict=True)
+    return [{"peak_requested_bytes": requested, "peak_reserved_bytes": reserved} for requested, reserved in figures]
 
 
 def describe(index: int) -> dict[str, Any]:

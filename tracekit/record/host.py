@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 import re
 from contextlib import suppress
@@ -24,6 +26,31 @@ def describe(root: Path = Path("/")) -> dict[str, int]:
         if (limit := min(_limits(root), default=sizes["MemTotal"])) < sizes["MemTotal"]:
             found["limit_bytes"] = limit
     return found
+
+
+def free_bytes_per_rank(ranks: int) -> int:
+    """Returns how much more each of a machine's ranks could take, or 0 where the system does not say."""
+    found = describe()
+    if "resident_bytes" not in found:
+        return 0
+    free = (found["total_bytes"] - found["used_bytes"]) // ranks
+    if "limit_bytes" in found:
+        return max(0, min(free, found["limit_bytes"] // ranks - found["resident_bytes"]))
+    return free
+
+
+def private_bytes() -> int:
+    """Returns the process's resident memory without mapped files, such as a dataset's. Off Linux it is 0."""
+    with suppress(OSError):
+        _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    return 0
+
+
+def release_freed_memory() -> None:
+    """Has glibc hand back to the system what the process has freed, which it would otherwise keep."""
+    with suppress(AttributeError, OSError, TypeError):  # Other C libraries have no such call.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _limits(root: Path) -> list[int]:

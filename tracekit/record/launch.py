@@ -12,22 +12,23 @@ from typing import BinaryIO
 
 from tracekit.errors import TracekitError
 from tracekit.record import output
+from tracekit.record.attempts import joining_attempt
 from tracekit.record.environment import with_recorder
-from tracekit.record.folder import new_log, prepare_folder
+from tracekit.record.guard import warn
+from tracekit.record.job_log import JobLog
 from tracekit.record.options import RecorderOptions
 from tracekit.record.outcome import Outcome
-from tracekit.record.progress import progress_file, read_progress
+from tracekit.record.progress import read_progress
 from tracekit.record.signals import receiving_signals
 
 
 def run_job(command: Sequence[str], options: RecorderOptions) -> Outcome:
     """Returns once the job has ended and its output has been delivered."""
     output.reserve_closed_streams()
-    folder = Path(options.folder)
-    prepare_folder(folder)
-    with new_log(folder) as log, progress_file(Path(log.name)) as progress:
+    with joining_attempt(Path(options.folder)) as (file, progress):
+        log = JobLog(file)
         environment = with_recorder(os.environ, replace(options, progress_file=str(progress)))
-        with receiving_signals(command, lambda: _start(command, environment, log)) as job:
+        with receiving_signals(command, lambda: _start(command, environment, file)) as job:
             _close_inherited_descriptors()
             pipes = ((job.stdout, output.STANDARD_OUTPUT), (job.stderr, output.STANDARD_ERROR))
             relays = [output.Relay(pipe, destination, log) for pipe, destination in pipes if pipe]
@@ -39,9 +40,12 @@ def run_job(command: Sequence[str], options: RecorderOptions) -> Outcome:
             relay.wait()
         if return_code < 0:
             # A killed process says nothing itself, and the analysis looks for this line.
-            with suppress(OSError):
-                log.write(f"\n{command[0]} exits with return code = {return_code}\n".encode(errors="replace"))
-        return Outcome(command, return_code, read_progress(progress))
+            log.write_line(f"{command[0]} exits with return code = {return_code}")
+        outcome = Outcome(command, return_code, read_progress(progress))
+        log.end(outcome.status)
+        if log.failure:
+            warn(f"could not write all of {Path(file.name).name} ({log.failure.strerror})")
+        return outcome
 
 
 def _start(command: Sequence[str], environment: dict[str, str], log: BinaryIO) -> subprocess.Popen[bytes]:

@@ -11,6 +11,8 @@ from pathlib import Path
 VARIABLE = "PYTHON_TRACEKIT_RECORD"
 # With this folder on PYTHONPATH, every Python process loads the recorder as it starts.
 STARTUP_FOLDER = str(Path(__file__).parent / "startup")
+# By default a trace's limit lies between these, by the size of the job. They take 0.4 and 3 GB of host memory.
+LEAST_EVENTS, MOST_EVENTS = 130_000, 1_000_000
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class RecorderOptions:
     steps: int = 3
     stacks: bool = False
     max_entries: int = 500_000
+    max_events: int | None = None
     progress_file: str | None = None
     # Whether PYTHONUNBUFFERED comes from the recorder, and not from the user.
     sets_unbuffered: bool = False

@@ -44,6 +44,8 @@ def closing_message(outcome: Outcome, folder: Path, steps: int) -> str:
     abrupt_end = _abrupt_end(outcome)
     if any(not path.name.endswith(SIDECAR) for path in files):
         next_command = f"Next: tracekit analyze {shlex.quote(str(folder))}"
+        if outcome.saw(Event.TRACE_WAS_FULL):
+            next_command = f"The trace ended early, at its limit of events, which --max-events sets. {next_command}"
         if abrupt_end:
             return f"recorded, but not to the end: {abrupt_end}. {next_command}"
         return f"recorded. {next_command}"

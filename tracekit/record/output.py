@@ -8,7 +8,9 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import IO, BinaryIO
+from typing import IO
+
+from tracekit.record.job_log import JobLog
 
 STANDARD_INPUT, STANDARD_OUTPUT, STANDARD_ERROR = 0, 1, 2
 # One read of this size empties a pipe, even one that the job has enlarged.
@@ -34,7 +36,7 @@ def streams_share_a_file() -> bool:
 class Relay:
     """Copies one pipe. It waits for a slow reader, as the job itself would."""
 
-    def __init__(self, pipe: IO[bytes], destination: int, log: BinaryIO) -> None:
+    def __init__(self, pipe: IO[bytes], destination: int, log: JobLog) -> None:
         self._pipe = pipe
         self._destination = destination
         self._log = log
@@ -65,8 +67,7 @@ class Relay:
         chunk = self._pipe.read(_READ_BYTES)
         if not chunk:
             raise EOFError
-        with suppress(OSError):
-            self._log.write(chunk)
+        self._log.write(chunk)
         self._deliver(chunk)
 
     def _deliver(self, chunk: bytes) -> None:

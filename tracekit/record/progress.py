@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 
 from tracekit.record.options import RecorderOptions
+
+PROGRESS_FILES = ".job*.progress"
+BEAT_SECONDS = 0.5
 
 
 class Event(Enum):
@@ -22,6 +26,7 @@ class Event(Enum):
     FINISHED = "finished"  # The recorder had its last chance to write.
     COULD_NOT_WRITE = "could-not-write"
     OTHER_PROFILER = "other-profiler"
+    TRACE_WAS_FULL = "trace-was-full"
     STEPS_CHANGED_THREAD = "steps-changed-thread"
     STEPS_INSIDE_GRAPH = "steps-inside-graph"
 
@@ -40,13 +45,25 @@ def note(options: RecorderOptions, event: Event) -> None:
 
 @contextmanager
 def progress_file(log: Path) -> Iterator[Path]:
-    """Yields an empty file that is named after the command's log, since several commands may share a folder."""
+    """Yields an empty file that is named after the command's log, since several commands may share a folder.
+
+    It is touched until the block ends, which tells the others that this command is running.
+    """
     path = log.with_name(f".{log.stem}.progress")
     with suppress(OSError):
         path.write_bytes(b"")
+    ended = threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(BEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(path)
+
+    threading.Thread(target=beat, daemon=True).start()
     try:
         yield path
     finally:
+        ended.set()
         with suppress(OSError):
             path.unlink()
 

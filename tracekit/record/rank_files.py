@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tracekit.record.folder import SIDECAR, SNAPSHOT, TRACE, atomically, rank_file, recorded_files
+from tracekit.record.folder import SIDECAR, SNAPSHOT, START, TRACE, atomically, rank_file, recorded_files
 from tracekit.record.guard import harmless, warn
 from tracekit.record.options import RecorderOptions
 from tracekit.record.progress import Event, note
@@ -24,6 +24,7 @@ class RankFiles:
         self._options = options
         self._folder = Path(options.folder)
         self._written: dict[Path, _Stamp | None] = {}
+        self._whole_history: Path | None = None  # The snapshot on disk, while it begins with the recording.
 
     def claim(self, rank: int, may_replace: bool) -> bool:
         """Tells whether this process may write the rank's files, and clears away those of another process if so."""
@@ -42,8 +43,16 @@ class RankFiles:
             session.write(path)
 
     def write_snapshot(self, rank: int) -> None:
-        with self._writing("snapshot", rank, SNAPSHOT) as path, atomically(path) as partial, partial.open("wb") as file:
-            pickle.dump(torch.cuda.memory._snapshot(), file)
+        """Replaces the rank's snapshot, but keeps the last whole one beside the first whose history has wrapped."""
+        with self._writing("snapshot", rank, SNAPSHOT) as path, atomically(path) as partial:
+            snapshot = torch.cuda.memory._snapshot()
+            with partial.open("wb") as file:
+                pickle.dump(snapshot, file)
+            has_wrapped = any(len(history) >= self._options.max_entries for history in snapshot["device_traces"])
+            if has_wrapped and self._whole_history == path:
+                with self._writing("start of the history", rank, START) as start:
+                    path.rename(start)
+            self._whole_history = None if has_wrapped else path
 
     def write_sidecar(self, rank: int, text: str) -> None:
         with self._writing("sidecar", rank, SIDECAR) as path, atomically(path) as partial:

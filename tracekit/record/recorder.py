@@ -28,6 +28,7 @@ from tracekit.record.progress import Event, note
 from tracekit.record.rank_files import RankFiles
 from tracekit.record.session import Session
 from tracekit.record.step_hooks import StepHooks
+from tracekit.record.ticker import Ticker
 from tracekit.record.tracing import Tracer
 
 # A job that catches its errors, such as a search for the batch size, must not spend its time on snapshots.
@@ -35,6 +36,10 @@ _FAILURES_ALWAYS_SAVED = 3
 _SECONDS_BETWEEN_LATER_FAILURES = 60
 # A thread that is stuck while it saves must not keep another from ending the process.
 _LOCK_SECONDS = 20
+# A job that gets no trace has the start of its history saved after this many steps, or sooner if that would wrap.
+_FIRST_STEPS = 20
+# The allocator takes longer than this to fill half of a history.
+_SECONDS_BETWEEN_COUNTS = 0.2
 
 _active: list[Recorder] = []
 
@@ -46,7 +51,8 @@ class Recorder:
         self._lock = threading.RLock()
         self._patches = Patches()
         self._hooks = StepHooks(self, self._patches)
-        self._tracer = Tracer(options, self, self._hooks.module_calls)
+        self._tracer = Tracer(options, self, self._hooks.module_calls, self._patches)
+        self._ticker = Ticker(self._tick)
         self._configs = GivenConfigs()
         self._files = RankFiles(options)
         self._place = facts.place()
@@ -57,6 +63,12 @@ class Recorder:
         self._failures = 0
         self._saved_at = 0.0
         self._allocations_at_failure: int | None = None
+        self._has_begun_work = False
+        self._start_is_saved = False
+        self._counted_at = 0.0
+        # A notebook may have used the GPU before, and torch's counters go back to then.
+        self._entries_before = gpu.history_entries()
+        self._peaks_before = gpu.peaks()
 
     @property
     def _running(self) -> bool:
@@ -66,7 +78,7 @@ class Recorder:
         _active.append(self)
         with harmless("watch the job's steps"):
             self._hooks.install()
-            self._tracer.install(self._patches)
+            self._tracer.install()
             self._configs.watch(self._patches)
         with harmless("record CUDA memory"):
             # This waits until the job itself starts CUDA: it may fork first, or set CUDA_VISIBLE_DEVICES.
@@ -90,16 +102,59 @@ class Recorder:
         if self._steps == 1:
             note(self._options, Event.BEGAN_WORK)
             self._place = facts.place()
+        if not self._start_is_saved and not self._tracer.is_tracing:
+            self._save_start_if_due()
         self._tracer.step(self._steps)
+        if not self._tracer.is_over:
+            self._ticker.start()
+
+    def _save_start_if_due(self) -> None:
+        """Saves set-up and the first steps while the history has them, and before a trace, which saving would stall."""
+        entries = gpu.history_entries() - self._entries_before
+        after_a_trace = entries * (self._steps + self._options.steps + 1) / self._steps
+        if entries and (self._steps >= _FIRST_STEPS or after_a_trace >= self._options.max_entries):
+            self._save(Occasion("steps"))
+
+    def _tick(self) -> bool:
+        """Runs on the ticker's thread, and tells whether there is more to watch."""
+        if not self._running:
+            return False
+        self._tracer.tick()
+        in_first_step = not (self._steps or self._start_is_saved)
+        if in_first_step and time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
+            self._counted_at = time.monotonic()
+            # One step with many micro-batches can wrap the history by itself.
+            if gpu.history_entries() - self._entries_before >= self._options.max_entries / 2:
+                self._save_snapshot_alone()
+        return in_first_step or not self._tracer.is_over
+
+    def _save_snapshot_alone(self) -> None:
+        """Saves in the middle of whatever the job is doing, so it makes no CUDA call and touches no tensor."""
+        with self._lock:
+            if not self._start_is_saved and self._claim_files():
+                self._files.write_snapshot(self._place.rank)
+            self._start_is_saved = True
 
     def on_first_optimizer(self) -> None:
         if self._running:
             self._steps, self._holdings = 0, None
             self._tracer.start_over()
 
+    def on_optimizer_built(self) -> None:
+        if self._running and not self._steps:
+            self._begin_work()
+
+    def _begin_work(self) -> None:
+        self._has_begun_work = True
+        self._tracer.begin_work()
+        self._ticker.start()
+
     def on_model_call(self) -> None:
-        if self._running:
-            self._tracer.check_length()
+        if not self._running:
+            return
+        if not self._has_begun_work and not torch.utils.data.get_worker_info():
+            self._begin_work()
+        self._tracer.end_if_full()
 
     def on_hidden_step(self) -> None:
         note(self._options, Event.STEPS_INSIDE_GRAPH)
@@ -150,13 +205,20 @@ class Recorder:
             self._lock.release()
 
     def _write(self, occasion: Occasion) -> None:
+        peaks = {}
         if occasion.gpu_index is not None:
             self._files.write_snapshot(self._place.rank)
+            self._start_is_saved = True
+            peaks = self._new_peaks(occasion.gpu_index)
         if self._holdings is None:
             self._find_holdings()
         given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
-        text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given)
+        text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks)
         self._files.write_sidecar(self._place.rank, text)
+
+    def _new_peaks(self, index: int) -> dict[str, int]:
+        before = self._peaks_before[index] if self._peaks_before else {}
+        return {name: size for name, size in gpu.peaks()[index].items() if size > before.get(name, 0)}
 
     def finish(self, occasion: str) -> None:
         if not self._running:
@@ -207,7 +269,7 @@ def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
     """Records inside the block, and then leaves the process as it was."""
     if _active:
         raise TracekitError(path, "this process is being recorded already", "Use one recording at a time")
-    prepare_folder(path, replacing=facts.place().rank)
+    prepare_folder(path, facts.place().rank)
     recorder = Recorder(RecorderOptions(str(path), steps, stacks))
     recorder.start()
     try:

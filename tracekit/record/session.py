@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity, profile
 
+from tracekit.formats import TRACE_CUT
+from tracekit.record import cupti
 from tracekit.record.folder import atomically
 from tracekit.record.other_profilers import OtherProfilers
 
@@ -84,16 +86,24 @@ class Session:
         with _quietly():
             self._profiler.step()
 
-    def stop(self, job_is_ending: bool) -> None:
+    def mark_as_cut(self) -> None:
+        """Notes in the trace that its last step is not whole, so that no step time is taken from it."""
+        with torch.autograd.profiler.record_function(TRACE_CUT):
+            pass
+
+    def stop(self, job_is_ending: bool, is_last_trace: bool) -> None:
         if thread_end := getattr(self._thread_values, "end", None):
             thread_end.then = None
+        ending = cupti.left_attached()
         # After an error in a kernel the wait fails, and the profiler must still be stopped.
         with suppress(RuntimeError):
             self._wait_for_gpu(job_is_ending)
+            if is_last_trace and self._gpu is not None and cupti.can_detach():
+                ending = cupti.detaching(self._gpu)
         inner = self._profiler.profiler
         # torch would now wait for the GPU without a limit. Its releases ask one or the other attribute.
         inner.use_device, inner.use_cuda = None, False
-        with self._as_own_profiler(), _cupti_left_attached():
+        with self._as_own_profiler(), ending:
             if self.was_displaced:
                 inner._prepare_trace()  # Kineto crashes if it is stopped without a session.
             self._profiler.stop()
@@ -149,20 +159,3 @@ def _quietly() -> Iterator[None]:
     finally:
         with suppress(ValueError):  # Another thread may have reset the filters.
             filters.remove(_IGNORE_PROFILER_WARNINGS)
-
-
-@contextmanager
-def _cupti_left_attached() -> Iterator[None]:
-    """Keeps Kineto from detaching CUPTI, although that would make later kernel launches faster.
-
-    It detaches on a thread that waits for the job's next CUDA call. A job that makes no more calls never exits.
-    """
-    earlier = os.environ.get("TEARDOWN_CUPTI")
-    os.environ["TEARDOWN_CUPTI"] = "0"
-    try:
-        yield
-    finally:
-        if earlier is None:
-            del os.environ["TEARDOWN_CUPTI"]
-        else:
-            os.environ["TEARDOWN_CUPTI"] = earlier

@@ -23,6 +23,9 @@ class StepListener(Protocol):
     def on_first_optimizer(self) -> None:
         """The job trains after all, so the steps so far were only passes of a model."""
 
+    def on_optimizer_built(self) -> None:
+        """Set-up is probably over."""
+
     def on_model_call(self) -> None:
         """A model is about to run, and the profiler may be stopped here."""
 
@@ -79,6 +82,7 @@ class StepHooks:
         if not torch.compiler.is_compiling():
             with harmless("watch the optimizer"):
                 self._note_optimizer()
+                self._listener.on_optimizer_built()
 
     def _optimizer_hook(self) -> Callable[..., None]:
         after_step = compiler.Uncompiled(self._after_optimizer, self._patches)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import os
 import signal
@@ -13,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 from tracekit.record.patches import Patches
+from tracekit.record.ticker import start_unlisted_thread
 
 # torchrun follows SIGTERM with SIGKILL after 30 seconds.
 _SAVE_SECONDS = 20
@@ -47,7 +47,7 @@ class _Termination:
         patches.wrap(signal, "signal", self._hide_handler)
         patches.wrap(signal, "getsignal", self._hide_handler)
         os.register_at_fork(after_in_child=self._forget_in_child)
-        _start_unlisted_thread(self._watch)
+        start_unlisted_thread(self._watch)
 
     def _is_installed(self) -> bool:
         return bool(self._current_handler(signal.SIGTERM) == self._handle)
@@ -74,7 +74,7 @@ class _Termination:
 
     def _save_and_end(self) -> None:
         try:
-            _start_unlisted_thread(_end_after_deadline)
+            start_unlisted_thread(_end_after_deadline)
             self._save()
         finally:
             _end()
@@ -85,11 +85,6 @@ class _Termination:
         current = signal.set_wakeup_fd(_NO_DESCRIPTOR)
         if current not in (_NO_DESCRIPTOR, self._wakeup):
             signal.set_wakeup_fd(current)
-
-
-def _start_unlisted_thread(run: Callable[[], None]) -> None:
-    """A script that joins every thread in `threading.enumerate()` would wait for a listed one for ever."""
-    _thread.start_new_thread(run, ())
 
 
 def _end_after_deadline() -> None:

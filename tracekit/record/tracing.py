@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tracekit.record import gpu, moments
+from tracekit.record import facts, gpu, host, moments
 from tracekit.record.guard import harmless
 from tracekit.record.module_calls import ModuleCalls
 from tracekit.record.options import RecorderOptions
@@ -18,12 +18,12 @@ from tracekit.record.other_profilers import OtherProfilers, another_is_running
 from tracekit.record.patches import Patches
 from tracekit.record.progress import Event, note
 from tracekit.record.session import Session
+from tracekit.record.ticker import Interruption
+from tracekit.record.trace_size import TraceSize
 
 # Two neighbouring steps are steady if the longer takes at most this many times the shorter.
 _STEADY_RATIO = 1.25
 _LATEST_START_STEP = 10
-# The profiler keeps every event in host memory, so it must not run through an evaluation between two steps.
-_MOST_MODULE_CALLS = 100_000
 # A trace that had to be dropped is begun again, but a job that keeps causing that must not keep paying for it.
 _MOST_ATTEMPTS = 3
 
@@ -37,11 +37,16 @@ class TraceListener(Protocol):
 
 
 class Tracer:
-    def __init__(self, options: RecorderOptions, listener: TraceListener, module_calls: ModuleCalls) -> None:
+    def __init__(
+        self, options: RecorderOptions, listener: TraceListener, module_calls: ModuleCalls, patches: Patches
+    ) -> None:
         self._options = options
         self._listener = listener
         self._module_calls = module_calls
         self._others = OtherProfilers(self._give_way)
+        self._patches = patches
+        self._size = TraceSize(options.max_events)
+        self._interruption = Interruption(self._end_if_full_anywhere, patches)
         self._wants_steps = options.steps > 0
         self._gave_way = False
         self._session: Session | None = None
@@ -53,9 +58,17 @@ class Tracer:
         # Steps can end on several threads at once, and only one of them may start the profiler.
         self._starting = threading.Lock()
 
-    def install(self, patches: Patches) -> None:
-        self._others.watch(patches)
-        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
+    @property
+    def is_tracing(self) -> bool:
+        return self._session is not None
+
+    @property
+    def is_over(self) -> bool:
+        return self._session is None and not self._wants_steps
+
+    def install(self) -> None:
+        self._others.watch(self._patches)
+        self._patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._begin_capture)
         if self._wants_steps:
             self._module_calls.start()
 
@@ -73,21 +86,38 @@ class Tracer:
             if session.steps < self._options.steps and self._wants_steps:
                 session.next_step()
             else:
-                self._finish()
+                self._finish(inside_step=False)
 
-    def check_length(self) -> None:
-        if self._can_stop() and self._module_calls.count > _MOST_MODULE_CALLS:
+    def begin_work(self) -> None:
+        """The first step begins, and what it takes of the host's memory is measured from here."""
+        if self._wants_steps and self._session is None:
+            self._size.begin_step()
+
+    def tick(self) -> None:
+        """Measures the trace from another thread, which cannot stop the profiler itself."""
+        self._size.sample()
+        if self._session is not None and self._size.is_full(self._module_calls.count):
+            self._interruption.request()
+
+    def end_if_full(self) -> None:
+        if self._can_stop() and self._size.is_full(self._module_calls.count):
+            note(self._options, Event.TRACE_WAS_FULL)
             self._finish()
+
+    def _end_if_full_anywhere(self) -> None:
+        with harmless("write the trace"):
+            if not (moments.in_program_tracing() or torch.compiler.is_compiling()):
+                self.end_if_full()
 
     def start_over(self) -> None:
         """Forgets the passes so far, so that the training that follows is traced in their place."""
+        self._wants_steps = self._options.steps > 0 and not self._gave_way
         if self._can_stop():
             self._stop()
         # A trace that cannot be stopped here is dropped at its own thread's next step.
         self._missed_a_step = self._session is not None
         self._forget_step_times()
         self._attempts = 0
-        self._wants_steps = self._options.steps > 0 and not self._gave_way
         self._module_calls.stop()
 
     def end_with_job(self) -> None:
@@ -108,6 +138,7 @@ class Tracer:
             self._module_calls.stop()
             return
         self._step_ends.append(time.perf_counter())
+        self._size.begin_step()
         self._found_steady = self._found_steady or self._is_steady()
         if self._found_steady and self._starting.acquire(blocking=False):
             try:
@@ -134,9 +165,11 @@ class Tracer:
         self._wants_steps = False  # A profiler that fails to start is not tried again.
         session = Session(gpu.busiest(), self._options.stacks, self._others)
         session.start(number, self._at_thread_end)
+        self._size.begin_trace(facts.place().local_world_size or 1)
+        self._interruption.install()
+        self._module_calls.count = 0
         self._session, self._wants_steps, self._missed_a_step = session, True, False
         self._attempts += 1
-        self._module_calls.count = 0
         self._module_calls.start()
 
     def _can_stop(self) -> bool:
@@ -149,7 +182,8 @@ class Tracer:
     def _stop(self, job_is_ending: bool = False) -> Session:
         session, self._session = self._session, None
         assert session is not None
-        session.stop(job_is_ending)
+        # The next profiler, ours or the job's, would only attach CUPTI again.
+        session.stop(job_is_ending, is_last_trace=not (job_is_ending or self._wants_steps or self._gave_way))
         return session
 
     def _stop_and_keep(self, job_is_ending: bool = False) -> None:
@@ -159,19 +193,22 @@ class Tracer:
         elif not session.was_displaced:
             self._listener.on_trace(session)
 
-    def _finish(self) -> None:
+    def _finish(self, inside_step: bool = True) -> None:
         self._wants_steps = False
-        if self._can_stop():
+        if self._session is not None and self._can_stop():
             self._module_calls.stop()
+            if inside_step:
+                self._session.mark_as_cut()
             self._stop_and_keep()
+            host.release_freed_memory()
             self._listener.on_tracing_over()
 
     def _drop(self) -> None:
         """Throws the trace away. Another is begun at the next step, which may be the first of a new thread."""
         if self._can_stop():
+            self._wants_steps = self._wants_steps and self._attempts < _MOST_ATTEMPTS
             self._stop()
-            if self._attempts >= _MOST_ATTEMPTS:
-                self._wants_steps = False
+            if not self._wants_steps:
                 self._listener.on_tracing_over()
 
     def _drop_for_threads(self) -> None:
