@@ -2,9 +2,12 @@
 
 import json
 import re
+import ssl
 import threading
 from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
 
@@ -15,11 +18,18 @@ MODIFIED = "2025-01-01T00:00:00.000Z"
 class Server(ThreadingHTTPServer):
     """S3 is under /bucket, Google's API under /storage and /download, and the web server under /web."""
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.address = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.files = {}
         self.requests, self.sent = [], 0
+        self.authorizations = set()  # Each request's header, or None.
+        self.setbacks = []  # The statuses of the next answers, whatever is asked.
+        self.knows_head = True
         self.forbidden, self.dropped, self.redirects = set(), set(), {}
         self.states_lengths = True  # Otherwise only the closing of the connection ends a download.
         self.extra_links = []
@@ -48,8 +58,13 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(self.path)
         parts = urlsplit(self.path)
         path, query = unquote(parts.path), dict(parse_qsl(parts.query))
-        with suppress(ConnectionError):
-            if any(key in path or key in query.get("prefix", "") for key in self.server.forbidden):
+        self.server.authorizations.add(self.headers["Authorization"])
+        with suppress(ConnectionError, ssl.SSLError):
+            if self.server.setbacks:
+                self.answer(self.server.setbacks.pop(0))
+            elif self.command == "HEAD" and not self.server.knows_head:
+                self.answer(403)
+            elif any(key in path or key in query.get("prefix", "") for key in self.server.forbidden):
                 self.answer(403, b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>")
             elif path.startswith("/web/"):
                 self.web(path.removeprefix("/web/"))
@@ -67,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
         if key in self.server.redirects:
             self.answer(302, b"Moved", Location=self.server.redirects[key])
         elif key.endswith("/") and (files or folders):
-            links = [quote(name.removeprefix(key)) for name in (*files, *folders)]
+            links = [escape(quote(name.removeprefix(key), safe="/&")) for name in (*files, *folders)]
             page = "".join(f'<a href="{link}">x</a>' for link in ("../", "?C=N", *links, *self.server.extra_links))
             self.answer(200, page.encode(), **{"Content-Type": "text/html"})
         elif key not in self.server.files and any(self.server.listing(key + "/")):
@@ -120,9 +135,24 @@ class Handler(BaseHTTPRequestHandler):
             self.server.sent += len(body)
 
 
+def self_signed(path):
+    """Writes a key and a certificate for the loopback address."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, margin, pem = datetime.now(), timedelta(days=2), serialization.Encoding.PEM
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - margin, now + margin)
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), False)
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(private + builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    return path
+
+
 @contextmanager
-def serving():
-    with Server() as server:
+def serving(certificate=None):
+    with Server(certificate) as server:
         thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01})
         thread.start()
         try:

@@ -8,6 +8,8 @@ import socket
 import sys
 import tarfile
 import tempfile
+import time
+from base64 import b64encode
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,12 +20,22 @@ import tracekit
 from tests.builders import FIXTURES, MIB, notes, oom_log
 from tests.changes.test_diff import trained
 from tests.cli.test_cli import on_terminal
-from tests.server import serving
+from tests.server import self_signed, serving
 
 pytestmark = pytest.mark.skipif(
-    not all(map(find_spec, ("aiohttp", "gcsfs", "s3fs"))), reason="the extras https, gs and s3 are not installed"
+    not all(map(find_spec, ("requests", "gcsfs", "s3fs"))), reason="the extras https, gs and s3 are not installed"
 )
 every_scheme = pytest.mark.parametrize("scheme", ["http", "s3", "gs"])
+USER_AND_SECRET = f"Basic {b64encode(b'user:secret').decode()}"
+
+
+@pytest.fixture
+def secure(monkeypatch, tmp_path_factory):
+    """A server of another origin, which speaks https with a certificate that the test trusts."""
+    certificate = self_signed(tmp_path_factory.mktemp("tls") / "server.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+    with serving(certificate) as other:
+        yield other
 
 
 @pytest.fixture
@@ -35,7 +47,7 @@ def elsewhere():
 
 
 @pytest.fixture(autouse=True)
-def server(monkeypatch, tmp_path, elsewhere):
+def server(monkeypatch, tmp_path, elsewhere, secure):
     """The server, with dummy credentials for it, no proxy, and no lookup of a cloud machine's metadata."""
     for name in list(os.environ):
         if name.upper().endswith("_PROXY") or name.startswith(("AWS_", "GOOGLE_", "GCE_", "GCSFS_", "FSSPEC_")):
@@ -59,7 +71,7 @@ def server(monkeypatch, tmp_path, elsewhere):
         }
         for name, value in settings.items():
             monkeypatch.setenv(name, value)
-        strays = confine(monkeypatch, {ours.server_address, elsewhere.server_address})
+        strays = confine(monkeypatch, {ours.server_address, elsewhere.server_address, secure.server_address})
         import fsspec.config
 
         for protocol in list(fsspec.config.conf):  # A developer's own settings may name an endpoint.
@@ -95,6 +107,7 @@ def confine(monkeypatch, allowed):
 def quick_retries(monkeypatch):
     sleep = asyncio.sleep
     monkeypatch.setattr(asyncio, "sleep", lambda *_: sleep(0))
+    monkeypatch.setattr(time, "sleep", lambda _: None)
 
 
 @pytest.fixture
@@ -212,7 +225,7 @@ def test_a_server_that_says_nothing(cli, server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "module", "extra"), [("http", "aiohttp", "https"), ("s3", "s3fs", "s3"), ("gs", "gcsfs.core", "gs")]
+    ("scheme", "module", "extra"), [("http", "requests", "https"), ("s3", "s3fs", "s3"), ("gs", "gcsfs.core", "gs")]
 )
 def test_a_missing_extra(cli, server, monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
@@ -220,11 +233,78 @@ def test_a_missing_extra(cli, server, monkeypatch, scheme, module, extra):
     assert f"pip install 'torch-tracekit[{extra}]'" in refusal(cli, "analyze", server.url(scheme, "run"))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "statuses"), [("http", [503, 429, 502, 500, 504]), ("s3", [503, 503]), ("gs", [503, 503])]
+)
+def test_a_busy_server_is_asked_again(server, run, quick_retries, scheme, statuses):
+    server.setbacks = list(statuses)
+    assert tracekit.analyze(server.url(scheme, "run"), jobs=1).ranks.height == 2
+    assert server.setbacks == []
+
+
+def test_a_server_that_stays_busy_is_given_up(cli, server, run, quick_retries):
+    server.setbacks = [503] * 100
+    assert "HTTP status 503" in refusal(cli, "analyze", server.url("http", "run"))
+    assert len(server.requests) == 6
+
+
+def test_a_url_that_is_signed_only_for_get(server, run):
+    server.knows_head = False
+    assert tracekit.analyze(server.url("http", "run"), jobs=1).ranks.height == 2
+
+
 @pytest.mark.parametrize("key", ["run/rank1/snapshot.pickle", "run", "run/"])
-def test_a_redirect_is_named_and_not_followed(cli, server, elsewhere, run, key):
-    server.redirects[key] = f"{elsewhere.address}/web/{key}/?signature=secret"
-    message = refusal(cli, "analyze", server.url("http", key))
-    assert f"redirects to {elsewhere.address}/web/{key}/ and" in message.replace(",", "")
+@pytest.mark.parametrize("netrc", [None, "machine 127.0.0.1", "default"])
+def test_a_redirect_is_followed_and_credentials_stay_at_their_origin(
+    server, secure, run, monkeypatch, tmp_path, key, netrc
+):
+    secure.put("run", run)
+    server.redirects["latest"] = secure.url("http", key)
+    url = server.url("http", "latest")
+    if netrc:
+        (tmp_path / "netrc").write_text(f"{netrc} login user password secret")
+        monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    else:
+        url = url.replace("://", "://user:secret@")
+    remote, local = (tracekit.analyze(given, jobs=1) for given in (url, run.parent / key))
+    assert remote.ranks["peak_bytes"].equals(local.ranks["peak_bytes"])
+    assert (server.authorizations, secure.authorizations) == ({USER_AND_SECRET}, {None})
+
+
+def test_credentials_follow_a_redirect_and_a_link_within_their_origin(server, run):
+    server.redirects["latest"] = "/web/run/"
+    assert tracekit.analyze(server.url("http", "latest").replace("://", "://user:secret@"), jobs=1).ranks.height == 2
+    assert server.authorizations == {USER_AND_SECRET}
+
+
+@pytest.mark.parametrize("moved", ["run", "run/", "run/rank1/snapshot.pickle"])
+def test_https_never_leads_to_http(cli, secure, elsewhere, run, moved):
+    secure.put("run", run)
+    secure.redirects[moved] = f"{elsewhere.url('http', moved)}?signature=secret"
+    message = refusal(cli, "analyze", secure.url("http", "run"))
+    assert f"redirects from https to {elsewhere.url('http', moved)}, which is not encrypted" in message
+
+
+def test_a_server_that_calls_itself_http_is_still_asked_over_https(secure, run):
+    secure.put("run", run)
+    secure.redirects["run"] = secure.url("http", "run/").replace("https:", "http:")
+    assert tracekit.analyze(secure.url("http", "run"), jobs=1).ranks.height == 2
+
+
+def test_a_certificate_that_is_not_trusted_is_refused(cli, secure, monkeypatch, tmp_path):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(self_signed(tmp_path / "another.pem")))
+    assert "certificate verify failed" in refusal(cli, "analyze", secure.url("http", "run/rank0.snapshot.pickle.gz"))
+    assert secure.requests == []
+
+
+def test_redirects_in_a_circle(cli, server):
+    server.redirects |= {"a": "/web/b", "b": "/web/a"}
+    assert "redirects" in refusal(cli, "analyze", server.url("http", "a"))
+
+
+def test_an_escaped_link_is_unescaped(server, run):
+    server.files["run/rank2 q&a.pickle"] = server.files["run/rank1/snapshot.pickle"]
+    assert tracekit.analyze(server.url("http", "run/"), jobs=1).ranks["rank"].sort().to_list() == [0, 1, 2]
 
 
 def test_links_that_lead_out_of_the_folder_are_not_followed(server, elsewhere, run):
@@ -232,7 +312,7 @@ def test_links_that_lead_out_of_the_folder_are_not_followed(server, elsewhere, r
     outside = [elsewhere.address, elsewhere.address.removeprefix("http:"), "/web/private", "../private", "%2e%2e"]
     server.extra_links = [f"{start}/job.log" for start in outside] + ["..%2Fprivate%2Fjob.log", "mailto:a", "#top"]
     assert tracekit.analyze(server.url("http", "run/"), jobs=1).ranks.height == 2
-    assert [path for path in server.requests if not path.startswith("/web/run/rank")] == ["/web/run/"]
+    assert {path for path in server.requests if not path.startswith("/web/run/rank")} == {"/web/run/"}
 
 
 def test_urls_inside_a_listing_a_log_or_a_config_are_not_opened(server, elsewhere, run):

@@ -1,1 +1,1 @@
-"""Files and folders behind a URL. fsspec and its back ends are an extra, and are imported only for one."""
+"""Files and folders behind a URL. Each scheme's library is an extra, and is imported only for such a URL."""

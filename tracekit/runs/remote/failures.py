@@ -16,8 +16,9 @@ TRY_AGAIN = "Try again, or download it and give the file"
 
 
 @dataclass
-class RedirectError(Exception):
-    source: str
+class DowngradeError(Exception):
+    """An https URL redirects to one that is not encrypted."""
+
     target: str
 
 
@@ -44,9 +45,9 @@ def explaining(name: str, remedy_for_denial: str, is_midway: bool = False) -> It
 def _cause_and_remedy(error: Exception, remedy_for_denial: str, is_midway: bool) -> tuple[str, str]:
     status = getattr(error, "code", None)
     detail = without_secrets(" ".join(str(error).split()))[:_DETAIL_CHARACTERS] or type(error).__name__
-    if isinstance(error, RedirectError):
-        cause = f"the server redirects to {without_secrets(error.target)}, and only a URL that you give is opened"
-        return cause, "Give that URL if you trust it, or download the file with `curl -L` and give that"
+    if isinstance(error, DowngradeError):
+        cause = f"the server redirects from https to {without_secrets(error.target)}, which is not encrypted"
+        return cause, "Ask for an https link, or give that URL if you trust the network"
     if isinstance(error, FileNotFoundError) or status == HTTPStatus.NOT_FOUND:
         return "there is no such file or folder on the server", "Check the URL"
     if _is_denial(error) or status in _DENIED:

@@ -46,7 +46,7 @@ def _store_for(url: Url) -> Store:
             return buckets.google()
         from tracekit.runs.remote.web import Web
 
-        return Web()
+        return Web(url.text)
     except ImportError as error:
         cause = f"reading {url.scheme}:// needs a package that is not installed ({error.name})"
         raise TracekitError(str(url), cause, f"Run `pip install 'torch-tracekit[{_EXTRAS[url.scheme]}]'`") from None
