@@ -10,23 +10,13 @@ import polars as pl
 
 from tracekit.evidence.capture import COLLECTIVE, GPU_WORK, table_of
 from tracekit.evidence.spans import NAME, enclosing, named, outermost
+from tracekit.frameworks.communication import WORDS_OF_KIND
 from tracekit.vocabulary import collectives
 from tracekit.vocabulary.elements import ELEMENT_BYTES
 
 # These libraries move the data on the host's threads, so their spans are the collectives themselves.
 _ON_HOST = r"^(gloo|mpi|ccl):"
 _ANNOUNCEMENT = r"^(nccl|xccl|ucc|gloo|mpi|ccl):"
-# The first that matches gives the kind.
-_WORDS = {
-    collectives.BARRIER: "barrier",
-    collectives.REDUCE_SCATTER: "reduce_?scatter",
-    collectives.ALL_REDUCE: "all_?reduce|cross_device_reduce",
-    collectives.ALL_GATHER: "all_?gather",
-    collectives.ALL_TO_ALL: "all_?to_?all|all2all|deep_ep",
-    collectives.BROADCAST: "broadcast",
-    collectives.SEND_RECV: "send|recv|ptop|p2p",
-    collectives.REDUCE: "reduce",
-}
 # A larger tensor than this can only come from a damaged trace.
 _IMPOSSIBLE_ELEMENTS = 1 << 48
 
@@ -65,7 +55,8 @@ def with_kinds(work: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
 
 def _kind_in(column: str) -> pl.Expr:
     text = pl.col(column).cast(pl.String).str.replace(r"[(<].*", "")
-    return pl.coalesce(pl.when(text.str.contains(f"(?i){words}")).then(pl.lit(kind)) for kind, words in _WORDS.items())
+    kinds = WORDS_OF_KIND.items()
+    return pl.coalesce(pl.when(text.str.contains(f"(?i){words}")).then(pl.lit(kind)) for kind, words in kinds)
 
 
 def _elements(shapes: str) -> int | None:
