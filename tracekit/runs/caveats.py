@@ -10,10 +10,11 @@ from tracekit.memory.labelled import Memory
 from tracekit.rules.fixes import advice
 from tracekit.rules.fixes.wording import worded
 from tracekit.summary.device import Device
+from tracekit.timing.measure import holds_work
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes import on_captures, on_inputs
+from tracekit.vocabulary.notes import on_captures, on_inputs, on_time
 from tracekit.vocabulary.notes.note import Note
 
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
@@ -32,6 +33,8 @@ def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
         yield from _on_history(device, detail.memory)
     if detail.unjoined:
         yield on_captures.UNJOINED()
+    if detail.trace and not holds_work(detail.trace):
+        yield on_time.NO_WORK()
     if device.steady_time and detail.trace:
         if device.is_gpu and detail.trace.gpu_work.is_empty():
             yield on_captures.NO_KERNELS()

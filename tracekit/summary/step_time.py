@@ -13,6 +13,7 @@ from tracekit.vocabulary.notes.note import Note
 WARM_UP = "warm-up"
 SKIPPED = "optimizer skipped, as on fp16 overflow"
 NO_TRAINING = "no backward pass"
+NOTHING_RAN = "no operator or kernel ran"
 PARTIAL = "only part of an accumulated step"
 THE_REST = "(the rest)"  # It stands for the operators or kernels that a summary has no room to name.
 
@@ -20,6 +21,7 @@ THE_REST = "(the rest)"  # It stands for the operators or kernels that a summary
 GRADIENTS = "gradients"  # It reduces them.
 ACTIVATIONS = "activations"  # The layers exchange them, or they go to the host in forward and return in backward.
 UPDATE = "update"  # It runs once for each step of the optimizer.
+WEIGHTS = "weights"  # They are kept on the host, and come to the GPU for each forward pass.
 
 _BYTES_PER_MS_AT_ONE_GB_PER_SECOND = 1e6
 
@@ -142,7 +144,20 @@ class Timing:
     @property
     def other_by_cause(self) -> dict[str, float]:
         known = {cause: self.explained.get(cause, 0) for cause in step_parts.CAUSES}
-        return known | {step_parts.UNEXPLAINED: max(0, self.of(step_parts.OTHER) - sum(known.values()))}
+        rest = step_parts.UNDIVIDED if self.from_log else step_parts.UNEXPLAINED
+        return known | {rest: max(0, self.of(step_parts.OTHER) - sum(known.values()))}
+
+    @property
+    def by_timer(self) -> dict[str, float]:
+        """Returns the time of each of a log's timers, or nothing for a trace."""
+        return {timer: length for (_, timer), length in self.by_operator.items()} if self.from_log else {}
+
+    @property
+    def breakdown(self) -> dict[str, float]:
+        """Returns the division to show. A log knows its timers, and not what the GPU did during them."""
+        if self.from_log:
+            return self.by_timer or {step_parts.UNDIVIDED: self.step}
+        return self.by_part
 
     def samples(self, part: str) -> list[float]:
         """Returns the time that one part took in each step."""
@@ -167,9 +182,9 @@ class Timing:
         return summed(parts[0], (one for one in found if pinned in (None, one.pinned)), pinned)
 
     def copied(self, *parts: str, pinned: bool) -> Traffic:
-        """Sums these copies without the offloaded activations, which have a finding of their own."""
+        """Sums these copies without the offloaded activations and weights, which have findings of their own."""
         found = (one for one in self.traffic if one.part in parts and one.pinned is pinned)
-        return summed(parts[0], (one for one in found if one.purpose != ACTIVATIONS), pinned)
+        return summed(parts[0], (one for one in found if one.purpose not in (ACTIVATIONS, WEIGHTS)), pinned)
 
     def gaps_of(self, cause: str) -> dict[str, float]:
         """Returns the operators in which the host was during the gaps of one cause, longest first."""

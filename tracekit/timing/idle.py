@@ -36,6 +36,9 @@ _SILENCE_NS = 5_000_000
 # Where the job is known to use a disk, a shorter silence is put down to it. It is chosen too.
 _DISK_SILENCE_NS = 1_000_000
 _DISK_CODE = r"deepspeed/(runtime/swap_tensor|ops/aio|nvme)/"
+# An operator whose own body takes this long, and asks nothing of the GPU, computes on the host. It is chosen: one that
+# only makes a view or takes a cached block needs a few microseconds, and some tens where it is traced with its stack.
+_COMPUTING_NS = 250_000
 # A call that copies this much waits for the copy, and is no mere read of a value. It is chosen.
 _BULK_BYTES = MIB
 # A summary keeps this many of the places where the host stops. It is chosen to keep it small.
@@ -63,6 +66,7 @@ class Idleness:
             _cause(self._work.filter(kind=ON_DEVICE), step_parts.UNEXPLAINED),
             _cause(self.queued, step_parts.UNEXPLAINED),
             _cause(self._disk_waits(silences), step_parts.DISK),
+            _cause(self._cpu_operators(), step_parts.CPU_OPERATOR),
             _cause(silences.filter(LENGTH >= _SILENCE_NS), step_parts.UNEXPLAINED),
             _cause(self._gaps_at_stops(), step_parts.SYNC, pl.col("stop")),
         ]
@@ -74,6 +78,12 @@ class Idleness:
         edges = pl.concat([table[edge] for table in (active, self._steps.every) for edge in ("start_ns", "end_ns")])
         stretches = edges.sort().to_frame("start_ns").with_columns(end_ns=START.shift(-1))
         return stretches.filter(LENGTH >= _DISK_SILENCE_NS)
+
+    def _cpu_operators(self) -> pl.DataFrame:
+        """Returns when the threads that drive the GPU compute on the host."""
+        spans = self._capture.spans.select("name", "kind", "thread", START, END)
+        threads = self._owners.driving_threads
+        return pl.concat([spans.select(START, END).clear(), *(_computing(spans.filter(thread=one)) for one in threads)])
 
     def _disk_waits(self, silences: pl.DataFrame) -> pl.DataFrame:
         """Returns when the host waits for NVMe. No operator marks that, so only a stack or the config can tell."""
@@ -150,6 +160,22 @@ def _blocking_calls(capture: Capture, owners: TimeOwners) -> pl.DataFrame:
         .sort("start_ns", "thread")
         .with_row_index("stop")
     )
+
+
+def _computing(spans: pl.DataFrame) -> pl.DataFrame:
+    """Returns the long stretches that one thread spends in the body of a tensor operator that never calls the GPU.
+
+    The operator may be nested in one that does, as when `.to()` converts a tensor before it copies it. One that is
+    long only for calling many others, or for a tensor subclass's Python, has no such stretch.
+    """
+    operators = spans.filter(kind=OPERATOR)
+    edges = pl.concat([operators["start_ns"], operators["end_ns"]]).sort()
+    stretches = edges.to_frame("start_ns").with_columns(end_ns=START.shift(-1)).filter(LENGTH >= _COMPUTING_NS)
+    calls = pl.lit(spans.filter(pl.col("kind").is_in([RUNTIME, LAUNCH]))["start_ns"].sort())
+    long = operators.filter(LENGTH >= _COMPUTING_NS).with_columns(
+        computes=NAME.str.starts_with("aten::") & (calls.search_sorted(START) == calls.search_sorted(END))
+    )
+    return stretches.filter(long["computes"].gather(innermost(long, stretches["start_ns"])))
 
 
 def _cause(stretches: pl.DataFrame, cause: str, stop: pl.Expr | None = None) -> pl.DataFrame:

@@ -42,11 +42,16 @@ _PROFILER_MS_IN_DETAIL = 0.007
 _PROFILER_MS = 0.002
 
 
+def holds_work(capture: Capture) -> bool:
+    """Tells whether any operator or kernel ran. Annotations and the profiler's own calls to CUDA make no step."""
+    return capture.gpu_work.height > 0 or (capture.spans["kind"] == OPERATOR).any()
+
+
 def timed_devices(capture: Capture) -> list[str]:
     """Returns the devices that the capture can give a step time for."""
     if capture.gpu_work.height:
         return sorted(capture.gpu_work["device"].unique())
-    if capture.spans["thread"].is_null().all():  # These are a snapshot's annotations.
+    if not holds_work(capture):
         return []
     return capture.devices()[:1] or ["cpu"]
 

@@ -36,8 +36,9 @@ from tracekit.evidence.spans import (
     within,
 )
 from tracekit.frameworks import registry
-from tracekit.summary.step_time import ACTIVATIONS, GRADIENTS, UPDATE
+from tracekit.summary.step_time import ACTIVATIONS, GRADIENTS, UPDATE, WEIGHTS
 from tracekit.timing.collectives import on_the_host, with_kinds
+from tracekit.timing.weight_copies import weight_copies
 from tracekit.vocabulary import collectives, phases, step_parts
 
 ALLOCATOR_CALL = (
@@ -85,7 +86,7 @@ class TimeOwners:
     """
 
     def __init__(self, capture: Capture, device: str, steps: pl.DataFrame) -> None:
-        self._spans = capture.spans
+        self._spans, self._steps = capture.spans, steps
         self.calls = tensor_calls(capture.spans)
         self._launches = capture.spans.filter(kind=LAUNCH)
         self.backward = outermost(named(capture.spans, BACKWARD_OPERATOR))
@@ -183,8 +184,21 @@ class TimeOwners:
         gpu_work = gpu_work.with_columns(saved=saved.fill_null(False))
         return gpu_work.with_columns(
             fetch=pl.col("fetch") & ~pl.col("saved"),
-            purpose=pl.when("saved").then(pl.lit(ACTIVATIONS)).otherwise(self._purpose_of_collectives()),
+            purpose=pl.when("saved")
+            .then(pl.lit(ACTIVATIONS))
+            .when(pl.col("work_row").is_in(self._offloaded_weights(gpu_work).implode()))
+            .then(pl.lit(WEIGHTS))
+            .otherwise(self._purpose_of_collectives()),
         ).drop("saved", "gathers", "bare_name")
+
+    def _offloaded_weights(self, gpu_work: pl.DataFrame) -> pl.Series:
+        """Returns the rows that move weights for a forward pass. ZeRO's and FSDP's copies are known for their own."""
+        launch = pl.col("launch_ns")
+        elsewhere = pl.concat([table.select(START, END) for table in (self.backward, self.updates)])
+        copies = gpu_work.filter(pl.col("kind").is_in([TO_DEVICE, TO_HOST]), ~pl.col("fetch"), ~pl.col("saved"))
+        copies = copies.filter(launch.is_not_null(), ~within(elsewhere, launch))
+        breaks = pl.concat([table["start_ns"] for table in (self._steps, self.backward, named(self._spans, LOADER))])
+        return weight_copies(copies, self.calls, breaks)
 
     def _purpose_of_collectives(self) -> pl.Expr:
         """Tells by its place in the step what each collective is for. Fetches of weights are marked apart."""

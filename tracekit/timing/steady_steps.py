@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tracekit.evidence.spans import NS_PER_MS
-from tracekit.summary.step_time import NO_TRAINING, PARTIAL, SKIPPED, WARM_UP, LeftOut
+from tracekit.summary.step_time import NO_TRAINING, NOTHING_RAN, PARTIAL, SKIPPED, WARM_UP, LeftOut
 
 # A step this many times as long as the later ones is warm-up whatever the cause; by the smaller figure, only with a
 # cause. Both are chosen: the first to lie beyond a steady job's jitter, and the second at about its edge.
@@ -30,6 +30,7 @@ class Window(NamedTuple):
     allocator_calls: int = 0
     first_of_job: bool = False
     ends_with_check: bool = False  # for overflow, after backward: the optimizer was due
+    is_empty: bool = False  # No operator or kernel started in it.
     start_lag: int = 0  # by which its edges on the GPU, which are the ones above, follow those on the host
     end_lag: int = 0
 
@@ -63,8 +64,10 @@ def _whole_steps(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]
 
     A profiler stepped on each micro-batch sees the optimizer only in every so many of its steps.
     """
-    trained = [window for window in windows if window.trained or window.stepped] or list(windows)
-    left_out = [window.left_out(NO_TRAINING) for window in windows if window not in trained]
+    busy = [window for window in windows if not window.is_empty] or list(windows)
+    trained = [window for window in windows if window.trained or window.stepped] or busy
+    others = [window for window in windows if window not in trained]
+    left_out = [window.left_out(NOTHING_RAN if window.is_empty else NO_TRAINING) for window in others]
     stepped = [index for index, window in enumerate(trained) if window.stepped]
     if not stepped:
         return trained, left_out

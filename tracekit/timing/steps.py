@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tracekit.evidence.capture import COLLECTIVE, KERNEL, Capture
+from tracekit.evidence.capture import COLLECTIVE, KERNEL, LAUNCH, OPERATOR, Capture
 from tracekit.evidence.spans import (
     BACKWARD_OPERATOR,
     BEFORE_ANY_TIME,
@@ -64,7 +64,7 @@ def find_steps(capture: Capture, device: str) -> Steps | None:
     every = marked if marked.height else _whole_trace(capture)
     if every.is_empty():
         return None
-    windows = _describe_steps(every, capture.spans)
+    windows = _describe_steps(every, capture)
     if marked.height:
         windows = _as_the_gpu_sees(windows, capture.gpu_work.filter(device=device))
     return Steps(every, *choose_baseline(windows), marked=marked.height > 0)
@@ -110,13 +110,18 @@ def _end_of_backlog(work: pl.DataFrame, launched: pl.DataFrame) -> int:
     return int(older.select(END.max()).item() or BEFORE_ANY_TIME)
 
 
-def _describe_steps(steps: pl.DataFrame, spans: pl.DataFrame) -> list[Window]:
+def _describe_steps(steps: pl.DataFrame, capture: Capture) -> list[Window]:
     """Notes what ran in each step, so that the steady ones can be told from the others."""
+    spans = capture.spans
+    calls = spans.select("kind", START).filter(pl.col("kind").is_in([OPERATOR, LAUNCH]))
+
+    def count_in(rows: pl.DataFrame) -> pl.Expr:
+        """Counts the rows that start in each step."""
+        starts = pl.lit(rows["start_ns"].sort())
+        return starts.search_sorted(END) - starts.search_sorted(START)
 
     def count(pattern: str) -> pl.Expr:
-        """Counts the matching spans that start in each step."""
-        starts = pl.lit(named(spans, pattern)["start_ns"].sort())
-        return starts.search_sorted(END) - starts.search_sorted(START)
+        return count_in(named(spans, pattern))
 
     def last(pattern: str, edge: str) -> pl.Expr:
         """Gives the latest start or end of a matching span before each step's end."""
@@ -133,5 +138,7 @@ def _describe_steps(steps: pl.DataFrame, spans: pl.DataFrame) -> list[Window]:
         allocator_calls=count(ALLOCATOR_CALL),
         first_of_job=NAME == "ProfilerStep#0",
         ends_with_check=last(_OVERFLOW_CHECK, "start_ns") > pl.max_horizontal(START, last(BACKWARD_OPERATOR, "end_ns")),
+        # A kernel whose launch is not in the trace belongs to the step in which it ran.
+        is_empty=count_in(calls) + count_in(capture.gpu_work.filter(pl.col("launch_ns").is_null())) == 0,
     )
     return [Window(*row) for row in rows.iter_rows()]

@@ -11,9 +11,11 @@ OTHER = "other"
 # An instant goes to the first of these that has a claim on it.
 PARTS = (COMPUTE, COMMUNICATION, TO_DEVICE, TO_HOST, CPU_OPTIMIZER, ALLOCATOR, DATA_LOADING, OTHER)
 
-# Why the GPU is idle in `other`.
+# What `other` is made of. In a trace, the GPU is idle for all of it.
 LAUNCH = "launch"  # It has run dry while the host is issuing work.
 SYNC = "sync"  # A blocking read has left a gap.
 DISK = "disk"
+CPU_OPERATOR = "cpu_operator"  # The host computes on tensors of its own.
 UNEXPLAINED = "unexplained"
-CAUSES = (LAUNCH, SYNC, DISK, UNEXPLAINED)
+UNDIVIDED = "undivided"  # A log timed it, and cannot tell the GPU's work from its idle time.
+CAUSES = (LAUNCH, SYNC, DISK, CPU_OPERATOR, UNEXPLAINED, UNDIVIDED)

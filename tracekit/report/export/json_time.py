@@ -31,6 +31,7 @@ def time_document(time: Timing) -> dict[str, Any]:
         "step_ms": _ms(time.step),
         "by_part": {part: _ms(length) for part, length in time.by_part.items()},
         "other_by_cause": {cause: _ms(length) for cause, length in time.other_by_cause.items()},
+        "by_timer": {timer: _ms(length) for timer, length in time.by_timer.items()},
         "left_out": [{"name": step.name, "reason": step.reason, "ms": _ms(step.length)} for step in time.left_out],
         "copies": [
             {

@@ -86,7 +86,7 @@ def step_time(axes: Axes, device: Device, time: Timing) -> None:
     """Draws a bar for each part of the step, longest first."""
     bars = [
         _Bar(part, length, f"{format_ms(length)}, {length / time.step:.1%}", BETTER)
-        for part, length in time.by_part.items()
+        for part, length in time.breakdown.items()
         if length > time.step * VISIBLE_SHARE
     ]
     _rows(axes, sorted(bars, key=lambda bar: -bar.length))

@@ -17,24 +17,38 @@ _LEAST_BUSY_SHARE = 0.02
 # Traffic is called overlapped from this share of its time, and pinned from the next share of its bytes.
 _OVERLAPPED_SHARE = 0.005
 _PINNED_SHARE = 0.95
+_TIMERS = {"fwd": "the forward pass", "bwd": "the backward pass", "step": "the optimizer"}
 
 
 def step_time_table(device: Device, name_device: bool) -> Table:
     time = device.steady_time
     assert time
     rows, places, units = [], ms_places(time.step), iter(["ms"])
-    for part, length in sorted(time.by_part.items(), key=lambda entry: -entry[1]):
+    for part, length in sorted(time.breakdown.items(), key=lambda entry: -entry[1]):
         if length > _LEAST_SHARE * time.step or time.moved(part).busy > _LEAST_BUSY_SHARE * time.step:
-            remark = _traffic(time, part) or _causes(time, part) or wording.lengths(time.operators_of(part), 2)
-            rows.append(Row(part, (f"{length:.{places}f} {next(units, '  ')}", f"{length / time.step:.1%}"), remark))
+            cells = f"{length:.{places}f} {next(units, '  ')}", f"{length / time.step:.1%}"
+            rows.append(Row(part, cells, _remark(time, part)))
     for reason in dict.fromkeys(step.reason for step in time.left_out):
         lengths = [step.length for step in time.left_out if step.reason == reason]
         rows.append(Row("left out", (), f"{plural(len(lengths), 'step')} of up to {format_ms(max(lengths))}: {reason}"))
     spread = f", from {min(time.totals):,.{places}f} to {max(time.totals):,.{places}f}" if len(time.steps) > 1 else ""
     title = f"Step time {format_ms(time.step)} ({plural(len(time.steps), 'step')}{spread})"
+    if time.from_log:
+        title += ", as the log timed it"
     if device.nodes:
         title = f"The graph's {plural(len(device.nodes), 'node')} take {format_ms(time.step)}"
     return Table(rows, title=f"{title} on {device.label()}" if name_device else title)
+
+
+def timer_meaning(time: Timing, timer: str) -> str:
+    on_host = ", on the host" if (step_parts.CPU_OPTIMIZER, timer) in time.by_operator else ""
+    return _TIMERS.get(timer, "") + on_host
+
+
+def _remark(time: Timing, part: str) -> str:
+    if time.from_log:
+        return timer_meaning(time, part)
+    return _traffic(time, part) or _causes(time, part) or wording.lengths(time.operators_of(part), 2)
 
 
 def _causes(time: Timing, part: str) -> str:

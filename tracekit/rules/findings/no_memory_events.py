@@ -5,7 +5,9 @@ from __future__ import annotations
 from tracekit.rules.findings import needs
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.rules.fixes import advice
+from tracekit.rules.fixes.catalogue import for_evidence
 from tracekit.summary.device import Device
+from tracekit.vocabulary.notes import on_time
 
 _EXPLANATION = """\
 The capture holds no allocation events, so there is no timeline to rebuild. A trace has them only with
@@ -22,6 +24,9 @@ A snapshot without them still shows the blocks that were in use when it was dump
 def _check(device: Device) -> Claim | None:
     if not device.lacks_history:
         return None
+    if on_time.NO_WORK() in device.notes and not device.peak:
+        evidence = ("it shows neither memory nor a step",)
+        return Claim("warning", "The trace recorded nothing of the job", evidence, (for_evidence.RECORD_HISTORY(),))
     shown = "only the state at the dump is known" if device.peak else "there is nothing to say about memory"
     # Many traces are made for their timings alone.
     return Claim(

@@ -17,7 +17,8 @@ from tracekit.vocabulary import step_parts
 _EXPLANATION = """\
 A copy through pageable host memory is staged by the driver. It is several times slower than one
 through pinned memory, and holds up the thread that asked for it. One run raises this when the GPU
-waits on such copies for a tenth of a step.
+waits on such copies for a tenth of a step. Offloaded activations, and weights that a device_map keeps
+on the host, have findings of their own.
 
 DeepSpeed's pin_memory defaults to false before 0.19.5 and to true from then on, so one config can
 behave both ways. The old cpu_offload_use_pin_memory has no effect. torch rounds pinned blocks up to

@@ -2,6 +2,10 @@
 
 from tracekit.vocabulary.notes.note import NoteKind
 
+NO_WORK = NoteKind(
+    "The trace holds no operators and no kernels, so it shows no step. Record again, with the work inside the "
+    "profiler's active steps."
+)
 NO_LAUNCHES = NoteKind(
     "The trace does not tie its kernels to their launches, so the GPU's idle time has no cause, steps end where the "
     "host's do, and there is no critical path. Record with both the CPU and the CUDA activity."
