@@ -35,6 +35,7 @@ _TIME_CAUSE_SHARE_OF_FLOOR = 0.5
 _RISER_SHARE = 0.04
 _RISERS_NAMED = 4
 
+Ranks = Sequence[tuple[Device, Timing]]
 _Key = TypeVar("_Key")
 _Number = TypeVar("_Number", int, float)
 
@@ -159,12 +160,14 @@ class MemoryChange:
 
 @dataclass(frozen=True, eq=False)
 class TimeChange:
-    """How the step time of one device differs between two runs, in milliseconds."""
+    """How the step time differs between two runs, in milliseconds, on the device that sets the pace of each."""
 
     a: Device
     b: Device
     before: Timing
     after: Timing
+    ranks_before: Ranks  # These are all of the run's ranks that have steps, for telling who waits for whom.
+    ranks_after: Ranks
 
     @property
     def delta(self) -> float:
@@ -173,6 +176,10 @@ class TimeChange:
     @property
     def by_part(self) -> dict[str, float]:
         return differences(self.before.by_part, self.after.by_part)
+
+    @property
+    def breakdown(self) -> dict[str, float]:
+        return differences(self.before.breakdown, self.after.breakdown)
 
     @property
     def by_operator(self) -> dict[tuple[str, str], float]:

@@ -1,22 +1,20 @@
-"""Which rank was late in each step. Only lengths are compared, since clocks differ between machines."""
+"""Which rank was late in each step, and who waited. Only lengths are compared, since clocks differ between machines."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median_low
+from statistics import fmean, median_low
 
-from tracekit.changes.deltas import differences
+from tracekit.changes import noise
+from tracekit.changes.deltas import Ranks, TimeChange, differences
 from tracekit.summary.device import Device
+from tracekit.summary.ranks import main_devices
 from tracekit.summary.step_time import Timing
 from tracekit.vocabulary.step_parts import COMMUNICATION, OTHER
 
-# A rank is late from this share of the step. It is chosen, and the straggler's page states it.
-_LATE_SHARE = 0.1
 # Gaps of no part differ by chance: by up to 6.1 ms a step between four even ranks that shared an H100.
 _JITTER_MS = 10
-
-_Ranks = Sequence[tuple[Device, Timing]]
 
 
 @dataclass(frozen=True)
@@ -43,13 +41,38 @@ class _Step:
         return sum(self.own.values())
 
 
-def count_shared_steps(ranks: _Ranks) -> int:
+def timed_ranks(devices: Sequence[Device]) -> Ranks:
+    """Returns the ranks whose steps can be matched with each other's."""
+    timed = [(device, time) for device in main_devices(devices) if (time := device.steady_time)]
+    return [(device, time) for device, time in timed if time.marked and time.step_names]
+
+
+def pace_setter(devices: Sequence[Device]) -> tuple[Device, Timing] | None:
+    """Returns the device whose own work decides how long a step takes, if any has a step time.
+
+    Collectives give the ranks steps of one length, and a rank that waits shows only that it does. So of the devices
+    that are as slow as the slowest, this is the one that works longest outside them.
+    """
+    timed = [(device, time) for device in devices if (time := device.steady_time)]
+    if not timed:
+        return None
+    slowest, longest = max(timed, key=lambda one: (one[0].is_gpu, one[1].step))
+
+    def keeps_step(device: Device, time: Timing) -> bool:
+        is_alike = (device.is_gpu, time.from_log) == (slowest.is_gpu, longest.from_log)
+        chance = max(noise.time_floor(time.totals, longest.totals), noise.time_noise(time.totals, longest.totals))
+        return is_alike and longest.step - time.step <= chance
+
+    return max((one for one in timed if keeps_step(*one)), key=lambda one: one[1].step - one[1].of(COMMUNICATION))
+
+
+def count_shared_steps(ranks: Ranks) -> int:
     """Counts the steps that all ranks have among their steady ones."""
     return len(_matched(ranks))
 
 
-def late_steps(ranks: _Ranks) -> list[LateStep]:
-    """Returns the steps in which one rank's own work made the others wait."""
+def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
+    """Returns the steps in which one rank's own work made the others wait, for more than a share of the step."""
     matched, found = _matched(ranks), []
     steps = list(matched.values())
     for index, (name, step) in enumerate(matched.items()):
@@ -59,11 +82,44 @@ def late_steps(ranks: _Ranks) -> list[LateStep]:
         # A delay after a step's last collective is waited for in the next step's first.
         waiting = max(_longer_wait(one, late.device) for one in steps[index : index + 2])
         in_gaps = late.own.get(OTHER, 0) - usual.own.get(OTHER, 0) > lateness / 2
-        least = max(_LATE_SHARE * (late.work + late.communication), _JITTER_MS if in_gaps else 0)
+        least = max(least_share * (late.work + late.communication), _JITTER_MS if in_gaps else 0)
         if lateness > least and waiting >= lateness / 2:
             more = differences(usual.own, late.own), differences(usual.operators, late.operators)
             found.append(LateStep(name, late.device, lateness, waiting, *more))
     return found
+
+
+def added_lateness(time: TimeChange) -> float:
+    """Returns how much later than in A the latest rank of a step is. A run that shows one rank shows none late."""
+    return _mean_lateness(time.ranks_after) - _mean_lateness(time.ranks_before)
+
+
+def _mean_lateness(ranks: Ranks) -> float:
+    return sum(step.lateness for step in late_steps(ranks, least_share=0)) / max(1, count_shared_steps(ranks))
+
+
+def added_waiting(time: TimeChange) -> float:
+    """Returns how much of the change in `communication` is waiting for a later rank, and no transfer."""
+    return _mean_waiting(time.b, time.ranks_after) - _mean_waiting(time.a, time.ranks_before)
+
+
+def _mean_waiting(device: Device, ranks: Ranks) -> float:
+    """Takes the least that any rank spent in a step's collectives for the transfer, and the rest for waiting."""
+    waits = [
+        own.communication - min(one.communication for one in step)
+        for step in _matched(ranks).values()
+        for own in step
+        if own.device is device
+    ]
+    return fmean(waits) if waits else 0
+
+
+def without_waiting(time: TimeChange, rise: float) -> float:
+    """Takes from a rise in some of the collectives their share of the waiting for later ranks."""
+    whole = time.rise(COMMUNICATION)
+    if rise <= 0 or whole <= 0:
+        return rise
+    return rise * (1 - min(1, max(0, added_waiting(time)) / whole))
 
 
 def _longer_wait(step: Sequence[_Step], late: Device) -> float:
@@ -71,7 +127,7 @@ def _longer_wait(step: Sequence[_Step], late: Device) -> float:
     return median_low(one.communication for one in step if one.device is not late) - own
 
 
-def _matched(ranks: _Ranks) -> dict[str, list[_Step]]:
+def _matched(ranks: Ranks) -> dict[str, list[_Step]]:
     if len(ranks) < 2:
         return {}
     steps: dict[str, list[_Step]] = {}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
+from tracekit.changes.lateness import pace_setter, timed_ranks
 from tracekit.changes.likeness import other_gpu, other_model
 from tracekit.changes.settings import SettingChange, compare_settings
 from tracekit.changes.throughput import RateChange, logged_rates
@@ -154,24 +155,20 @@ def _memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
 
 
 def _time(a: Run, b: Run, notes: list[Note]) -> TimeChange | None:
-    """Compares the slowest device of each run, and adds to `notes` what limits that."""
-
-    def slowness(device: Device) -> tuple[bool, bool, float]:
-        return bool(device.steady_time), device.is_gpu, device.steady_time.step if device.steady_time else 0
-
-    first, second = (max(run.devices, key=slowness) for run in (a, b))
-    before, after = first.steady_time, second.steady_time
-    if not before or not after:
-        if before or after:
-            notes.append(on_diffs.TIME_OF_ONE(side="A" if before else "B"))
+    """Compares the device that sets the pace of each run, and adds to `notes` what limits that."""
+    in_a, in_b = pace_setter(a.devices), pace_setter(b.devices)
+    if not in_a or not in_b:
+        if in_a or in_b:
+            notes.append(on_diffs.TIME_OF_ONE(side="A" if in_a else "B"))
         return None
+    (first, before), (second, after) = in_a, in_b
     if (before.marked, before.from_log, first.is_gpu) != (after.marked, after.from_log, second.is_gpu):
         notes.append(on_diffs.TIMED_UNALIKE())
         return None
     notes += _notes_on_steps(before, after)
     if _has_several_gpus(a) or _has_several_gpus(b):
-        notes.append(on_diffs.SLOWEST_DEVICES(a=first.label(), b=second.label()))
-    return TimeChange(first, second, before, after)
+        notes.append(on_diffs.PACE_SETTERS(a=first.label(), b=second.label()))
+    return TimeChange(first, second, before, after, timed_ranks(a.devices), timed_ranks(b.devices))
 
 
 def _notes_on_steps(before: Timing, after: Timing) -> Iterator[Note]:

@@ -49,7 +49,7 @@ def step_time(axes: Axes, change: TimeChange) -> None:
         axes,
         ["A", "B"],
         change.before.step,
-        change.by_part,
+        change.breakdown,
         1,
         format_ms,
         lambda _, delta: WORSE if delta > 0 else BETTER,

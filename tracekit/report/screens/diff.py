@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 
 from tracekit.changes.deltas import MemoryChange, TimeChange, differences
+from tracekit.changes.lateness import added_waiting
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.prose import signed
 from tracekit.report.blocks import Block, Headline, Notes, Row, Table, advice_of, ms_places, unit_for
+from tracekit.report.screens.step_time import timer_meaning
 from tracekit.rules.findings import wording
 from tracekit.runs.compare import ComparedRuns
-from tracekit.units import format_bytes, scientific
+from tracekit.units import format_bytes, format_ms, scientific
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.frames import NO_SITE
 
@@ -66,7 +68,7 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
         yield Headline(finding.claim.title, finding.claim.severity, finding.claim.evidence, finding.code)
         yield advice_of(finding)
     yield _settings(comparison)
-    if time and abs(time.delta) > time.floor:
+    if time and abs(time.delta) > time.floor and not time.after.from_log:
         yield _operators(time)
         yield _kernels(time)
     if memory:
@@ -126,6 +128,10 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
     places = ms_places(max(time.before.step, time.after.step))
 
     def remark(part: str) -> str:
+        if time.after.from_log:
+            return timer_meaning(time.after, part)
+        if part == step_parts.COMMUNICATION and abs(waiting := added_waiting(time)) > time.floor:
+            return f"{signed(format_ms(waiting))} of waiting for a later rank"
         if part == step_parts.OTHER and (time.before.explained or time.after.explained):
             return wording.lengths(differences(time.before.other_by_cause, time.after.other_by_cause), 2, change=True)
         was, now = time.before.moved(part), time.after.moved(part)
@@ -136,8 +142,8 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
         return f"{wording.volume(was)} -> {wording.volume(now)} per step, at {wording.rate(now)}"
 
     rows = _parts(
-        time.before.by_part,
-        time.after.by_part,
+        time.before.breakdown,
+        time.after.breakdown,
         max(time.floor / 2, abs(time.delta) / _TIME_ROW_DIVISOR),
         places,
         remark,
@@ -191,7 +197,7 @@ def _operators(time: TimeChange) -> Table:
         :_DETAILS_SHOWN
     ]
     rows = [Row(part, (f"{delta:+.1f} ms",), operator) for (part, operator), delta in largest]
-    return Table(rows, title=f"Largest changes by {'timer' if time.after.from_log else 'operator'}")
+    return Table(rows, title="Largest changes by operator")
 
 
 def _kernels(time: TimeChange) -> Table:

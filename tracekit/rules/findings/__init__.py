@@ -52,7 +52,7 @@ def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
     """Tells whether another finding names the cause of at least half of this one's time, and of its bytes."""
     for other in raised:
         covers = other.claim.ms >= finding.claim.ms / 2 and other.claim.size >= finding.claim.size / 2
-        if covers and finding.code in catalogue()[other.code].symptoms:
+        if covers and finding.code in (*catalogue()[other.code].symptoms, *other.claim.symptoms):
             logger.debug("%s on %s is dropped: %s explains it", finding.code, finding.device.label(), other.code)
             return True
     return False
@@ -60,7 +60,15 @@ def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
 
 def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | None) -> list[Raised]:
     """Returns the causes of a change, largest first, and then says what they leave unexplained."""
-    found = sorted(_causes(explicable), key=lambda cause: (_precedence(cause), -_share(cause)))
+    found = list(_causes(explicable))
+    longest = max((cause.claim.ms for cause in found), default=0)
+
+    def importance(cause: Raised) -> tuple[int, bool, float]:
+        """A cause goes before larger ones only where it could account for most of them."""
+        severity, follows = _precedence(cause)
+        return severity, follows or 0 < cause.claim.ms < longest / 2, -_share(cause)
+
+    found.sort(key=importance)
     causes = [cause for cause in found if not _is_a_symptom(cause, found)]
     unproven = not_proven.claims(
         change, [cause.claim for cause in causes], obstacle, None if explicable.memory else obstacle

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from math import isclose
+
 from tracekit.changes.deltas import TimeChange
+from tracekit.changes.lateness import without_waiting
 from tracekit.rules.findings import wording
 from tracekit.rules.findings.finding import Check, Claim, winning
 from tracekit.rules.fixes.catalogue import for_evidence, for_speed
@@ -20,7 +23,8 @@ The advice follows the kind of collective. Overlap and accumulation help only th
 gradients, and overlap is advised only where backward has the compute to hide a quarter of the wait.
 
 A collective also lasts until the slowest rank joins it, so one rank's trace cannot tell a slow
-network from a straggler. Give the traces of all ranks for that."""
+network from a straggler. Give the traces of all ranks for that: a diff then leaves the waiting out.
+Where the same collectives only take longer than before, it first advises looking for the reason."""
 
 # The finding is raised from this share of a step. It is chosen, and the page above states it.
 _SHARE = 0.25
@@ -30,6 +34,8 @@ WORTH_HIDING = 0.25
 # 25 Gbit/s network carries more than this rate.
 _LARGE_MESSAGE = 1e6
 _SLOW_GB_PER_SECOND = 2
+# Two runs have the same collectives if their numbers and their bytes differ by less than this share. It is chosen.
+_SAME = 0.1
 
 
 def _waiting(time: Timing) -> float:
@@ -71,21 +77,29 @@ def _cure(traffic: Traffic) -> Fix | None:
 
 def _fixes(device: Device, time: Timing) -> list[Fix]:
     """Returns the fixes that help the kind of collective which the step waits for."""
-    facts, longest, worth_it = device.facts, _longest(time), WORTH_HIDING * _waiting(time)
+    longest, worth_it = _longest(time), WORTH_HIDING * _waiting(time)
     cure = _cure(longest) if longest else None
     fixes = [winning(cure, longest.critical)] if cure and longest else []
-    # ZeRO-3 overlaps unless its config says otherwise.
-    if _hideable(time) >= worth_it and (facts.config or facts.zero_stage != 3):
-        fixes.append(winning(for_speed.OVERLAP_COLLECTIVES(), min(_hideable(time), _for(time, GRADIENTS).critical)))
+    fixes += _to_hide_them(device, time)
     if _for(time, GRADIENTS).exposed >= worth_it:
         fixes.append(for_speed.FEWER_REDUCTIONS())
     elif longest and longest.purpose == UPDATE:
         fixes.append(for_speed.FEWER_OPTIMIZER_STEPS(saved=longest.critical / 2))
     if not fixes:
         fixes.append(for_speed.CHECK_THE_NETWORK())
-    if facts.ranks_seen < (facts.certain.world_size or 2):
-        fixes.append(for_evidence.GIVE_ALL_TRACES())
-    return fixes
+    return [*fixes, *_to_rule_out_a_straggler(device)]
+
+
+def _to_hide_them(device: Device, time: Timing) -> list[Fix]:
+    # ZeRO-3 overlaps unless its config says otherwise.
+    if _hideable(time) < WORTH_HIDING * _waiting(time) or (device.facts.zero_stage == 3 and not device.facts.config):
+        return []
+    return [winning(for_speed.OVERLAP_COLLECTIVES(), min(_hideable(time), _for(time, GRADIENTS).critical))]
+
+
+def _to_rule_out_a_straggler(device: Device) -> list[Fix]:
+    lacks_ranks = device.facts.ranks_seen < (device.facts.certain.world_size or 2)
+    return [for_evidence.GIVE_ALL_TRACES()] if lacks_ranks else []
 
 
 def _wont_help(time: Timing) -> tuple[str, ...]:
@@ -118,11 +132,20 @@ def _on_device(device: Device) -> Claim | None:
     return Claim("warning", title, evidence, _fixes(device, time), _wont_help(time), ms=waiting)
 
 
+def _only_take_longer(time: TimeChange, rise: float) -> bool:
+    """Tells whether the same ranks exchange the same messages as before, so that the job itself is not the cause."""
+    was, now = (one.moved(step_parts.COMMUNICATION, fetch=False) for one in (time.before, time.after))
+    same_messages = isclose(was.count, now.count, rel_tol=_SAME) and isclose(was.size, now.size, rel_tol=_SAME)
+    return same_messages and time.a.facts.world_size == time.b.facts.world_size and now.busy - was.busy > rise / 2
+
+
 def _on_change(time: TimeChange) -> Claim | None:
-    if not time.matters(rise := _waiting(time.after) - _waiting(time.before)):
+    if not time.matters(rise := without_waiting(time, _waiting(time.after) - _waiting(time.before))):
         return None
     evidence = (*_overlap(time.after), wording.lengths(time.risers(step_parts.COMMUNICATION), 3, change=True))
     fixes = _fixes(time.b, time.after)
+    if _only_take_longer(time, rise):
+        fixes = [*_to_rule_out_a_straggler(time.b), for_speed.CHECK_THE_NETWORK(), *_to_hide_them(time.b, time.after)]
     return Claim("warning", "Compute waits longer for collectives", evidence, fixes, _wont_help(time.after), ms=rise)
 
 

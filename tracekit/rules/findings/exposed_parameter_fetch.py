@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
+from tracekit.changes.lateness import without_waiting
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.names import FSDP
 from tracekit.rules.findings import wording
@@ -117,7 +118,9 @@ def uploads_of_new_offload(time: TimeChange) -> float:
 
 def _on_change(time: TimeChange) -> Claim | None:
     before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
-    rise = after.exposed - before.exposed + stalls(time) - uploads_of_new_offload(time)
+    uploads = weight_uploads(time.b, time.after).exposed - weight_uploads(time.a, time.before).exposed
+    gathers = without_waiting(time, after.exposed - before.exposed - uploads)
+    rise = uploads + gathers + stalls(time) - uploads_of_new_offload(time)
     if not time.matters(rise) or not after.busy:
         return None
     evidence = [f"waiting went from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)]

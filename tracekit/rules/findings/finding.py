@@ -38,6 +38,7 @@ class Claim:
     ms: float = 0
     size: int = 0
     rank: int | None = None  # where it is another than the device's
+    symptoms: tuple[str, ...] = ()  # those that only this claim has, beside its check's
 
 
 @dataclass(frozen=True)

@@ -45,9 +45,7 @@ def claims(
 
 
 def _time(time: TimeChange, explained: float, obstacle: str | None) -> Claim | None:
-    # A log's timers say more than its one or two parts do.
-    largest = {name: delta for (_, name), delta in time.by_operator.items()} if time.after.from_log else time.by_part
-    parts = wording.lengths(largest, 3, change=True)
+    parts = wording.lengths(time.breakdown, 3, change=True)
     if not time.worse:
         title = f"Not proven: the change is within the runs' own spread of {format_ms(time.noise)}"
         return Claim(

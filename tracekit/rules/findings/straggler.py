@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from tracekit.changes.lateness import LateStep, count_shared_steps, late_steps
+from tracekit.changes.deltas import TimeChange
+from tracekit.changes.lateness import LateStep, added_lateness, count_shared_steps, late_steps, timed_ranks
 from tracekit.prose import listed, plural
 from tracekit.rules.findings import needs, wording
 from tracekit.rules.findings.finding import Check, Claim, winning
 from tracekit.rules.fixes.catalogue import for_evidence, for_speed
 from tracekit.summary.device import Device
 from tracekit.summary.fix import Fix
-from tracekit.summary.ranks import main_devices
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
@@ -26,7 +27,10 @@ not agree.
 
 This is raised when the lateness comes to a tenth of the mean step, whether one rank is always late or
 the ranks take turns. Lateness that comes and goes with no one cause must reach a quarter. The others'
-waiting is then not reported as exposed communication."""
+waiting is then not reported as exposed communication.
+
+A diff raises it when the lateness grew by enough to be a cause of the regression, however small a
+share of the step that is."""
 
 # The finding is raised from these shares of a step. They are chosen, and the page above states them.
 _SHARE = 0.1
@@ -68,21 +72,25 @@ def _fix(part: str, takes_turns: bool) -> Fix:
     return _FIXES.get(part, for_evidence.LOOK_FOR_OWN_WORK())
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
-    timed = [(one, time) for one in main_devices(devices) if (time := one.steady_time) and time.marked]
-    timed = [(device, time) for device, time in timed if time.step_names]
-    if not (late := late_steps(timed)):
-        return
-    steps, times_late = count_shared_steps(timed), Counter(step.device for step in late)
-    slowest = max(times_late, key=lambda device: sum(step.lateness for step in late if step.device is device))
-    time, lateness = dict(timed)[slowest], sum(step.lateness for step in late) / steps
+def _has_a_cause(late: Sequence[LateStep], steps: int) -> bool:
+    """Tells whether one part, or in `other` one operator, makes up most of the lateness."""
     part, more, operators = _largest_part(late, steps)
-    has_a_cause = (max(operators.values(), default=0) if part == step_parts.OTHER else more) > lateness / 2
-    always = times_late[slowest] == steps
-    if lateness < (_SHARE if always or has_a_cause else _SHARE_WITHOUT_A_CAUSE) * time.step:
-        return
-    takes_turns = len(times_late) > 1
-    who, subject = f"Rank {slowest.rank} keeps", "it"
+    largest = max(operators.values(), default=0) if part == step_parts.OTHER else more
+    return largest > sum(step.lateness for step in late) / steps / 2
+
+
+def _latest(late: Sequence[LateStep]) -> Device:
+    lateness: defaultdict[Device, float] = defaultdict(float)
+    for step in late:
+        lateness[step.device] += step.lateness
+    return max(lateness, key=lateness.__getitem__)
+
+
+def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -> Claim:
+    """Names who is late and what it does meanwhile. `how_long` ends the title."""
+    rank, takes_turns = _latest(late).rank, len({step.device for step in late}) > 1
+    part, more, operators = _largest_part(late, steps)
+    who, subject = f"Rank {rank} keeps", "it"
     when = f"it is late in {len(late)} of {plural(steps, 'step')}"
     if takes_turns:
         who, subject = "The ranks take turns to keep", "the late rank"
@@ -93,8 +101,31 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
         when,
         f"the others wait {format_ms(sum(step.waiting for step in late) / steps)} a step longer in collectives",
     )
-    title = f"{who} the others waiting: {wording.of_step(lateness, time)}"
-    yield slowest, Claim("warning", title, evidence, (winning(_fix(part, takes_turns), lateness),), ms=lateness)
+    fix = winning(_fix(part, takes_turns), length)
+    return Claim("warning", f"{who} the others waiting{how_long}", evidence, (fix,), ms=length, rank=rank)
+
+
+def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+    ranks = timed_ranks(devices)
+    if not (late := late_steps(ranks, _SHARE)):
+        return
+    steps, latest = count_shared_steps(ranks), _latest(late)
+    time, lateness = dict(ranks)[latest], sum(step.lateness for step in late) / steps
+    always = sum(step.device is latest for step in late) == steps
+    if lateness < (_SHARE if always or _has_a_cause(late, steps) else _SHARE_WITHOUT_A_CAUSE) * time.step:
+        return
+    claim = _claim(late, steps, lateness, f": {wording.of_step(lateness, time)}")
+    # A diff leaves the waiting out of these findings, so there they are no symptoms.
+    yield latest, replace(claim, symptoms=("exposed-communication", "exposed-parameter-fetch"))
+
+
+def _on_change(time: TimeChange) -> Claim | None:
+    if not time.matters(rise := added_lateness(time)):
+        return None
+    # Some rank is last in every step. Only a step with half of the mean rise tells which ranks are to blame.
+    if not (late := late_steps(time.ranks_after, rise / 2 / time.after.step)):
+        return None
+    return _claim(late, count_shared_steps(time.ranks_after), rise, f" {format_ms(rise)} longer")
 
 
 CHECK = Check(
@@ -102,7 +133,8 @@ CHECK = Check(
     "A late rank keeps the others waiting",
     _EXPLANATION,
     across_devices=_across,
-    symptoms=("exposed-communication", "exposed-parameter-fetch"),
+    on_time_change=_on_change,
+    symptoms=("host-slowdown",),
     leads=True,
     needs=needs.STEPS_OF_RANKS,
 )

@@ -24,4 +24,4 @@ STACKS_IN_BOTH = NoteKind(
     "Both traces were recorded with stacks, which inflates time in Python. Time runs without them."
 )
 ONLY_FIRST_STEP = NoteKind("{side}'s only step is the profiler's first, and may hold warm-up.")
-SLOWEST_DEVICES = NoteKind("Step time is that of the slowest device of each run: {a} in A, and {b} in B.")
+PACE_SETTERS = NoteKind("Step time is that of the device that sets the pace of each run: {a} in A, and {b} in B.")
