@@ -29,6 +29,7 @@ from tracekit.evidence.capture import (
     Capture,
     Holds,
 )
+from tracekit.frameworks.communication import communicates
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.second_process import ProcessLostError
 from tracekit.parsers.source import Source
@@ -43,13 +44,6 @@ from tracekit.parsers.trace.times import MAX_NS
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 
-# A collective's kernel is known by its library, or by what its own name, before any arguments, says that it does.
-_COLLECTIVE = (
-    r"(?i)^(void )?(\w+::)*(nccl|rccl|msccl|oneccl|xccl|hccl|nvshmem|rocshmem|deep_ep::|pplx)"
-    r"|^[^(<]*(all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|all2all|cross_device_reduce|quickreduce)"
-)
-# Inductor names a kernel after the graph's nodes, collectives among them, and a fused product mostly computes.
-_COMPUTES = r"(?i)^triton_(poi|red|per|tem|for)_|^[^(<]*(gemm|matmul)"
 # CUDA, ROCm and XPU each have their own words.
 _DIRECTIONS = {
     TO_DEVICE: r"HtoD|[HM]2D|HostToDevice",
@@ -151,7 +145,7 @@ def _gpu_work(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpu
     meanings = pl.DataFrame({"number": numbers, "name": names.gather(numbers)}).with_columns(
         name=bare_name,  # Later stages cut a name at its first bracket.
         direction=direction.fill_null(ON_DEVICE),
-        communicates=bare_name.str.contains(_COLLECTIVE) & ~bare_name.str.contains(_COMPUTES),
+        communicates=communicates(bare_name),
         pinned=pl.when(name.str.contains("Pinned|Pageable")).then(name.str.contains("Pinned")),
     )
     launches = (
@@ -159,8 +153,8 @@ def _gpu_work(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpu
         .select("link", "thread", launch_ns="start_ns", launched_ns="end_ns")
         .unique("link", keep="first")
     )
-    communicates = pl.col("communicates") | pl.col("collective").is_not_null()
-    kernel = pl.when(communicates).then(pl.lit(COLLECTIVE)).otherwise(pl.lit(KERNEL))
+    is_collective = pl.col("communicates") | pl.col("collective").is_not_null()
+    kernel = pl.when(is_collective).then(pl.lit(COLLECTIVE)).otherwise(pl.lit(KERNEL))
     return (
         launched.rename({"name": "number"})
         .join(meanings, on="number", maintain_order="left")
