@@ -94,7 +94,7 @@ def step_time(time: Timing) -> Chart:
             start += length if is_part else 0
 
     bars = []
-    for bar in bars_of(time.by_part, is_part=False):
+    for bar in bars_of(time.breakdown, is_part=False):
         bars.append(bar)
         if bar.name == step_parts.OTHER and time.explained:
             bars += bars_of(time.other_by_cause, is_part=True)
@@ -110,9 +110,9 @@ def memory_change(change: MemoryChange) -> Chart:
 
 def time_change(change: TimeChange) -> Chart:
     """Returns the way from A's step time to B's, by part."""
-    colours = {part: WORSE if delta > 0 else BETTER for part, delta in change.by_part.items()}
+    colours = {part: WORSE if delta > 0 else BETTER for part, delta in change.breakdown.items()}
     worded = time_wording(max(change.before.step, change.after.step))
-    bars = _waterfall(["A", "B"], change.before.step, change.by_part, colours, worded)
+    bars = _waterfall(["A", "B"], change.before.step, change.breakdown, colours, worded)
     return Chart(bars, "" if change.significant else "The change is within noise.")
 
 

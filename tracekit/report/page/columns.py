@@ -38,7 +38,7 @@ _PART_MEANINGS = {
     step_parts.CPU_OPTIMIZER: "Time in which the GPU waits for the host's optimizer.",
     step_parts.ALLOCATOR: "Time in which the GPU waits for cudaMalloc, cudaFree and their kin.",
     step_parts.DATA_LOADING: "Time in which the GPU waits for the data loader.",
-    step_parts.OTHER: "The rest of the time in which the GPU is idle.",
+    step_parts.OTHER: "The rest. In a trace the GPU is idle; a log cannot tell its work from its idle time.",
 }
 _PARTS = {f"{part}_ms": Column(f"{part} (ms)", "ms", meaning) for part, meaning in _PART_MEANINGS.items()}
 _MEMORY_OF_CALLS = {
@@ -73,7 +73,7 @@ OPERATOR_TIME = {
 }
 _CAUSES = (
     "launch: the host is still issuing work. sync: a blocking read left a gap. disk: NVMe offload. "
-    "unexplained: none of those."
+    "cpu_operator: the host computes on CPU tensors. unexplained: none of those."
 )
 IDLE_CAUSES = {
     "cause": Column("cause", "text", _CAUSES),
