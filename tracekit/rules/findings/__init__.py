@@ -27,14 +27,20 @@ def catalogue() -> dict[str, Check]:
     return {module.CHECK.code: module.CHECK for module in modules if hasattr(module, "CHECK")}
 
 
+def raised_by(check: Check, devices: Sequence[Device]) -> list[Raised]:
+    """Returns all that one check finds in a run, even what the report leaves to another finding."""
+    raised = []
+    if check.on_device:
+        raised += [Raised(check.code, device, claim) for device in devices if (claim := check.on_device(device))]
+    if check.across_devices:
+        raised += [Raised(check.code, device, claim) for device, claim in check.across_devices(devices)]
+    return raised
+
+
 def raise_findings(devices: Sequence[Device]) -> list[Raised]:
     """Returns the findings on a run: most severe first, then in the devices' order, then the largest."""
-    raised = []
-    for code, check in catalogue().items():
-        if check.on_device:
-            raised += [Raised(code, device, claim) for device in devices if (claim := check.on_device(device))]
-        if check.across_devices:
-            raised += [Raised(code, device, claim) for device, claim in check.across_devices(devices)]
+    raised = [finding for check in catalogue().values() for finding in raised_by(check, devices)]
+    raised = [finding for finding in raised if not finding.claim.is_told_elsewhere]
     raised = [finding for finding in raised if not catalogue()[finding.code].is_last_resort] or raised
     order = {id(device): index for index, device in enumerate(devices)}
 

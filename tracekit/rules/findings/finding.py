@@ -39,6 +39,7 @@ class Claim:
     size: int = 0
     rank: int | None = None  # where it is another than the device's
     symptoms: tuple[str, ...] = ()  # those that only this claim has, beside its check's
+    is_told_elsewhere: bool = False  # Another finding says it already, so only a gate sees this one.
 
 
 @dataclass(frozen=True)
