@@ -6,6 +6,7 @@ import tracekit
 from tests.builders import FIXTURES, first_device, notes
 from tests.queued import queued
 from tests.timed import timer_log
+from tracekit.timing.steps import TRACE_CUT
 
 
 def test_a_trace_of_the_profilers_own_calls_has_no_step_time():
@@ -25,6 +26,29 @@ def test_an_empty_step_does_not_lower_the_mean(tmp_path):
     time = first_device(trace.analyze(tmp_path))["time"]
     assert (time["steps"], time["step_ms"]) == (3, pytest.approx(100, abs=0.1))
     assert [step["reason"] for step in time["left_out"]] == ["no operator or kernel ran"]
+
+
+def cut_after(whole_steps):
+    trace = queued(lambda trace: (trace.run(100), trace.wait()), whole_steps)
+    with trace.in_step():
+        trace.run(10)
+        trace.wait()
+        trace.host(TRACE_CUT, 0, "user_annotation")
+    return trace
+
+
+def test_a_step_that_the_recorder_cut_short_is_left_out(tmp_path):
+    result = cut_after(2).analyze(tmp_path)
+    time = first_device(result)["time"]
+    assert (time["steps"], time["step_ms"]) == (2, pytest.approx(100, abs=0.1))
+    assert [step["reason"] for step in time["left_out"]] == ["the trace ends inside it"]
+    assert "max-events" not in notes(result)
+
+
+def test_a_trace_that_ends_inside_its_only_step_has_no_step_time(tmp_path):
+    result = cut_after(0).analyze(tmp_path)
+    assert first_device(result)["time"] is None
+    assert "before a step was over" in notes(result)
 
 
 def rows(screen):

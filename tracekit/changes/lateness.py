@@ -54,8 +54,8 @@ def pace_setter(devices: Sequence[Device]) -> tuple[Device, Timing] | None:
     that are as slow as the slowest, this is the one that works longest outside them.
     """
     timed = [(device, time) for device in devices if (time := device.steady_time)]
-    if not timed:
-        return None
+    if len(timed) < 2:
+        return next(iter(timed), None)
     slowest, longest = max(timed, key=lambda one: (one[0].is_gpu, one[1].step))
 
     def keeps_step(device: Device, time: Timing) -> bool:

@@ -10,7 +10,8 @@ from tracekit.memory.labelled import Memory
 from tracekit.rules.fixes import advice
 from tracekit.rules.fixes.wording import worded
 from tracekit.summary.device import Device
-from tracekit.timing.measure import holds_work
+from tracekit.timing.measure import holds_work, timed_devices
+from tracekit.timing.steps import cut_at
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
@@ -35,6 +36,8 @@ def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
         yield on_captures.UNJOINED()
     if detail.trace and not holds_work(detail.trace):
         yield on_time.NO_WORK()
+    elif detail.trace and not device.time and device.name in timed_devices(detail.trace) and cut_at(detail.trace):
+        yield on_time.NO_WHOLE_STEP()
     if device.steady_time and detail.trace:
         if device.is_gpu and detail.trace.gpu_work.is_empty():
             yield on_captures.NO_KERNELS()

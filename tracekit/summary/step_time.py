@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ WARM_UP = "warm-up"
 SKIPPED = "optimizer skipped, as on fp16 overflow"
 NO_TRAINING = "no backward pass"
 NOTHING_RAN = "no operator or kernel ran"
+CUT_SHORT = "the trace ends inside it"
 PARTIAL = "only part of an accumulated step"
 THE_REST = "(the rest)"  # It stands for the operators or kernels that a summary has no room to name.
 
@@ -127,19 +129,19 @@ class Timing:
     step_operators: tuple[dict[tuple[str, str], float], ...] = ()  # each step's longest, communication aside
     notes: tuple[Note, ...] = ()
 
-    @property
+    @cached_property
     def totals(self) -> list[float]:
         """Returns the length of each step."""
         return [sum(step.values()) for step in self.steps]
 
-    @property
+    @cached_property
     def step(self) -> float:
         """Returns the mean length of a step."""
         return fmean(self.totals)
 
-    @property
+    @cached_property
     def by_part(self) -> dict[str, float]:
-        return {part: self.of(part) for part in step_parts.PARTS}
+        return {part: fmean(self.samples(part)) for part in step_parts.PARTS}
 
     @property
     def other_by_cause(self) -> dict[str, float]:
@@ -165,7 +167,7 @@ class Timing:
 
     def of(self, *parts: str) -> float:
         """Returns the mean time that these parts take together."""
-        return sum(fmean(self.samples(part)) for part in parts)
+        return sum(self.by_part[part] for part in parts)
 
     def moved(self, *parts: str, pinned: bool | None = None, fetch: bool | None = None) -> Traffic:
         """Sums the traffic of these parts. `pinned` and `fetch` narrow it down where they are given."""

@@ -57,7 +57,7 @@ def timed_devices(capture: Capture) -> list[str]:
 
 
 def measure_steps(capture: Capture, device: str, facts: JobFacts | None = None) -> Timing | None:
-    """Splits the device's steady steps into parts, or returns None if the capture spans no time.
+    """Splits the device's steady steps into parts, or returns None if the capture holds no whole step.
 
     The job's facts tell whether it waits for a disk, which a trace without stacks cannot.
     """

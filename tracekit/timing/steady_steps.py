@@ -66,8 +66,8 @@ def _whole_steps(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]
     """
     busy = [window for window in windows if not window.is_empty] or list(windows)
     trained = [window for window in windows if window.trained or window.stepped] or busy
-    others = [window for window in windows if window not in trained]
-    left_out = [window.left_out(NOTHING_RAN if window.is_empty else NO_TRAINING) for window in others]
+    counted = set(trained)
+    left_out = [one.left_out(NOTHING_RAN if one.is_empty else NO_TRAINING) for one in windows if one not in counted]
     stepped = [index for index, window in enumerate(trained) if window.stepped]
     if not stepped:
         return trained, left_out

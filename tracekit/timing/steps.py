@@ -19,12 +19,14 @@ from tracekit.evidence.spans import (
     disjoint,
     named,
 )
-from tracekit.summary.step_time import LeftOut
+from tracekit.summary.step_time import CUT_SHORT, LeftOut
 from tracekit.timing.ownership import ALLOCATOR_CALL
 from tracekit.timing.steady_steps import Window, choose_baseline
 
 logger = logging.getLogger(__name__)
 
+# A trace holds an annotation of this name if the recorder had to end it before a step was over.
+TRACE_CUT = "tracekit: the trace ends inside a step"
 _OVERFLOW_CHECK = r"^aten::(isfinite|isinf|isnan|_amp_foreach_non_finite_check_and_unscale_)$"
 # A trace's first kernel that starts this long after its launch stood behind work that is older than the trace.
 # It is chosen, at a hundred times the usual delay.
@@ -59,7 +61,7 @@ def profiler_steps(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def find_steps(capture: Capture, device: str) -> Steps | None:
-    """Returns None if the capture spans no time. A trace without the profiler's step marks is taken as one step."""
+    """Returns None if the capture holds no whole step. A trace without the profiler's step marks is taken as one."""
     marked = profiler_steps(capture.spans)
     every = marked if marked.height else _whole_trace(capture)
     if every.is_empty():
@@ -67,7 +69,18 @@ def find_steps(capture: Capture, device: str) -> Steps | None:
     windows = _describe_steps(every, capture)
     if marked.height:
         windows = _as_the_gpu_sees(windows, capture.gpu_work.filter(device=device))
-    return Steps(every, *choose_baseline(windows), marked=marked.height > 0)
+    cut = cut_at(capture)
+    whole = len(windows) if cut is None else every.filter(cut > END).height
+    if not whole:
+        return None
+    kept, left_out = choose_baseline(windows[:whole])
+    left_out += [window.left_out(CUT_SHORT) for window in windows[whole:]]
+    return Steps(every, kept, left_out, marked=marked.height > 0)
+
+
+def cut_at(capture: Capture) -> int | None:
+    """Returns when the recorder ended the trace, if that was inside a step."""
+    return next(iter(capture.spans.filter(name=TRACE_CUT)["start_ns"]), None)
 
 
 def _whole_trace(capture: Capture) -> pl.DataFrame:
