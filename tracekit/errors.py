@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 
+from tracekit.privacy import masked
+
 
 class TracekitError(Exception):
     """A file that cannot be used: which one, why, and what to do about it."""
 
     def __init__(self, path: str | os.PathLike[str], cause: str, remedy: str) -> None:
+        cause = masked(cause)  # It may quote the file.
         super().__init__(os.fspath(path), cause, remedy)
         self.path = os.fspath(path)
         self.cause = cause

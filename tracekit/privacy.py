@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from tracekit.prose import printable
+
 MASK = "***"
 
 # A language model's own tokens are no credentials.
@@ -42,16 +44,30 @@ _SECRETS = (
 )
 # Nearly all text holds none of these, and is then not searched. The patterns are compiled only when first needed.
 _HINT = re.compile(
-    r"://|url: /|token|secret|pass|pwd|credential|authorization|cookie|key|sig|login|bearer|-u\b|--user"
-    r"|hf_|gh[pousr]_|github_pat_|glpat-|sk-|wandb_v1_|xox|aiza|ya29\.|a[ks]ia|eyj"
+    r"""://|url: /|webhooks/|hooks\.slack|/bot|-u[ '"\\]|--user|key--"""
+    r"""|(?:token|secret|pass\w*|pwd|credentials?|authorization|cookie|key|id|sig\w*|login|bearer)"""
+    r"""(?:[ ='"\\\]]|:[^:])"""
+    r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|wandb_v1_|xox|aiza|ya29\.|a[ks]ia|eyj)[\w.-]{8}"
 )
-# No pattern can match a bare name, such as a function's or a kernel's, unless it is as long as a key.
-_BARE_NAME = re.compile(r"(?:[A-Za-z0-9]{0,19}(?:[_./]|::|$))*")
+
+_PACKAGE_ROOT = re.compile(r"^(?:.*/)?(?:site|dist)-packages/|^.*/(?:lib/python[\d.]+t?|Lib)/")
+_HOME = re.compile(r"^(?:.*/)?(?:home\w?|Users|users)/[^/]+(?:/|$)|^/root(?:/|$)|^~[^/]*/")
+# These are the system's own, and advice names them.
+_SYSTEM_PATH = re.compile(r"/(?:dev|proc|sys|etc)/")
+_PATH_IN_TEXT = re.compile(
+    r"""(?x)
+    (?<![\w./:*~)\]>}-])
+    (?: [A-Za-z]:[\\/]+Users[\\/]+[^\\/:'"\n]{1,60}(?=[\\/])  # A name on Windows may have spaces.
+      | [A-Za-z]: | file: | ~\w* | \.\.
+    )?
+    (?: [\\/]+ [\w.@+=~%-]+ ){1,60}
+    """
+)
 
 
 def masked(text: str) -> str:
     """Returns the text with *** in place of each token, password and URL's signature."""
-    if not _HINT.search(text.lower()) or _BARE_NAME.fullmatch(text):
+    if not _HINT.search(text.lower()):
         return text
     for pattern in _SECRETS:
         text = re.sub(pattern, _without_secret, text, flags=re.IGNORECASE)
@@ -61,6 +77,30 @@ def masked(text: str) -> str:
 def is_secret_name(name: str) -> bool:
     """Tells whether a setting of this name holds a credential."""
     return bool(re.search(rf"{_SECRET_NAME}$", name, re.IGNORECASE))
+
+
+def shareable(text: str) -> str:
+    """Returns the text for a page or a pull request: printable, and with no path that shows where it was made."""
+    return printable(_PATH_IN_TEXT.sub(_shortened, text) if "/" in text or "\\" in text else text)
+
+
+def short_path(path: str, project: str | None = None) -> str:
+    """Returns a path from its package's root or from `project`. Of any other absolute path, only the name is left."""
+    path = re.sub(r"[\\/]+", "/", path)
+    if root := _PACKAGE_ROOT.match(path):
+        return path[root.end() :]
+    if project and path.startswith(f"{project}/") and not _HOME.match(path.removeprefix(project)):
+        return path.removeprefix(f"{project}/")
+    if _HOME.fullmatch(path):
+        return "~"
+    is_absolute = bool(re.match(r"/|[A-Za-z]:/|file:", path))
+    return path.rpartition("/")[2] if is_absolute or _HOME.match(path) else path
+
+
+def _shortened(match: re.Match[str]) -> str:
+    # One name after a slash is a folder of the root, or a unit, as in "ms /step".
+    is_one_name = len(re.findall(r"[\\/]+", match[0])) == 1 and not _HOME.match(match[0])
+    return match[0] if is_one_name or _SYSTEM_PATH.match(match[0]) else short_path(match[0])
 
 
 def _without_secret(match: re.Match[str]) -> str:

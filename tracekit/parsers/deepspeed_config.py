@@ -15,6 +15,7 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.parsers.text import clean
+from tracekit.privacy import is_secret_name
 
 # These are chosen, far above what a real config needs: a few kilobytes, short values, and two or three levels.
 MAX_CONFIG_BYTES = 1 << 20
@@ -62,7 +63,7 @@ _OLD_SWITCHES = {
 
 def read_config(path: Path, text: str) -> DeepSpeedConfig | None:
     """Returns the settings, or None for text of another kind. A config that DeepSpeed would refuse is refused."""
-    text = _FENCE.sub("", text)
+    text = without_fences(text)
     comments = _COMMENTS.match(text)
     start = comments.end() if comments else 0
     braced = text.startswith("{", start)
@@ -84,6 +85,10 @@ def read_config(path: Path, text: str) -> DeepSpeedConfig | None:
         cause = f"{wrong} is {str(settings[wrong])[:_QUOTED_CHARACTERS]!r}, which DeepSpeed does not accept"
         raise TracekitError(path, cause, remedy)
     return DeepSpeedConfig(path, settings, document=_as_typed(text, document))
+
+
+def without_fences(text: str) -> str:
+    return _FENCE.sub("", text)
 
 
 def _as_typed(text: str, document: dict[str, Any]) -> dict[str, Any]:
@@ -152,6 +157,8 @@ def _flattened(block: dict[str, Any], prefix: str) -> Iterator[tuple[str, Config
     """Yields each value that is set, under its dotted key."""
     for key, value in block.items():
         name = prefix + clean(str(key))
+        if is_secret_name(name):
+            continue
         if isinstance(value, dict):
             if name.count(".") < _MAX_LEVELS:
                 yield from _flattened(value, name + ".")

@@ -14,6 +14,7 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.graph_profile import Graph, Node
 from tracekit.formats import GRAPH_FORMAT, GRAPH_VERSION
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
+from tracekit.parsers.text import clean
 from tracekit.parsers.versions import check_version
 from tracekit.vocabulary import categories
 
@@ -84,7 +85,7 @@ def _own(path: Path, text: str) -> Graph:
     profile = check_version(path, text, GRAPH_VERSION, _Profile, "graph profile")
     nodes = tuple(
         Node(
-            node.name,
+            clean(node.name),
             node.target,
             node.change_bytes,
             node.peak_bytes,
@@ -124,7 +125,7 @@ def _deepcompile(path: Path, text: str, header: _Header) -> Graph:
             after, change, peak = (round(float(figure)) for figure in figures)
             if not (0 <= after < IMPOSSIBLE_BYTES and 0 <= peak < IMPOSSIBLE_BYTES and abs(change) < IMPOSSIBLE_BYTES):
                 raise ValueError("a size is impossible")
-            nodes.append(Node(name, None, change, max(0, peak - (after - change)), max(peak, after)))
+            nodes.append(Node(clean(name), None, change, max(0, peak - (after - change)), max(peak, after)))
     except (IndexError, ValueError, csv.Error) as error:
         line = header.line + rows.line_num
         raise TracekitError(path, f"line {line} is not a node and three plain byte counts", remedy) from error

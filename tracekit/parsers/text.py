@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 
+from tracekit.privacy import masked
+
 _NOT_TEXT = re.compile(r"[\x01-\x06\x0e-\x1a\ufffd]")
 # These are chosen. Text has next to none of those characters, and in random bytes they are about one in two.
 _SAMPLE_CHARACTERS = 1024
@@ -44,5 +46,5 @@ def is_binary(head: bytes, opening: str) -> bool:
 
 
 def clean(text: str) -> str:
-    """Returns the text without lone surrogates, which no table or terminal accepts."""
-    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+    """Returns a capture's text without secrets, and without the lone surrogates that no table or terminal accepts."""
+    return masked(text if text.isascii() else text.encode("utf-8", "replace").decode())

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import jinja2
 
-from tracekit.prose import printable
+from tracekit.privacy import shareable
 from tracekit.report.blocks import Advice, Block, Headline, Notes
 from tracekit.report.palette import themed_colour_of
 from tracekit.vocabulary import categories
@@ -29,9 +29,9 @@ def for_notebook(blocks: Iterable[Block]) -> str:
 
 
 def _spelled_out(value: object) -> object:
-    """Spells out the control characters of text, and leaves alone what a template has made markup."""
+    """Spells out text's control characters and shortens its paths. What a template has made markup is left alone."""
     if isinstance(value, str) and not hasattr(value, "__html__"):
-        return printable(value)
+        return shareable(value)
     return value
 
 

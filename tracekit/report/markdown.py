@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from tracekit.prose import printable
+from tracekit.privacy import shareable
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Table
 
 # An underscore inside a word is inert, and so is the > of an arrow.
@@ -21,7 +21,7 @@ def render(blocks: Iterable[Block]) -> str:
 
 def _plain(text: str) -> str:
     """Escapes text, so that no name from a capture becomes markup, a link or a mention."""
-    escaped = _MARKUP.sub(lambda markup: "".join(f"\\{character}" for character in markup[0]), printable(text))
+    escaped = _MARKUP.sub(lambda markup: "".join(f"\\{character}" for character in markup[0]), shareable(text))
     return _AUTOLINK.sub("\\1\u200b", escaped)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tracekit.evidence.stacks import Stacks, python_frame
 from tracekit.parsers.log.lines import Line, take_apart
+from tracekit.privacy import masked
 
 # These are chosen, far above what a real traceback takes. They bound the work and the memory on any input.
 _MAX_FRAMES = 1000
@@ -81,14 +82,16 @@ class Traceback:
     def stacks(self) -> Stacks | None:
         """Returns the frames as stack 1 of a table of their own."""
         stacks = Stacks()
-        frames = [stacks.add_frame(python_frame(call.name, call.file, call.line)) for call in reversed(self.calls)]
+        frames = [
+            stacks.add_frame(python_frame(call.name, masked(call.file), call.line)) for call in reversed(self.calls)
+        ]
         return stacks if stacks.add(frames) else None
 
     def code(self) -> tuple[str, ...]:
         """Returns the line of code under each frame, innermost first."""
         if not self.calls:
-            return (self.frameless_code,) if self.frameless_code else ()
-        return tuple(max(call.code, key=call.code.__getitem__, default="") for call in reversed(self.calls))
+            return (masked(self.frameless_code),) if self.frameless_code else ()
+        return tuple(masked(max(call.code, key=call.code.__getitem__, default="")) for call in reversed(self.calls))
 
     @property
     def reaches_the_top(self) -> bool:

@@ -41,6 +41,7 @@ from tracekit.parsers.trace.repair import restored_path
 from tracekit.parsers.trace.rows import SpanKind
 from tracekit.parsers.trace.stacks import ANNOTATION_NAME, MODULE_PREFIX, attach_stacks, python_calls
 from tracekit.parsers.trace.times import MAX_NS
+from tracekit.privacy import masked
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 
@@ -70,7 +71,8 @@ def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl
     written = pl.concat([spans["name"].unique(), launched["name"].unique()]).cast(pl.String).unique().sort()
     number = pl.col("name").cast(pl.Enum(written)).to_physical().cast(pl.UInt32)
     spans, launched = spans.with_columns(number), launched.with_columns(number)
-    texts = [restored_path(name) for name in written]
+    restored = [restored_path(name) for name in written]
+    texts = [masked(name) for name in restored]
     half_precision = spans["half_precision"].drop_nulls()
     names = pl.Series("name", texts, dtype=pl.String)
     event_stacks, stacks = attach_stacks(events, spans, texts)
@@ -96,7 +98,7 @@ def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl
         holds=Holds(operators=True, operator_clock=True),
         half_precision=half_precision.any() if len(half_precision) else None,
         lacks_history=events.is_empty(),
-        notes=tuple(_notes(rest, sum(map(ne, texts, written)))),
+        notes=tuple(_notes(rest, sum(map(ne, restored, written)))),
     )
 
 

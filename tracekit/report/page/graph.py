@@ -9,7 +9,7 @@ import polars as pl
 from tracekit.evidence.graph_profile import Node
 from tracekit.memory.graph_nodes import levels_by_node
 from tracekit.memory.levels import TOTALS
-from tracekit.prose import printable
+from tracekit.privacy import shareable
 from tracekit.report.page import columns
 from tracekit.report.page.history import levels_of
 from tracekit.report.page.packing import packed
@@ -24,7 +24,7 @@ def pack_graph(nodes: Sequence[Node]) -> str:
         {
             **levels_of(levels, levels.columns[len(TOTALS) :]),
             **{name: [] for name in (*STRIPS, "ceilings", "holders")},
-            "nodes": [printable(node.name) for node in nodes],
+            "nodes": [shareable(node.name) for node in nodes],
             "top": max(peaks),
             "peak": peaks.index(max(peaks)),
             "failure": None,

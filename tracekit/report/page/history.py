@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import polars as pl
@@ -10,7 +12,7 @@ import polars as pl
 from tracekit.attribution.block_modules import BlockModules
 from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
 from tracekit.memory.timeline import MemoryTimeline
-from tracekit.prose import printable
+from tracekit.privacy import shareable, short_path
 from tracekit.report.page.packing import packed
 from tracekit.report.page.strips import strips_of
 from tracekit.report.palette import themed_colour_of
@@ -19,6 +21,7 @@ from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind
 # These are chosen to keep a page quick in a browser. Thinning keeps up to three events of each stretch.
 _STRETCHES = 40_000
 _FEWEST_STRETCHES = 100
+_PARTS_OF_A_HOME = len(PurePosixPath("/home/name").parts)
 _HOLDER = ("category", "module", "isModuleInferred", "stack", "operator", "blamed")
 _ONLY_LAYERS = "Layers are found from repetition. To name modules, record with `tracekit record --stacks`."
 
@@ -90,6 +93,7 @@ def _holders(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modules: B
     paths = {path: number for number, path in enumerate(holders["module"].drop_nulls().unique(maintain_order=True))}
     used = holders["stack"].unique().sort().to_list()
     frames = sorted({frame for stack in used for frame in stacks.stacks[stack]})
+    project = _project_root(stacks)
     return {
         "blocks": {
             "first": _differences(seen["first"]),
@@ -98,14 +102,14 @@ def _holders(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modules: B
             "holder": seen["holder"].to_list(),
         },
         "holders": [_holder(row, paths) for row in holders.drop("holder").iter_rows(named=True)],
-        "modules": [[printable(name) for name in modules.names(path)] for path in paths],
+        "modules": [[shareable(name) for name in modules.names(path)] for path in paths],
         "stacks": {stack: _stack(stacks, stack) for stack in used},
-        "frames": {frame: _frame(stacks.frames[frame]) for frame in frames},
+        "frames": {frame: _frame(stacks.frames[frame], project) for frame in frames},
     }
 
 
 def _holder(row: dict[str, Any], paths: Mapping[str, int]) -> dict[str, Any]:
-    return row | {"module": paths.get(row["module"]), "operator": row["operator"] and printable(row["operator"])}
+    return row | {"module": paths.get(row["module"]), "operator": row["operator"] and shareable(row["operator"])}
 
 
 def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:
@@ -118,19 +122,32 @@ def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:
 
     numbers = stacks.stacks[stack]
     brief = [number for number in numbers if is_telling(stacks.frames[number])]
-    return {"site": printable(stacks.site(stack) or NO_SITE), "all": numbers, "brief": brief}
+    return {"site": shareable(stacks.site(stack) or NO_SITE), "all": numbers, "brief": brief}
 
 
-def _frame(frame: Frame) -> dict[str, Any]:
+def _project_root(stacks: Stacks) -> str | None:
+    """Returns the folder of the job's script, or the one above it if the script's own code is there too."""
+    own = [frames for stack in range(len(stacks.stacks)) if (frames := stacks.frames_of(stack, is_user_code))]
+    if not own:
+        return None
+    folder = PurePosixPath(Counter(frames[-1].file for frames in own).most_common(1)[0][0]).parent
+    files = {PurePosixPath(frame.file) for frames in own for frame in frames}
+    has_siblings = any(file.is_relative_to(folder.parent) and not file.is_relative_to(folder) for file in files)
+    # A folder near the root is a home or a mount point, and no project.
+    return str(folder.parent if has_siblings and len(folder.parent.parts) > _PARTS_OF_A_HOME else folder)
+
+
+def _frame(frame: Frame, project: str | None) -> dict[str, Any]:
     """Words a frame in full, briefly, and without what differs between two runs of one program."""
     name = f"nn.Module: {frame.name}" if frame.kind is Kind.MODULE else frame.name
-    place = f"{frame.file}:{frame.line}" if frame.line else frame.file
+    file = short_path(frame.file, project)
+    place = f"{file}:{frame.line}" if frame.line else file
     words = {
         "text": f"{name}  {place}",
         "name": f"{frame.name}  {frame.place()}",
         "key": f"{frame.name}  {frame._replace(line=0).place()}",
     }
-    return {"own": is_user_code(frame)} | {form: printable(text.rstrip()) for form, text in words.items()}
+    return {"own": is_user_code(frame)} | {form: shareable(text.rstrip()) for form, text in words.items()}
 
 
 def _differences(values: pl.Series) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from tracekit.prose import printable
+from tracekit.privacy import shareable
 from tracekit.report.page.columns import Columns
 from tracekit.report.page.packing import packed
 
@@ -78,4 +78,4 @@ def _telling(frame: pl.DataFrame, columns: Columns) -> list[str]:
 
 
 def _cell(value: object) -> object:
-    return "\n".join(map(printable, value.split("\n"))) if isinstance(value, str) else value
+    return "\n".join(map(shareable, value.split("\n"))) if isinstance(value, str) else value
