@@ -40,7 +40,16 @@ def record_one_rank(folder, script):
 def test_a_pipelines_steps_are_counted_and_its_config_is_kept_without_credentials(tmp_path):
     micro_batches = 2
     config = {"train_batch_size": 8, "gradient_accumulation_steps": micro_batches, "optimizer": ADAM}
-    (tmp_path / "ds.json").write_text(json.dumps(config | {"comet": {"enabled": False, "api_key": "hunter2"}}))
+    private = {
+        "comet": {"enabled": False, "workspace": "hunter2"},
+        "wandb": {"team": "hunter2"},
+        "aws_secret_access_key": "hunter2",
+        "accessToken": "hunter2",
+        "upload": {"name": "hunter2"},
+        "checkpoint": {"bucket_login": "hunter2", "tag_validation": "Warn"},
+        "flops_profiler": {"output_file": "https://me:hunter2@store.example/flops"},
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(config | private))
     script = """
         import itertools
         from deepspeed.pipe import PipelineModule
@@ -53,10 +62,38 @@ def test_a_pipelines_steps_are_counted_and_its_config_is_kept_without_credential
     record_one_rank(tmp_path, script)
     assert traced_steps(tmp_path) == DEFAULT_STEPS
     assert traced_names(tmp_path).count("aten::linear") == DEFAULT_STEPS * micro_batches
+    assert "hunter2" not in json.dumps(sidecar(tmp_path))
+    known = {
+        "checkpoint": {"tag_validation": "Warn"},
+        "flops_profiler": {"output_file": "https://***@store.example/flops"},
+    }
     assert sidecar(tmp_path)["deepspeed_config_as_given"] == {
-        "config": config | {"comet": {"enabled": False}},
+        "config": config | known,
         "path": str(tmp_path / "ds.json"),
     }
+
+
+@needs("deepspeed")
+def test_every_setting_of_deepspeeds_own_is_stored(tmp_path):
+    script = """
+        import json
+        from deepspeed.runtime.zero import config as zero
+        from tracekit.record.stored_config import storable
+        settings = zero.DeepSpeedZeroConfig(stage=3, offload_optimizer={}, offload_param={})
+        defaults = json.loads(settings.model_dump_json())
+        config = {
+            "zero_optimization": defaults | {"stage3_gather_16bit_weights_on_model_save": True},
+            "fp16": {"enabled": "auto", "loss_scale_window": 100},
+            "optimizer": {"type": "SGD", "params": {"nesterov": True, "betas": [0.9, 0.95], "dampening": "auto"}},
+            "scheduler": {"type": "WarmupLR", "params": {"warmup_type": "linear"}},
+            "activation_checkpointing": {"partition_activations": True},
+            "data_types": {"grad_accum_dtype": "fp32"},
+            "aio": {"queue_depth": 8},
+            "zero_force_ds_cpu_optimizer": False,
+        }
+        assert storable(config) == config
+    """
+    record_one_rank(tmp_path, script)
 
 
 @needs("deepspeed")

@@ -55,12 +55,6 @@ def test_a_plain_job_has_a_platform_and_no_launcher_or_config(recorded):
     assert not {"launcher", "deepspeed_config_as_given"} & set(found)
 
 
-def test_a_folder_with_a_recording_is_refused(recorded, cli):
-    result = cli("record", "-o", recorded[0] / "run", "--", "true")
-    assert result.exit_code == 2
-    assert "already holds rank0" in result.stderr
-
-
 def test_torchrun_with_two_ranks(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

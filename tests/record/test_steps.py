@@ -75,8 +75,8 @@ def test_a_job_under_nsight_is_not_traced(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("users_value", [None, "1"])
 @pytest.mark.parametrize("failing_step", [2, ENOUGH_STEPS], ids=["in the trace", "after the trace"])
-def test_cupti_is_never_torn_down(tmp_path, monkeypatch, users_value, failing_step):
-    """On a GPU, a job that makes no CUDA call after the teardown never exits."""
+def test_kineto_is_never_left_to_detach_cupti_by_itself(tmp_path, monkeypatch, users_value, failing_step):
+    """It would wait for a CUDA call that nothing is going to make."""
     monkeypatch.delenv("TEARDOWN_CUPTI", raising=False)
     if users_value:
         monkeypatch.setenv("TEARDOWN_CUPTI", users_value)

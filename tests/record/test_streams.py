@@ -48,7 +48,7 @@ def test_a_full_or_closed_stream_changes_neither_the_status_nor_the_log(tmp_path
     shell = ["sh", "-c", f'"$@" {redirection}', "sh", *RECORD, *job]
     done = subprocess.run(shell, cwd=tmp_path, capture_output=True, timeout=HANG_SECONDS)
     assert done.returncode == 5
-    assert sorted((tmp_path / "run/job.log").read_text().split()) == ["error", "out"]
+    assert sorted((tmp_path / "run/job.log").read_text().splitlines()[1:-1]) == ["error", "out"]
 
 
 def test_a_reader_that_comes_after_the_job_has_ended_gets_everything(tmp_path):

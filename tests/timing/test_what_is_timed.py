@@ -6,7 +6,7 @@ import tracekit
 from tests.builders import FIXTURES, first_device, notes
 from tests.queued import queued
 from tests.timed import timer_log
-from tracekit.timing.steps import TRACE_CUT
+from tracekit.formats import TRACE_CUT
 
 
 def test_a_trace_of_the_profilers_own_calls_has_no_step_time():

@@ -12,6 +12,8 @@ from tracekit.errors import TracekitError
 from tracekit.formats import GRAPH_FORMAT, GRAPH_VERSION
 from tracekit.record.folder import atomically
 
+_HEAD_BYTES = 100  # The format's name comes first.
+
 
 class NodeProfile(NamedTuple):
     name: str
@@ -34,7 +36,7 @@ class GraphProfile:
     levels_by_category: tuple[dict[str, int], ...] = ()  # These divide each node's `level_bytes`.
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the JSON that `tracekit analyze` and `tracekit diff` read."""
+        """Writes the JSON that `tracekit analyze` and `tracekit diff` read. It replaces only another profile."""
         nodes = [node._asdict() for node in self.nodes]
         for node, level in zip(nodes, self.levels_by_category, strict=False):
             node["level_by_category"] = level
@@ -46,7 +48,19 @@ class GraphProfile:
             "nodes": nodes,
         }
         try:
-            with atomically(Path(path).expanduser()) as partial:
+            target = Path(path).expanduser()
+            if _holds_something_else(target):
+                cause = "it exists and is not a graph profile, so it is not replaced"
+                raise TracekitError(path, cause, "Choose another path, or delete the file first")
+            with atomically(target) as partial:
                 partial.write_text(json.dumps(document, indent=1))
         except OSError as error:
             raise TracekitError(path, f"cannot be written ({error.strerror})", "Choose another path") from error
+
+
+def _holds_something_else(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return bool(head) and f'"{GRAPH_FORMAT}"'.encode() not in head

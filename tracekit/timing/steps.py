@@ -19,14 +19,13 @@ from tracekit.evidence.spans import (
     disjoint,
     named,
 )
+from tracekit.formats import TRACE_CUT
 from tracekit.summary.step_time import CUT_SHORT, LeftOut
 from tracekit.timing.ownership import ALLOCATOR_CALL
 from tracekit.timing.steady_steps import Window, choose_baseline
 
 logger = logging.getLogger(__name__)
 
-# A trace holds an annotation of this name if the recorder had to end it before a step was over.
-TRACE_CUT = "tracekit: the trace ends inside a step"
 _OVERFLOW_CHECK = r"^aten::(isfinite|isinf|isnan|_amp_foreach_non_finite_check_and_unscale_)$"
 # A trace's first kernel that starts this long after its launch stood behind work that is older than the trace.
 # It is chosen, at a hundred times the usual delay.
