@@ -101,7 +101,7 @@ def test_export_round_trips(tmp_path, cli, name):
 
 @pytest.mark.parametrize(
     ("output", "cause"),
-    [("t.xlsx", ".csv or .parquet"), ("no/t.csv", "does not exist"), ("in.csv", "one of the inputs")],
+    [("t.xlsx", ".csv or .parquet"), ("no/t.csv", "does not exist"), ("in.csv", "is not replaced")],
 )
 def test_export_refuses_a_bad_destination_and_never_touches_an_input(tmp_path, cli, output, cause):
     (tmp_path / "in.csv").write_bytes(CAPTURE.read_bytes())

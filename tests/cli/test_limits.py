@@ -94,12 +94,12 @@ def test_standard_output_on_a_full_disk():
 @linux_only
 @pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, name):
-    (output := tmp_path / name).write_text("old")
+    (output := tmp_path / name).write_text("rank,device,old")
     code = "import resource as r, tracekit.cli; r.setrlimit(r.RLIMIT_FSIZE, (999, 999)); tracekit.cli.main()"
     done = python("-B", "-c", code, "export", CAPTURE, "--table", "allocations", "-o", output)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert f"{name}: cannot be written" in done.stderr
-    assert (list(tmp_path.iterdir()), output.read_text()) == ([output], "old")
+    assert (list(tmp_path.iterdir()), output.read_text()) == ([output], "rank,device,old")
 
 
 def test_ctrl_c_while_writing_leaves_no_file(tmp_path, cli, monkeypatch):

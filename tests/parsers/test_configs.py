@@ -152,4 +152,5 @@ def test_the_log_outranks_a_file_that_was_edited_since(tmp_path):
     write(tmp_path, JSON.replace("200000000", "5"), "ds.json")
     write(tmp_path, f"{PRINT}json = {JSON}\n{MODERN}", "job.log")
     assert config_of(tmp_path).reduce_bucket_size == 2e8
-    assert "The log's was used" in notes(tracekit.analyze(tmp_path))
+    assert "ds.json was not used" in notes(tracekit.analyze(tmp_path))
+    assert "The log's was used" in notes(tracekit.analyze(tmp_path, tmp_path / "ds.json"))

@@ -57,7 +57,7 @@ def test_however_it_was_saved_a_log_reads_the_same(tmp_path, save):
 def test_see_memory_usage(tmp_path, prefix, logger):
     log = parse(tmp_path, usage("After initializing", prefix=prefix + logger))
     (reading,) = log.readings
-    assert astuple(reading) == ('"After initializing"', 1.5 * GIB, 2.5 * GIB, 3.25 * GIB, True)
+    assert astuple(reading)[:5] == ('"After initializing"', 1.5 * GIB, 2.5 * GIB, 3.25 * GIB, True)
     assert (log.facts.host_used, log.facts.host_total) == (50 * GIB, 200 * GIB)
 
 

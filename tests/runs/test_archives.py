@@ -110,7 +110,9 @@ def test_two_runs_in_one_archive_are_named_and_can_be_compared(run, tmp_path):
 
 def test_an_archive_is_never_written_over(run, cli, tmp_path):
     archive = shutil.move(pack(run), tmp_path / "sent.gz")
-    assert "one of the inputs" in cli("export", archive / "run", "--perfetto", "-o", archive, "--jobs", 1).stderr
+    before = archive.read_bytes()
+    assert cli("export", archive / "run", "--perfetto", "-o", archive, "--jobs", 1).exit_code == 2
+    assert archive.read_bytes() == before
 
 
 NAMES = st.lists(st.sampled_from(["..", "..", "a", "b", ".", "", "\\.."]), min_size=1, max_size=3).map("/".join)

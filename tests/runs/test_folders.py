@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import shutil
 import zlib
 
@@ -12,7 +13,6 @@ import pytest
 import tracekit
 from tests.builders import BUILD, FIXTURES, GIB, MIB, Snapshot, config, first_device, notes, oom_log
 from tracekit.parsers.bounds import Bounds
-from tracekit.parsers.recognition import WRITTEN_CONFIG_ENDING
 from tracekit.runs.inputs import sort_inputs
 
 MESSAGE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 8 GiB"
@@ -86,8 +86,8 @@ def test_what_tracekit_wrote_changes_nothing(tmp_path, cli, log):
     assert "Left out" not in notes(tracekit.analyze(run))
 
 
-def two_configs(folder, ending=""):
-    (folder / "a.json").write_text(json.dumps({"zero_optimization": {"stage": 3}}) + ending)
+def two_configs(folder):
+    (folder / "a.json").write_text(json.dumps({"zero_optimization": {"stage": 3}}))
     return folder / "a.json", config(folder, stage=2)
 
 
@@ -108,23 +108,30 @@ def test_the_log_decides_between_configs(tmp_path):
     assert sort_inputs([tmp_path], Bounds()).facts.config.path.name == "ds.json"
 
 
-def test_a_written_config_counts_only_if_it_is_named(tmp_path):
-    written, own = two_configs(tmp_path, WRITTEN_CONFIG_ENDING)
+def test_a_config_from_after_the_job_counts_only_if_it_is_named(tmp_path):
+    later, own = two_configs(tmp_path)
+    hour_ago = later.stat().st_mtime - 3600
+    for path in (own, oom_log(tmp_path)):
+        os.utime(path, (hour_ago, hour_ago))
     assert sort_inputs([tmp_path], Bounds()).facts.config.path == own
-    assert sort_inputs([written, own], Bounds()).facts.config.path == own
-    assert sort_inputs([tmp_path, written], Bounds()).facts.config.path == written
-    own.unlink()
-    assert sort_inputs([tmp_path], Bounds()).facts.config is None
+    assert sort_inputs([tmp_path, later], Bounds()).facts.config.path == later
 
 
 def test_writing_a_config_into_the_folder_changes_no_answer(tmp_path, cli):
     for name in ("rank0.snapshot.pickle.gz", "ds_config.json"):
-        shutil.copy(FIXTURES / "zero2-ranks" / name, tmp_path)
+        os.utime(shutil.copy(FIXTURES / "zero2-ranks" / name, tmp_path), (0, 0))
     clean = answer(tmp_path)
     for _ in range(2):
         assert cli("whatif", tmp_path, "--set", "zero_stage=3", "--write-config", tmp_path / "a.json").exit_code == 0
     assert json.loads((tmp_path / "a.json").read_text())["zero_optimization"]["stage"] == 3
     assert answer(tmp_path) == clean
+
+
+def test_a_written_config_is_not_left_alone_with_the_captures(tmp_path, cli):
+    shutil.copy(FIXTURES / "zero2-ranks/rank0.snapshot.pickle.gz", tmp_path)
+    own = FIXTURES / "zero2-ranks/ds_config.json"
+    done = cli("whatif", tmp_path, own, "--set", "zero_stage=3", "--write-config", tmp_path / "a.json")
+    assert (done.exit_code, (tmp_path / "a.json").exists()) == (2, False)
 
 
 @pytest.mark.parametrize("harm", ["cut", "zeros", "dangling", "missing"])

@@ -110,7 +110,7 @@ def inputs(tmp_path_factory):
         ("killed", "peak=11GiB", 2),
         ("oom log", "out-of-memory", 1),
         ("oom log", "peak=9GiB", 1),
-        ("oom log", "host-oom-kill", 0),
+        ("oom log", "host-oom-kill", 2),
     ],
 )
 def test_a_gate_on_one_run(gate, inputs, name, text, status):
@@ -165,7 +165,7 @@ def test_no_code_passes_on_a_log_that_holds_only_a_config(gate, tmp_path):
     printed = json.dumps({"train_batch_size": 8, "zero_optimization": {"stage": 2}}, indent=4)
     (log := tmp_path / "job.log").write_text(f"[INFO] [config.py:986:print_user_config]   json = {printed}\n")
     passed = {code for code in catalogue() if gate("diff", log, log, code).exit_code != 2}
-    assert passed == {"out-of-memory", "host-oom-kill", "job-error", "no-failure", "skipped-steps"}  # A log tells.
+    assert passed == set()
 
 
 def test_a_check_that_declares_nothing_gets_its_needs_from_what_it_looks_at():

@@ -183,6 +183,12 @@ def test_a_damaged_rank_is_named_by_its_url_and_passes_no_gate(cli, server, run,
 
 
 @every_scheme
+def test_a_failure_in_the_folder_of_logs_trips_a_gate(cli, server, run, scheme):
+    server.files["run/logs/node0/stderr.log"] = b"srun: error: node0: task 1: Out Of Memory\n"
+    assert cli("analyze", server.url(scheme, "run"), "--jobs=1", "--fail-on=host-oom-kill").exit_code == 1
+
+
+@every_scheme
 def test_a_second_look_sees_new_files(server, run, scheme):
     later = server.files.pop("run/rank1/snapshot.pickle")
     assert tracekit.analyze(server.url(scheme, "run")).ranks.height == 1

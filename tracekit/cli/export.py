@@ -11,7 +11,7 @@ import click
 from tracekit.cli.common import PATH, load, paths_argument, reading_options
 from tracekit.errors import TracekitError
 from tracekit.prose import printable
-from tracekit.report.files import check_destination
+from tracekit.report.files import PERFETTO_TRACE, TABLE, check_destination
 from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
@@ -46,9 +46,10 @@ def export(
         raise click.UsageError("Give either --table NAME or --perfetto.")
     if table and rank is not None:
         raise click.UsageError("--rank goes with --perfetto. A table holds every rank.")
-    check_destination(output, [*paths, *reading["rules"]], (".csv", ".parquet") if table else (".json", ".gz"))
+    kind = TABLE if table else PERFETTO_TRACE
+    check_destination(output, [*paths, *reading["rules"]], kind)
     run = load(paths, **reading)
-    check_destination(output, run.files)
+    check_destination(output, run.files, kind)
     if table:
         from tracekit.report.export.run_tables import TABLES, write_table
 

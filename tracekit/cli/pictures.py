@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from tracekit.cli.common import PATH
-from tracekit.report.files import check_destination
+from tracekit.report.files import PAGE, PLOT, check_destination
 from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
@@ -43,9 +43,9 @@ class Pictures:
         It is called before the slow work, and again once the files inside the folders are known.
         """
         if self.html:
-            check_destination(self.html, inputs, (".html", ".htm"))
+            check_destination(self.html, inputs, PAGE)
         if self.plot:
-            check_destination(self.plot, inputs, (".png", ".svg"))
+            check_destination(self.plot, inputs, PLOT)
 
     def write_run(self, run: Run, tuning: TuneAnswer | None = None) -> None:
         """Writes the picture and the page of one run, if they were asked for. The page shows the `tuning` too."""

@@ -13,13 +13,11 @@ from tracekit.cli.common import PATH, echo, for_terminal, json_option, load, pat
 from tracekit.cli.pictures import Pictures
 from tracekit.cli.whatif import room_options
 from tracekit.cli.write_config import write_config
-from tracekit.report.files import check_destination
+from tracekit.report.files import PLOT, check_destination
 from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer
-
-_PICTURES = (".png", ".svg")
 
 
 @click.command()
@@ -52,7 +50,7 @@ def tune(
 
     size, ram = capacity_of(capacity, gpu), host_ram_of(host_ram)
     if plot:
-        check_destination(plot, [], _PICTURES)
+        check_destination(plot, [], PLOT)
     page = Pictures(html, plot=None)
     page.check([*paths, *reading["rules"]])
     run = load(paths, **reading)
@@ -62,7 +60,7 @@ def tune(
         notes = write_config(config, answer.device.facts, config_path, [*run.files, *reading["rules"]])
         answer = replace(answer, notes=[*answer.notes, *notes])
     if plot:
-        check_destination(plot, run.files, _PICTURES)
+        check_destination(plot, run.files, PLOT)
         _draw(answer, plot)
     page.write_run(run, answer)
     if as_json:

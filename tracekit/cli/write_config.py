@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tracekit.errors import TracekitError
 from tracekit.vocabulary.notes import on_configs
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def with_config_written(
-    answer: WhatIfAnswer, path: Path, inputs: Iterable[Path], with_more: Callable[[Mapping[str, int]], WhatIfAnswer]
+    answer: WhatIfAnswer, path: Path, inputs: Sequence[Path], with_more: Callable[[Mapping[str, int]], WhatIfAnswer]
 ) -> WhatIfAnswer:
     """Writes the answer's config, and returns the answer for that config, with the notes on it."""
     from tracekit.runs.written_config import predicted_config
@@ -28,15 +28,24 @@ def with_config_written(
     return replace(answer, notes=[*answer.notes, *notes])
 
 
-def write_config(config: ChangedConfig, facts: JobFacts, path: Path, inputs: Iterable[Path]) -> list[Note]:
+def write_config(config: ChangedConfig, facts: JobFacts, path: Path, inputs: Sequence[Path]) -> list[Note]:
     """Writes a changed config, never over an input or the file that the job read, and returns the notes on it."""
-    from tracekit.parsers.recognition import WRITTEN_CONFIG_ENDING
-    from tracekit.report.files import check_destination, writing
-    from tracekit.whatif.configs.origin import original_file
+    from tracekit.evidence.job import FactSource
+    from tracekit.report.files import CONFIG, check_destination, writing
+    from tracekit.whatif.configs.origin import original_file, text_of
 
     original = original_file(facts.config)
-    check_destination(path, [*inputs, original] if original else inputs)
-    with writing(path) as file:
-        # Unlike a report, a config keeps an Infinity that the user wrote.
-        file.write((json.dumps(config.document, indent=2) + WRITTEN_CONFIG_ENDING).encode())
+    check_destination(path, [*inputs, original] if original else inputs, CONFIG)
+    if facts.sources.get("config") is FactSource.CONFIG:
+        _refuse_to_pass_for_the_jobs(path, config.source, inputs)
+    with writing(path, made_from=config.source) as file:
+        file.write(text_of(config.document, config.source).encode())
     return [on_configs.WROTE(path=path), *config.notes]
+
+
+def _refuse_to_pass_for_the_jobs(path: Path, own_config: Path, inputs: Sequence[Path]) -> None:
+    """Alone beside the captures, a written config would later be read as the one that they were made with."""
+    folder = path.resolve().parent
+    if own_config.resolve().parent != folder and any(given.resolve().parent == folder for given in inputs):
+        cause = "there it would be taken for the config that the job ran with"
+        raise TracekitError(path, cause, f"Write it to another folder, such as the one that holds {own_config.name}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -36,6 +37,7 @@ class ErrorKind(Enum):
     SECONDHAND = auto()  # It only tells that another process failed.
     STOPPED = auto()  # The user or the scheduler ended the job.
     CUT_OFF = auto()  # The log ends inside its traceback.
+    EXIT_STATUS = auto()  # Nothing but the recorded exit status says that the job failed.
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,30 @@ class Reading:
     peak: int
     reserved: int | None = None
     in_setup: bool = False
+    step: int | None = None  # The job's own number for the step, where the log gives it.
+
+
+@dataclass
+class Timers:
+    """DeepSpeed's timers for every step, in milliseconds. A month's log has millions, so they are kept as arrays."""
+
+    forward: array[float] = field(default_factory=lambda: array("d"))
+    backward: array[float] = field(default_factory=lambda: array("d"))
+    update: array[float] = field(default_factory=lambda: array("d"))
+
+    def __len__(self) -> int:
+        return len(self.forward)
+
+    def add(self, forward: float, backward: float, update: float) -> None:
+        self.forward.append(forward)
+        self.backward.append(backward)
+        self.update.append(update)
+
+    def length(self, step: int) -> float:
+        return self.forward[step] + self.backward[step] + self.update[step]
+
+    def mean(self) -> float:
+        return (sum(self.forward) + sum(self.backward) + sum(self.update)) / max(1, len(self))
 
 
 @dataclass
@@ -128,7 +154,7 @@ class Log:
     facts: JobFacts = field(default_factory=JobFacts)
     messages: tuple[OomMessage, ...] = ()
     readings: list[Reading] = field(default_factory=list)
-    timers: list[dict[str, float]] = field(default_factory=list)  # milliseconds by name, for each step
+    timers: Timers = field(default_factory=Timers)
     skipped: set[int] = field(default_factory=set)  # indexes into `timers`
     samples_per_second: list[float] = field(default_factory=list)
     overflows: int = 0
@@ -141,6 +167,9 @@ class Log:
     is_job_output: bool = False  # It has a progress bar, a loss, or a line of a launcher or a trainer.
     has_trained: bool = False
     is_cut_short: bool = False  # Its compressed stream, a traceback or a message stops early.
+    stops_midway: bool = False  # Its last progress bar is unfinished, and nothing says that the job ended there.
+    has_gap: bool = False  # The recorder left out its middle.
+    exit_status: int | None = None  # Only the recorder notes it.
     number: int = 1  # Its place among the runs of the file.
     first_line: int = 1
     earlier: tuple[Log, ...] = ()
@@ -155,3 +184,9 @@ class Log:
     @property
     def says_anything(self) -> bool:
         return self.has_figures or any((self.messages, self.overflows, self.kill, self.error, self.facts.config))
+
+    @property
+    def shows_how_it_ended(self) -> bool:
+        """Whether a failure would be in it. Any text lacks one, and so does the log of a job that was cut off."""
+        has_worked = self.has_trained or self.has_figures
+        return self.exit_status is not None or (has_worked and not self.stops_midway)

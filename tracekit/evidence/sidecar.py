@@ -23,6 +23,9 @@ class Sidecar:
     gpu_model: str | None
     capacity: int | None
     failure: OomMessage | None  # the device's account at the out-of-memory error, if there was one
+    # These are torch's own counters, or 0 where the recording has none.
+    peak: int = 0
+    peak_reserved: int = 0
 
 
 def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
@@ -37,7 +40,7 @@ def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
     origin = Origin.LOG if facts.sources.get("config") is FactSource.LOG else Origin.FILE
     if origin is Origin.LOG and recorded.origin is Origin.RECORDED_COPY:
         return merged
-    return replace(merged, config=replace(recorded, document=other.document, origin=origin))
+    return replace(merged, config=replace(recorded, path=other.path, document=other.document, origin=origin))
 
 
 def capture_with(capture: Capture, sidecar: Sidecar | None) -> Capture:

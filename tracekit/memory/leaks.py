@@ -131,12 +131,15 @@ def _pile_that_was_dropped(memory: Memory, peak: int, starts: list[int]) -> Grow
 def growth_in_readings(readings: Sequence[Reading]) -> Growth | None:
     """Returns the growth in a log's readings at one point of the step, if they keep rising after the first step."""
     label = max(Counter(reading.label for reading in readings).items(), key=lambda entry: entry[1])[0]
-    levels = [reading.allocated for reading in readings if reading.label == label][1:]
-    rises = [later - earlier for earlier, later in pairwise(levels)]
+    series = [reading for reading in readings if reading.label == label][1:]
+    rises = [later.allocated - earlier.allocated for earlier, later in pairwise(series)]
     if (
         len(rises) < _MIN_PASSES
         or min(rises) < 0
         or sum(rise > 0 for rise in rises[len(rises) // 2 :]) < _MIN_LATE_RISES
     ):
         return None
-    return Growth(sum(rises), sum(rises) // len(rises), len(rises), (), False)
+    first, last = series[0].step, series[-1].step
+    if first is None or last is None or last - first < len(rises):
+        return Growth(sum(rises), sum(rises) // len(rises), len(rises), (), False, unit="reading")
+    return Growth(sum(rises), sum(rises) // (last - first), last - first, (), False, unit="step")

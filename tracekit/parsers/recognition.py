@@ -24,6 +24,7 @@ from tracekit.parsers.accelerate_config import read_launch_config
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config
 from tracekit.parsers.graph_profile import is_graph, read_graph
+from tracekit.parsers.log.json_lines import unwrapped
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.signatures import PERFETTO_EXPORT, WHAT_IS_READ, ZIP, is_archive, refuse_by_signature
 from tracekit.parsers.source import Progress, Source, open_source, too_large
@@ -39,8 +40,7 @@ SIDECAR = "sidecar"
 _HEAD_BYTES = 1 << 16
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|\d+\s*,))')
-# A config that tracekit wrote ends in this blank line. JSON has no comments, and a key would reach DeepSpeed.
-WRITTEN_CONFIG_ENDING = "\n \t \t\n"
+_WEB_PAGE = re.compile(r"(?i)\s*<(!doctype html|html|\?xml)\b")
 
 
 Content = Capture | Log | DeepSpeedConfig | LaunchConfig | Graph | Sidecar
@@ -60,13 +60,6 @@ def holds_archive(path: Path, bounds: Bounds) -> bool:
         head = file.peek(_HEAD_BYTES)
         # A zip archive is read from its end, which a compressed stream does not allow.
         return is_archive(head) and not (file.raw.is_compressed and re.match(ZIP, head))
-    return False
-
-
-def is_written_config(path: Path) -> bool:
-    """Tells whether a config is one that tracekit wrote, as opposed to one that a job is known to have had."""
-    with suppress(TracekitError), open_source(path, Bounds()) as file:
-        return decode_text(file.read(MAX_CONFIG_BYTES)).replace("\r", "").endswith(WRITTEN_CONFIG_ENDING)
     return False
 
 
@@ -123,12 +116,16 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
             return launch
         if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
             return config
-        if is_json and _is_one_document(head):
+        # A log of JSON lines may have only one.
+        if is_json and _is_one_document(head) and unwrapped(head) == head:
             raise other_json
     log = _read_log(path, bounds, progress)
     # A log may open like JSON: with a dump of its arguments, or with mpirun's "[1,0]<stdout>:".
-    if is_json and not log.says_anything:
+    if is_json and not (log.says_anything or (log.is_job_output and unwrapped(head) != head)):
         raise other_json
+    if _WEB_PAGE.match(opening) and not log.says_anything:
+        remedy = "If a download gave this, such as a sign-in page, fetch the file itself"
+        raise UnrelatedFileError(path, "a web page, not a job's output", remedy)
     return log
 
 

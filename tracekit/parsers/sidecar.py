@@ -48,6 +48,8 @@ class _Gpu(msgspec.Struct):
     free_bytes: _Count | None = None
     allocated_bytes: _Count | None = None
     reserved_bytes: _Count | None = None
+    peak_requested_bytes: _Count = 0
+    peak_reserved_bytes: _Count = 0
     outside_torch_bytes: _Count | None = None
     other_processes: list[_Process] = []
 
@@ -114,7 +116,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             host_settled=file.host.resident_bytes,
             host_total=file.host.limit_bytes or file.host.total_bytes,
             threads=file.host.threads,
-            versions=file.versions or None,
+            versions={name: clean(version) for name, version in file.versions.items()} or None,
             platform=clean(file.platform) if file.platform else None,
             launcher=clean(file.launcher) if file.launcher else None,
             allocator_variable=allocator_variable,
@@ -129,13 +131,15 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             address=[owner.address for owner in owners],
             size=[owner.bytes for owner in owners],
             category=[owner.category for owner in owners],
-            owner=[owner.name for owner in owners],
+            owner=[clean(owner.name) for owner in owners],
             time_ns=[file.owners_time_ns] * len(owners),
         ),
         device=file.device,
-        gpu_model=file.gpu.name,
+        gpu_model=clean(file.gpu.name) if file.gpu.name else None,
         capacity=file.gpu.capacity_bytes,
         failure=_failure(file),
+        peak=file.gpu.peak_requested_bytes,
+        peak_reserved=file.gpu.peak_reserved_bytes,
     )
 
 

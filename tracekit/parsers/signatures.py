@@ -11,6 +11,12 @@ WHAT_IS_READ = "Give a torch profiler trace, a memory snapshot, a DeepSpeed conf
 TAR = rb"(?s).{257}ustar(\x0000|  \0)"
 ZIP = rb"PK\x03\x04"
 
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+PARQUET = rb"PAR1\x15"
+OWN_PAGE = rb"(?s)\s*<!doctype html>.{0,400}default-src 'none'; img-src data:"
+# Every table opens with these columns. A spreadsheet may have saved it again, in a dialect of its own.
+OWN_CSV = rb'(sep=.\s+)?"?rank"? ?[,;\t|] ?"?device"? ?[,;\t|]'
+PLOT = rb"(?s)(\x89PNG\r\n|<\?xml).{0,1500}Matplotlib"
 _TORCH_SAVE = rb"(?s)PK\x03\x04.{26,300}data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _OTHER_CHECKPOINT = rb'(?s).{4}\0{4}\{"|GGUF[\1-\x09]\0'
 _TIMELINE = "the output of torch's export_memory_timeline(), which holds totals and no allocations"
@@ -38,10 +44,9 @@ _NOT_EVIDENCE = (
     (rb'(?s)\s*\{.{0,4000}?"(cells"\s*:\s*\[|nbformat"\s*:)', "a notebook", _GIVE_ITS_OUTPUT),
     (rb"(?s)\s*<!(?i:doctype) html.{0,60000}?(--jp-|jp-Notebook)", "a notebook", _GIVE_ITS_OUTPUT),
     (rb'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(devices|memory|peak_bytes|candidates)"', _OWN, _GIVE_ITS_INPUT),
-    (rb"(?s)\s*<!doctype html>.{0,400}default-src 'none'; img-src data:", _OWN, _GIVE_ITS_INPUT),
-    # Every table opens with these columns. A spreadsheet may have saved it again, in a dialect of its own.
-    (rb'(sep=.\s+)?"?rank"? ?[,;\t|] ?"?device"? ?[,;\t|]', _OWN, _GIVE_ITS_INPUT),
-    (rb"PAR1\x15", "a Parquet table", WHAT_IS_READ),
+    (OWN_PAGE, _OWN, _GIVE_ITS_INPUT),
+    (OWN_CSV, _OWN, _GIVE_ITS_INPUT),
+    (PARQUET, "a Parquet table", WHAT_IS_READ),
     (rb"(?s)\x89PNG\r\n|\s*(<\?xml.{0,400})?<svg\b", "a picture, not a format that tracekit reads", WHAT_IS_READ),
 )
 # `report/export/perfetto.py` puts this process before a trace's first event.
@@ -68,5 +73,5 @@ def refuse_by_signature(path: Path, head: bytes, raw_head: bytes) -> None:
         if re.match(signature, head) or re.match(signature, raw_head):
             raise UnrelatedFileError(path, what, remedy)
     for signature, what, remedy in _NOT_EVIDENCE:
-        if re.match(signature, head.removeprefix(b"\xef\xbb\xbf")):
+        if re.match(signature, head.removeprefix(BYTE_ORDER_MARK)):
             raise NotEvidenceError(path, what, remedy)

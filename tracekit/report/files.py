@@ -1,50 +1,120 @@
-"""Writing output files: never over an input, and never half."""
+"""Writing output files: never over an input or a file of another kind, and never half."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from tracekit.errors import TracekitError
+from tracekit.parsers import signatures
+from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.source import open_source
 from tracekit.runs.sources import Given
 
 # A partial file keeps this much of the real name. At four bytes a character it stays under the usual limit of 255.
 _NAME_CHARACTERS = 50
+_HEAD_BYTES = 1 << 20  # This is the most that a config may be, and holds every other signature.
+_OWNER_ONLY = 0o600
 
 
-def check_destination(path: Path, inputs: Iterable[Given], suffixes: Sequence[str] = ()) -> None:
-    """Refuses a path that has none of the `suffixes`, cannot be a file, or is one of the inputs."""
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise TracekitError(path, "the format is not clear from the name", f"End it in {' or '.join(suffixes)}")
+class OutputKind(NamedTuple):
+    noun: str
+    suffixes: tuple[str, ...]  # If there are none, any name will do.
+    recognises: Callable[[Path, bytes], object]  # It is given the file and its first bytes.
+
+
+def _is_table(path: Path, head: bytes) -> bool:
+    if not re.match(signatures.PARQUET, head):
+        return bool(re.match(signatures.OWN_CSV, head.removeprefix(signatures.BYTE_ORDER_MARK)))
+    import polars as pl
+
+    with suppress(pl.exceptions.PolarsError), path.open("rb") as file:
+        return list(pl.read_parquet_schema(file))[:2] == ["rank", "device"]
+    return False
+
+
+def _is_config(path: Path, head: bytes) -> bool:
+    from tracekit.parsers.deepspeed_config import read_config
+    from tracekit.parsers.text import decode_text
+
+    return read_config(path, decode_text(head)) is not None
+
+
+CONFIG = OutputKind("a DeepSpeed config", (), _is_config)
+TABLE = OutputKind("a table that tracekit wrote", (".csv", ".parquet"), _is_table)
+PAGE = OutputKind("a page that tracekit wrote", (".html", ".htm"), lambda _, head: re.match(signatures.OWN_PAGE, head))
+PLOT = OutputKind("a plot", (".png", ".svg"), lambda _, head: re.match(signatures.PLOT, head))
+PERFETTO_TRACE = OutputKind(
+    "an export for Perfetto", (".json", ".gz"), lambda _, head: signatures.PERFETTO_EXPORT.search(head)
+)
+
+
+def check_destination(path: Path, inputs: Iterable[Given], kind: OutputKind) -> None:
+    """Refuses a path that is not named for its kind, cannot be a file, is an input, or holds something else."""
+    if kind.suffixes and path.suffix.lower() not in kind.suffixes:
+        raise TracekitError(path, "the format is not clear from the name", f"End it in {' or '.join(kind.suffixes)}")
     try:
         if not path.absolute().parent.is_dir():
             raise TracekitError(path, "its folder does not exist", "Create the folder, or choose another path")
-        if path.exists() and not path.is_file():
+        if not path.exists():
+            return
+        if not path.is_file():
             raise TracekitError(path, "not a regular file", "Give the path of a file to write")
-        local = (given for given in inputs if isinstance(given, Path))
-        if path.exists() and any(given.exists() and path.samefile(given) for given in local):
+        if any(isinstance(given, Path) and given.exists() and path.samefile(given) for given in inputs):
             raise TracekitError(path, "this is one of the inputs", "Choose another output path")
+        if path.stat().st_size and not _is_of_kind(path, kind):
+            cause = f"it exists and is not {kind.noun}, so it is not replaced"
+            raise TracekitError(path, cause, "Choose another output path, or delete the file first")
     except OSError as error:
         raise _unwritable(path, error) from error
 
 
+def _is_of_kind(path: Path, kind: OutputKind) -> bool:
+    with suppress(TracekitError), open_source(path, Bounds()) as file:
+        return bool(kind.recognises(path, file.read(_HEAD_BYTES)))
+    return False
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file beside `path`, and then renames it, so that a failure or Ctrl-C leaves no half of a file."""
+def writing(path: Path, made_from: Path | None = None) -> Iterator[BinaryIO]:
+    """Yields a file beside `path`, and then renames it, so that a failure or Ctrl-C leaves no half of a file.
+
+    Nobody can read it who could not read the file that it replaces, or the one that it is `made_from`.
+    """
     target = Path(os.path.realpath(path))  # A link stays a link.
     partial = target.with_name(f".{path.name[:_NAME_CHARACTERS]}.{os.getpid()}.partial")
     try:
+        models = [model.stat() for model in (made_from, target) if model and model.exists()]
+        if models:
+            partial.touch(_OWNER_ONLY)
         with partial.open("wb") as file:
             yield file
+        if models:
+            _copy_permissions(models, partial)
         partial.replace(target)
     except OSError as error:
         raise _unwritable(path, error) from error
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def _copy_permissions(models: list[os.stat_result], path: Path) -> None:
+    mode = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
+    for model in models:
+        mode &= model.st_mode
+    if path.stat().st_gid != models[0].st_gid:
+        try:
+            os.chown(path, -1, models[0].st_gid)
+        except OSError:  # Another group may then do only what everyone may.
+            mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    with suppress(PermissionError):  # Some mounts have no permissions to set.
+        path.chmod(mode)
 
 
 def _unwritable(path: Path, error: OSError) -> TracekitError:

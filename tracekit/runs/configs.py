@@ -4,36 +4,45 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.parsers.recognition import is_written_config
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 
 logger = logging.getLogger(__name__)
 
+# Copying a folder gives its files new times, in any order. This is chosen to be far longer than a config takes.
+_CLEARLY_LATER_SECONDS = 60
+
 
 def choose_config(
-    configs: Sequence[DeepSpeedConfig], named: Collection[Path], ran: DeepSpeedConfig | None, notes: list[Note]
+    configs: Sequence[DeepSpeedConfig],
+    named: Collection[Path],
+    ran: DeepSpeedConfig | None,
+    evidence: Sequence[Path],
+    notes: list[Note],
 ) -> DeepSpeedConfig | None:
     """Returns the job's config file, and adds to `notes` which were not used. It refuses to guess between two.
 
     `ran` is the config that the job itself reported, in its log or to the recorder. The file closest to it is taken.
-    Failing that, a file that was named goes before one that was found in a folder.
+    Failing that, a file that was named goes before one that was found in a folder, and one that the job can have
+    read before one that is later than its `evidence`.
     """
     candidates = list(configs)
     if ran and candidates:
         fewest = min(len(_contradictions(config, ran)) for config in candidates)
         candidates = [config for config in candidates if len(_contradictions(config, ran)) == fewest]
     candidates = [config for config in candidates if config.path in named] or candidates
-    if by_the_user := [config for config in candidates if not is_written_config(config.path)]:
-        candidates = by_the_user
-    elif not any(config.path in named or (ran and not _contradictions(config, ran)) for config in candidates):
-        notes += [on_inputs.CONFIG_WRITTEN(name=config.path.name) for config in candidates]
+    if ran and candidates and candidates[0].path not in named and (keys := _that_matter(candidates[0], ran)):
+        notes += [on_inputs.CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
         return None
+    if not ran and (in_time := [one for one in candidates if one.path in named or not _is_later(one.path, evidence)]):
+        notes += [on_inputs.CONFIG_IS_LATER(name=one.path.name) for one in candidates if one not in in_time]
+        candidates, configs = in_time, [one for one in configs if one in in_time or one not in candidates]
     chosen = candidates[0] if candidates else None
     if chosen is None:
         return None
@@ -53,6 +62,17 @@ def _contradictions(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
         key for key in {*ran.given, *config_keys.KEYS_THAT_MATTER} if None not in (ran.get(key), config.get(key))
     ]
     return [key for key in known_to_both if ran.get(key) != config.get(key)]
+
+
+def _that_matter(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
+    contradictions = _contradictions(config, ran)
+    return [key for key in config_keys.KEYS_THAT_MATTER if key in contradictions]
+
+
+def _is_later(config: Path, evidence: Sequence[Path]) -> bool:
+    with suppress(OSError, ValueError):
+        return config.stat().st_mtime > max(path.stat().st_mtime for path in evidence) + _CLEARLY_LATER_SECONDS
+    return False
 
 
 def _names(first: Path, second: Path) -> tuple[str, str]:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from tracekit.errors import TracekitError
-from tracekit.parsers.bounds import Bounds
-from tracekit.parsers.recognition import peek
+from tracekit.formats import ATTEMPT_FOLDER
 from tracekit.prose import listed
 
 _RANK_IN_NAME = re.compile(r"(?i)(?<!lora)(?<!lora[-_ ])(local[-_ ]?)?rank[-_ =]?(\d{1,7})(?!\d)")
-# These are chosen, so that a look into the subfolders takes milliseconds even beside many checkpoints.
-_SUBFOLDERS_LOOKED_INTO = 32
-_FILES_LOOKED_AT = 8
+_LOG_FOLDER = re.compile(r"(?i)(.*[-_.])?logs?")
+# A subfolder may hold a dataset or checkpoints, so there only the files that are named as logs are opened.
+_LOG_NAME = re.compile(
+    r"""(?ix)
+    (.*\.(log|out|err) | (.*[-_.])?(logs?|stdout|stderr|output)([-_.].*)?\.(txt|jsonl) | std(out|err))
+    (\.(gz|xz|bz2|zst|\d+))?
+    """
+)
+_TORCHRUNS_ATTEMPT = re.compile(r"attempt_\d{1,6}")
+DEEPEST_LOG = 4  # torchrun writes logs/RUN/attempt_0/RANK/stderr.log.
 _STANDARD_OUTPUT = 1
 
 
@@ -35,33 +41,59 @@ def is_rank_name(name: str) -> bool:
     return bool(_RANK_IN_NAME.fullmatch(name))
 
 
+def is_log_folder(name: str) -> bool:
+    return bool(_LOG_FOLDER.fullmatch(name))
+
+
+def is_read_as_a_log(place: Path) -> bool:
+    """Takes all that lies in logs/ itself. Below it may be TensorBoard's runs, with traces of their own."""
+    return is_log_folder(place.parent.name) or has_a_logs_name(place)
+
+
+def has_a_logs_name(path: Path) -> bool:
+    return bool(_LOG_NAME.fullmatch(path.name))
+
+
+def is_earlier_attempt(folder: Path) -> bool:
+    return bool(re.fullmatch(rf"{ATTEMPT_FOLDER}\d+", folder.name))
+
+
 def is_hidden(name: str) -> bool:
     """Tells whether a folder's entry is a hidden one, or what macOS adds to a zip archive."""
     return name.startswith(".") or name == "__MACOSX"
 
 
 def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
-    """Each file once, and whether it was named itself. A folder stands for its files and its rankN folders'."""
+    """Each file once, and whether it was named itself. A folder stands for its own, its ranks' and its logs."""
     files: dict[Path, tuple[Path, bool]] = {}
     for path in paths:
         try:
             if not path.is_dir():
                 files[path.absolute()] = (path, True)
                 continue
-            folders = [path, *(entry for entry in _entries(path) if _is_rank_folder(entry))]
-            inside = sorted(entry for folder in folders for entry in _entries(folder) if _is_input(entry))
+            inside = sorted(filter(_is_input, _files_of_run(path)))
         except OSError as error:
             raise TracekitError(
                 path, f"cannot be read ({error.strerror})", "Check the path and its permissions"
             ) from error
         if not inside:
             remedy = "Give the folder that the captures themselves are in"
-            if subfolders := _subfolders(path):
+            if subfolders := other_subfolders(path):
                 remedy += f", such as {listed([str(folder) for folder in subfolders])}"
             raise TracekitError(path, "the folder itself holds no files", remedy)
         for entry in inside:
             files.setdefault(entry.absolute(), (entry, False))
     return dict(files.values())
+
+
+def _files_of_run(folder: Path) -> Iterator[Path]:
+    for entry in _entries(folder):
+        if _is_rank_folder(entry):
+            yield from _entries(entry)
+        elif entry.is_dir() and is_log_folder(entry.name):
+            yield from filter(is_read_as_a_log, walk(entry))
+        else:
+            yield entry
 
 
 def innermost(folder: Path) -> Path:
@@ -71,31 +103,31 @@ def innermost(folder: Path) -> Path:
     return folder
 
 
-def subfolders_with_captures(folder: Path, bounds: Bounds) -> list[Path]:
-    """Returns the subfolders that are not read although they hold captures, as far as a quick look shows."""
-    found = []
-    for subfolder in _subfolders(folder)[:_SUBFOLDERS_LOOKED_INTO]:
-        with suppress(OSError, TracekitError):
-            files = list(list_files([subfolder]))[:_FILES_LOOKED_AT]
-            if any(_is_capture(path, bounds) for path in files):
-                found.append(subfolder)
-    return found
+def other_subfolders(folder: Path) -> list[Path]:
+    """Returns the subfolders that are not read with a folder."""
+    with suppress(OSError):
+        subfolders = [entry for entry in _entries(folder) if entry.is_dir()]
+        return [entry for entry in subfolders if not (is_rank_name(entry.name) or is_log_folder(entry.name))]
+    return []
 
 
-def _is_capture(path: Path, bounds: Bounds) -> bool:
-    with suppress(TracekitError):
-        return peek(path, bounds).capture is not None
-    return False
+def walk(folder: Path, depth: int = DEEPEST_LOG) -> Iterator[Path]:
+    """Yields the files below a folder. Of torchrun's attempts it enters only the last."""
+    try:
+        entries = _entries(folder)
+    except OSError:
+        return
+    attempts = [entry for entry in entries if _TORCHRUNS_ATTEMPT.fullmatch(entry.name)]
+    earlier = sorted(attempts, key=lambda entry: int(entry.name.rpartition("_")[2]))[:-1]
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry
+        elif depth > 1 and entry not in earlier and not entry.is_symlink():
+            yield from walk(entry, depth - 1)
 
 
 def _entries(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    with suppress(OSError):
-        return [entry for entry in _entries(folder) if entry.is_dir() and not _is_rank_folder(entry)]
-    return []
 
 
 def _is_rank_folder(entry: Path) -> bool:

@@ -16,11 +16,11 @@ from tracekit.evidence.log import Log
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.parsers.bounds import Bounds
-from tracekit.parsers.recognition import SIDECAR, is_written_config, peek, read
+from tracekit.parsers.recognition import SIDECAR, peek, read
 from tracekit.parsers.signatures import NotEvidenceError
 from tracekit.parsers.source import Progress
 from tracekit.runs.configs import choose_config
-from tracekit.runs.folders import list_files, rank_in_name
+from tracekit.runs.folders import has_a_logs_name, list_files, rank_in_name
 from tracekit.runs.launch_configs import with_launch_config
 from tracekit.runs.log_runs import choose_run, run_in
 from tracekit.vocabulary.notes import on_inputs
@@ -41,7 +41,7 @@ class Inputs:
     files: list[Path] = field(default_factory=list)
     quiet_logs: list[Log] = field(default_factory=list)  # These are a job's output, with no failure and no figures.
     cut_logs: list[Path] = field(default_factory=list)
-    silent_logs: list[Path] = field(default_factory=list)
+    ranks_with_an_ending: set[int | None] = field(default_factory=set)  # None stands for a log of the whole job.
 
     def groups(self) -> list[tuple[int | None, tuple[Path, ...]]]:
         """Captures by rank. One whose rank is not known yet stands alone, unless it is a lone other's twin."""
@@ -98,9 +98,9 @@ def sort_inputs(
             continue
         inputs.files.append(path)
     recorded = _recorded_config(sidecars[0], bounds) if configs and sidecars else None
-    chosen = choose_config(configs, inputs.named, recorded or inputs.facts.config, inputs.notes)
-    # What tracekit wrote and did not use is no input, and may be written again.
-    inputs.files += [config.path for config in configs if config is chosen or not is_written_config(config.path)]
+    chosen = choose_config(configs, inputs.named, recorded or inputs.facts.config, inputs.files, inputs.notes)
+    # A config that merely lies in the folder, as one from --write-config may, is no input and can be written again.
+    inputs.files += [config.path for config in configs if config is chosen or config.path in inputs.named]
     _add_config(inputs, chosen)
     inputs.facts = with_launch_config(inputs.facts, launch_configs, inputs.named, inputs.notes)
     if not (inputs.logs or inputs.captures or inputs.graphs or inputs.cut_logs):
@@ -121,8 +121,10 @@ def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
         inputs.cut_logs.append(log.path)
         inputs.notes.append(on_inputs.LOG_TRUNCATED(name=log.path.name))
     inputs.facts = inputs.facts.completed_by(log.facts)
+    # Notes and tables of metrics mention a loss too, so a quiet file counts only by its name or the user's word.
+    if log.shows_how_it_ended and (log.says_anything or named or has_a_logs_name(log.path)):
+        inputs.ranks_with_an_ending.add(rank_in_name(log.path))
     if not log.says_anything:
-        inputs.silent_logs.append(log.path)
         if log.is_job_output:
             inputs.quiet_logs.append(log)
         if named:

@@ -16,7 +16,8 @@ from tracekit.parsers.source import Progress
 from tracekit.prose import listed
 from tracekit.rules.categories.custom import Rule, compile_rule
 from tracekit.rules.findings import raise_findings
-from tracekit.runs.folders import rank_in_name, subfolders_with_captures
+from tracekit.runs import subfolders
+from tracekit.runs.folders import rank_in_name
 from tracekit.runs.graph_devices import devices_from_graphs
 from tracekit.runs.inputs import Inputs, sort_inputs
 from tracekit.runs.log_devices import with_logs
@@ -68,9 +69,8 @@ def _load(
     lost = {rank: workspace.renamed(error) for rank, error in lost_ranks(errors, inputs, devices).items()}
     if devices:
         inputs.notes += notes_on_missing(inputs, devices, list(lost))
-    unread = [one for path in inputs.paths for one in subfolders_with_captures(path, bounds) if one not in inputs.paths]
-    if unread:
-        inputs.notes.append(on_inputs.SUBFOLDERS_UNREAD(names=tuple(workspace.shown(str(one)) for one in unread)))
+    unread = subfolders.with_captures(inputs, bounds)
+    inputs.notes += subfolders.notes_on_subfolders(inputs, unread, bounds, workspace.shown)
     if inputs.graphs and devices:
         inputs.notes.append(on_inputs.GRAPHS_LEFT_ASIDE())
     devices = devices or devices_from_graphs(inputs.graphs, inputs.facts)

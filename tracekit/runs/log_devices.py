@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 
 from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.evidence.log import Form, Log, OomMessage, Reading
+from tracekit.evidence.log import Form, Log, OomMessage, Reading, Timers
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.memory.job_facts import facts_from_failure, stated_facts
@@ -25,6 +25,9 @@ from tracekit.vocabulary.notes import on_captures, on_inputs, on_logs
 from tracekit.vocabulary.notes.note import Note
 
 _STEP_NUMBER = re.compile(r"(?i)(step|iter|iteration|batch|epoch)[ =:#_]*\d+")
+# These are chosen. A job that is slow for longer is slow, and not warming up.
+_MOST_WARM_UP_STEPS = 10
+_STEPS_TO_JUDGE_WARM_UP = 100
 
 
 def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, notes: list[Note]) -> list[Device]:
@@ -110,12 +113,14 @@ def _home(devices: Sequence[Device], rank: int | None) -> int | None:
 
 
 def _merged(logs: Sequence[Log]) -> Log:
-    timed = max(logs, key=lambda log: len(log.timers))
+    """Of several logs of one run, takes each figure from the one in which it is worst."""
+    timed = max(logs, key=lambda log: log.timers.mean())
     fullest = max(logs, key=lambda log: log.reserved or 0)
     return replace(
         timed,
         messages=(),
-        readings=max((log.readings for log in logs), key=len),
+        readings=max((log.readings for log in logs), key=_height),
+        has_gap=any(log.has_gap for log in logs),
         samples_per_second=max((log.samples_per_second for log in logs), key=len),
         overflows=max(log.overflows for log in logs),
         retries=max((log.retries for log in logs if log.retries), key=lambda retries: retries.count, default=None),
@@ -127,14 +132,23 @@ def _merged(logs: Sequence[Log]) -> Log:
     )
 
 
+def _height(readings: Sequence[Reading]) -> tuple[bool, int, int]:
+    in_training = [reading for reading in readings if not reading.in_setup]
+    return bool(in_training), max((reading.peak for reading in in_training or readings), default=0), len(readings)
+
+
 def _with_log(device: Device, log: Log) -> Device:
     log = _merged([device.log, log]) if device.log else log
-    device = replace(device, time=device.time or _timing(log, device.facts))
+    logged_time = _timing(log, device.facts) or device.logged_time
+    device = replace(device, time=device.time or logged_time, logged_time=logged_time)
+    if log.readings and device.is_gpu:
+        peak, reserved = max(one.peak for one in log.readings), max(one.reserved or 0 for one in log.readings)
+        device = device.having_counted(peak, reserved)
     if device.peak is None and log.readings and device.is_gpu:
         device = _with_peak(device, log.readings)
     if device.growth and device.oom and device.oom.message and not device.oom.composition:
         device = replace(device, oom=verdict_from_message(device.oom.message, device.facts, device.growth))
-    return replace(device, log=replace(log, readings=[], timers=[]))
+    return replace(device, log=replace(log, readings=[], timers=Timers()))
 
 
 def _with_peak(device: Device, readings: Sequence[Reading]) -> Device:
@@ -180,29 +194,36 @@ def _inferred_state(device: Device, peak: int) -> dict[str, int]:
 
 
 def _timing(log: Log, facts: JobFacts) -> Timing | None:
-    lengths = [timers["fwd"] + timers.get("bwd", 0) + timers["step"] for timers in log.timers]
-    windows = [
-        steady_steps.Window(f"step {index + 1}", index, index + round(length * NS_PER_MS), first_of_job=index == 0)
-        for index, length in enumerate(lengths)
-    ]
-    stepped = [window for window in windows if window.start_ns not in log.skipped]
-    if not stepped or not median(lengths):
+    timers = log.timers
+    stepped = [index for index in range(len(timers)) if index not in log.skipped]
+    if not stepped or not median(map(timers.length, stepped)):
         return None
-    kept, left_out = steady_steps.choose_baseline(stepped)
-    left_out += [window.left_out(SKIPPED) for window in windows if window.start_ns in log.skipped]
-    step_part = step_parts.CPU_OPTIMIZER if facts.offload_optimizer else step_parts.OTHER
-    steps = [log.timers[window.start_ns] for window in kept]
-    owners = {(step_parts.OTHER, "fwd"), (step_parts.OTHER, "bwd"), (step_part, "step")}
+
+    def window(index: int) -> steady_steps.Window:
+        end = index + round(timers.length(index) * NS_PER_MS)
+        return steady_steps.Window(f"step {index + 1}", index, end, first_of_job=index == 0)
+
+    _, warm_up = steady_steps.choose_baseline([window(index) for index in stepped[:_STEPS_TO_JUDGE_WARM_UP]])
+    warm_up = warm_up[:_MOST_WARM_UP_STEPS]
+    kept = stepped[len(warm_up) :]
+    skipped = [window(index).left_out(SKIPPED) for index in sorted(log.skipped) if index < len(timers)]
+    update_part = step_parts.CPU_OPTIMIZER if facts.offload_optimizer else step_parts.OTHER
+    columns = {
+        (step_parts.OTHER, "bwd"): timers.backward,
+        (step_parts.OTHER, "fwd"): timers.forward,
+        (update_part, "step"): timers.update,
+    }
+
+    def by_part(index: int) -> dict[str, float]:
+        parts = {step_parts.OTHER: 0.0, update_part: 0.0}
+        for (part, _), column in columns.items():
+            parts[part] += column[index]
+        return parts
+
     return Timing(
-        steps=tuple(
-            {
-                part: sum(step.get(name, 0) for owner, name in sorted(owners) if owner == part)
-                for part in (step_parts.OTHER, step_part)
-            }
-            for step in steps
-        ),
-        by_operator={owner: sum(step.get(owner[1], 0) for step in steps) / len(steps) for owner in sorted(owners)},
-        left_out=tuple(left_out),
+        steps=tuple(map(by_part, kept)),
+        by_operator={owner: fmean(columns[owner][index] for index in kept) for owner in sorted(columns)},
+        left_out=(*warm_up, *skipped),
         host_optimizer="the optimizer" if facts.offload_optimizer else None,
         from_log=True,
     )

@@ -15,8 +15,7 @@ from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note, NoteKind
 
-_JOB_OUTPUT = (".log", ".out", ".err")
-_LOGS = (*_JOB_OUTPUT, ".txt")  # An empty file has only its name to go by.
+_LOGS = (".log", ".out", ".err", ".txt")  # An empty file has only its name to go by.
 _CAPTURES = {".pickle", ".pkl", ".json"}
 _RANKS_NAMED = 4
 
@@ -27,7 +26,7 @@ class Coverage:
 
     damaged: tuple[TracekitError, ...]  # These files may have been evidence, and could not be read.
     partial: tuple[Note, ...]  # Each says that a rank or the end of a file is missing.
-    logged_ranks: frozenset[int | None]  # None stands for a log of the whole job.
+    logged_ranks: frozenset[int | None]  # Their logs show how they ended. None stands for the whole job.
     remarks: frozenset[NoteKind]  # These are the kinds of note that the captures' files have.
 
 
@@ -83,11 +82,10 @@ def coverage_of(
         if note.kind.hides_evidence
     ]
     partial += _unrecorded_neighbours(inputs, devices)
-    # Any text can be read as a log that says nothing, so such a file counts only by its name or the user's word.
-    silent = [path for path in inputs.silent_logs if path in inputs.named or path.suffix in _JOB_OUTPUT]
-    logged = {*(log.rank for log in inputs.logs), *map(rank_in_name, silent)}
     remarks = frozenset(note.kind for _, note in file_notes)
-    return Coverage(tuple(filter(_may_be_evidence, errors)), tuple(partial), frozenset(logged), remarks)
+    return Coverage(
+        tuple(filter(_may_be_evidence, errors)), tuple(partial), frozenset(inputs.ranks_with_an_ending), remarks
+    )
 
 
 def _may_be_evidence(error: TracekitError) -> bool:

@@ -11,11 +11,10 @@ from pathlib import Path
 import polars as pl
 
 from tracekit.errors import TracekitError
-from tracekit.evidence.capture import ALLOC, OOM, Capture
+from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
 from tracekit.evidence.sidecar import Sidecar, capture_with, job_with
-from tracekit.lifetimes.replay import replay
 from tracekit.memory.device_tables import DeviceTables, build_tables
 from tracekit.memory.footprint import take_footprint
 from tracekit.memory.job_facts import facts_from_failure, facts_from_trace
@@ -29,6 +28,7 @@ from tracekit.parsers.source import Progress
 from tracekit.rules.categories.custom import Rule, compile_rule
 from tracekit.runs.caveats import notes_on
 from tracekit.runs.decisions import Decision
+from tracekit.runs.rank_captures import choose_captures, with_other_end, with_sidecar
 from tracekit.summary.device import Device
 from tracekit.summary.step_time import Timing
 from tracekit.timing.measure import measure_steps, timed_devices
@@ -67,7 +67,10 @@ def summarise(task: RankTask) -> RankSummary:
 
 def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSummary, list[DeviceTables]]:
     summary = RankSummary()
-    captures, sidecar = _best_of_each_kind(task, summary, progress)
+    captures, other_end, sidecar, unused = choose_captures(_read_files(task, summary, progress))
+    summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
+    if unused:
+        summary.notes.append((None, on_inputs.OUTDONE(names=unused)))
     captures = [capture_with(capture, sidecar) for capture in captures]
     messages = (*task.messages, sidecar.failure) if sidecar and sidecar.failure and not task.messages else task.messages
     task = replace(task, facts=job_with(task.facts, sidecar), messages=messages)
@@ -86,47 +89,24 @@ def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSumma
             detail = build_tables(rank, name, captures, facts, rules)
         details.append(detail)
         device = _device(detail, time.result(), captures, facts, task.messages)
-        summary.devices.append(replace(device, gpu_model=device.gpu_model or (sidecar.gpu_model if sidecar else None)))
+        if other_end and name in other_end.devices():
+            other = build_tables(rank, name, [capture_with(other_end, sidecar)], facts, rules)
+            device = with_other_end(device, other)
+        summary.devices.append(with_sidecar(device, sidecar) if sidecar else device)
         if detail.memory and rules:
             summary.rules_used.update(detail.memory.table["rule"].unique())
     return summary, details
 
 
-def _best_of_each_kind(
-    task: RankTask, summary: RankSummary, progress: Progress | None
-) -> tuple[list[Capture], Sidecar | None]:
-    """Reads the files, and keeps at most a snapshot and a trace, in that order, and the sidecar."""
-    best: dict[bool, Capture] = {}
-    unused, sidecar = [], None
+def _read_files(task: RankTask, summary: RankSummary, progress: Progress | None) -> Iterator[Capture | Sidecar]:
     for path in task.files:
         try:
-            capture = read(task.folder / path, task.bounds, progress)
+            content = read(task.folder / path, task.bounds, progress)
         except TracekitError as error:
             summary.errors.append(type(error)(path, error.cause, error.remedy))
             continue
-        if isinstance(capture, Sidecar):
-            sidecar = capture
-            continue
-        assert isinstance(capture, Capture)
-        rival = best.get(capture.holds.operators)
-        if rival:
-            loser, capture = sorted((rival, capture), key=_worth)
-            unused.append(
-                str(Path(*loser.path.parts[-2:])) if loser.path.name == capture.path.name else loser.path.name
-            )
-        best[capture.holds.operators] = capture
-    captures = [best[kind] for kind in sorted(best)]
-    summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
-    if unused:
-        summary.notes.append((None, on_inputs.OUTDONE(names=tuple(unused))))
-    return captures, sidecar
-
-
-def _worth(capture: Capture) -> tuple[bool, bool, int, int]:
-    actions = capture.events["action"]
-    histories = [replay(capture, device) for device in capture.devices()]
-    peak = max((history.allocated_at(history.peak()) for history in histories), default=0)
-    return (actions == OOM).any(), (actions == ALLOC).any(), peak, len(actions) + capture.spans.height
+        assert isinstance(content, Capture | Sidecar)
+        yield content
 
 
 def _busiest_gpu(capture: Capture) -> int | None:

@@ -48,12 +48,12 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
         if remedy.estimate.fits is False or not keys or not keys <= _CHOSEN_UNASKED:
             continue
         try:
-            document, notes = changed_config(facts, answer.now, remedy.estimate)
+            config = changed_config(facts, answer.now, remedy.estimate)
         except TracekitError as refusal:
             logger.debug("%s cannot be written: %s", remedy.estimate.changes, refusal.cause)
             refusals.append(refusal)
             continue
-        return ChangedConfig(document, [on_configs.HOLDS_FIX(fix=how_to(remedy, facts)), *notes])
+        return config._replace(notes=[on_configs.HOLDS_FIX(fix=how_to(remedy, facts)), *config.notes])
     if refusals:
         raise refusals[0]
     raise TracekitError(name, "no change was chosen, and no fix lies in the config alone", "Choose one with --set")

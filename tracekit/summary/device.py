@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tracekit.evidence.capture import Holds
@@ -39,6 +39,10 @@ class Device:
     remedies: RankedFixes | None = None
     growth: Growth | None = None
     time: Timing | None = None
+    logged_time: Timing | None = None  # This is of every step, where a trace beside the log has only a few.
+    # A capture covers a stretch of the job. These come from torch's own counters, and cover all of it until then.
+    counted_peak: int = 0
+    counted_reserved: int = 0
     log: Log | None = None
     nodes: tuple[Node, ...] = ()  # of a graph profile
     capacity: int | None = None
@@ -108,6 +112,10 @@ class Device:
             self.buckets.elements if self.buckets else None,
             self.expectation.plan.parameters if self.expectation else None,
         )
+
+    def having_counted(self, peak: int, reserved: int) -> Device:
+        peak, reserved = max(self.counted_peak, peak), max(self.counted_reserved, reserved)
+        return replace(self, counted_peak=peak, counted_reserved=reserved)
 
     def label(self) -> str:
         return self.name if self.rank is None else f"rank {self.rank}, {self.name}"

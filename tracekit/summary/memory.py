@@ -145,3 +145,4 @@ class Growth:
     # No backward pass freed these graphs: evaluation with autograd on, or losses summed for later.
     whole_graphs: bool
     rows: tuple[int, ...] = ()  # These number the kept blocks in the device's table, where there is one.
+    unit: str = "forward pass"  # What `passes` counts. A log's readings are some steps apart, or an unknown number.

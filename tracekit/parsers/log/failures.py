@@ -16,6 +16,7 @@ from tracekit.parsers.log.progress import Progress
 from tracekit.parsers.log.skimmer import Skimmer
 from tracekit.parsers.log.tracebacks import Traceback, Tracebacks
 from tracekit.parsers.log.wordings import EXCEPTIONS, WORDINGS, Event, Wording
+from tracekit.privacy import masked
 from tracekit.units import GIB, KIB
 
 TRIGGERS = frozenset((*tracebacks.TRIGGERS, *(wording.trigger for wording in WORDINGS)))
@@ -104,8 +105,18 @@ class Failures:
             log.messages = tuple(message for message in log.messages if message not in spoiled)
             if spoiled:
                 log.error = replace(log.error, led_to=f"{spoiled[0].library}'s failure to allocate")
+        if log.exit_status:
+            self._explain_exit_status()
         if log.kill and self._is_cleaning_up and not log.kill.is_first_failure:
             log.kill.is_clean_up = True
+
+    def _explain_exit_status(self) -> None:
+        """The job failed, so its last error was not caught. If it printed none, the status itself is the failure."""
+        log = self._log
+        if log.error:
+            log.error = replace(log.error, is_uncaught=log.error.is_uncaught or not log.kill)
+        elif not log.kill and all(message.survived for message in log.messages):
+            log.error = JobError(ErrorKind.EXIT_STATUS, f"exit status {log.exit_status}", is_uncaught=True)
 
     def _has_gone_on_from(self, step: int) -> bool:
         return self._progress.watched - step >= _STEPS_OF_A_SURVIVOR
@@ -225,5 +236,5 @@ def _site(traceback: Traceback | None) -> str | None:
 
 
 def _shortened(text: str) -> str:
-    text = text.strip().rstrip(":")
+    text = masked(text).strip().rstrip(":")
     return text if len(text) <= _ERROR_CHARACTERS else text[:_ERROR_CHARACTERS] + "..."

@@ -11,6 +11,7 @@ from tracekit.parsers.log.handlers import COUNT, MAX_KEPT, NUMBER, Handlers
 from tracekit.parsers.log.lines import without_prefix
 from tracekit.parsers.log.progress import Progress
 from tracekit.parsers.log.skimmer import Skimmer
+from tracekit.privacy import masked
 from tracekit.units import GIB, MIB
 
 _HANDLERS = Handlers()
@@ -31,6 +32,7 @@ _SETUP_LABEL = re.compile(
     r"(?i)initiali[sz]|creating fp\d\d|param group|bf16_ ?optimizer|DeepSpeed Engine|build|Init\b|from_pretrained"
     r"|(model|optimizer) (load|creat|set)|(load|creat)\w* (the )?(model|optimizer)"
 )
+_STEP_NUMBER = re.compile(r"(?i)(?:step|iter|iteration|batch)[ =:#_]{0,3}(\d{1,9})")
 _STEP_LABEL = re.compile(r"(?i)forward|backward|fwd|bwd|step|iter|epoch|batch|loss|throughput")
 
 
@@ -54,6 +56,7 @@ class Figures:
         self._overflow_rank: str | None = None
         self._timer_rank: str | None = None
         self._has_read_in_training = False
+        self._global_step: int | None = None
 
     def feed(self, line: str, triggers: Sequence[str]) -> None:
         _HANDLERS.dispatch(self, line, triggers)
@@ -80,14 +83,23 @@ class Figures:
     def _read(self, reading: Reading) -> None:
         """Keeps a reading. Of a long log's earlier ones, only that with the highest peak stays."""
         readings = self._log.readings
-        readings.append(reading)
+        readings.append(replace(reading, step=self._step_of(reading)))
         self._has_read_in_training |= self._progress.has_trained
         if len(readings) > 2 * MAX_KEPT:
             readings[:-MAX_KEPT] = [max(readings[:-MAX_KEPT], key=lambda one: (not one.in_setup, one.peak))]
 
+    def _step_of(self, reading: Reading) -> int | None:
+        if numbers := _STEP_NUMBER.findall(reading.label):
+            return int(numbers[-1])
+        return self._global_step or len(self._log.timers) or self._progress.number
+
+    @_HANDLERS.on("global_step", r"\bglobal_step['\"]?[ =:]{1,3}(\d{1,9})")
+    def _step_number(self, match: re.Match[str]) -> None:
+        self._global_step = int(match[1])
+
     @_HANDLERS.on("Max_MA", rf"\bMA {NUMBER} GB\s+Max_MA {NUMBER} GB\s+CA {NUMBER} GB(?:\s+Max_CA {NUMBER} GB)?")
     def _memory_usage(self, match: re.Match[str]) -> None:
-        above = self._skimmer.previous()[-_PREVIOUS_LINE_CHARACTERS:]
+        above = masked(self._skimmer.previous())[-_PREVIOUS_LINE_CHARACTERS:]
         label = without_prefix(_LOGGER_PREFIX.sub("", above)).strip()[-_LABEL_CHARACTERS:]
         allocated, peak, reserved, most = (gibibytes(figure or "0") for figure in match.groups())
         # Max_CA is rounded to whole GiB, so it says something only where it is clearly above CA.
@@ -113,7 +125,7 @@ class Figures:
     def _rate(self, match: re.Match[str]) -> None:
         self._progress.step()
         if float(match[1]):
-            self._log.samples_per_second[MAX_KEPT:] = [float(match[1])]
+            self._log.samples_per_second.append(float(match[1]))
 
     @_HANDLERS.on("GiB(", rf"(?:\bstep: {{1,9}}{COUNT} .{{0,200}})?\bmemory: {{1,4}}{NUMBER}GiB\({NUMBER}%\)")
     def _torchtitans_step(self, match: re.Match[str]) -> None:
@@ -135,16 +147,13 @@ class Figures:
         self._timer_rank = self._timer_rank or match[1]
         if match[1] not in (None, self._timer_rank):
             return
-        if len(self._log.timers) >= MAX_KEPT:  # Later steps are only counted.
-            self._progress.step(int("| step: " in match[2]))
-            return
         for name, length in re.findall(r"\| ([^|:]+): ([\d.]+)", match[2]):
             # Not summed: a script's own timers may use the engine's names.
             if len(self._timers) < MAX_KEPT:
                 self._timers[_OLD_TIMERS.get(name, name)] = float(length)
         if "fwd" in self._timers and "step" in self._timers:  # a step's last line
             self._progress.step()
-            self._log.timers.append(self._timers)
+            self._log.timers.add(self._timers["fwd"], self._timers.get("bwd", 0), self._timers["step"])
             self._timers = {}
 
     @_HANDLERS.on("Skipping step", r"(?i)overflow(?:!| detected\.)? (?:Rank (\d+) )?Skipping step")

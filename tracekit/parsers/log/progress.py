@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from tracekit.privacy import masked
+
 _BAR = re.compile(r"\| {0,9}(\d{1,9})/(\d{1,9}) \[[^\]]{0,80}?(?:it/s|s/it)")
 _TITLE = re.compile(r"([A-Za-z][^|\]\r]{0,60}?): {1,4}\d{1,3}%\|")
 _BAR_CHARACTERS = 300  # This is chosen to hold a title and the bar itself on a wide terminal.
@@ -24,7 +26,13 @@ class Progress:
     is_counted: bool = False
     is_job_output: bool = False
     chore: str | None = None  # The title of the last bar, if that is unfinished and counts no steps.
+    bar_is_unfinished: bool = False
     _counter: tuple[int, int | None] | None = None
+
+    @property
+    def number(self) -> int | None:
+        """The job's own count of its steps, if the log shows one. Reports may come only every so many steps."""
+        return self._counter[0] if self._counter else None
 
     def step(self, count: int = 1) -> None:
         self.watched += count
@@ -42,7 +50,8 @@ class Progress:
     def feed(self, line: str) -> None:
         if "/" in line and (bar := _BAR.search(line)):
             titled = _TITLE.search(line, max(0, bar.start() - _BAR_CHARACTERS), bar.end())
-            title, done, total = titled[1].strip() if titled else "", int(bar[1]), int(bar[2])
+            title, done, total = masked(titled[1].strip()) if titled else "", int(bar[1]), int(bar[2])
+            self.bar_is_unfinished = done < total
             if _CHORE.search(title):
                 self.is_job_output, self.chore = True, title if done < total else None
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import IO
 
 from tracekit.evidence.job import FactSource
 from tracekit.evidence.log import Log
+from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP
 from tracekit.parsers.log import failures, figures, statements
 from tracekit.parsers.log.lines import take_apart
 from tracekit.parsers.log.progress import Progress
@@ -31,15 +33,27 @@ _OPENINGS = (
     "Before initializing optimizer states",
     "***** Running training *****",
     "Starting job: ",
+    "DeepSpeedEngine configuration:",
 )
-_FINISHES = ("'train_runtime'", "exits successfully", "Training completed")
+_FINISHES = ("'train_runtime'", "exits successfully", "Training completed", "train metrics *")
+_RECORDERS_LINES = (LOG_BEGAN, LOG_GAP, LOG_ENDED)
+_EXIT_STATUS = re.compile(rf"{re.escape(LOG_ENDED)} (\d{{1,10}})\.")
+# The Trainer reports on a run once, as a dict and as a table. Each machine prints the dict, with the same loss.
+_REPORT = re.compile(r"\* train metrics \*|'train_runtime'(?:.{0,400}'train_loss': ([^,}]{1,30}))?")
 
 _Statement = tuple[str, Sequence[str]]  # This is a line and its triggers.
 
 
 def read_log(path: Path, file: IO[bytes]) -> Log:
     """Returns the last run in a log, with the latest of the others in its `earlier`."""
-    triggers = [*_OPENINGS, *_FINISHES, *figures.triggers(), *statements.triggers(), *failures.TRIGGERS]
+    triggers = [
+        *_OPENINGS,
+        *_FINISHES,
+        *_RECORDERS_LINES,
+        *figures.triggers(),
+        *statements.triggers(),
+        *failures.TRIGGERS,
+    ]
     skimmer = Skimmer(file, triggers)
     runs: deque[Log] = deque(maxlen=_MAX_RUNS)
     reader = _RunReader(Log(path), skimmer)
@@ -47,15 +61,18 @@ def read_log(path: Path, file: IO[bytes]) -> Log:
     def wants_all() -> bool:
         return reader.wants_all
 
+    is_recorded = False
     for text in skimmer.lines(wants_all):
         found = skimmer.triggers_in(text)
-        # The triggers come in their order, and openings are the first.
-        if found and found[0] in _OPENINGS and reader.is_ended_by(found[0], text):
+        is_recorded = is_recorded or LOG_BEGAN in found
+        # The triggers come in their order, and those that can open a run are the first.
+        if found and reader.is_ended_by(found[0], text):
             held = reader.release_held()
             runs.append(reader.finish(is_last=False))
             reader = _RunReader(Log(path, number=runs[-1].number + 1, first_line=skimmer.line_number()), skimmer, held)
         reader.feed(text, found)
     runs.append(reader.finish(is_last=True))
+    runs[-1].is_cut_short |= is_recorded and runs[-1].exit_status is None
     return replace(runs.pop(), earlier=tuple(runs))
 
 
@@ -76,6 +93,7 @@ class _RunReader:
         self._held: list[_Statement] = []
         self._held_at_step = 0
         self._has_finished = False
+        self._reports: dict[str, str | None] = {}  # Each form of the Trainer's report has the loss that it gave.
         for statement in held:
             self._statements.feed(*statement)
 
@@ -83,11 +101,15 @@ class _RunReader:
     def wants_all(self) -> bool:
         return self._failures.wants_all or self._statements.wants_all
 
-    def is_ended_by(self, opening: str, line: str) -> bool:
-        """Tells whether the line opens another run. Ranks and engines repeat an opening, but only before any work."""
-        if opening in _LAUNCHES and (self._has_finished or self._progress.has_trained):
+    def is_ended_by(self, trigger: str, line: str) -> bool:
+        """Tells whether the line is of another run. Ranks and engines repeat an opening, but only before any work."""
+        if trigger in self._reports and (report := _REPORT.search(line)):
+            return report[1] is None or report[1] != self._reports[trigger]
+        if trigger not in _OPENINGS:
+            return False
+        if trigger in _LAUNCHES and (self._has_finished or self._progress.has_trained):
             return True
-        return self._has_worked() and (opening, take_apart(line).writer) in self._openings
+        return self._has_worked() and (trigger, take_apart(line).writer) in self._openings
 
     def feed(self, line: str, triggers: Sequence[str]) -> None:
         text = _cut(line, _SEARCHED_CHARACTERS)
@@ -100,6 +122,12 @@ class _RunReader:
             elif trigger in _FINISHES:
                 self._has_finished = True
                 self._failures.forget_errors()
+                if report := _REPORT.search(text):
+                    self._reports[trigger] = report[1]
+            elif trigger == LOG_GAP:
+                self._log.has_gap = True
+            elif trigger == LOG_ENDED and (status := _EXIT_STATUS.search(text)):
+                self._log.exit_status = int(status[1])
         self._state(text, triggers)
 
     def release_held(self) -> list[_Statement]:
@@ -118,7 +146,9 @@ class _RunReader:
             used, total = self._failures.host_memory
             log.facts = log.facts.overruled(FactSource.LOG, host_used=used, host_total=total)
         log.has_trained = self._progress.has_trained or self._has_finished
-        log.is_job_output = self._progress.is_job_output or bool(self._openings) or log.has_trained
+        log.stops_midway = self._progress.bar_is_unfinished and not self._has_finished
+        has_signs = self._progress.is_job_output or bool(self._openings) or log.exit_status is not None
+        log.is_job_output = has_signs or log.has_trained
         return log
 
     def _has_worked(self) -> bool:

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 
+from tracekit.parsers.log.json_lines import unwrapped
 from tracekit.parsers.log.lines import DECORATION, HARD_SPACE
 
 # These are chosen. A block fits the processor's cache, and a longer line is cut into blocks.
@@ -120,6 +121,8 @@ class Skimmer:
         text = pl.Series([_decoded(block)])
         if not text.str.contains(f"{self._any_trigger}|{_NOT_PLAIN}").item():
             return _Block(block, [], [])
+        if (texts := unwrapped(block)) is not block:
+            text = pl.Series([_decoded(texts)])
         text = text.str.replace_all(f"^{_BYTE_ORDER_MARK}|{DECORATION}", "").str.replace_all(
             HARD_SPACE, " ", literal=True
         )

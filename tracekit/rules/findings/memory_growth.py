@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tracekit.changes.deltas import MemoryChange
 from tracekit.prose import plural
 from tracekit.rules.findings import needs
@@ -25,7 +27,9 @@ Optimizer state made in the first step, batches of varying length and a growing 
 
 
 def _on_device(device: Device) -> Claim | None:
-    return None if device.growth is None or (device.oom and device.oom.cause == causes.LEAK) else _claim(device.growth)
+    if device.growth is None:
+        return None
+    return replace(_claim(device.growth), is_told_elsewhere=bool(device.oom and device.oom.cause == causes.LEAK))
 
 
 def _on_change(memory: MemoryChange) -> Claim | None:
@@ -33,11 +37,11 @@ def _on_change(memory: MemoryChange) -> Claim | None:
 
 
 def _claim(growth: Growth) -> Claim:
-    evidence = [f"{plural(growth.passes, 'pass')} left {format_bytes(growth.kept)} behind"]
+    evidence = [f"{plural(growth.passes, growth.unit)} left {format_bytes(growth.kept)} behind"]
     evidence += [
         f"{format_bytes(holder.size)} of {holder.category} from {holder.site}" for holder in growth.holders[:2]
     ]
-    title = f"Memory grows by {format_bytes(growth.per_pass)} with each forward pass"
+    title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
     return Claim("warning", title, evidence, advice.for_growth(growth), size=growth.kept)
 
 

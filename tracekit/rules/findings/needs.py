@@ -28,8 +28,8 @@ class Need:
     least_ranks: int = 1
     one_rank_is_enough: bool = False
     log_is_enough: bool = False
-    # Most findings could have come after the point at which a run failed. One on the failure itself could not.
-    whole_run: bool = True
+    # Of several captures of one rank, the one that failed or is the fullest is read. Others may show anything else.
+    fullest_is_enough: bool = False
 
 
 def _has_history(device: Device) -> bool:
@@ -71,7 +71,7 @@ _RECORD_MEMORY = "Record a snapshot with its history, or a trace with profile_me
 _RECORD_TIME = "Record a trace with CPU and CUDA activities, and a schedule"
 
 HISTORY = Need("allocations", _RECORD_MEMORY, _has_history, lambda change: change.memory)
-PEAK = replace(HISTORY, what="a peak", met_by=_has_peak)
+PEAK = replace(HISTORY, what="a peak", met_by=_has_peak, fullest_is_enough=True)
 RESERVED = replace(
     HISTORY,
     what="the highest reserved memory",
@@ -97,6 +97,7 @@ HOST_PEAK = Need(
     "the host memory of its process",
     "Record with `tracekit record`, or give a log with the Trainer's memory metrics",
     lambda device: device.facts.host_resident,
+    fullest_is_enough=True,
 )
 
 TRACE = Need(
@@ -122,14 +123,23 @@ STEP_TIME = replace(
 )
 
 HISTORY_OR_LOG = Need(
-    "allocations or a log", "Give a snapshot, or the job's log", _has_history, log_is_enough=True, whole_run=False
+    "allocations, or a log of a job from its training to its end",
+    "Give a snapshot or the whole log, or run the job under `tracekit record`",
+    _has_history,
+    log_is_enough=True,
+    fullest_is_enough=True,
 )
-LOG = Need("a log", "Give the job's log too", lambda device: False, log_is_enough=True, whole_run=False)
+LOG = Need(
+    "a log of a job from its training to its end",
+    "Give the whole log too, or run the job under `tracekit record`",
+    lambda device: False,
+    log_is_enough=True,
+    fullest_is_enough=True,
+)
 CAPTURE = Need(
     "a capture",
     "Give a snapshot or a trace",
     lambda device: device.footprint or device.holds.operators or device.lacks_history,
-    whole_run=False,
 )
 MEMORY_OR_TIME = Need(
     "memory or step time",

@@ -10,6 +10,7 @@ from tracekit.runs.gates.outcome import Doubt
 from tracekit.runs.run import Run
 from tracekit.summary.device import Device
 from tracekit.summary.ranks import main_devices, shown_devices
+from tracekit.vocabulary.notes import on_inputs
 
 _GIVE_ALL = "Give the whole run, or name one rank's files to judge that rank alone"
 
@@ -36,11 +37,19 @@ def on_ranks_of_other(run: Run, other: Run) -> Iterator[Doubt]:
         yield Doubt(cause, "Give the same ranks of both, or a log or trace that shows that this job had fewer")
 
 
-def on_ending(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
-    """Yields a doubt if the run failed before it could show all that the gate is about."""
-    if run.ending and any(need.whole_run for need in needs):
+def on_ending(run: Run) -> Iterator[Doubt]:
+    """Yields a doubt if the run failed, since whatever the gate is about may have been yet to come."""
+    if run.ending:
         cause = f"{run.name} ends in {run.ending}, so it shows only how far it got"
-        yield Doubt(cause, "Run without --fail-on to see why, or add a gate on out-of-memory or host-oom-kill")
+        yield Doubt(cause, "Run without --fail-on to see why, or gate on out-of-memory, host-oom-kill and job-error")
+
+
+def on_gaps(run: Run) -> Iterator[Doubt]:
+    """Yields a doubt if a log that gives figures lacks its middle."""
+    measured_by_logs = (device.log for device in run.devices if device.logged_time or not device.footprint)
+    if any(log and log.has_gap for log in measured_by_logs):
+        cause = f"the log of {run.name} lacks its middle, so some steps are unknown"
+        yield Doubt(cause, "Give the job's whole output, or name the captures alone to judge only their steps")
 
 
 def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
@@ -49,7 +58,10 @@ def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
     for need in needs:
         showing = {device.rank for device in shown_devices(run.devices) if _meets(run, device, need)}
         lacking = [device for device in devices if device.rank not in showing]
-        if len(lacking) == len(devices):
+        if on_inputs.OUTDONE in run.coverage.remarks and not need.fullest_is_enough:
+            cause = f"{run.name} has several captures of one rank, and only the fullest is read"
+            yield Doubt(cause, "Judge them one at a time, by naming their files")
+        elif len(lacking) == len(devices):
             yield Doubt(f"{run.name} does not show {need.what}", f"{need.remedy}, or drop this gate")
         elif lacking and not need.one_rank_is_enough:
             yield Doubt(f"{run.name} does not show {need.what} for {lacking[0].label()}", _GIVE_ALL)

@@ -37,15 +37,21 @@ class Measure:
 
 def _highest_allocated(device: Device) -> int | None:
     moments = (device.peak, device.oom.moment if device.oom else None)
-    return max((moment.size for moment in moments if moment), default=None)
+    return max([device.counted_peak, *(moment.size for moment in moments if moment)]) or None
+
+
+def _highest_reserved(device: Device) -> int | None:
+    return max(device.counted_reserved, device.peak_reserved or 0) or None
+
+
+def _longest_step(device: Device) -> float | None:
+    return max((time.step for time in (device.steady_time, device.logged_time) if time), default=None)
 
 
 PEAK = Measure("peak", needs.PEAK, _highest_allocated)
-RESERVED = Measure("reserved", needs.RESERVED, lambda device: device.peak_reserved)
+RESERVED = Measure("reserved", needs.RESERVED, _highest_reserved)
 HOST_PEAK = Measure("host-peak", needs.HOST_PEAK, lambda device: device.facts.host_resident)
-STEP_TIME = Measure(
-    "step-time", needs.STEP_TIME, lambda device: device.steady_time.step if device.steady_time else None, is_time=True
-)
+STEP_TIME = Measure("step-time", needs.STEP_TIME, _longest_step, is_time=True)
 MEASURES = {measure.name: measure for measure in (PEAK, RESERVED, HOST_PEAK, STEP_TIME)}
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
+from tracekit.rules.findings import raised_by
 from tracekit.rules.findings.finding import Check, Raised, needs_of
 from tracekit.rules.findings.needs import Need
 from tracekit.runs.gates import doubts
@@ -33,6 +35,12 @@ def first_with(code: str, findings: Sequence[Raised]) -> Raised | None:
     return next((finding for finding in findings if finding.code == code), None)
 
 
+def found_in(run: Run, check: Check) -> Raised | None:
+    """Returns the check's finding, also where the report leaves it out because another one explains it."""
+    shown = first_with(check.code, run.findings)
+    return shown if shown or check.is_last_resort else first_with(check.code, raised_by(check, run.devices))
+
+
 def _limit(gate: Gate, limit: Limit, run: Run) -> Outcome:
     measure, reason = limit.measure, ""
     if found := highest(measure, run):
@@ -40,13 +48,13 @@ def _limit(gate: Gate, limit: Limit, run: Run) -> Outcome:
         reason = f"{measure.name} is {measure.shown(figure)} on {device.label()}"
         if figure > limit.amount:
             return Outcome(gate, Result.FAILED, f"{reason}, {measure.shown(figure - limit.amount)} over the limit")
-    if doubt := next(_doubts(run, [measure.need]), None) or _undercount(measure, run):
+    if doubt := next(chain(_doubts(run, [measure.need]), doubts.on_gaps(run)), None) or _undercount(measure, run):
         return doubt.about(gate)
     return Outcome(gate, Result.PASSED, reason + doubts.scope(run))
 
 
 def _finding(gate: Gate, check: Check, run: Run) -> Outcome:
-    if finding := first_with(check.code, run.findings):
+    if finding := found_in(run, check):
         return Outcome(gate, Result.FAILED, finding.claim.title)
     if doubt := next(_doubts(run, needs_of(check)), None):
         return doubt.about(gate)
@@ -55,7 +63,7 @@ def _finding(gate: Gate, check: Check, run: Run) -> Outcome:
 
 def _doubts(run: Run, needs: Sequence[Need]) -> Iterator[Doubt]:
     yield from doubts.on_files(run)
-    yield from doubts.on_ending(run, needs)
+    yield from doubts.on_ending(run)
     yield from doubts.on_evidence(run, needs)
 
 

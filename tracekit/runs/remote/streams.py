@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tracekit.errors import TracekitError
 from tracekit.parsers.bounds import ENTRIES_VARIABLE, Bounds
-from tracekit.runs.folders import is_hidden, is_rank_name
+from tracekit.runs.folders import DEEPEST_LOG, is_hidden, is_log_folder, is_rank_name, is_read_as_a_log
 from tracekit.runs.remote import buckets
 from tracekit.runs.remote.failures import TRY_AGAIN, explaining
 from tracekit.runs.remote.store import Entry, Store
@@ -53,13 +53,23 @@ def _store_for(url: Url) -> Store:
 
 
 def _members(store: Store, folder: Entry) -> Iterator[tuple[Path, Entry]]:
-    """Yields a folder's entries, and the files of its rankN folders, each with its place in the folder."""
+    """Yields a folder's entries, and the files of its rankN and logs folders, each with its place in the folder."""
     for entry in filter(_is_plain, store.entries(folder)):
         if entry.is_folder and is_rank_name(entry.name):
             files = (inner for inner in store.entries(entry) if _is_plain(inner) and not inner.is_folder)
             yield from ((Path(entry.name, file.name), file) for file in files)
+        elif entry.is_folder and is_log_folder(entry.name):
+            yield from _logs(store, entry, Path(entry.name))
         else:
             yield Path(entry.name), entry
+
+
+def _logs(store: Store, folder: Entry, place: Path) -> Iterator[tuple[Path, Entry]]:
+    for entry in filter(_is_plain, store.entries(folder)):
+        if entry.is_folder and len(place.parts) < DEEPEST_LOG:
+            yield from _logs(store, entry, place / entry.name)
+        elif not entry.is_folder and is_read_as_a_log(place / entry.name):
+            yield place / entry.name, entry
 
 
 def _is_plain(entry: Entry) -> bool:

@@ -18,9 +18,10 @@ UNKNOWN_CAPACITY = NoteKind(
     "PyTorch could reach {reach:bytes}. If the GPU is much larger, give the log: it names what held the rest."
 )
 WRAPPED = NoteKind(
-    "The history has probably wrapped: {older:bytes} is older than its first entry. To see the start, raise "
-    "max_entries."
+    "The history has probably wrapped: {older:bytes} is older than its first entry. `tracekit record` keeps the start."
 )
+BOTH_ENDS = NoteKind("The history holds the job's first steps and its last, and not those between.")
+PEAK_NOT_KEPT = NoteKind("torch counted a higher peak, of {size:bytes}, in steps that the history no longer holds.")
 SPLIT_BY_ASSUMPTION = NoteKind("Older memory is split assuming {assumption}. Give the config to be sure.")
 NO_STACKS = NoteKind("The history has no stacks: phases and categories are inferred from lifetimes and sizes alone.")
 NO_FORWARD = NoteKind("No forward pass was found in the capture.")

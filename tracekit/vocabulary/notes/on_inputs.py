@@ -29,7 +29,13 @@ RANKS_MISSING = NoteKind(
     "There is no capture of {noun} {ranks}< and {more:,} more>. The fullest or slowest rank may be missing.",
     hides_evidence=True,
 )
-SUBFOLDERS_UNREAD = NoteKind("The captures in {names:list} were not read. Name a subfolder to have it read.")
+SUBFOLDERS_UNREAD = NoteKind(
+    "The captures in {names:list} were not read. Name a subfolder to have it read.", hides_evidence=True
+)
+FAILURE_IN_A_SUBFOLDER = NoteKind(
+    "{name} shows a failure, and was not read with this run. If it is this run's log, name it too.", hides_evidence=True
+)
+EARLIER_ATTEMPTS = NoteKind("This is the latest attempt. Earlier ones are in {names:list}.", bears_on_a_diff=False)
 OF_FILES = NoteKind("{names:list}: {note}")
 LEFT_OUT = NoteKind("Left out {error}")
 MORE_LEFT_OUT = NoteKind("Left out {count:plural more unreadable file}: {names:list}.")
@@ -42,9 +48,10 @@ RANKS_GUESSED = NoteKind(
 GRAPHS_LEFT_ASIDE = NoteKind("Graph profiles were left aside, since there are captures. Give them alone to see them.")
 HIGHEST_GRAPH = NoteKind("{name} goes higher than {others:list}, and was used.")
 CONFIG_CHOSEN = NoteKind("Used the DeepSpeed config {chosen}, not {other}<, which has another {key}>.")
-CONFIG_WRITTEN = NoteKind(
-    "{name} was written by tracekit, so it was not taken for the job's config. If the job ran with it, name it too."
+CONFIG_NOT_THE_JOBS = NoteKind(
+    "{name} was not used, since the job ran with another {key}. If it is the job's config all the same, name it too."
 )
+CONFIG_IS_LATER = NoteKind("{name} was not used, since it was written after the job had run.")
 CONFIG_OVERRULED = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
 CONFIG_OF_ANOTHER_RUN = NoteKind("The DeepSpeed config seems to be of another run, and was not used: {evidence}.")
 SILENT_LOG = NoteKind("{name} was read as a log, and says nothing about memory or step time.")

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.parsers.bounds import Bounds
-from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config
+from tracekit.parsers.config_text import with_changes
+from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config, without_fences
 from tracekit.parsers.source import open_source
 from tracekit.parsers.text import decode_text
 from tracekit.vocabulary.notes import on_configs
@@ -49,41 +52,60 @@ def original_file(config: DeepSpeedConfig | None) -> Path | None:
     return None
 
 
-def restore_own_config(draft: Draft) -> None:
+def restore_own_config(draft: Draft) -> Path:
+    """Returns the file that the draft is then made from."""
+    source = draft.config.path
     origin = Origin.LOG if draft.facts.sources.get("config") is FactSource.LOG else draft.config.origin
     if origin in (Origin.LOG, Origin.RECORDED_VALUES):
         draft.notes.append(on_configs.FROM_LOG() if origin is Origin.LOG else on_configs.FROM_RECORDED_VALUES())
         _undo_what_libraries_filled_in(draft)
         if draft.driver in _HANDING_OVER:
             draft.notes.append(on_configs.HAND_IT_OVER(how=_HANDING_OVER[draft.driver]))
-        return
+        return source
     if origin is Origin.RECORDED_COPY and draft.config.original_path:
-        _prefer_the_original(draft)
+        source = _prefer_the_original(draft) or source
     elif origin is Origin.RECORDED_COPY:
         draft.notes.append(on_configs.FROM_RECORDED_DICTIONARY())
     _note_overridden_values(draft)
+    return source
 
 
-def _prefer_the_original(draft: Draft) -> None:
+def text_of(document: dict[str, Any], source: Path) -> str:
+    """Returns a changed config as text. Where `source` is the user's own file, that is its text with the changes."""
+    text = _text_in(source)
+    with suppress(TracekitError):  # A log or a sidecar is no config.
+        if (original := read_config(source, text)) and original.document:
+            return with_changes(without_fences(text), original.document, document)
+    # Unlike a report, a config keeps an Infinity that the user wrote.
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _prefer_the_original(draft: Draft) -> Path | None:
     """Takes the job's own file for the recording's copy, unless it now describes another job than the predicted one."""
     path, recorded = draft.config.original_path, draft.settings
     original = _read_original(draft.config)
     if original is None or original.document is None:
         draft.notes.append(on_configs.FROM_RECORDED_COPY(path=path))
-        return
+        return None
     if key := next((key for key in config_keys.KEYS_THAT_MATTER if original.given.get(key) != recorded.get(key)), None):
         draft.notes += [on_configs.FROM_RECORDED_COPY(path=path), on_configs.ORIGINAL_DIFFERS(key=key)]
-        return
+        return None
     edited = next((key for key, value in recorded.items() if original.given.get(key) != value), None)
     draft.document = original.document
     draft.notes.append(on_configs.FROM_ORIGINAL(path=path, key=edited))
+    return original.path
 
 
 def _read_original(config: DeepSpeedConfig) -> DeepSpeedConfig | None:
     if path := original_file(config):
-        with suppress(TracekitError), open_source(path, Bounds()) as file:
-            return read_config(path, decode_text(file.read(MAX_CONFIG_BYTES)))
+        with suppress(TracekitError):
+            return read_config(path, _text_in(path))
     return None
+
+
+def _text_in(path: Path) -> str:
+    with open_source(path, Bounds()) as file:
+        return decode_text(file.read(MAX_CONFIG_BYTES))
 
 
 def _undo_what_libraries_filled_in(draft: Draft) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
@@ -28,6 +29,7 @@ IN_CONFIG = frozenset((*ZERO_KEYS, *BATCH_KEYS))
 
 class ChangedConfig(NamedTuple):
     document: dict[str, Any]
+    source: Path  # This is the user's own config if that is at hand, or else the log or the sidecar that holds it.
     notes: list[Note]  # They say what else was changed in it, and what must be changed elsewhere.
 
 
@@ -40,14 +42,14 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
     driver = driver_of(facts, config.document)
     logger.debug("the config to edit is from %s, and its driver is %s", config.path.name, driver.name)
     draft = Draft(copy.deepcopy(config.document), config, facts, driver, now, estimate.setup, estimate.changes)
-    restore_own_config(draft)
+    source = restore_own_config(draft)
     edit_zero(draft)
     fit_optimizer(draft)
     keep_global_batch(draft)
     if _is_sharded_otherwise(draft):
         draft.notes.append(on_configs.OLD_CHECKPOINTS())
     _name_changes_outside(draft)
-    return ChangedConfig(draft.document, draft.notes)
+    return ChangedConfig(draft.document, source, draft.notes)
 
 
 def _is_sharded_otherwise(draft: Draft) -> bool:

@@ -1,0 +1,63 @@
+"""What the subfolders of a run hold that is not read with it. A gate must not pass for want of a look at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tracekit.errors import TracekitError
+from tracekit.evidence.log import Log
+from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.recognition import peek, read
+from tracekit.runs.folders import has_a_logs_name, is_earlier_attempt, list_files, other_subfolders, walk
+from tracekit.runs.inputs import Inputs
+from tracekit.vocabulary.notes import on_inputs
+from tracekit.vocabulary.notes.note import Note
+
+# These are chosen, so that a look into the subfolders takes milliseconds even beside many checkpoints.
+_SUBFOLDERS_LOOKED_INTO = 32
+_FILES_LOOKED_AT = 8
+
+
+def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:
+    """Returns the subfolders that are not read although they hold captures, as far as a quick look shows."""
+    found = []
+    for subfolder in _unread(inputs)[:_SUBFOLDERS_LOOKED_INTO]:
+        with suppress(OSError, TracekitError):
+            files = list(list_files([subfolder]))[:_FILES_LOOKED_AT]
+            if any(_is_capture(path, bounds) for path in files):
+                found.append(subfolder)
+    return found
+
+
+def notes_on_subfolders(
+    inputs: Inputs, holding_captures: list[Path], bounds: Bounds, shown: Callable[[str], str]
+) -> Iterator[Note]:
+    if holding_captures:
+        yield on_inputs.SUBFOLDERS_UNREAD(names=tuple(shown(str(folder)) for folder in holding_captures))
+    others = [folder for folder in _unread(inputs) if folder not in holding_captures]
+    logs = (path for folder in others for path in walk(folder) if has_a_logs_name(path) and path not in inputs.named)
+    if failed := next((path for path in logs if _shows_a_failure(path, bounds)), None):
+        yield on_inputs.FAILURE_IN_A_SUBFOLDER(name=shown(str(failed)))
+    attempts = [folder for path in inputs.paths for folder in other_subfolders(path) if is_earlier_attempt(folder)]
+    if attempts:
+        yield on_inputs.EARLIER_ATTEMPTS(names=tuple(folder.name for folder in attempts))
+
+
+def _unread(inputs: Inputs) -> list[Path]:
+    subfolders = (folder for path in inputs.paths for folder in other_subfolders(path))
+    return [folder for folder in subfolders if folder not in inputs.paths and not is_earlier_attempt(folder)]
+
+
+def _is_capture(path: Path, bounds: Bounds) -> bool:
+    with suppress(TracekitError):
+        return peek(path, bounds).capture is not None
+    return False
+
+
+def _shows_a_failure(path: Path, bounds: Bounds) -> bool:
+    with suppress(TracekitError):
+        log = read(path, bounds)
+        return isinstance(log, Log) and bool(log.messages or log.kill or (log.error and log.error.is_uncaught))
+    return False
