@@ -84,3 +84,14 @@ def test_cupti_stays_where_detaching_may_crash_a_cuda_graph(monkeypatch, cuda, v
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setenv("TEARDOWN_CUPTI", variable)
     assert cupti.can_detach() is wanted
+
+
+def test_a_restarted_rank_keeps_what_it_recorded_before(tmp_path):
+    for text in ("failed", "restarted"):
+        files = RankFiles(RecorderOptions(str(tmp_path)))
+        assert files.claim(0, may_replace=True)
+        files.write_sidecar(0, text)
+    assert [(tmp_path / name / "rank0.tracekit.json").read_text() for name in ("attempt1", "")] == [
+        "failed",
+        "restarted",
+    ]

@@ -7,7 +7,6 @@ is taken, since the machines that share a folder may agree on neither.
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tracekit.formats import ATTEMPT_FOLDER, LOG_BEGAN
-from tracekit.record.folder import new_log, recorded_files, writing_in
+from tracekit.record.folder import move_aside, new_log, recorded_files, writing_in
 from tracekit.record.guard import say
 from tracekit.record.progress import BEAT_SECONDS, PROGRESS_FILES, progress_file
 
@@ -36,12 +35,12 @@ def joining_attempt(folder: Path) -> Iterator[tuple[BinaryIO, Path]]:
         with writing_in(folder):
             folder.mkdir(parents=True, exist_ok=True)
             with _turn(folder):
-                attempts, earlier = _attempts(folder), _files_of_attempt(folder)
+                moved, earlier = _moved_files(folder), _files_of_attempt(folder)
             is_retry = bool(earlier) and not _is_running(folder)
             with _turn(folder):
                 # Of several machines that retry at once, only the first moves anything.
-                if is_retry and _attempts(folder) == attempts:
-                    _move_aside(earlier, folder)
+                if is_retry and _moved_files(folder) == moved:
+                    _begin_anew(earlier, folder)
                 log = files.enter_context(new_log(folder))
                 progress = files.enter_context(progress_file(Path(log.name)))
         yield log, progress
@@ -60,8 +59,8 @@ def _is_recorders(log: Path) -> bool:
     return False
 
 
-def _attempts(folder: Path) -> set[Path]:
-    return set(folder.glob(f"{ATTEMPT_FOLDER}[0-9]*"))
+def _moved_files(folder: Path) -> set[Path]:
+    return set(folder.glob(f"{ATTEMPT_FOLDER}[0-9]*/*"))
 
 
 def _is_running(folder: Path) -> bool:
@@ -83,13 +82,8 @@ def _beats(folder: Path) -> dict[Path, int]:
     return beats
 
 
-def _move_aside(files: list[Path], folder: Path) -> None:
-    names = (folder / f"{ATTEMPT_FOLDER}{number}" for number in itertools.count(1))
-    subfolder = next(name for name in names if not name.exists())
-    subfolder.mkdir()
-    for path in files:
-        with suppress(FileNotFoundError):
-            path.rename(subfolder / path.name)
+def _begin_anew(earlier: list[Path], folder: Path) -> None:
+    subfolder = move_aside(earlier, folder)
     for path in folder.glob(PROGRESS_FILES):
         path.unlink(missing_ok=True)
     say(f"this is a new attempt. The earlier recording is now in {subfolder.name}/ of the same folder")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tracekit.errors import TracekitError
+from tracekit.formats import ATTEMPT_FOLDER
 
 SNAPSHOT, TRACE, SIDECAR = "snapshot.pickle", "trace.json.gz", "tracekit.json"
 # This is the last snapshot that still held the start of the job, once a later one does not.
@@ -45,6 +47,17 @@ def new_log(folder: Path) -> BinaryIO:
         except FileExistsError:
             number += 1
             name = f"job{number}.log"
+
+
+def move_aside(files: Sequence[Path], folder: Path) -> Path:
+    """Moves an earlier attempt's files to the first numbered subfolder that has no such files, and returns that."""
+    subfolders = (folder / f"{ATTEMPT_FOLDER}{number}" for number in itertools.count(1))
+    subfolder = next(one for one in subfolders if not any((one / path.name).exists() for path in files))
+    subfolder.mkdir(exist_ok=True)
+    for path in files:
+        with suppress(FileNotFoundError):
+            path.rename(subfolder / path.name)
+    return subfolder
 
 
 @contextmanager

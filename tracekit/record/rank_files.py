@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tracekit.record.folder import SIDECAR, SNAPSHOT, START, TRACE, atomically, rank_file, recorded_files
+from tracekit.record.folder import SIDECAR, SNAPSHOT, START, TRACE, atomically, move_aside, rank_file, recorded_files
 from tracekit.record.guard import harmless, warn
 from tracekit.record.options import RecorderOptions
 from tracekit.record.progress import Event, note
@@ -27,15 +27,17 @@ class RankFiles:
         self._whole_history: Path | None = None  # The snapshot on disk, while it begins with the recording.
 
     def claim(self, rank: int, may_replace: bool) -> bool:
-        """Tells whether this process may write the rank's files, and clears away those of another process if so."""
+        """Tells whether this process may write the rank's files, and moves those of another process aside if so."""
         foreign = [path for path in recorded_files(self._folder, rank) if self._written.get(path) != _stamp(path)]
         if not foreign:
             return True
         if not may_replace:
             return False
-        warn(f"another process was recorded as rank {rank}, and is replaced. Give each its own RANK")
-        for path in foreign:
-            path.unlink(missing_ok=True)
+        subfolder = move_aside(foreign, self._folder)
+        warn(
+            f"an earlier process was recorded as rank {rank}, and its files are now in {subfolder.name}/. "
+            "Unless the job was restarted, give each process its own RANK"
+        )
         return True
 
     def write_trace(self, rank: int, session: Session) -> None:

@@ -96,9 +96,9 @@ def _may_be_evidence(error: TracekitError) -> bool:
 
 
 def _unrecorded_neighbours(inputs: Inputs, devices: Sequence[Device]) -> Iterator[Note]:
-    """Yields a note if a recording has rank 0 alone. The recorder takes every rank on a machine, so it is no choice."""
+    """Yields a note if a recording has rank 0 alone. The recorder takes every rank, so it is no choice."""
     if SIDECAR not in inputs.kinds or inputs.named.issuperset(inputs.captures):
         return
-    started = max((device.facts.ranks_per_host or 1 for device in devices), default=1)
+    started = max((one.facts.certain.world_size or one.facts.ranks_per_host or 1 for one in devices), default=1)
     if started > 1 and {device.rank for device in devices} == {0}:
         yield on_inputs.RANKS_MISSING(noun="rank", ranks="1", more=started - 2 or None)

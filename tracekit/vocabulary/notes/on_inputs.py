@@ -14,7 +14,9 @@ REPAIRED_EVENTS = NoteKind(
     "Repaired {count:plural event} with text that JSON does not allow<, the first at byte {at:,}>."
 )
 REPAIRED_PATHS = NoteKind("Repaired {count:plural Windows path} whose backslashes had been read as escapes.")
-UNREADABLE_EVENTS = NoteKind("Left out {count:plural event} that could not be read<, the first at byte {at:,}>.")
+UNREADABLE_EVENTS = NoteKind(
+    "Left out {count:plural event} that could not be read<, the first at byte {at:,}>.", hides_evidence=True
+)
 OLD_PROFILER = NoteKind("The trace is from the profiler before Kineto: it has no memory events, copies or collectives.")
 MOSTLY_PYTHON = NoteKind(
     "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."
