@@ -39,13 +39,13 @@ _SECRETS = (
     # These issuers give their keys a prefix: Hugging Face, GitHub, GitLab, OpenAI and Anthropic, Weights & Biases,
     # Slack, Google and AWS. The last two are a JSON web token and a PEM key.
     r"(?-i:\b(?P<secret>(?:hf|gh[pousr])_[A-Za-z0-9]{20,}|(?:github_pat_|glpat-|sk-|wandb_v1_|xox[a-z]-|AIza|ya29\.)"
-    r"[\w.-]{20,}|A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*))",
+    r"[\w.-]{20,}|A[KS]IA[A-Z0-9]{16}\b|(?<!-)eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*))",
     r"PRIVATE KEY-----(?P<secret>(?:[\w+/=\s]|\\n){40,})",
 )
 # Nearly all text holds none of these, and is then not searched. The patterns are compiled only when first needed.
 _HINT = re.compile(
     r"""://|url: /|webhooks/|hooks\.slack|/bot|-u[ '"\\]|--user|key--"""
-    r"""|(?:token|secret|pass\w*|pwd|credentials?|authorization|cookie|key|id|sig\w*|login|bearer)"""
+    r"""|(?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|authorization|cookie|key|id|sig|signature|login|bearer)"""
     r"""(?:[ ='"\\\]]|:[^:])"""
     r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|wandb_v1_|xox|aiza|ya29\.|a[ks]ia|eyj)[\w.-]{8}"
 )
