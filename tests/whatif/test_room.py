@@ -4,6 +4,7 @@ import pytest
 
 import tracekit
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, notes, oom_log
+from tracekit.summary.gpus import GPU_NAMES, usable_bytes
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,59 @@ def test_an_80_gb_card_has_what_torch_reports(eight_ranks, name):
     assert "less than 80 GiB" in notes(eight_ranks.whatif(capacity="80GiB"))
 
 
-@pytest.mark.parametrize("words", [("--gpu", "A100"), ("--gpu", "H100 NVL"), ("--gpu", "H100", "--capacity", "9GiB")])
+@pytest.mark.parametrize("words", [("--gpu", "A100"), ("--gpu", "A40-12Q"), ("--gpu", "H100", "--capacity", "9GiB")])
 def test_a_card_whose_size_is_in_doubt_is_refused(cli, words):
     result = cli("whatif", FIXTURES / "zero2-llama-530m", *words)
     assert result.exit_code == 2
     assert words[1] in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "reported_gib"),
+    [
+        ("NVIDIA B200", 178.35),
+        ("NVIDIA H20", 95.0),
+        ("NVIDIA H800 PCIe", 79.1),
+        ("NVIDIA A10", 21.99),
+        ("NVIDIA A10G", 21.98),
+        ("NVIDIA L40", 44.4),
+        ("AMD Instinct MI300X", 191.69),
+        ("NVIDIA H100 NVL", 93.1),
+        ("NVIDIA A100-SXM4-40GB", 39.39),
+        ("a100_80g", 79.15),
+        ("A100 80 GB PCIe", 79.15),
+        ("Tesla V100-SXM2-32GB", 31.74),
+        ("NVIDIA GeForce RTX 4090", 23.52),
+        ("rtx4090", 23.52),
+        ("NVIDIA RTX A6000", 47.4),
+    ],
+)
+def test_a_card_is_known_by_the_name_that_its_driver_gives(name, reported_gib):
+    assert reported_gib - 0.1 <= usable_bytes(name) / GIB <= reported_gib + 0.001
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "H100 96GB",
+        "H20-3e",
+        "H20 141GB",
+        "RTX 4090 48GB",
+        "RTX 4090 D",
+        "RTX 4090 Laptop GPU",
+        "NVIDIA L40S-24Q",
+        "GRID A100D-20C",
+        "NVIDIA H100 80GB HBM3 MIG 1g.10gb",
+        "A100-80GB 3g.40gb",
+        "A100 40GB 80GB",
+        "2 x H100",
+        "NVIDIA",
+    ],
+)
+def test_a_slice_or_another_edition_never_gets_its_namesakes_size(name):
+    with pytest.raises(tracekit.TracekitError, match="not known"):
+        usable_bytes(name)
+
+
+def test_every_listed_card_is_known_by_its_listed_name():
+    assert all(usable_bytes(name) > 8 * GIB for name in GPU_NAMES)

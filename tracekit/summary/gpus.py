@@ -8,26 +8,38 @@ from dataclasses import dataclass
 from tracekit.errors import TracekitError
 from tracekit.units import GIB, format_bytes
 
-# These are the sizes that torch reports, in GiB, which are below those on the box. The H100's and the H200's were
-# measured. The others are the lowest that public logs commonly show: drivers differ by up to 0.2 GiB.
-_USABLE_GIB = {
-    "T4": 14.56,
-    "L4": 21.95,
-    "A10G": 21.98,
-    "RTX-3090": 23.56,
-    "RTX-4090": 23.51,
-    "RTX-5090": 31.34,
-    "V100-16GB": 15.77,
-    "V100-32GB": 31.73,
-    "A100-40GB": 39.38,
-    "A40": 44.34,
-    "L40S": 44.31,
-    "A6000": 47.40,
-    "A100-80GB": 79.14,
-    "H100": 79.18,
-    "H200": 139.80,
+# Each card has its size on the box in GB, and the size that torch reports in GiB. The H100's and the H200's were
+# measured. The others are the lowest that public logs commonly show: drivers differ by up to 0.3 GiB.
+_CARDS = {
+    "T4": (16, 14.56),
+    "L4": (24, 21.95),
+    "A10": (24, 21.98),
+    "A10G": (24, 21.98),
+    "RTX-3090": (24, 23.56),
+    "RTX-4090": (24, 23.51),
+    "RTX-5090": (32, 31.34),
+    "V100-16GB": (16, 15.77),
+    "V100-32GB": (32, 31.73),
+    "A100-40GB": (40, 39.38),
+    "A40": (48, 44.34),
+    "L40": (48, 44.31),
+    "L40S": (48, 44.31),
+    "A6000": (48, 47.40),
+    "A100-80GB": (80, 79.14),
+    "A800-80GB": (80, 79.14),
+    "H100": (80, 79.18),
+    "H800": (80, 79.10),
+    "H100-NVL": (94, 93.09),
+    "H20": (96, 95.00),
+    "H200": (141, 139.80),
+    "B200": (180, 178.34),
+    "MI300X": (192, 191.69),
 }
-GPU_NAMES = tuple(_USABLE_GIB)
+GPU_NAMES = tuple(_CARDS)
+SIZES_ON_THE_BOX = frozenset(size for size, _ in _CARDS.values())
+# These words name a maker, a brand, a socket or a kind of memory, and leave the size as it is. Any other word may
+# stand for a slice or another edition, such as "12Q", "MIG" or "Laptop".
+_NEUTRAL_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|AMD|INSTINCT|PCIE|SXM\d?|OAM|HBM\d?E?")
 
 # This is what a process holds outside PyTorch's allocator: the CUDA context, and libraries such as NCCL. Failed jobs
 # on an H100 and an H200 show the first range with no NCCL, and up to 1.29 GiB for one rank with it. Twelve public logs
@@ -58,16 +70,14 @@ def usual_outside_torch(is_distributed: bool, ranks: int | None) -> tuple[int, i
 
 def usable_bytes(gpu: str) -> int:
     """Returns the memory of a card, which may be named as in `GPU_NAMES` or as nvidia-smi names it."""
-    words = _words(gpu)
-    matches = [name for name in GPU_NAMES if _words(name) - {"RTX"} <= words]
-    if len(matches) != 1 or words & _OTHER_EDITIONS:
-        raise TracekitError(gpu, "the GPU is not known", f"Give its capacity, or one of {', '.join(GPU_NAMES)}")
-    return round(_USABLE_GIB[matches[0]] * GIB)
+    words = _telling_words(gpu)
+    for name, (on_the_box, usable) in _CARDS.items():
+        if words in (_telling_words(name), _telling_words(f"{name} {on_the_box}GB")):
+            return round(usable * GIB)
+    raise TracekitError(gpu, "the GPU is not known", f"Give its capacity, or one of {', '.join(GPU_NAMES)}")
 
 
-# A card with one of these in its name has another size than its namesake.
-_OTHER_EDITIONS = {"NVL", "MIG", "LAPTOP", "ADA"}
-
-
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[^A-Z0-9]+", re.sub(r"^RTX(?=\d)", "", name.upper())))
+def _telling_words(name: str) -> set[str]:
+    """Returns the words that set a card apart, with any size spelled as "80GB"."""
+    name = re.sub(r"\b(\d+) ?G(I?B)?\b", r"\1GB", name.upper().replace("_", " ").replace("RTX", "RTX "))
+    return {word for word in re.findall(r"[^\s-]+", name) if not _NEUTRAL_WORD.fullmatch(word)}
