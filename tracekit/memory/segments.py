@@ -20,6 +20,7 @@ class Segment:
     private: bool = False  # of a CUDA graph or a MemPool
     # Each block has its offset within the segment, its size and its category. They are in the order of addresses.
     blocks: list[tuple[int, int, str]] = field(default_factory=list)
+    expandable: bool = False
 
     def holes(self) -> Iterator[int]:
         """Yields the size of each free stretch between the blocks."""
@@ -29,7 +30,12 @@ class Segment:
                 yield offset - cursor
             cursor = max(cursor, offset + size)
             # A large block swallows a remainder too small to split off, which only looks like a hole.
-            swallowed = SMALL_REQUEST if size > SMALL_REQUEST else 0
+            # In an expandable segment every remainder is split off.
+            swallowed = SMALL_REQUEST if size > SMALL_REQUEST and not self.expandable else 0
+
+    def remainders(self) -> int:
+        """Returns the bytes that large blocks keep beyond their rounded sizes."""
+        return self.size - sum(size for _, size, _ in self.blocks) - sum(self.holes())
 
 
 def power2_divisions(memory: Memory) -> int:
@@ -52,7 +58,9 @@ def segments_at(memory: Memory, instant: int) -> list[Segment]:
             (address - start, min(block_for(size, divisions), stop - address), category)
             for address, size, category in inside
         ]
-        segments.append(Segment(start, stop - start, start in private, blocks))
+        segments.append(
+            Segment(start, stop - start, start in private, blocks, bool(memory.capture.expandable_segments))
+        )
     return segments
 
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from tracekit.allocator.sizes import block_for, segment_for
 from tracekit.evidence.log import OomMessage
 from tracekit.memory.labelled import Memory
-from tracekit.memory.segments import power2_divisions, segments_at
+from tracekit.memory.segments import Segment, power2_divisions, segments_at
 from tracekit.summary.oom import Account
 from tracekit.units import GIB, MIB
 
 # torch's message rounds sizes to two decimals. That loses up to 0.5% of a size in GiB, and 0.005 MiB of a small one.
 ROUNDING_SHARE = 0.01
 _ROUNDING_BYTES = 0.006 * MIB
-# The rest are chosen. A message counts whole blocks and a snapshot what was asked for, so their totals differ more.
+# The rest are chosen. Blocks that wait for another stream count in a snapshot and not in a message.
 _ALLOCATED_TOLERANCE = 0.03
 # An allowance of this share of the device or more is the whole device after rounding, and no cap.
 _WHOLE_DEVICE_SHARE = 0.999
@@ -32,8 +32,9 @@ _UNKNOWN_CAPACITY = 1 << 62
 def account_at(memory: Memory, instant: int) -> Account:
     """Accounts for the device's memory at the failed request at `instant`, from the capture alone."""
     failure = memory.lifetimes.events.row(instant, named=True)
-    allocated, reserved = memory.lifetimes.allocated_at(instant), memory.lifetimes.reserved_at(instant)
     segments = segments_at(memory, instant)
+    rounding = rounding_at(memory, instant, segments)
+    allocated, reserved = memory.lifetimes.allocated_at(instant) + rounding, memory.lifetimes.reserved_at(instant)
     holes = [(size, segment.private) for segment in segments for size in segment.holes()] if segments else None
     return Account(
         request=failure["size"],
@@ -41,18 +42,20 @@ def account_at(memory: Memory, instant: int) -> Account:
         cached=None if reserved is None else max(0, reserved - allocated),
         private_idle=sum(size for size, private in holes or () if private),
         private=sum(segment.size for segment in segments if segment.private),
-        rounding=_rounding(memory, instant),
+        rounding=rounding,
         largest_hole=None if holes is None else max((size for size, private in holes if not private), default=0),
         free=failure["device_free"],
         capacity=memory.capture.capacities.get(memory.device),
     )
 
 
-def _rounding(memory: Memory, instant: int) -> int:
-    divisions = power2_divisions(memory)
-    if divisions <= 1:
+def rounding_at(memory: Memory, instant: int, segments: list[Segment]) -> int:
+    """Returns what the live blocks take beyond their recorded sizes. A trace records whole blocks already."""
+    if not memory.capture.holds.requested_sizes:
         return 0
-    return sum(block_for(size, divisions) - size for size in memory.live(instant)["size"])
+    divisions = power2_divisions(memory)
+    rounded_up = sum(block_for(size, divisions) - size for size in memory.live(instant)["size"])
+    return rounded_up + sum(segment.remainders() for segment in segments)
 
 
 def describes(message: OomMessage, account: Account) -> bool:
@@ -61,7 +64,7 @@ def describes(message: OomMessage, account: Account) -> bool:
     same_request = any(_are_close(message.request, size, ROUNDING_SHARE) for size in sizes)
     if message.allocated is None or account.allocated is None:
         return same_request
-    allocated = account.allocated + account.private_idle + account.rounding
+    allocated = account.allocated + account.private_idle
     return same_request and _are_close(message.allocated, allocated, _ALLOCATED_TOLERANCE)
 
 

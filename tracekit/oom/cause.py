@@ -60,7 +60,7 @@ def _is_fragmented(account: Account, composition: Composition | None, survived_l
     spare = account.usable_cache + headroom - account.request
     if not account.usable_cache or spare < 0:
         return False
-    if (account.allocated or 0) + account.request <= survived_level:
+    if (account.allocated or 0) - account.rounding + account.request <= survived_level:
         return account.usable_cache >= _PROVEN_FRAGMENTATION_SHARE * account.reserved
     # No earlier step got this far, so the failed request is seldom the last that the step will make.
     to_come = composition.state_to_come if composition and composition.heaviest() == causes.MODEL_STATE else 0

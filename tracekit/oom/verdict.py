@@ -12,7 +12,8 @@ from tracekit.evidence.log import OomMessage
 from tracekit.memory.composition import compose
 from tracekit.memory.labelled import Memory
 from tracekit.memory.leaks import find_growth
-from tracekit.oom.accounting import ROUNDING_SHARE, account_at, describes, with_message
+from tracekit.memory.segments import segments_at
+from tracekit.oom.accounting import ROUNDING_SHARE, account_at, describes, rounding_at, with_message
 from tracekit.oom.cause import judge
 from tracekit.oom.culprits.scene import Scene
 from tracekit.oom.culprits.search import culprit_in_memory
@@ -75,10 +76,14 @@ def verdict_from_dump(memory: Memory, message: OomMessage) -> Verdict | None:
     The end can stand in for the failure only if it holds what the message says. Otherwise this returns None.
     """
     end = memory.lifetimes.events.height - 1
-    held = memory.lifetimes.allocated_at(end)
+    rounding = rounding_at(memory, end, segments_at(memory, end))
+    held = memory.lifetimes.allocated_at(end) + rounding
     if not message.allocated or abs(held - message.allocated) > ROUNDING_SHARE * message.allocated:
         return None
-    account, composition = with_message(Account(message.request), message), compose(memory, end)
+    account, composition = (
+        with_message(Account(message.request, held, rounding=rounding), message),
+        compose(memory, end),
+    )
     if message.request > _DWARFING_RATIO * composition.total:
         groups = composition.groups | {causes.LARGE_ALLOCATION: message.request}
         composition = replace(composition, groups=groups, huge=(message.request,))

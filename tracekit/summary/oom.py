@@ -28,11 +28,11 @@ class Account:
     """Who held a device's bytes when a request failed. A figure is None where the input does not say."""
 
     request: int
-    allocated: int | None = None
+    allocated: int | None = None  # in whole blocks, as torch's message counts it
     cached: int | None = None  # reserved by the allocator and idle
     private_idle: int = 0  # the part of `cached` that only a CUDA graph or a MemPool may use
     private: int = 0  # all that such pools reserve, idle or not
-    rounding: int = 0  # the part of `cached` that roundup_power2_divisions added to live blocks, which is not idle
+    rounding: int = 0  # the part of `allocated` that the allocator added to the sizes that were asked for
     largest_hole: int | None = None
     free: int | None = None  # according to the driver
     capacity: int | None = None
@@ -48,7 +48,7 @@ class Account:
 
     @property
     def usable_cache(self) -> int:
-        return max(0, (self.cached or 0) - self.private_idle - self.rounding)
+        return max(0, (self.cached or 0) - self.private_idle)
 
     @property
     def capped(self) -> bool:

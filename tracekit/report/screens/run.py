@@ -108,7 +108,10 @@ def _account(device: Device, moment: Moment) -> Iterator[Row]:
         yield row(category, size, True, _remark(device, moment, category))
     if (rest := moment.size - sum(shown.values())) >= LEAST_SHOWN * unit:
         yield row("everything else", rest, True)
-    yield row("allocated", moment.size, strong=True)
+    rounding = device.oom.account.rounding if device.oom else 0
+    if rounding >= LEAST_SHOWN * unit:
+        yield row("rounding", rounding, remark="the allocator's blocks are larger than the tensors")
+    yield row("allocated", moment.size + rounding, strong=True)
     if device.oom:
         yield from (row(label, size, remark=remark) for label, size, remark in _device_rows(device, device.oom.account))
     elif device.peak_reserved is not None:
@@ -141,8 +144,6 @@ def _device_rows(device: Device, account: Account) -> Iterator[tuple[str, int, s
     if account.cached is not None:
         remarks = [f"largest hole {format_bytes(account.largest_hole)}"] if account.largest_hole is not None else []
         remarks += [f"{format_bytes(account.private_idle)} in private pools"] if account.private_idle else []
-        if account.rounding:
-            remarks.append(f"{format_bytes(account.rounding)} is rounding within live blocks")
         yield "+ cached", account.cached, ", ".join(remarks)
     if account.outside_torch is not None:
         is_cuda = device.facts.accelerator in (None, "cuda")
