@@ -111,8 +111,20 @@ def test_a_snapshots_pinned_history_adds_what_offload_does_not_explain():
 
 @pytest.mark.parametrize(("ram", "fits"), [(100, True), (76, None), (60, False), (None, None)])
 def test_a_machine_fits_only_the_top_of_the_range_for_all_its_ranks(ram, fits):
-    found = host_memory(facts(host_resident=3 * GIB), [], host_buffers(STAGE_2, Offload()), 4, ram and ram * GIB)
+    job = facts(host_resident=3 * GIB, world_size=4)
+    found = host_memory(job, [], host_buffers(STAGE_2, Offload()), 4, ram and ram * GIB)
     assert (found.machine_peak, found.fits) == (4 * 19 * GIB, fits)
+
+
+@pytest.mark.parametrize(("world_size", "ram", "fits"), [(1, 30, True), (None, 30, None), (None, 60, True)])
+def test_unknown_ranks_fit_only_with_room_for_a_machine_full_of_processes(world_size, ram, fits):
+    buffers = host_buffers(STAGE_2, Offload())
+    assert host_memory(facts(world_size=world_size), buffers, buffers, 1, ram * GIB).fits is fits
+
+
+def test_the_range_does_not_start_below_a_reading():
+    buffers = host_buffers(STAGE_2, Offload())
+    assert host_memory(facts(host_resident=20 * GIB), buffers, buffers, 1, None).low == 20 * GIB
 
 
 @pytest.mark.parametrize(("seen", "present", "world", "ranks"), [(None, 1, 64, 8), (4, 8, 64, 4), (2, 2, 4, 4)])

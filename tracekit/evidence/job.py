@@ -65,6 +65,7 @@ class JobFacts:
     overlap_comm: bool | None = None
     offload_optimizer: bool | None = None  # This is ZeRO's setting.
     offload_param: bool | None = None
+    optimizer: str | None = None  # The name of its class or module. Several are joined by " and ".
     optimizer_on_host: bool | None = None  # This holds under any framework.
     fused_optimizer: bool | None = None  # Such an optimizer makes no scratch in its step.
     scalar_adam: bool | None = None  # Whether DeepSpeed's CPU Adam was built without vector instructions.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
+from tracekit.frameworks import optimizers
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.frameworks.predicates import (
     AFTER_BACKWARD,
@@ -95,7 +96,7 @@ def _huge(rows: pl.DataFrame) -> pl.DataFrame:
 def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:
     """Returns the bytes of model state that the first step has yet to make.
 
-    Adam makes two moments per stepped weight in its first step, and plain autograd a gradient before it.
+    An optimizer makes its state in its first step, and plain autograd a gradient before it.
     """
     phase, _, step = memory.steps.at(instant)
     if memory.activities.at(instant) in OUTSIDE_TRAINING:
@@ -103,15 +104,18 @@ def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:
     if step > 0 or not memory.steps.starts(phases.SETUP) or memory.facts.offload_optimizer:
         return 0
 
+    kind = optimizers.kind_of(memory.facts.optimizer)
+    moments = kind.state.least if memory.facts.optimizer else kind.state.usual
+
     def held(category: str) -> int:
         return bytes_of(rows.filter(labelled(category)))
 
     if memory.facts.strategy == DEEPSPEED and held(categories.MASTER_WEIGHT):
-        return max(0, 2 * held(categories.MASTER_WEIGHT) - held(categories.OPTIMIZER_STATE))
+        return max(0, round(moments * held(categories.MASTER_WEIGHT)) - held(categories.OPTIMIZER_STATE))
     if phase == phases.OPTIMIZER:
         if not held(categories.OPTIMIZER_STATE):
             return 0
-        return max(0, 2 * held(categories.GRADIENT) - held(categories.OPTIMIZER_STATE))
+        return max(0, round(moments * held(categories.GRADIENT)) - held(categories.OPTIMIZER_STATE))
     activations = rows.filter(labelled(categories.ACTIVATION))
     saves_for_backward = phase == phases.BACKWARD or activations.height > _MAX_BLOCKS_OF_INFERENCE
     if memory.facts.adapters or not saves_for_backward:

@@ -7,9 +7,11 @@ what set-up leaves in memory, and the sizes of blocks.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
+from pathlib import PurePosixPath
 
 import polars as pl
 
@@ -36,6 +38,11 @@ _STEP_COUNT_BYTES = 4
 _BLOCKS_OF_A_FUSED_WEIGHT = 3
 _AMD_GPU = re.compile(r"\b(AMD|Radeon|Instinct)\b")
 _MODULE_FILE = r"torch/nn/modules/module\.py"
+# torch marks these two calls of any optimizer with its class, and a snapshot keeps the marks without a profiler.
+_OPTIMIZER_MARK = r"^Optimizer\.(?:step|zero_grad)#(\w+)\."
+_OPTIMIZER_WRAPPER = frame_test(Kind.PYTHON, "wrapper", r"torch/optim/optimizer\.py")
+# These libraries quantise the state under torch's own class names, so that the name says nothing of its size.
+_QUANTISED_OPTIMIZER_FILE = re.compile(r"(bitsandbytes|torchao)/.*optim")
 
 
 def stated_facts(facts: JobFacts) -> JobFacts:
@@ -88,6 +95,7 @@ def facts_from_memory(
         facts = replace(facts.without("config", "deepspeed_version", "world_size"), misfit=misfit)
     facts = _by_operators(stated_facts(facts), capture)
     facts = _recognised(facts, partial(_is_in_stacks, capture.stacks))
+    facts = _with_optimizer(facts, capture, trace)
     written = capture.allocator_settings.get(SETTINGS_AS_WRITTEN)
     facts = facts.learning(FactSource.CAPTURE, expandable_segments=capture.expandable_segments, allocator_value=written)
     facts = facts.learning(FactSource.CAPTURE, shows_libraries=_is_in_stacks(capture.stacks, Signature(_MODULE_FILE)))
@@ -132,6 +140,28 @@ def _recognised(
     if facts.zero_stage:
         facts = facts.using(source, DEEPSPEED)
     return facts.using(source, *(one.name for one in registry.FRAMEWORKS if shows(one.signature)))
+
+
+def _with_optimizer(facts: JobFacts, capture: Capture, trace: Capture | None) -> JobFacts:
+    """Names the optimizer. What ran outranks the config, since a script may hand DeepSpeed one of its own."""
+    quantisers = (_QUANTISED_OPTIMIZER_FILE.search(frame.file) for frame in capture.stacks.frames)
+    spans = pl.concat(one.spans["name"].unique().cast(pl.String) for one in (capture, trace) if one)
+    names = (
+        {match[1] for match in quantisers if match}
+        or set(spans.str.extract(_OPTIMIZER_MARK).drop_nulls())
+        or set(_stepping_modules(capture.stacks))
+    )
+    facts = facts.learning(FactSource.CAPTURE, optimizer=" and ".join(sorted(names)) or None)
+    stated = facts.config.get("optimizer.type") if facts.config else None
+    return facts.learning(FactSource.CONFIG, optimizer=stated if isinstance(stated, str) else None)
+
+
+def _stepping_modules(stacks: Stacks) -> Iterator[str]:
+    """Yields the modules of the `step` methods that torch wraps. A step that failed leaves these, and no whole mark."""
+    for stack in stacks.containing(_OPTIMIZER_WRAPPER):
+        outermost_first = dropwhile(lambda frame: not _OPTIMIZER_WRAPPER(frame), reversed(stacks[stack]))
+        if step := next((frame for frame in outermost_first if frame.name == "step"), None):
+            yield PurePosixPath(step.file).stem
 
 
 def _by_lifetimes(facts: JobFacts, table: pl.DataFrame) -> JobFacts:

@@ -20,6 +20,7 @@ from tracekit.frameworks.predicates import (
     scales_with,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.rank_count import count_shards
 from tracekit.summary.memory import Weights
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.labels import Role, Scaling
@@ -51,15 +52,17 @@ _VECTOR_BYTES = 64, 1 << 16
 def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
     gradients = one_pass_of_gradients(table)
     built = table.filter(has_role(Role.BUILT_WEIGHT), HAS_STACK)
-    trained = _accumulated_elements(spans)
+    trained, flat = _accumulated_elements(spans), _flat_bytes(table)
     return Weights(
         # ZeRO-1/2 flattens just the trained weights, and needs no freeing stack to be recognised.
-        trained_bytes=bytes_of(gradients) and (_flat_bytes(table) or bytes_of(gradients)),
+        trained_bytes=bytes_of(gradients) and (flat or bytes_of(gradients)),
         largest_bytes=max(gradients["size"], default=0),
         trained_elements=trained,
         frozen_elements=_frozen_elements(spans, trained) if trained else 0,
         built_bytes=bytes_of(built),
         shard_elements=_normed_elements(table, stacks),
+        flat_bytes=flat,
+        shards=count_shards(table),
     )
 
 

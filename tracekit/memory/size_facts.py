@@ -5,7 +5,8 @@ from __future__ import annotations
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES, USUAL_WEIGHT_BYTES
-from tracekit.frameworks.names import DEEPSPEED
+from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.memory.rank_count import whole_number
 from tracekit.summary.memory import Footprint
 from tracekit.vocabulary import categories
 
@@ -21,11 +22,11 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
     if facts.strategy != DEEPSPEED or facts.zero_stage is None:
         return facts
     width = facts.weight_bytes or USUAL_WEIGHT_BYTES
+    facts = facts.learning(FactSource.SIZES, world_size=ranks_by_cuts(facts, footprint))
     facts = facts.learning(FactSource.SIZES, parameters=_trained_elements(facts, footprint, width) or None)
     if not facts.parameters:
         return facts
-    if facts.zero_stage and (shard := shard_elements(facts, footprint, width)):
-        facts = facts.learning(FactSource.SIZES, world_size=max(1, round(facts.parameters / shard)))
+    facts = facts.learning(FactSource.SIZES, world_size=ranks_by_share(facts, footprint))
     if not facts.config and facts.zero_stage == 3 and facts.offload_optimizer and not facts.offload_param:
         assert facts.parameters
         held = footprint.after_backward
@@ -35,12 +36,36 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
     return facts
 
 
-def shard_elements(facts: JobFacts, footprint: Footprint, width: int) -> float:
+def ranks_by_cuts(facts: JobFacts, footprint: Footprint) -> int | None:
+    """Returns the number of ranks, if set-up was seen to cut the weights for them."""
+    cuts_weights = facts.zero_stage == 3 or facts.strategy == FSDP
+    shards = footprint.weights.shards
+    return shards if cuts_weights and shards >= facts.ranks_seen else None
+
+
+def ranks_by_share(facts: JobFacts, footprint: Footprint) -> int | None:
+    """Returns the number of ranks, if this rank's share under ZeRO divides the trained weights evenly."""
+    shard = _shard_elements(facts, footprint, facts.weight_bytes or USUAL_WEIGHT_BYTES)
+    if not (facts.zero_stage and facts.parameters and shard):
+        return None
+    ranks = whole_number(facts.parameters / shard)
+    return ranks if ranks and ranks >= facts.ranks_seen else None
+
+
+def has_frozen_weights(facts: JobFacts, footprint: Footprint) -> bool:
+    return facts.adapters or footprint.weights.shows_frozen_ones(footprint.weights.trained_bytes)
+
+
+def _shard_elements(facts: JobFacts, footprint: Footprint, width: int) -> float:
     """Returns this rank's share of the trained weights under ZeRO, or 0 where nothing shows it."""
     held = footprint.after_backward
     if masters := held.get(categories.MASTER_WEIGHT):
         return masters / MASTER_BYTES
-    if facts.zero_stage == 3 and not facts.offload_param and (shards := held.get(categories.PARAMETER)):
+    # Frozen weights have shards too.
+    holds_trained_shards = (
+        facts.zero_stage == 3 and not facts.offload_param and not has_frozen_weights(facts, footprint)
+    )
+    if holds_trained_shards and (shards := held.get(categories.PARAMETER)):
         return shards / width
     return footprint.weights.shard_elements
 
@@ -62,9 +87,16 @@ def _element_bytes(facts: JobFacts, footprint: Footprint) -> int | None:
 
 def _trained_elements(facts: JobFacts, footprint: Footprint, width: int) -> int:
     weights, held = footprint.weights, footprint.after_backward
-    if weights.trained_elements or weights.trained_bytes:
-        return weights.trained_elements or weights.trained_bytes // width
+    if weights.trained_elements:
+        return weights.trained_elements
+    by_masters = held.get(categories.MASTER_WEIGHT, 0) // MASTER_BYTES * (facts.world_size or 0)
+    if by_gradients := weights.trained_bytes // width:
+        # Activations of a weight's size may pass for gradients, and masters never do.
+        is_miscounted = ranks_by_cuts(facts, footprint) and by_masters and whole_number(by_gradients / by_masters) != 1
+        return by_masters if is_miscounted else by_gradients
     # No backward pass was finished, so only what set-up kept can tell.
+    if facts.zero_stage in (1, 2) and weights.flat_bytes:
+        return weights.flat_bytes // width
     if facts.zero_stage != 3 and not facts.adapters:
         return held.get(categories.PARAMETER, 0) // width
-    return held.get(categories.MASTER_WEIGHT, 0) // MASTER_BYTES * (facts.world_size or 0)
+    return by_masters

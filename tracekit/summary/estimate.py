@@ -34,6 +34,7 @@ class PeakEstimate:
     host: HostMemory | None
     notes: tuple[Note, ...] = ()
     fits_gpu: bool | None = None  # The predictor's verdict without regard to the host.
+    is_unprovable: bool = False  # What the model or the input leaves out could decide, however much room there is.
 
     def range(self) -> str:
         unit, name = (GIB, "GiB") if self.low >= GIB else (MIB, "MiB")

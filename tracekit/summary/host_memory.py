@@ -49,6 +49,7 @@ class HostMemory:
     ram: int | None  # of that machine
     is_measured: bool = False  # Whether the process's own part rests on a reading.
     is_proven: bool = False  # Whether the job has run on this machine with at least as much.
+    ranks_known: bool = True
 
     @property
     def peak(self) -> int:
@@ -67,7 +68,7 @@ class HostMemory:
         """It is None if the machine's memory is unknown, or lies within the range."""
         if self.ram is None:
             return None
-        if self.is_proven or self.ranks * self.high <= _USABLE_SHARE * self.ram:
+        if self.is_proven or self._most_on_machine <= _USABLE_SHARE * self.ram:
             return True
         return False if self.ranks * self.low > self.ram else None
 
@@ -76,7 +77,13 @@ class HostMemory:
         """Returns how much more RAM the machine needs for the job to be sure to fit."""
         if self.ram is None or self.fits:
             return 0
-        return round(self.ranks * self.high / _USABLE_SHARE) - self.ram
+        return round(self._most_on_machine / _USABLE_SHARE) - self.ram
+
+    @property
+    def _most_on_machine(self) -> int:
+        """An unknown number of ranks may fill the machine. Estimated buffers are then those of all ranks already."""
+        unseen = 0 if self.ranks_known else max(0, GPUS_OF_A_MACHINE - self.ranks)
+        return self.ranks * self.high + unseen * (self.high if self.is_measured else self.high - self.offloaded)
 
 
 def offload_of(facts: JobFacts, largest_weight: int = 0) -> Offload:
@@ -149,8 +156,11 @@ def host_memory(
     if (earlier_peak := _earlier_peak(facts, held)) > sizes.total():
         sizes[LOADING] += earlier_peak - sizes.total()
         low, high = max(low, earlier_peak), max(high, earlier_peak)
+    if facts.host_resident and not _profilers_bytes(facts) and _total(wanted) >= _total(held):
+        low = max(low, min(facts.host_resident, sizes.total()))  # The process has held this much already.
     by_category = {name: size for name, size in sizes.most_common() if size > 0}
-    return HostMemory(by_category, low, high, ranks, ram, is_measured=bool(facts.host_resident))
+    ranks_known = facts.world_size is not None or facts.strategy is None
+    return HostMemory(by_category, low, high, ranks, ram, bool(facts.host_resident), ranks_known=ranks_known)
 
 
 def _total(buffers: Sequence[HostBuffer]) -> int:
@@ -174,7 +184,11 @@ def _process(facts: JobFacts, held: Sequence[HostBuffer]) -> tuple[int, int, int
     if facts.host_settled and _earlier_peak(facts, held):
         reading, held = facts.host_settled, [buffer for buffer in held if buffer.category != LOADING]
     rest = max(reading - _total(held), min(reading, _LEAST_PROCESS))
-    is_recorded = facts.sources["host_resident"] is FactSource.RECORDER
-    profiler = _PER_TRACED_SPAN * (facts.traced_spans or 0) if is_recorded else 0
-    likely = max(rest - profiler, min(rest, _LEAST_PROCESS))
+    likely = max(rest - _profilers_bytes(facts), min(rest, _LEAST_PROCESS))
     return likely, round(_READING_SPREAD[0] * likely), max(rest, round(_READING_SPREAD[1] * likely))
+
+
+def _profilers_bytes(facts: JobFacts) -> int:
+    """Returns the part of the process's reading that the job would not hold without the recorder."""
+    is_recorded = facts.sources["host_resident"] is FactSource.RECORDER
+    return _PER_TRACED_SPAN * (facts.traced_spans or 0) if is_recorded else 0

@@ -21,6 +21,8 @@ CAUSE_WEIGHTS = {
     causes.MODEL_STATE: 1,
     causes.UNDETERMINED: 1,
 }
+# Weights built in 32 bits and trained in 16 are twice the size of their gradients. More than that is frozen.
+_MOST_BUILT_PER_TRAINED = 2.1
 
 
 @dataclass(frozen=True)
@@ -89,10 +91,15 @@ class Weights:
     frozen_elements: int = 0  # likewise: those that forward used, beyond the trained ones
     built_bytes: int = 0  # all that the model's constructors made, frozen weights included
     shard_elements: int = 0  # this rank's share of the trained ones, where an offloaded optimizer shows it
+    flat_bytes: int = 0  # the trained ones, which ZeRO-1/2 joins in set-up
+    shards: int = 0  # the number of pieces that set-up cut each weight into, under ZeRO-3 or FSDP
 
     def element_bytes(self) -> int | None:
         size = round(self.trained_bytes / self.trained_elements) if self.trained_elements else None
         return size if size in (2, 4) else None
+
+    def shows_frozen_ones(self, trained_bytes: int) -> bool:
+        return bool(self.frozen_elements) or 0 < _MOST_BUILT_PER_TRAINED * trained_bytes < self.built_bytes
 
 
 class BytesByLine(NamedTuple):

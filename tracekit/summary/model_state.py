@@ -12,9 +12,6 @@ from tracekit.frameworks.names import DEEPSPEED
 from tracekit.summary.memory import Footprint
 from tracekit.vocabulary import categories
 
-# Weights built in 32 bits and trained in 16 are twice the size of their gradients. More than that is frozen.
-_MOST_BUILT_PER_TRAINED = 2.1
-
 
 @dataclass(frozen=True)
 class ExpectedState:
@@ -56,8 +53,8 @@ def _assumptions(facts: JobFacts) -> Iterator[str]:
 
 
 def _frozen_bytes(plan: sizing.Plan, footprint: Footprint) -> int:
-    weights, trained = footprint.weights, plan.parameters * plan.weight_bytes
-    if not weights.frozen_elements and weights.built_bytes <= _MOST_BUILT_PER_TRAINED * trained:
+    trained = plan.parameters * plan.weight_bytes
+    if not footprint.weights.shows_frozen_ones(trained):
         return 0
     whole = footprint.after_backward.get(categories.PARAMETER, 0)
     if plan.stage == 3:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.deepspeed.host_buffers import Offload
+from tracekit.frameworks.names import FSDP
 from tracekit.summary.setting_edits import NVME
 from tracekit.vocabulary import categories
 
@@ -35,6 +36,8 @@ class Scenario:
     max_split_size_mb: int | None
     world_size_known: bool = True
     weight_bytes_known: bool = True
+    # The number of ranks is unknown only as the weights' type is: 32-bit ones would be half as many, on half the ranks.
+    ranks_follow_width: bool = False
     inferred: frozenset[str] = frozenset()  # keys whose values rest on the sizes of blocks alone
     fp32_gradients: bool = False
     embedding_bytes: int = 0  # unless the output layer shares it
@@ -63,6 +66,14 @@ class Scenario:
             self.fp32_gradients,
             self.frozen_bytes,
         )
+
+    @property
+    def shards_on_gpu(self) -> bool:
+        """Tells whether the model's state on the GPU depends on the number of ranks."""
+        if self.framework == FSDP:
+            return True
+        has_weight_shards = self.zero_stage == 3 and not self.offload_param
+        return has_weight_shards or (self.zero_stage > 0 and not self.offload_optimizer)
 
     @property
     def offload(self) -> Offload:

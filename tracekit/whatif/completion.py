@@ -60,6 +60,7 @@ class CompletedStep:
     history: BlockHistory
     added: str  # what was added, for the notes
     unseen_loss: int = 0  # bytes of one 32-bit copy of the logits, if the loss was never reached
+    loss_is_unknown: bool = False  # A language model's loss was never reached, and nothing shows its size.
     whole_step_seen: bool = False
     scale: float = 1  # of the failed pass's blocks, against the last pass that was trained on
 
@@ -78,12 +79,14 @@ def extend(history: BlockHistory, failure: float, setup: Scenario, shape: ModelS
         return CompletedStep(replace(history, passes=(*earlier, stepped)), "the rest of the optimizer step")
     if not setup.parameters:
         raise CannotExtendError("the capture does not show the model's size")
-    added, logits = "backward and the optimizer step", 0
+    added, logits, loss_is_unknown = "backward and the optimizer step", 0, False
     if last.backward is None:
         if not last.layers_ended:
             history, last, added = _add_remaining_layers(history, last, failure, shape)
         history, logits = _add_loss(history, last, failure + _PHASE, setup, shape)
-    return CompletedStep(_add_backward(history, last, failure + 2 * _PHASE, setup, shape), added, logits)
+        loss_is_unknown = not logits and shape.opens_with_a_vocabulary
+    history = _add_backward(history, last, failure + 2 * _PHASE, setup, shape)
+    return CompletedStep(history, added, logits, loss_is_unknown)
 
 
 def _repeat_earlier(history: BlockHistory, model: MicroStep, failed: MicroStep) -> CompletedStep:

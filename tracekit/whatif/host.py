@@ -41,7 +41,7 @@ class HostRoom:
         was_killed = self.device.log is not None and self.device.log.kill is not None
         is_same_machine = self.ram is None or self.ram >= (facts.host_total or self.ram + 1)
         is_proven = is_same_machine and not was_killed and found.machine_peak <= present.machine_peak
-        return replace(found, is_proven=is_proven)
+        return replace(found, is_proven=is_proven, ranks_known=after.world_size_known)
 
     def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
         notes = []
@@ -53,7 +53,7 @@ class HostRoom:
             return notes
         if not host.is_measured:
             notes.append(on_predictions.PROCESS_ASSUMED())
-        if not after.world_size_known:
+        if not after.world_size_known and host.ranks == 1:
             notes.append(on_predictions.HOST_OF_ALL_RANKS())
         elif host.ranks > 1 and (self.device.facts.ranks_per_host is None or after.world_size != self.now.world_size):
             notes.append(on_predictions.RANKS_ON_A_MACHINE(ranks=host.ranks))

@@ -7,12 +7,13 @@ from collections import Counter
 import polars as pl
 
 from tracekit.evidence.job import FactSource, JobFacts
+from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DDP, FSDP, TRAINER
 from tracekit.frameworks.predicates import IN_FORWARD, RECORDED, SIZE, labelled
 from tracekit.memory.labelled import Memory
-from tracekit.memory.size_facts import WIDER_MASTERS, shard_elements
+from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_by_cuts, ranks_by_share
 from tracekit.summary.device import Device
 from tracekit.summary.host_memory import offload_of
 from tracekit.summary.scenario import Scenario
@@ -41,14 +42,17 @@ _FRAMES_OF_LATER_RELEASES = ("zero3_linear_wrap", "setup_buckets")
 
 
 def present_scenario(device: Device, memory: Memory, shape: ModelShape) -> Scenario:
-    """Turns the job's facts into a scenario, in which each gap is filled with what is usual."""
+    """Turns the job's facts into a scenario, in which each gap is filled with what is usual. `gaps.py` lists them."""
     facts = _read_more_closely(device, memory, shape)
+    ranks_follow_width = _ranks_follow_width(device, facts)
     facts.log(f"{device.label()}, for the prediction")
     config, buckets = facts.config, device.buckets
     width, parameters = facts.weight_bytes or USUAL_WEIGHT_BYTES, facts.parameters or 0
-    stage, ranks = facts.zero_stage or 0, facts.world_size or 1
+    stage, ranks = facts.zero_stage or 0, facts.world_size or facts.ranks_seen
     weights_are_sharded = stage == 3 or facts.strategy == FSDP
     whole = _held(device, categories.PARAMETER) * (ranks if weights_are_sharded else 1)
+    if facts.offload_param and device.footprint and has_frozen_weights(facts, device.footprint):
+        whole = shape.total_bytes
     frozen = whole - parameters * width
 
     def setting(key: str) -> int:
@@ -56,8 +60,8 @@ def present_scenario(device: Device, memory: Memory, shape: ModelShape) -> Scena
         return int(config_keys.DEFAULTS[key]) if given is None else given
 
     inferred = {key for key in ("micro_batch", "sequence_length", "world_size") if facts.is_estimated(key)}
-    if not stage and facts.strategy != FSDP:
-        # Nothing is sharded, so any number of ranks would hold the same.
+    if ranks_follow_width or not (stage or facts.strategy == FSDP):
+        # The number is then unknown, or the job runs alone.
         inferred.discard("world_size")
     split = device.allocator_settings.get("max_split_size_mb")
     offload = offload_of(facts)
@@ -82,7 +86,8 @@ def present_scenario(device: Device, memory: Memory, shape: ModelShape) -> Scena
         else _reuse_distance(device, width, parameters),
         expandable_segments=bool(facts.expandable_segments),
         max_split_size_mb=split if isinstance(split, int) else None,
-        world_size_known=facts.world_size is not None,
+        world_size_known=facts.world_size is not None and not ranks_follow_width,
+        ranks_follow_width=ranks_follow_width,
         weight_bytes_known=facts.weight_bytes is not None,
         inferred=frozenset(inferred),
         fp32_gradients=bool(device.expectation and device.expectation.plan.fp32_gradients),
@@ -126,7 +131,7 @@ def _read_more_closely(device: Device, memory: Memory, shape: ModelShape) -> Job
     facts = device.facts.certain.learning(FactSource.SIZES, weight_bytes=width)
     width = width or USUAL_WEIGHT_BYTES
     facts = facts.learning(FactSource.SIZES, parameters=_parameters(device, memory, shape, width) or None)
-    facts = facts.learning(FactSource.SIZES, world_size=_ranks_by_shards(device, facts, shape))
+    facts = facts.learning(FactSource.SIZES, world_size=_count_ranks(device, facts))
     if not facts.config:
         has_two_buckets = device.buckets is not None and device.buckets.count > 1
         facts = facts.learning(FactSource.SIZES, overlap_comm=facts.zero_stage == 3 or has_two_buckets)
@@ -185,8 +190,12 @@ def _width_by_count(device: Device, memory: Memory) -> int | None:
     count = device.facts.certain.parameters
     if not count or device.facts.strategy not in (None, DDP):
         return None
-    width = (memory.weights.trained_bytes or _held(device, categories.PARAMETER)) / count
-    return next((whole for whole in _WIDTHS if abs(width - whole) <= _WIDTH_SLACK * whole), None)
+    # A backward pass that failed shows only some of the gradients.
+    for size in (memory.weights.trained_bytes, _held(device, categories.PARAMETER)):
+        for width in _WIDTHS:
+            if abs(size / count - width) <= _WIDTH_SLACK * width:
+                return width
+    return None
 
 
 def _width_by_state(device: Device) -> int | None:
@@ -195,22 +204,26 @@ def _width_by_state(device: Device) -> int | None:
     return 2 if weights and _held(device, categories.MASTER_WEIGHT) > WIDER_MASTERS * weights else None
 
 
-def _ranks_by_shards(device: Device, facts: JobFacts, shape: ModelShape) -> int | None:
-    if facts.strategy == DDP or device.footprint is None:
+def _count_ranks(device: Device, facts: JobFacts) -> int | None:
+    if facts.strategy is None and facts.ranks_seen == 1 and not _splits_the_model(facts):
+        return 1  # Nothing that works across ranks shows in the capture.
+    if device.footprint is None:
         return None
-    if facts.strategy == FSDP:
-        # Its gradients may be narrower than its shards, and are flattened, so only the weights can tell.
-        shards = _held(device, categories.PARAMETER)
-        return max(1, round(shape.total_bytes / shards)) if shape.total_bytes and shards else None
-    if not facts.zero_stage:
-        return 1
-    shard = shard_elements(facts, device.footprint, facts.weight_bytes or USUAL_WEIGHT_BYTES)
-    if not shard or not facts.parameters:
-        return None
-    ranks = max(1, round(facts.parameters / shard))
-    # Weights that were only taken for 16-bit may be half as many 32-bit ones, on half the ranks.
-    is_ambiguous = facts.weight_bytes is None and facts.is_estimated("parameters") and ranks % 2 == 0
-    return None if is_ambiguous else ranks
+    return ranks_by_cuts(facts, device.footprint) or ranks_by_share(facts, device.footprint)
+
+
+def _splits_the_model(facts: JobFacts) -> bool:
+    return any("world_size" in one.unmodelled_keys for one in registry.frameworks_named(facts.frameworks))
+
+
+def _ranks_follow_width(device: Device, facts: JobFacts) -> bool:
+    """Weights that were only taken for 16-bit may be half as many 32-bit ones, on half the ranks."""
+    if not (facts.zero_stage and facts.world_size and device.footprint) or ranks_by_cuts(facts, device.footprint):
+        return False
+    rests_on_width = (
+        facts.weight_bytes is None and facts.is_estimated("parameters") and facts.is_estimated("world_size")
+    )
+    return rests_on_width and facts.world_size % 2 == 0
 
 
 def _tokens_and_length(memory: Memory) -> tuple[int | None, int | None]:

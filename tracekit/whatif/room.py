@@ -57,6 +57,9 @@ class GpuRoom:
         # Other processes may stay or leave, so they lower only the least. A cap lowers both ends.
         least = self.device.capacity - most_outside - self.device.held_by_others
         most = self.device.capacity - least_outside
+        if not self.device.held_by_others and (least_outside, most_outside) == self._outside(self.now):
+            # The job has had this much already.
+            least, most = (max(end, self.device.peak_reserved or 0) for end in (least, most))
         cap = self.device.facts.memory_cap or most
         return Room(max(1, min(least, cap)), max(1, min(most, cap)))
 
@@ -93,5 +96,5 @@ class GpuRoom:
 
 
 def _usual(scenario: Scenario) -> tuple[int, int]:
-    is_assumed = not scenario.world_size_known and scenario.world_size == 1
-    return usual_outside_torch(scenario.framework is not None, None if is_assumed else scenario.world_size)
+    is_distributed = scenario.framework is not None or not scenario.world_size_known
+    return usual_outside_torch(is_distributed, scenario.known_value("world_size"))

@@ -46,12 +46,9 @@ def changed_scenario(now: Scenario, changes: SettingEdits) -> Scenario:
     if now.framework == FSDP and "world_size" in changes and not now.world_size_known:
         remedy = "Give a trace too, or record the job with tracekit record"
         raise TracekitError("world_size", "the input does not show the present number of ranks", remedy)
-    brings_state_back = now.offload_optimizer > after.offload_optimizer or now.offload_param > after.offload_param
-    if (
-        not now.world_size_known
-        and "world_size" not in changes
-        and (brings_state_back or after.zero_stage != now.zero_stage)
-    ):
+    moves_state = after.zero_stage != now.zero_stage or now.offload_optimizer > after.offload_optimizer
+    moves_state = moves_state or now.offload_param > after.offload_param
+    if moves_state and after.shards_on_gpu and not after.world_size_known:
         raise TracekitError(next(iter(changes)), "the input does not show the number of ranks", "Add world_size=N")
     if after.offload_param and after.zero_stage < 3:
         raise TracekitError(f"zero_stage={after.zero_stage}", "offload_param needs stage 3", "Add offload_param=none")

@@ -43,6 +43,11 @@ class ModelShape:
         return first if self.weights.count(first) <= _MAX_EMBEDDINGS else 0
 
     @property
+    def opens_with_a_vocabulary(self) -> bool:
+        """Tells whether its first weight is its largest, as a language model's is and an image model's is not."""
+        return 0 < self.vocabulary_bytes == max(self.weights)
+
+    @property
     def embedding_bytes(self) -> int:
         """Returns the embedding's size, or 0 if it is tied or absent.
 
@@ -57,13 +62,22 @@ def model_shape(memory: Memory) -> ModelShape:
     built = memory.table.filter(has_role(Role.BUILT_WEIGHT) & RECORDED)
     # A tied output layer's own weight is dropped at once, and a weight that is cast leaves its first copy.
     last_built = built["born"].max() if built.height else 0
-    whole = built if memory.facts.zero_init else built.filter(pl.col("freed") > last_built)
+    whole = (
+        _as_they_were_cut(built, memory.table) if memory.facts.zero_init else built.filter(pl.col("freed") > last_built)
+    )
     sizes = whole.filter(SIZE >= _SMALLEST_MATRIX)["size"].to_list()
     if sizes:
         if not memory.facts.zero_init and len(sizes) > 2 and _drops_its_last(whole):
             sizes.pop()
         return ModelShape(tuple(sizes), _layer_count(sizes), width)
     return _from_gathers(memory, width)
+
+
+def _as_they_were_cut(built: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
+    """Under zero.Init a weight that is built in 32 bits and then cast is gone before the next shard is cut."""
+    cuts = table.filter(has_role(Role.WEIGHT_SHARD) & RECORDED)["born"].sort()
+    cut = built.filter(pl.lit(cuts).search_sorted(pl.col("freed")) > pl.lit(cuts).search_sorted(pl.col("born")))
+    return cut if cut.height else built
 
 
 def _drops_its_last(built: pl.DataFrame) -> bool:

@@ -33,7 +33,7 @@ def model_state_table(device: Device, found: ExpectedState) -> Table:
         rows += _host_rows(device, blanks=len(columns) - 1)
     rows += _deepspeeds_rows(device, found)
     noun = "trained parameters" if plan.frozen_bytes else "parameters"
-    ranks = plural(plan.world_size, "rank")
+    ranks = plural(plan.world_size, "rank") if device.facts.world_size else "ranks unknown"
     title = f"Model state per rank: {plan.parameters / 1e6:,.1f}M {noun}, ZeRO-{plan.stage}, {ranks}"
     if found.assumptions:
         title += f" (assuming {' and '.join(found.assumptions)})"

@@ -50,6 +50,11 @@ HOST_DECIDES = NoteKind(
 )
 OTHER_GPU = NoteKind("Step time is for the GPU that was traced<, an {model}>.")
 WIDTH_ASSUMED = NoteKind("The weights are taken to be 16-bit: the input does not show their type.")
+OPTIMIZER_ASSUMED = NoteKind(
+    "The capture does not show the optimizer's state. It is taken to be {copies:g}x the weights that are stepped"
+    "<, as is usual for {name}>."
+)
+NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show: {gaps:list}.")
 STILL_GROWING = NoteKind("Memory grows with each pass in this capture, and will go on growing past this prediction.")
 ALREADY_SET = NoteKind("{key} has that value already.")
 VALUE_INFERRED = NoteKind(

@@ -32,7 +32,7 @@ from tracekit.whatif.blocks import (
 )
 from tracekit.whatif.state import gathering, reducing, resident
 from tracekit.whatif.state.margins import BRIEFLY
-from tracekit.whatif.state.resident import Optimizer
+from tracekit.whatif.state.optimizer import Optimizer
 
 # The allocator keeps each stream's blocks apart. Real streams are 0 or addresses.
 _MAIN, _REDUCING, _GATHERING = range(3)

@@ -11,7 +11,8 @@ from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import BUCKET, END, PART, START, BlockHistory, MicroStep, Row
 from tracekit.whatif.state.margins import BRIEFLY, FP32_BYTES, FP64_BYTES, HALF_BYTES, SMALL_BLOCK
-from tracekit.whatif.state.resident import Optimizer, after_masters, stepped_element_bytes
+from tracekit.whatif.state.optimizer import Optimizer, stepped_element_bytes
+from tracekit.whatif.state.resident import after_masters
 
 # A gradient's hook runs this many events after its birth, by when its node has freed what it took in. A recorded
 # bucket is sought up to the second figure. Both are chosen, and `benchmarks.whatif` scores the result.
@@ -37,7 +38,7 @@ _FP32_GRADIENT_SHARES = 0.4, 0.9
 _SCRATCH_SHARES = 0.8, 0.9
 _PARTITION_FREED_SHARE = 0.6
 # These releases of DeepSpeed upload 32-bit masters after an offloaded step: from the first and before the second.
-_STAGE_2_UPLOADS = (0, 15), (0, 17)
+STAGE_2_UPLOADS = (0, 15), (0, 17)
 _STAGE_3_UPLOADS_FROM = (0, 20)
 
 
@@ -152,7 +153,7 @@ def _uploaded_masters(setup: Scenario) -> int:
     if setup.release is None:
         return 0
     if setup.zero_stage < 3:
-        return _owned_elements(setup) if _STAGE_2_UPLOADS[0] <= setup.release < _STAGE_2_UPLOADS[1] else 0
+        return _owned_elements(setup) if STAGE_2_UPLOADS[0] <= setup.release < STAGE_2_UPLOADS[1] else 0
     is_pinned = setup.release >= _STAGE_3_UPLOADS_FROM and setup.pin_memory and not setup.optimizer_on_nvme
     casts_on_gpu = is_pinned and not setup.offload_param and not setup.bf16 and setup.weight_bytes == HALF_BYTES
     return min(_owned_elements(setup), setup.sub_group_size) if casts_on_gpu else 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from math import inf
 
 from tracekit.frameworks.deepspeed import sizing
@@ -13,6 +12,7 @@ from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import END, PART, RESIDENT, BlockHistory, Row
 from tracekit.whatif.state.margins import FP32_BYTES, SMALL_BLOCK, TICK
+from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
 
 # Set-up's requests come this many ticks after it has `settled`. Their order decides which of them reuse a segment.
 _COPY_MADE, _MASTERS_MADE, _COPY_FREED, _GRADIENT_MADE, _GRADIENT_FREED, _MASTERS_DONE = range(1, 7)
@@ -20,40 +20,8 @@ _COPY_MADE, _MASTERS_MADE, _COPY_FREED, _GRADIENT_MADE, _GRADIENT_FREED, _MASTER
 _SETTLING = 0.25
 # The optimizer makes its state at this share of its first step: after the 32-bit gradients, and before its scratch.
 _STATE_MADE = 0.7
-_ADAM_MOMENTS = 2
-# Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.
-_QUARTERS = 4
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    """An optimizer's lasting state and its step's scratch, each in copies of the tensors that it steps."""
-
-    moments: float = _ADAM_MOMENTS
-    scratch: float = 0
-
-
-def observed_optimizer(history: BlockHistory, now: Scenario, fused: bool) -> Optimizer:
-    """Returns Adam, unless a finished step shows other state. torch's own makes one more copy while it steps."""
-    default = Optimizer(scratch=0 if fused else 1)
-    stepped = [
-        micro_step for micro_step in history.passes if micro_step.end is not None and micro_step.step_end is not None
-    ]
-    size = _stepped_bytes(now)
-    if not stepped or not size or now.offload_optimizer:
-        return default
-    held = history.blocks.filter(PART == RESIDENT, category=categories.OPTIMIZER_STATE)["size"].sum()
-    return replace(default, moments=round(held / size * _QUARTERS) / _QUARTERS)
-
-
-def stepped_element_bytes(setup: Scenario) -> int:
-    """Returns the bytes of an element that the optimizer steps. DeepSpeed always steps 32-bit ones."""
-    return FP32_BYTES if setup.framework == DEEPSPEED else setup.weight_bytes
-
-
-def _stepped_bytes(setup: Scenario) -> int:
-    """Returns the bytes of the tensors that this rank's optimizer steps."""
-    return setup.plan.share(stepped_element_bytes(setup), from_stage=1)
+# The state is made as so many blocks, as Adam's two moments are.
+_STATE_BLOCKS = 2
 
 
 def settled(history: BlockHistory) -> float:
@@ -90,8 +58,8 @@ def state(history: BlockHistory, setup: Scenario, optimizer: Optimizer, steady: 
         stepped = [micro_step for micro_step in history.passes if micro_step.step_end is not None]
         late = not steady and len(stepped) > 1 and min(kept["start"], default=0) >= 0
         since = stepped[0].within_step(_STATE_MADE) if late else start
-        for _ in range(_ADAM_MOMENTS):
-            yield since, inf, optimizer.moments / _ADAM_MOMENTS * _stepped_bytes(setup), categories.OPTIMIZER_STATE
+        for _ in range(_STATE_BLOCKS):
+            yield since, inf, optimizer.moments / _STATE_BLOCKS * stepped_bytes(setup), categories.OPTIMIZER_STATE
 
 
 def setup_scratch(history: BlockHistory, setup: Scenario) -> Iterator[Row]:
@@ -101,7 +69,7 @@ def setup_scratch(history: BlockHistory, setup: Scenario) -> Iterator[Row]:
     start = settled(history)
     copy = setup.plan.share(FP32_BYTES if setup.zero_stage == 3 else setup.weight_bytes, from_stage=1)
     yield start + _COPY_MADE * TICK, start + _COPY_FREED * TICK, copy, categories.TEMPORARY
-    yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, _stepped_bytes(setup), categories.TEMPORARY
+    yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, stepped_bytes(setup), categories.TEMPORARY
 
 
 def flushes(history: BlockHistory, setup: Scenario) -> list[float]:

@@ -9,6 +9,7 @@ from tracekit.evidence.capture import Capture
 from tracekit.summary.device import Device
 from tracekit.summary.estimate import StepEstimate
 from tracekit.summary.scenario import Scenario
+from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.step_time.profile import StepProfile, step_profile
@@ -31,6 +32,9 @@ class StepClock:
         likely = Reckoning(self.profile, self.device.facts, self.device.gpu_model, self.now, after, lean=0)
         by_part = likely.by_part()
         low, high = (sum(replace(likely, lean=lean).by_part().values()) for lean in (-1, 1))
+        if by_part[step_parts.COMPUTE] >= replace(likely, after=self.now, stated=set()).by_part()[step_parts.COMPUTE]:
+            # The kernels were measured, and the change takes none of their work away.
+            low = max(low, min(self.profile.timing.of(step_parts.COMPUTE), sum(by_part.values())))
         notes = []
         if likely.stated:
             notes.append(on_predictions.RATES_STATED(names=tuple(sorted(likely.stated))))

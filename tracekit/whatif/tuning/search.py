@@ -16,7 +16,6 @@ from tracekit.summary.estimate import PeakEstimate, StepEstimate
 from tracekit.summary.scenario import Scenario
 from tracekit.summary.setting_edits import NVME, SettingEdits
 from tracekit.whatif.configs.writer import changed_config
-from tracekit.whatif.coverage import left_out
 from tracekit.whatif.predictor import Predictor
 from tracekit.whatif.scenario import changed_scenario
 from tracekit.whatif.step_time.clock import StepClock
@@ -79,8 +78,7 @@ class Search:
         estimate = candidate.estimate
         if estimate.fits is not None:
             return estimate.fits
-        _, is_beyond_the_model = left_out(self._device, estimate.changes)
-        return is_beyond_the_model and not candidate.gpu_shortage and not candidate.host_shortage
+        return estimate.is_unprovable and not candidate.gpu_shortage and not candidate.host_shortage
 
     def _is_possible(self, strategy: SettingEdits) -> bool:
         """Tells whether a strategy can be predicted, and whether DeepSpeed would take it beside the job's config."""

@@ -1,0 +1,139 @@
+"""What a prediction must assume where the input is silent, and how far each assumption could be wrong.
+
+`present.py` fills each gap with what is usual. Most gaps have a bound: the most demanding value in common use, under
+which the job is predicted again. A gap without one rules out "fits" wherever it bears on the answer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tracekit.frameworks import optimizers
+from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
+from tracekit.memory.size_facts import has_frozen_weights
+from tracekit.summary.device import Device
+from tracekit.summary.host_memory import GPUS_OF_A_MACHINE
+from tracekit.summary.scenario import Scenario
+from tracekit.summary.setting_edits import SettingEdits
+from tracekit.whatif.blocks import BlockHistory
+from tracekit.whatif.state.margins import FP32_BYTES
+from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
+
+# A limit of ZeRO-3's that the input does not give may be so many times DeepSpeed's default. It is chosen.
+_RAISED_LIMIT = 2
+# ZeRO-1 holds all gradients at once. A job that never held this share of them is at stage 2.
+_ALL_GRADIENTS = 0.9
+# These are the fields of a scenario that hold ZeRO-3's sizes, with their keys in a config.
+_STAGE_3_SIZES = {
+    "stage3_max_reuse_distance": config_keys.MAX_REUSE,
+    "max_live_parameters": config_keys.MAX_LIVE,
+    "prefetch": config_keys.PREFETCH,
+    "sub_group_size": config_keys.SUB_GROUP,
+}
+_WIDTH = "the type of the weights"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Another job that would have left the same capture."""
+
+    values: Mapping[str, Any]  # These fields of the present scenario differ.
+
+    def of(self, now: Scenario, after: Scenario, changes: SettingEdits) -> tuple[Scenario, Scenario]:
+        """Returns that job before and after the changes."""
+        kept = {name: value for name, value in self.values.items() if name not in changes}
+        return replace(now, **self.values), replace(after, **kept)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    device: Device
+    now: Scenario
+    history: BlockHistory  # as it was recorded
+
+    @cached_property
+    def each_alone(self) -> dict[str, Reading]:
+        """The most demanding reading of each gap that has a bound, by the gap's name in a note."""
+        readings = dict(self._demanding_settings())
+        if wider := self._wider_weights():
+            readings[_WIDTH] = wider
+        return readings
+
+    @cached_property
+    def together(self) -> list[Reading]:
+        """All those readings at once. Neither type of weights needs more in every job, so each is tried."""
+        values = {name: value for _, one in self._demanding_settings() for name, value in one.values.items()}
+        wider = self.each_alone.get(_WIDTH)
+        return [Reading(values), Reading({**values, **wider.values})] if wider else [Reading(values)]
+
+    def without_a_bound(self, after: Scenario, changes: SettingEdits, state_is_remade: bool) -> Iterator[str]:
+        """Names the gaps that bear on this change, and that no reading can stand for."""
+        now, facts = self.now, self.device.facts
+        if state_is_remade and now.shards_on_gpu and not (now.world_size_known or now.ranks_follow_width):
+            yield "the number of ranks"
+        elif now.framework == FSDP and after.world_size != now.world_size and self._may_replicate():
+            yield "how many of the ranks hold copies of each other's shards"
+        has_frozen = self.device.footprint is not None and has_frozen_weights(facts, self.device.footprint)
+        if has_frozen and not now.frozen_bytes and now.offload_param > after.offload_param:
+            yield "the size of the frozen weights"
+        if facts.checkpointing is None and changes.get("checkpointing") is False:
+            yield "whether activations are recomputed now"
+
+    def has_strange_optimizer(self) -> bool:
+        """Tells whether the optimizer is known to be none of the common ones, so that Adam's state is no bound."""
+        name = self.device.facts.optimizer
+        return name is not None and optimizers.kind_of(name) is optimizers.UNKNOWN
+
+    def _may_replicate(self) -> bool:
+        """Under hybrid sharding there are more ranks than shards, and more of them need not make a shard smaller."""
+        shards = self.device.footprint.weights.shards if self.device.footprint else 0
+        stated = self.device.facts.certain.world_size
+        return stated is None or shards not in (0, stated)
+
+    def _demanding_settings(self) -> Iterator[tuple[str, Reading]]:
+        now, config = self.now, self.device.facts.config
+        has_ended_a_step = any(one.step_end is not None for one in self.history.passes)
+        began_a_step = has_ended_a_step or bool(self.device.footprint and self.device.footprint.optimizer_steps)
+        if now.gradient_accumulation_steps == 1 and not began_a_step and not (config and config.accumulation):
+            yield "whether gradients are accumulated", Reading({config_keys.ACCUMULATION: 2})
+        if not now.world_size_known and not now.shards_on_gpu and now.framework in (DDP, DEEPSPEED):
+            yield "the number of ranks", Reading({"world_size": max(GPUS_OF_A_MACHINE, now.world_size)})
+        if now.zero_stage and (settings := dict(self._unstated_zero_settings())):
+            yield "DeepSpeed's settings", Reading(settings)
+        if now.zero_stage in (1, 2) and now.release is None:
+            yield "DeepSpeed's release", Reading({"release": STAGE_2_UPLOADS[0]})
+
+    def _unstated_zero_settings(self) -> Iterator[tuple[str, Any]]:
+        now, config, footprint = self.now, self.device.facts.config, self.device.footprint
+        if now.zero_stage == 3:
+            for name, key in _STAGE_3_SIZES.items():
+                if config is None or config.count(key) is None:
+                    yield name, max(getattr(now, name), _RAISED_LIMIT * int(config_keys.DEFAULTS[key]))
+        if config or now.zero_stage == 3:
+            return
+        yield "fp32_gradients", True
+        has_reduced = any(one.end is not None for one in self.history.passes)
+        if not (footprint and footprint.buckets and has_reduced):
+            # A bucket that was not seen is taken to be the default, which is large. Overlap doubles it.
+            yield "overlap_comm", True
+        if footprint is None or footprint.most_gradients >= _ALL_GRADIENTS * footprint.weights.trained_bytes:
+            yield "zero_stage", 1
+
+    def _wider_weights(self) -> Reading | None:
+        """Returns the job with 32-bit weights, which have fewer masters but larger buckets and gathers."""
+        now = self.now
+        if now.weight_bytes_known or (now.zero_stage and "world_size" in now.inferred):
+            return None
+        values = {"weight_bytes": FP32_BYTES}
+        if self.device.facts.certain.parameters is None:
+            values["parameters"] = now.parameters * now.weight_bytes // FP32_BYTES
+        else:
+            # Less of the weights' bytes is then left for frozen ones.
+            values["frozen_bytes"] = max(0, now.frozen_bytes - now.parameters * (FP32_BYTES - now.weight_bytes))
+        if now.ranks_follow_width:
+            values["world_size"] = now.world_size * now.weight_bytes // FP32_BYTES
+        return Reading(values)
