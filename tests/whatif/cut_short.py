@@ -50,18 +50,6 @@ class Recording:
             mark["name"] = mark["name"].replace(old, new)
         return self
 
-    def without(self, part_of_a_frame):
-        """Drops the blocks that were made under such a frame, as if that code had run on the meta device."""
-        dropped, kept = set(), []
-        for event in self.events:
-            if event["action"] == "alloc":
-                (dropped.add if is_under(event, part_of_a_frame) else dropped.discard)(event["addr"])
-            if event["action"].startswith("segment") or event["addr"] not in dropped:
-                kept.append(event)
-        self.events[:] = kept
-        self.document["segments"] = self._segments()
-        return self
-
     def _segments(self):
         segments, live = {}, {}
         for event in self.events:

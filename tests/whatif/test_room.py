@@ -39,7 +39,13 @@ def test_a_measurement_replaces_the_range_until_the_ranks_change(tmp_path):
 def test_an_80_gb_card_has_what_torch_reports(eight_ranks, name):
     by_name, by_size = eight_ranks.whatif(gpu=name), eight_ranks.whatif(capacity="79.18GiB")
     assert by_name.to_dict() == by_size.to_dict()
-    assert "less than 80 GiB" in notes(eight_ranks.whatif(capacity="80GiB"))
+
+
+@pytest.mark.parametrize(("on_the_box", "card"), [("24GiB", "L4"), ("48GiB", "L40S"), ("80GiB", "H100")])
+def test_the_size_on_the_box_promises_no_more_than_a_card_sold_as_that(eight_ranks, on_the_box, card):
+    by_size, by_name = eight_ranks.whatif(capacity=on_the_box), eight_ranks.whatif(gpu=card)
+    assert by_size.to_dict()["available_bytes"] <= by_name.to_dict()["available_bytes"]
+    assert "sold as" in notes(by_size)
 
 
 @pytest.mark.parametrize("words", [("--gpu", "A100"), ("--gpu", "A40-12Q"), ("--gpu", "H100", "--capacity", "9GiB")])

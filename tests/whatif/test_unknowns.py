@@ -6,10 +6,11 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, GIB, MIB, first_device, notes
-from tests.oom.scenes import Job
+from tests.oom.scenes import Job, main
 from tests.whatif.cut_short import Recording, sidecar
 
 FORWARD_CALL = "module.py:_call_impl"
+SHARDING = main(12, "~/torch/distributed/fsdp/_fully_shard/_fsdp_param.py:_init_sharded_param")
 
 
 def bare(case):
@@ -21,20 +22,26 @@ def present_ranks(analysis):
 
 
 def test_fsdp_that_never_held_the_whole_model_has_unknown_ranks(tmp_path):
-    """The job ran on 8 ranks. On the meta device its layers would have made no blocks."""
-    analysis = tracekit.analyze(Recording("fsdp2-llama").without(":__init__").save(tmp_path))
-    assert present_ranks(analysis) is None
-    with pytest.raises(tracekit.TracekitError, match="number of ranks"):
-        analysis.whatif(world_size=8)
-
-
-def test_shards_that_were_made_as_weights_are_not_the_whole_model(tmp_path):
-    """After to_empty() the shards are the only weights that the GPU ever sees."""
+    """On the meta device a model makes no blocks, and to_empty() then makes this rank's shards."""
     job = Job()
     job.build()
-    job.free(job.alloc(MIB, [{"filename": "torch/distributed/fsdp/_fully_shard/a.py", "name": "f", "line": 1}]))
+    job.free(job.alloc(MIB, SHARDING), SHARDING)
     job.train()
-    assert present_ranks(job.analyze(tmp_path)) is None
+    analysis = job.analyze(tmp_path)
+    assert present_ranks(analysis) is None
+    with pytest.raises(tracekit.TracekitError, match="number of ranks"):
+        analysis.whatif(world_size=16)
+
+
+@pytest.mark.parametrize(("whole_per_shard", "ranks"), [(4, 4), (4.6, None)])
+def test_ranks_are_counted_by_the_weights_that_were_sharded_alone(tmp_path, whole_per_shard, ranks):
+    job = Job()
+    job.build(line=9)  # This model is frozen, and stays whole.
+    for weight in job.build():
+        job.alloc(round(job.live[weight][0] / whole_per_shard), SHARDING)
+        job.free(weight, SHARDING)
+    job.train()
+    assert present_ranks(job.analyze(tmp_path)) == ranks
 
 
 def test_fsdp_fits_on_more_ranks_only_if_the_input_states_the_present_ones(tmp_path):

@@ -11,7 +11,7 @@ from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
 from tracekit.summary.device import Device
 from tracekit.summary.estimate import PeakEstimate, PredictedFix, StepEstimate
-from tracekit.summary.gpus import SIZES_ON_THE_BOX, usable_bytes
+from tracekit.summary.gpus import usable_bytes
 from tracekit.summary.scenario import Scenario
 from tracekit.summary.setting_edits import Times, Value, parse_changes
 from tracekit.units import GIB, parse_bytes
@@ -90,8 +90,6 @@ def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> Subject:
         notes.append(on_predictions.FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
     elif sum(one.is_gpu for one in run.devices) > 1:
         notes.append(on_predictions.FULLEST_DEVICE(device=device.label()))
-    if capacity and capacity % GIB == 0 and capacity // GIB in SIZES_ON_THE_BOX:
-        notes.append(on_predictions.SIZE_ON_THE_BOX(size=capacity // GIB))
     return Subject(device, predictor, None if isinstance(clock, Note) else clock, notes)
 
 

@@ -36,7 +36,6 @@ _CARDS = {
     "MI300X": (192, 191.69),
 }
 GPU_NAMES = tuple(_CARDS)
-SIZES_ON_THE_BOX = frozenset(size for size, _ in _CARDS.values())
 # These words name a maker, a brand, a socket or a kind of memory, and leave the size as it is. Any other word may
 # stand for a slice or another edition, such as "12Q", "MIG" or "Laptop".
 _NEUTRAL_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|AMD|INSTINCT|PCIE|SXM\d?|OAM|HBM\d?E?")
@@ -75,6 +74,12 @@ def usable_bytes(gpu: str) -> int:
         if words in (_telling_words(name), _telling_words(f"{name} {on_the_box}GB")):
             return round(usable * GIB)
     raise TracekitError(gpu, "the GPU is not known", f"Give its capacity, or one of {', '.join(GPU_NAMES)}")
+
+
+def least_usable_bytes(capacity: int) -> int:
+    """Returns the least that a GPU of this capacity gives PyTorch. A size such as 48 GiB may be the one on the box."""
+    sold_as_such = [round(usable * GIB) for on_the_box, usable in _CARDS.values() if on_the_box * GIB == capacity]
+    return min([capacity, *sold_as_such])
 
 
 def _telling_words(name: str) -> set[str]:

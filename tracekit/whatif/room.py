@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracekit.summary.device import Device
-from tracekit.summary.gpus import Room, usual_outside_torch
+from tracekit.summary.gpus import Room, least_usable_bytes, usual_outside_torch
 from tracekit.summary.oom import is_unreached
 from tracekit.summary.scenario import Scenario
+from tracekit.units import GIB
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
 
@@ -51,7 +52,7 @@ class GpuRoom:
             )
             return Room(max(1, self.at_failure.least - growth), self.at_failure.most)
         if self.capacity:
-            return Room(max(1, self.capacity - most_outside), max(1, self.capacity - least_outside))
+            return Room(max(1, least_usable_bytes(self.capacity) - most_outside), max(1, self.capacity - least_outside))
         if not self.device.capacity:
             return None
         # Other processes may stay or leave, so they lower only the least. A cap lowers both ends.
@@ -77,6 +78,8 @@ class GpuRoom:
                 notes.append(on_predictions.ROOM_IS_THE_CAP())
         if room.least == room.most:
             return notes
+        if self.capacity and (usable := least_usable_bytes(self.capacity)) < self.capacity:
+            notes.append(on_predictions.SIZE_ON_THE_BOX(size=self.capacity // GIB, usable=usable))
         if self.device.held_by_others and not (self.capacity or self.at_failure):
             notes.append(on_predictions.SHARED_GPU(size=self.device.held_by_others))
         if least < most:

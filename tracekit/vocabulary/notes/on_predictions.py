@@ -69,6 +69,5 @@ PREDICTOR_FAILED = NoteKind(
     "that, with the output of -v."
 )
 SIZE_ON_THE_BOX = NoteKind(
-    "A card sold as {size} GB has less than {size} GiB for PyTorch. Name the GPU in place of the capacity, to use"
-    " its true size."
+    "The least room is for a card sold as {size} GB, which may have only {usable:bytes}. Name the GPU to narrow that."
 )
