@@ -128,6 +128,9 @@ class BlockHistory:
         sums = blocks.filter(at >= START, at < END).group_by("category").agg(SIZE.sum()).filter(SIZE > 0)
         return at, dict(sums.sort(-SIZE, "category").iter_rows())
 
+    def peak_bytes(self) -> int:
+        return sum(self.peak()[1].values())
+
     def phase_at(self, instant: float) -> str:
         for micro_step in reversed(self.passes):
             edges = {
