@@ -1,8 +1,12 @@
 # Records a pull request and its base, posts the diff as a comment, and fails on a gate.
 # Copy this file to .github/workflows/, and set the three variables and the runner's labels.
+#
+# A fork can bring workflows of its own, and no line here can stop those. Keep them off the runner in GitHub's settings:
+# put it in a runner group that only this workflow on the default branch may use, or let forks run no workflows.
 name: Memory and step time
 
-on: pull_request
+# This event runs the repository's own copy of this file. Under pull_request, a fork would run its copy, without the `if`.
+on: pull_request_target
 
 env:
   TRAIN: python train.py --max-steps 12
@@ -14,7 +18,7 @@ permissions:
   contents: read
 
 concurrency:
-  group: ${{ github.workflow }}-${{ github.ref }}
+  group: ${{ github.workflow }}-${{ github.event.pull_request.number }}
   cancel-in-progress: true
 
 jobs:
@@ -28,12 +32,22 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          ref: ${{ github.event.pull_request.base.sha }}
-          path: base
+          ref: ${{ github.event.pull_request.head.sha }}
+          path: candidate
+          fetch-depth: 0
           persist-credentials: false
+      - name: Find the commit that the pull request starts from
+        id: base
+        working-directory: candidate
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+        run: |
+          commit=$(git merge-base "$BASE" HEAD)
+          echo "commit=$commit" >> "$GITHUB_OUTPUT"
       - uses: actions/checkout@v4
         with:
-          path: candidate
+          ref: ${{ steps.base.outputs.commit }}
+          path: base
           persist-credentials: false
       - name: Install
         run: python -m pip install "$TRACEKIT"
@@ -81,5 +95,16 @@ jobs:
       - name: Post the diff
         env:
           GH_TOKEN: ${{ github.token }}
-          PULL_REQUEST: ${{ github.event.pull_request.html_url }}
-        run: gh pr comment "$PULL_REQUEST" --body-file comment.md --edit-last --create-if-none
+          ISSUES: repos/${{ github.repository }}/issues
+          NUMBER: ${{ github.event.pull_request.number }}
+          # Every workflow comments as the same bot, so this one knows its own comment by the first line.
+          MARK: "<!-- tracekit: ${{ github.workflow }} -->"
+        run: |
+          { echo "$MARK"; cat comment.md; } > body.md
+          own='.[] | select(.user.login == "github-actions[bot]" and (.body | startswith(env.MARK))) | .id'
+          ids=$(gh api --paginate "$ISSUES/$NUMBER/comments" --jq "$own")
+          if [ -n "$ids" ]; then
+            gh api --silent --method PATCH "$ISSUES/comments/${ids##*$'\n'}" --field body=@body.md
+          else
+            gh api --silent --method POST "$ISSUES/$NUMBER/comments" --field body=@body.md
+          fi
