@@ -50,6 +50,7 @@ def write(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin
         reduce_bucket_size=config.reduce_bucket_size,
         overlap_comm=config.overlap_comm,
         stage3_max_reuse_distance=config.count(config_keys.MAX_REUSE),
+        sub_group_size=config.count(config_keys.SUB_GROUP),
         expandable_segments=False,
         max_split_size_mb=None,
     )

@@ -1,4 +1,4 @@
-"""The captures of tests/failing_jobs/. Each expected fix is the one that first_fixes.patch applies."""
+"""The captures of tests/failing_jobs/. first_fixes.patch applies each expected fix, or the teacher's no_grad()."""
 
 import pytest
 
@@ -8,14 +8,18 @@ from tests.oom.scenes import Failure
 
 CASES = {
     "denoiser-with-average": ("training", "optimizer_scratch", "fused=True"),
-    "distillation": ("training", None, "distillation.py:15 (inference, or a teacher), run it under torch.no_grad()"),
+    "distillation": ("training", None, "activation checkpointing"),
     "duplicate-search": ("evaluation", None, "in pieces, some of its rows at a time, at duplicate_search.py:12"),
     "int8-adapters": ("training", None, "activation checkpointing"),
     "latent-sampling": ("evaluation", None, "vae.enable_slicing()"),
     "lightning-metric": ("evaluation", "kept_outputs", "lightning_metric.py:24 keeps every prediction"),
     "notebook-trials": ("training", "stale_model", "%reset -f out"),
     "perceptual-hooks": ("training", "kept_outputs", "empty the list"),
-    "policy-rollout": ("evaluation", "unused_graph", "policy_rollout.py:29 under torch.no_grad()"),
+    "policy-rollout": (
+        "evaluation",
+        "unused_graph",
+        "if no gradient has to pass through the call at policy_rollout.py:29",
+    ),
     "replay-buffer": ("training", "kept_outputs", "replay_buffer.py:15"),
     "resident-dataset": ("training", None, "on the host at resident_dataset.py:8"),
     "segmentation": ("training", None, "activation checkpointing"),
@@ -50,12 +54,18 @@ def test_the_models(name, roles):
 
 @pytest.mark.parametrize("name", ["segmentation", "notebook-trials"])
 def test_no_fit_is_promised_where_the_fix_did_less_than_the_capture_suggests(name):
-    assert not any(fix["fits"] for fix in failure_of(name).oom["fixes"])
+    assert {fix["fits"] for fix in failure_of(name).oom["fixes"]} == {None}
 
 
 def test_whatif_gives_the_fixes_that_analyze_gives():
     failure = failure_of("denoiser-with-average")
-    assert failure.analysis.whatif().to_dict()["fixes"] == failure.oom["fixes"]
+    with_figures = [fix for fix in failure.oom["fixes"] if fix["peak_bytes"]]
+    assert failure.analysis.whatif().to_dict()["fixes"][:2] == with_figures
+
+
+def test_no_grad_for_what_may_be_a_teacher_is_conditional_and_not_first():
+    second = failure_of("distillation").oom["fixes"][1]["fix"]
+    assert second.startswith("if no gradient has to pass through the call at distillation.py:15")
 
 
 def test_the_recorders_count_of_weights_gives_their_width():

@@ -1,11 +1,17 @@
 """Advice is offered only where it can be applied, in words that fit the job."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import tracekit
+from tests.applied.wordings import example_of
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 from tracekit.evidence.job import JobFacts
-from tracekit.rules.fixes.catalogue import all_kinds, for_room, for_speed
+from tracekit.frameworks import registry
+from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.rules.fixes.catalogue import all_kinds, for_culprits, for_room, for_speed
 from tracekit.rules.fixes.wording import offered
 
 EXPANDABLE = [for_room.EXPANDABLE_SEGMENTS()]
@@ -39,15 +45,75 @@ def test_a_launchers_flag_and_a_variable_are_advised_where_they_arrive(launcher,
     assert ("--bind_cores_to_rank" in line, ".deepspeed_env" in line) == (binds, names_the_file)
 
 
-@pytest.mark.parametrize(("version", "name"), [("5.17.0", "gradient"), ("5.27.1", "activation")])
-def test_a_renamed_call_follows_the_release(version, name):
-    facts = JobFacts(frameworks=("transformers",), versions={"transformers": version}, checkpointing=False)
-    assert offered([for_room.CHECKPOINTING()], facts)[0].endswith(f"model.{name}_checkpointing_enable()")
+def under(*frameworks, release=None, **facts):
+    return JobFacts(frameworks=frameworks, versions=release and {"transformers": release}, **facts)
 
 
-def test_round_robin_gradients_is_for_stages_1_and_2():
-    jobs = [JobFacts(frameworks=("deepspeed",), zero_stage=stage) for stage in range(4)]
-    assert [for_room.ROUND_ROBIN().holds_for(facts) for facts in jobs] == [False, True, True, False]
+@pytest.mark.parametrize(
+    ("facts", "call"),
+    [
+        (under("transformers"), "model.gradient_checkpointing_enable("),
+        (under("transformers", release="5.22.0"), "model.gradient_checkpointing_enable("),
+        (under("transformers", release="5.23.0"), "model.activation_checkpointing_enable("),
+        (under("transformers", "diffusers", release="5.27.1"), "model.enable_gradient_checkpointing("),
+    ],
+)
+def test_a_renamed_call_follows_the_release_of_its_own_library(facts, call):
+    assert call in offered([for_room.CHECKPOINTING()], facts)[0]
+
+
+@pytest.mark.parametrize(("release", "name"), [(None, "torch_dtype"), ("4.55.4", "torch_dtype"), ("4.56.0", "dtype")])
+def test_an_argument_is_not_advised_before_its_release(release, name):
+    assert f" {name}=" in offered([for_culprits.LOAD_IN_16_BITS()], under("transformers", release=release))[0]
+
+
+def configured(settings, stage):
+    return under("deepspeed", config=DeepSpeedConfig(Path("ds_config.json"), settings), zero_stage=stage)
+
+
+def test_a_setting_that_deepspeed_would_reject_is_mended_or_not_offered():
+    assert "reduce_scatter to false" in offered([for_room.ZERO_STAGE_3()], configured({"optimizer.type": "Muon"}, 2))[0]
+    assert offered([for_room.ZERO_STAGE_3()], configured({"gradient_allreduce_op": "sum"}, 2)) == []
+    kept = [configured({"data_types.keep_in_fp32_modules": names}, 3) for names in ("auto", "['norm']")]
+    assert [for_room.OFFLOAD_WEIGHTS().holds_for(facts) for facts in kept] == [True, False]
+
+
+@pytest.mark.parametrize("kind", [for_room.SMALLER_SUB_GROUPS, for_room.ZERO_STAGE_3, for_room.MORE_GPUS])
+def test_a_fix_that_changes_the_shards_says_that_earlier_checkpoints_will_not_load(kind):
+    assert "will not load earlier checkpoints" in offered([kind()], under("deepspeed"))[0]
+
+
+@pytest.mark.parametrize(("stage", "version", "is_told"), [(3, "0.19.2", True), (3, "0.19.3", False), (2, None, False)])
+def test_checkpointing_under_an_old_zero_3_names_the_release_that_frozen_weights_need(stage, version, is_told):
+    facts = under("deepspeed", zero_stage=stage, deepspeed_version=version)
+    assert ("0.19.3 or later" in offered([for_room.CHECKPOINTING()], facts)[0]) == is_told
+
+
+def test_a_sharded_job_is_not_told_to_compile():
+    jobs = [under(), under("ddp"), under("fsdp"), under("deepspeed")]
+    assert [for_speed.FEWER_LAUNCHES().holds_for(facts) for facts in jobs] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("accelerator", ["xpu", "npu", "mps"])
+def test_another_vendors_job_gets_no_call_of_cuda_and_none_made_up_in_its_place(accelerator):
+    facts = JobFacts(accelerator=accelerator)
+    text = "\n".join(offered(map(example_of, all_kinds()), facts))
+    assert re.findall(rf"torch\.(?:cuda|{accelerator})\.\w+|nvidia-smi|smi (?:topo|-q)|CUDA_\w+", text) == []
+
+
+@pytest.mark.parametrize(
+    ("file", "framework", "is_used"),
+    [
+        ("/job/exploration/train.py", "peft", False),
+        ("/home/lora/no_lora.py", "peft", False),
+        ("~/peft/tuners/lora/layer.py", "peft", True),
+        ("~/litgpt/lora.py", "peft", True),
+        ("~/deepspeed/module_inject/auto_ep_layer.py", "a mixture of experts", True),
+    ],
+)
+def test_a_framework_is_known_by_its_own_files(file, framework, is_used):
+    (known,) = registry.frameworks_named([framework])
+    assert bool(re.search(known.signature.file, file)) == is_used
 
 
 def test_no_fix_advises_an_unbounded_history():
@@ -61,7 +127,8 @@ def test_a_job_with_room_gets_no_advice_on_room():
 @pytest.mark.parametrize("case", ["oom-buckets", "oom-state-capped", "oom-gathered"])
 def test_analyze_and_whatif_give_one_figure_for_one_fix(case):
     analysis = tracekit.analyze(FIXTURES / case)
-    for fix in first_device(analysis)["oom"]["fixes"] or pytest.fail("no fix has a figure"):
+    with_figures = [fix for fix in first_device(analysis)["oom"]["fixes"] if fix["peak_bytes"]]
+    for fix in with_figures or pytest.fail("no fix has a figure"):
         assert analysis.whatif(**fix["set"]).peak_bytes == fix["peak_bytes"]
 
 

@@ -117,7 +117,7 @@ def test_nvme_keeps_its_path_and_gives_way_to_the_host_below_stage_3():
     [
         ({}, (), [on_configs.NEEDS_CPU_ADAM]),
         (ADAM, (), []),
-        ({}, TRAINER, [on_configs.BECOMES_CPU_ADAM]),
+        ({}, TRAINER, [on_configs.KEEPS_ITS_OPTIMIZER]),
         ({"zero_force_ds_cpu_optimizer": False}, (), [on_configs.SLOW_HOST_OPTIMIZER]),
     ],
 )
@@ -139,7 +139,7 @@ def test_pinning_is_set_in_each_block_that_offloads():
 def test_what_a_config_cannot_hold_is_named_and_changes_nothing_in_it():
     written = write(with_zero(2), frameworks=TRAINER, checkpointing=True, expandable_segments=True)
     assert written.document == with_zero(2)
-    assert "TrainingArguments(gradient_checkpointing=True)" in said(written, on_configs.DO_ELSEWHERE)["fix"]
+    assert "TrainingArguments(gradient_checkpointing=True, " in said(written, on_configs.DO_ELSEWHERE)["fix"]
     assert said(written, on_configs.SET_ELSEWHERE) == {"settings": "expandable_segments=True"}
 
 

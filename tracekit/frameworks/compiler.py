@@ -10,7 +10,11 @@ FRAMEWORK = Framework(
         compiled_backward_calls=r"torch/_functorch/_aot_autograd/runtime_wrappers\.py:(backward|_backward_impl)$",
     ),
     spellings={
-        "checkpointing": "let the compiler recompute more: torch._functorch.config.activation_memory_budget = 0.5",
+        "checkpointing": (
+            "let the compiler recompute more: import torch._functorch.config, and before the first pass set "
+            "torch._functorch.config.activation_memory_budget = 0.5"
+        ),
+        "fewer-launches": "launch fewer kernels: remove the compiled model's graph breaks, or use CUDA graphs",
     },
     unmodelled_keys=("checkpointing",),
 )

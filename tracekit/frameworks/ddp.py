@@ -57,6 +57,6 @@ FRAMEWORK = Framework(
     patterns=Patterns(forward_annotations=_FORWARD_ANNOTATION),
     rules=_RULES,
     spellings={
-        "fewer-reductions": "accumulate gradients under no_sync(), for more compute with each reduction",
+        "fewer-reductions": "accumulate gradients under model.no_sync(), for more compute with each reduction",
     },
 )

@@ -30,10 +30,15 @@ FRAMEWORK = Framework(
             "make fewer or smaller images at once; to decode them in pieces, call vae.enable_slicing() and "
             "vae.enable_tiling()"
         ),
-        "fuse-library-attention": "use the fused attention: model.set_attn_processor(AttnProcessor2_0())",
+        "fuse-library-attention": (
+            "leave each model the fused attention that it comes with: drop any call of enable_attention_slicing, "
+            "set_default_attn_processor or set_attn_processor"
+        ),
         "load-in-16-bits": (
             "load the weights in 16 bits: from_pretrained(..., torch_dtype=torch.bfloat16)<, at {line}>"
         ),
-        "quantise-or-spread": "keep each model on the host until it runs: pipeline.enable_model_cpu_offload()",
+        "quantise-or-spread": (
+            "if it only generates, keep each model on the host until it runs: pipeline.enable_model_cpu_offload()"
+        ),
     },
 )

@@ -108,7 +108,7 @@ class Framework:
     late_rules: tuple[CategoryRule, ...] = ()
     # Its own words for fixes, by their identities in rules/fixes/catalogue/.
     spellings: Mapping[str, str] = field(default_factory=dict)
-    renamings: tuple[Renaming, ...] = ()
+    renamings: tuple[Renaming, ...] = ()  # They apply to its own spellings only.
     # The predictor has no model of what these `whatif` keys do under it, and refuses them.
     unmodelled_keys: tuple[str, ...] = ()
     # Whether its ranks hold different amounts by design.

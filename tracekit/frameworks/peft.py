@@ -1,4 +1,4 @@
-"""Adapters such as LoRA, from Hugging Face's peft or from the job's own code. Most of the weights are then frozen."""
+"""Adapters such as LoRA, from Hugging Face's peft or from other code. Most of the weights are then frozen."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from tracekit.frameworks.names import PEFT
 
 FRAMEWORK = Framework(
     name=PEFT,
-    signature=Signature(file=r"(^|/)peft/|(?i:lora)"),
+    # Other libraries keep their layers in a lora.py. The name of a folder or of a script proves nothing.
+    signature=Signature(file=r"(^|/)(peft/|loralib/|lora\.py$)"),
     patterns=Patterns(library_files="^peft/", around_model_files="peft/", weight_loader_files="peft/"),
     spellings={
-        "share-the-base": ("drop the second model, and run the trained one under model.disable_adapter() in its place"),
-        "quantise-frozen": ("quantise the frozen weights: quantization_config=BitsAndBytesConfig(load_in_4bit=True)"),
+        "share-the-base": (
+            "if the frozen model is the trained one's base, drop it, and run the trained one with its adapters off: "
+            "in peft, under model.disable_adapter()"
+        ),
+        "quantise-frozen": "quantise the frozen weights: from_pretrained takes a quantization_config",
     },
 )

@@ -1,5 +1,6 @@
 """The Trainer of transformers. Its arguments decide the batch, and a DeepSpeed config can only agree with them."""
 
+from tracekit.frameworks import transformers
 from tracekit.frameworks.framework import Framework, Patterns, Signature
 from tracekit.frameworks.names import TRAINER
 
@@ -16,18 +17,20 @@ FRAMEWORK = Framework(
     ),
     spellings={
         "unit-for-each-layer": (
-            'wrap each layer as its own FSDP unit: fsdp_config={{"transformer_layer_cls_to_wrap": "YourLayer"}}'
+            'wrap each layer as its own FSDP unit: TrainingArguments(fsdp="full_shard auto_wrap", '
+            'fsdp_config={{"transformer_layer_cls_to_wrap": "YourLayer"}})'
         ),
+        # An encoder-decoder passes a tuple, which begins with the logits.
         "reduce-collected": (
-            "reduce them first: Trainer(preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1))"
+            "reduce them first, and let compute_metrics take ids: preprocess_logits_for_metrics=lambda logits, labels: "
+            "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
         ),
         "move-collected": "move them to the host: eval_accumulation_steps=1< (needs {each:bytes} of RAM a batch)>",
         "smaller-evaluation-batch": "lower per_device_eval_batch_size",
-        "chunk-loss": (
-            "compute the loss with a fused cross-entropy: TrainingArguments(use_liger_kernel=True), for the models"
-            " that it knows"
+        "checkpointing": (
+            "turn on activation checkpointing: TrainingArguments(gradient_checkpointing=True, "
+            'gradient_checkpointing_kwargs={{"use_reentrant": False}})'
         ),
-        "checkpointing": "turn on activation checkpointing: TrainingArguments(gradient_checkpointing=True)",
         "smaller-micro-batch": (
             "lower per_device_train_batch_size< from {present}>, and raise gradient_accumulation_steps to match"
         ),
@@ -36,7 +39,9 @@ FRAMEWORK = Framework(
         ),
         "halve-micro-batch": "halve per_device_train_batch_size, and double gradient_accumulation_steps",
         "fused-optimizer": (
-            'set optim="adamw_torch_fused", or give your own optimizer fused=True<: its scratch is {scratch:bytes}>'
+            'for AdamW set optim="adamw_torch_fused", or give your own optimizer foreach=False'
+            "<: its scratch is {scratch:bytes}>"
         ),
     },
+    renamings=transformers.FRAMEWORK.renamings,
 )

@@ -20,13 +20,16 @@ FRAMEWORK = Framework(
         cache_calls=r"transformers/cache_utils\.py:",
     ),
     spellings={
-        "checkpointing": "turn on activation checkpointing: model.gradient_checkpointing_enable()",
-        "fuse-library-attention": (
-            'load the model with attn_implementation="sdpa" (or "flash_attention_2"), and without output_attentions'
+        "checkpointing": (
+            'turn on activation checkpointing: model.gradient_checkpointing_enable({{"use_reentrant": False}}), which '
+            "works only after model.train()"
         ),
-        "load-in-16-bits": "load the weights in 16 bits: from_pretrained(..., dtype=torch.bfloat16)<, at {line}>",
+        "fuse-library-attention": (
+            'load the model with attn_implementation="sdpa" or flash attention, and without output_attentions'
+        ),
+        "load-in-16-bits": "load the weights in 16 bits: from_pretrained(..., torch_dtype=torch.bfloat16)<, at {line}>",
         "quantise-or-spread": (
-            "quantise the weights (quantization_config=BitsAndBytesConfig(load_in_4bit=True)), or spread them "
+            "quantise the weights (quantization_config) unless you train them, or in a job of one process spread them "
             'with device_map="auto"'
         ),
         "shorter-generations": "lower max_new_tokens, or shorten the prompts",
@@ -34,5 +37,8 @@ FRAMEWORK = Framework(
         "chunk-loss": "compute the loss in chunks, or with a fused cross-entropy such as Liger Kernel's",
         "fewer-logits": "keep only the logits that you use (logits_to_keep), or take them in chunks",
     },
-    renamings=(Renaming("transformers", (5, 27), "gradient_checkpointing", "activation_checkpointing"),),
+    renamings=(
+        Renaming("transformers", (4, 56), "torch_dtype", "dtype"),
+        Renaming("transformers", (5, 23), "gradient_checkpointing", "activation_checkpointing"),
+    ),
 )

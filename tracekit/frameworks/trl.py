@@ -15,8 +15,8 @@ FRAMEWORK = Framework(
     ),
     spellings={
         "drop-reference-model": (
-            "under DPO or KTO, set precompute_ref_log_probs=True and pass no ref_model<, at {line}>; under GRPO, "
-            "set beta=0"
+            "under DPO or KTO, set precompute_ref_log_probs=True, and pass no ref_model< at {line}> if it is a copy "
+            "of the model; under GRPO, set beta=0 if you can do without the KL penalty"
         ),
         "share-the-base": (
             "train adapters (peft_config=LoraConfig()) and pass no ref_model: the base is then the reference"
@@ -24,9 +24,8 @@ FRAMEWORK = Framework(
         "fewer-prompts": (
             "generate for fewer prompts at once: halve generation_batch_size, or else per_device_train_batch_size"
         ),
+        # From 1.21 its trainers compute the loss in chunks by themselves, and Liger's is not used.
+        "chunk-loss": "compute the loss in chunks, as TRL does by itself from 1.21, or lower max_length",
         "shorter-generations": "lower max_completion_length, or shorten the prompts",
-        "gather-in-pieces": (
-            "set ds3_gather_for_generation=False, which generates from the sharded model, more slowly"
-        ),
     },
 )

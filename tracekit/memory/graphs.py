@@ -27,6 +27,29 @@ _USED_SHARE = 0.1
 
 def unused_graphs(table: pl.DataFrame) -> pl.DataFrame:
     """Returns the saved blocks of the code whose tensors outlive whole passes, and are never freed by backward."""
+    saved = _saved_blocks(table)
+    lines = saved.group_by("stack").agg(
+        is_used=SIZE.filter("is_used").sum() >= _USED_SHARE * SIZE.sum(), was_passed_over=(PASSES_SEEN > 0).any()
+    )
+    unused = saved.join(
+        lines.filter(~pl.col("is_used"), "was_passed_over"), on="stack", how="semi", maintain_order="left"
+    )
+    # Where backward ran and freed no other graph, it ran through this one, with retain_graph=True.
+    backward_passes = table.filter(IN_BACKWARD, RECORDED)["micro_step"].unique()
+    is_retained = unused["micro_step"].is_in(backward_passes.implode()).any() and not lines["is_used"].any()
+    if is_retained or not looks_like_a_graph(unused, table):
+        unused = unused.clear()
+    return unused.drop("is_used")
+
+
+def used_by_backward(table: pl.DataFrame) -> pl.DataFrame:
+    """Returns the saved blocks of the code whose tensors backward frees."""
+    is_used = SIZE.filter("is_used").sum() >= _USED_SHARE * SIZE.sum()
+    return _saved_blocks(table).filter(is_used.over("stack")).drop("is_used")
+
+
+def _saved_blocks(table: pl.DataFrame) -> pl.DataFrame:
+    """Returns the blocks that forward passes saved, each with whether a backward pass freed it."""
     saved = table.filter(has_role(Role.SAVED), RECORDED, HAS_STACK)
     # With no freeing stacks, a backward pass seems to last until the next request, so its last one is its true end.
     ends = table.filter(IN_BACKWARD, RECORDED).group_by("micro_step").agg(first=pl.min("born"), last=pl.max("born"))
@@ -35,18 +58,7 @@ def unused_graphs(table: pl.DataFrame) -> pl.DataFrame:
     is_used = (
         FREED_IN_BACKWARD & (pl.col("freed") < pl.lit(ends["last"]).gather(index)) if ends.height else pl.lit(False)
     )
-    saved = saved.with_columns(is_used=is_used.fill_null(False))
-    lines = saved.group_by("stack").agg(
-        is_used=SIZE.filter("is_used").sum() >= _USED_SHARE * SIZE.sum(), was_passed_over=(PASSES_SEEN > 0).any()
-    )
-    unused = saved.join(
-        lines.filter(~pl.col("is_used"), "was_passed_over"), on="stack", how="semi", maintain_order="left"
-    )
-    # Where backward ran and freed no other graph, it ran through this one, with retain_graph=True.
-    is_retained = unused["micro_step"].is_in(ends["micro_step"].implode()).any() and not lines["is_used"].any()
-    if is_retained or not looks_like_a_graph(unused, table):
-        unused = unused.clear()
-    return unused.drop("is_used")
+    return saved.with_columns(is_used=is_used.fill_null(False))
 
 
 def looks_like_a_graph(kept: pl.DataFrame, table: pl.DataFrame) -> bool:

@@ -16,6 +16,7 @@ class Need:
     says: str
     holds: Callable[[JobFacts], bool | None]  # It returns None where the facts do not tell.
     hedge: str = "{}"  # The fix's words go into this where the facts do not tell.
+    edits: Callable[[JobFacts], list[str]] | None = None  # It names what else must change for the need to hold.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class FixKind:
     needs: tuple[Need, ...] = field(default=(), compare=False)
     cost: str | None = field(default=None, compare=False)  # What the user gives up, if anything.
     sets_a_variable: bool = field(default=False, compare=False)  # It must then reach every machine of the job.
+    reshards: bool = field(default=False, compare=False)  # DeepSpeed then cannot load the job's earlier checkpoints.
 
     def __call__(self, changes: SettingEdits | None = None, /, **details: object) -> Fix:
         return Fix(self, details, changes or {})

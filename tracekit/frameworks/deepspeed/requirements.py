@@ -9,14 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION_TYPE, OFFLOAD_OPTIMIZER, ZERO, ConfigValue
+from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION_TYPE, AUTO, OFFLOAD_OPTIMIZER, ZERO, ConfigValue
 
 Settings = Mapping[str, ConfigValue]
+
+_KEPT_IN_32_BITS = "data_types.keep_in_fp32_modules"
 
 
 class ZeroSetup(NamedTuple):
     stage: int
     offload_optimizer: bool
+    offload_param: bool
     overlap_comm: bool
     world_size: int
 
@@ -29,6 +32,8 @@ class Requirement:
     is_met: Callable[[Settings, ZeroSetup], bool]
     # Whether the job still trains the same model, in the memory that was predicted, without the key.
     can_be_removed: bool = False
+    # Another setting that meets the requirement, and likewise leaves the job as it is.
+    is_met_by: tuple[str, ConfigValue] | None = None
 
 
 def _norm_can_be_skipped(settings: Settings, setup: ZeroSetup) -> bool:
@@ -67,6 +72,16 @@ def _optimizer_runs_where_it_is(settings: Settings, setup: ZeroSetup) -> bool:
     # LAMB's only kernel is CUDA's, and ZeRO's offload never took the one-bit optimizers.
     name = str(settings.get("optimizer.type")).lower()
     return not setup.offload_optimizer or name not in ("lamb", "onebitadam", "onebitlamb", "zerooneadam")
+
+
+def _muon_can_gather_gradients(settings: Settings, setup: ZeroSetup) -> bool:
+    is_muon = str(settings.get("optimizer.type")).lower() == "muon"
+    return not is_muon or setup.stage < 3 or settings.get(ZERO + "reduce_scatter") is False
+
+
+def _weights_can_stay_in_32_bits(settings: Settings, setup: ZeroSetup) -> bool:
+    lists_modules = settings.get(_KEPT_IN_32_BITS) not in (AUTO, "[]")
+    return not lists_modules or (setup.stage == 3 and not setup.offload_param)
 
 
 REQUIREMENTS = (
@@ -136,4 +151,22 @@ REQUIREMENTS = (
         ),
     ),
     Requirement("optimizer.type", "its state on the GPU", _optimizer_runs_where_it_is),
+    Requirement(
+        "optimizer.type",
+        "reduce_scatter off under stage 3",
+        _muon_can_gather_gradients,
+        is_met_by=(ZERO + "reduce_scatter", False),
+    ),
+    Requirement(_KEPT_IN_32_BITS, "stage 3 without offload_param", _weights_can_stay_in_32_bits),
 )
+
+
+def broken_by(settings: Settings, before: ZeroSetup, after: ZeroSetup) -> list[Requirement]:
+    """Returns the requirements that a change breaks. One that the job already broke is not in its release."""
+    return [
+        requirement
+        for requirement in REQUIREMENTS
+        if any(key == requirement.key or key.startswith(f"{requirement.key}.") for key in settings)
+        and requirement.is_met(settings, before)
+        and not requirement.is_met(settings, after)
+    ]

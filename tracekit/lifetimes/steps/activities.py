@@ -12,7 +12,7 @@ from itertools import groupby
 import polars as pl
 
 from tracekit.evidence.capture import ALLOC, OOM
-from tracekit.evidence.stacks import Stacks
+from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
 from tracekit.lifetimes.replay import Lifetimes
 from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.hints import Hint, StackHints
@@ -20,6 +20,7 @@ from tracekit.lifetimes.steps.intervals import Steps
 from tracekit.lifetimes.steps.regrowth import regrown_stacks
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import Activity, Stretch
+from tracekit.vocabulary.frames import Frame
 from tracekit.vocabulary.instants import BEFORE, NEVER
 
 ACTIVITIES = pl.Enum([activity.name for activity in Activity])
@@ -100,8 +101,21 @@ class _Passes:
         self._longest_in_training = 1
         for is_trained, micro_steps in groupby(self._forward, self._trained.__contains__):
             if not is_trained:
-                run = list(micro_steps)
-                self.activities |= dict.fromkeys(run, self._activity_of(run))
+                for run in self._apart_from_a_new_call(list(micro_steps)):
+                    self.activities |= dict.fromkeys(run, self._activity_of(run))
+
+    def _apart_from_a_new_call(self, run: list[int]) -> list[list[int]]:
+        """A last pass that saves, from a new place, may be the first of training, cut short before backward."""
+        *earlier, last = run
+        if not earlier or last != max(self._forward) or self._caller(last) in map(self._caller, earlier):
+            return [run]
+        saves = self._untrained_blocks.filter(micro_step=last).height >= BLOCKS_TO_JUDGE
+        return [earlier, [last]] if saves and not self._saves_nothing(self._untrained_blocks, last) else [run]
+
+    def _caller(self, micro_step: int) -> list[Frame]:
+        """Returns the user's own frames that called the model."""
+        frames = self._stacks[self._opening(micro_step)]
+        return [frame for frame in frames if is_user_code(frame) and not is_model_code(frame)]
 
     def _placed(self, blocks: pl.DataFrame) -> pl.DataFrame:
         """Adds the micro-step and the phase in which each block was made, and those in which it was freed."""

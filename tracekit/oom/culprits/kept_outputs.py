@@ -64,7 +64,9 @@ def _piled(scene: Scene) -> Culprit | None:
         fix = for_culprits.COPIES_ON_THE_HOST(line=line)
         culprit = replace(culprit, reason=on_culprits.KEPT_COPIES(), fixes=(fix,))
     is_whole_graphs = looks_like_a_graph(held.filter(has_role(Role.SAVED)), scene.history)
-    if is_whole_graphs and scene.history.select(IN_BACKWARD.any()).item() and not growth.whole_graphs:
+    has_run_backward = scene.history.select(IN_BACKWARD.any()).item()
+    # A backward pass that retains its graph frees none of it.
+    if is_whole_graphs and has_run_backward and not growth.whole_graphs and not scene.is_trained(line):
         fixes = for_culprits.DROP_RETAINED_GRAPH(line=line), *culprit.fixes
         culprit = replace(culprit, reason=on_culprits.RETAINED_GRAPHS(), fixes=fixes)
     pile = on_culprits.PILE(count=growth.passes, size=growth.kept, each=growth.per_pass, line=line)

@@ -18,6 +18,7 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.predicates import HAS_STACK, SIZE
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.graphs import used_by_backward
 from tracekit.memory.labelled import Memory
 from tracekit.memory.models import BuiltModel, find_models
 from tracekit.summary.culprit import Culprit, Relief
@@ -78,6 +79,11 @@ class Scene:
         shared = [frame for frame in own if not is_model_code(frame) and all(frame in other for other in related)]
         outside = [frame for frame in own if not is_model_code(frame)]
         return users_line(shared or outside or own)
+
+    def is_trained(self, line: str | None) -> bool:
+        """Tells whether backward has freed what a pass saved below a line of the user's code."""
+        stacks = self.memory.capture.stacks.containing(lambda frame: is_user_code(frame) and frame.place() == line)
+        return used_by_backward(self.history)["stack"].is_in(stacks).any()
 
 
 @dataclass(frozen=True)

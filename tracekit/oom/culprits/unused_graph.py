@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import (
     FREED_IN_BACKWARD,
     IN_FORWARD,
@@ -16,6 +17,7 @@ from tracekit.frameworks.predicates import (
     has_role,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
 from tracekit.oom.culprits.scene import Scene, blaming
@@ -41,14 +43,17 @@ def in_memory(scene: Scene) -> Culprit | None:
     if held.is_empty():
         return None
     line = scene.call_of(held)
-    fixes = [for_culprits.NO_GRAD(line=line)]
-    # Where the job has trained with another graph, this one is plainly not meant for backward.
+    if scene.is_trained(line):
+        return None  # Backward runs through that very call, so something else keeps these tensors.
+    reason, fixes = on_culprits.UNUSED_GRAPH(), [for_culprits.NO_GRAD(line=line)]
+    # Where the job has trained with another graph, or says that it evaluates, this one is not meant for backward.
     has_trained = scene.history.select((has_role(Role.SAVED) & FREED_IN_BACKWARD).any()).item()
-    if not has_trained:
-        fixes.append(for_culprits.BACKWARD_EACH_PASS())
+    if not has_trained and not _is_named_evaluation(scene, held):
+        reason = on_culprits.GRAPHS_PILE_UP()
+        fixes = [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line), for_culprits.BACKWARD_EACH_PASS()]
     culprit = Culprit(
         culprits.UNUSED_GRAPH,
-        on_culprits.UNUSED_GRAPH(),
+        reason,
         tuple(fixes),
         evidence=(on_culprits.GRAPH_HELD(line=line, size=bytes_of(held)),),
         wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),),
@@ -60,3 +65,8 @@ def in_memory(scene: Scene) -> Culprit | None:
     is_output = is_output.fill_null(False) & (PASSES_SEEN <= 1)
     inner = ever.filter(~is_output)
     return replace(blaming(culprit, held, Relief.BRIEF), rows=tuple(inner["row"]))
+
+
+def _is_named_evaluation(scene: Scene, held: pl.DataFrame) -> bool:
+    by_library = held.select(scene.in_call(registry.patterns().evaluation_calls).any()).item()
+    return by_library or named_activities.by_own_names(scene.frames_of(held)) is Activity.EVALUATION

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tracekit.evidence.job import JobFacts
+from tracekit.evidence.stacks import call_test, is_user_code
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DEEPSPEED, FSDP
@@ -17,6 +19,7 @@ from tracekit.rules.fixes.catalogue import for_culprits, for_room
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.labels import Role
 from tracekit.vocabulary.notes import on_culprits
 
@@ -31,11 +34,25 @@ def in_memory(scene: Scene) -> Culprit | None:
     is_building = scene.moment.activity is Activity.SETUP and held["failed"].any()
     if not is_building or bytes_of(held) < _LEAST_SHARE * bytes_of(scene.rows):
         return None
+    if _is_own_constructor(scene.frames_of(held)):
+        line = scene.line_of(held)
+        fixes = for_culprits.DATA_ON_THE_HOST(line=line), for_culprits.NARROWER_DATA(), for_culprits.SHRINK_IF_WEIGHTS()
+        evidence = on_culprits.RESIDENT_HELD(count=held.height, line=line)
+        return blaming(Culprit(None, on_culprits.BUILT_TENSORS(), fixes, (evidence,), is_inferred=True), held, None)
     width = scene.memory.facts.weight_bytes or width_by_squares(scene.memory.table)
     evidence = on_culprits.WEIGHTS_HELD(size=bytes_of(held), bits=width and width * _BITS_IN_A_BYTE)
     line = scene.models[-1].line if scene.models else scene.line_of(held)
     culprit = _culprit(scene.memory.facts, line, is_narrow=width == USUAL_WEIGHT_BYTES)
     return blaming(replace(culprit, evidence=(evidence,)), held, None)
+
+
+def _is_own_constructor(frames: Sequence[Frame]) -> bool:
+    """A tensor that the user's own code makes, below no library's call, may as well be a buffer of data."""
+    python = [frame for frame in frames if frame.kind is Kind.PYTHON]
+    wrappers = re.compile(registry.patterns().wrapper_files)
+    innermost = next((frame for frame in python if not wrappers.search(frame.file)), None)
+    is_building = any(map(call_test(registry.patterns().building_calls), python))
+    return innermost is not None and is_user_code(innermost) and not is_building
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import polars as pl
 
+from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_model_code
 from tracekit.frameworks import registry
-from tracekit.frameworks.names import FSDP
+from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.culprits.scene import Scene, Traceback, blaming, users_line
@@ -36,7 +37,7 @@ def _on_request(scene: Scene) -> Culprit | None:
     if held.is_empty():
         return None
     shards = scene.moment.of(categories.PARAMETER) or None
-    culprit = _requested(scene.frames_of(held), scene.moment.activity)
+    culprit = _requested(scene.frames_of(held), scene.moment.activity, scene.memory.facts)
     culprit = replace(culprit, evidence=(on_culprits.GATHERED_HELD(size=bytes_of(held), shards=shards),))
     return blaming(culprit, held, Relief.BRIEF)
 
@@ -67,18 +68,20 @@ def _as_one_unit(scene: Scene) -> Culprit | None:
 
 def in_traceback(traceback: Traceback) -> Culprit | None:
     if traceback.passes(registry.patterns().gathering_calls):
-        return _requested(traceback.frames, traceback.activity)
+        return _requested(traceback.frames, traceback.activity, traceback.facts)
     if traceback.activity is Activity.SAVING and traceback.passes("(?i)gather|unshard"):
-        return _requested(traceback.frames, traceback.activity)
+        return _requested(traceback.frames, traceback.activity, traceback.facts)
     return None
 
 
-def _requested(frames: Sequence[Frame], activity: Activity) -> Culprit:
+def _requested(frames: Sequence[Frame], activity: Activity, facts: JobFacts) -> Culprit:
     line = users_line(frames)
     if any(map(call_test(_OWN_GATHER), frames)) and not any(map(call_test(_STATE_DICT), frames)):
         fixes = [for_culprits.MOVE_EACH_TO_THE_HOST(line=line), for_culprits.SAVE_SHARDS()]
     elif activity is Activity.SAVING:
         fixes = [for_culprits.GATHER_TO_THE_HOST(line=line), for_culprits.SAVE_SHARDS()]
+    elif TRL in facts.frameworks and facts.strategy != FSDP:
+        fixes = [for_culprits.GENERATE_SHARDED()]
     else:
         fixes = [for_culprits.GATHER_IN_PIECES(line=line)]
     return Culprit(

@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tracekit.changes.deltas import MemoryChange
-from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export.json_predictions import remedy_document
 from tracekit.report.export.json_text import SCHEMA
 from tracekit.report.export.json_time import time_change_document, time_document
 from tracekit.rules.findings.finding import Raised
+from tracekit.rules.fixes.for_failure import fixes_for
 from tracekit.runs.run import Run
 from tracekit.summary.buckets import BucketSetting
 from tracekit.summary.device import Device
-from tracekit.summary.estimate import RankedFixes
 from tracekit.summary.memory import Moment
 from tracekit.summary.model_state import ExpectedState
 from tracekit.summary.models import Model
@@ -61,7 +60,7 @@ def _device(device: Device) -> dict[str, Any]:
             "setup_only": device.has_only_setup_readings,
             **_moment(peak),
         },
-        "oom": device.oom and _oom(device.oom) | _remedies(device.remedies, device.facts),
+        "oom": device.oom and _oom(device.oom) | _remedies(device, device.oom),
         "time": device.time and time_document(device.time),
         "activities": footprint and {activity.value: peak for activity, peak in footprint.activity_peaks.items()},
         "models": footprint and [_model(model) for model in footprint.models],
@@ -100,6 +99,7 @@ def _oom(verdict: Verdict) -> dict[str, Any]:
         "survived": verdict.survived,
         "account": {
             "cached_bytes": account.cached,
+            "rounding_bytes": account.rounding,
             "largest_hole_bytes": account.largest_hole,
             "outside_torch_bytes": account.outside_torch,
             "other_processes_bytes": account.other_processes,
@@ -110,12 +110,13 @@ def _oom(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _remedies(remedies: RankedFixes | None, facts: JobFacts) -> dict[str, Any]:
+def _remedies(device: Device, verdict: Verdict) -> dict[str, Any]:
+    remedies = device.remedies
     need = remedies.need if remedies else None
     return {
         "need": need and {"bytes": need.peak, "range_bytes": [need.low, need.high]},
         "largest_micro_batch": remedies and remedies.largest_micro_batch,
-        "fixes": [remedy_document(remedy, facts) for remedy in (remedies.ranked if remedies else ())],
+        "fixes": [remedy_document(fix, device.facts) for fix in fixes_for(device, verdict)],
     }
 
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export.json_text import SCHEMA
-from tracekit.rules.fixes.wording import cost_of, how_to
+from tracekit.rules.fixes.wording import cost_of, how_to, worded
 from tracekit.summary.estimate import PredictedFix, StepEstimate
+from tracekit.summary.fix import Fix
 from tracekit.summary.host_memory import HostMemory
 from tracekit.summary.setting_edits import KEYS, spelled
 
@@ -18,7 +19,10 @@ if TYPE_CHECKING:
     from tracekit.whatif.tuning.search import Candidate
 
 
-def remedy_document(remedy: PredictedFix, facts: JobFacts) -> dict[str, Any]:
+def remedy_document(remedy: Fix | PredictedFix, facts: JobFacts) -> dict[str, Any]:
+    if isinstance(remedy, Fix):
+        figures = dict.fromkeys(("saves_bytes", "peak_bytes", "fits"))
+        return {"fix": worded(remedy, facts), "set": {}, "cost": remedy.kind.cost, **figures}
     found = remedy.estimate
     return {
         "fix": how_to(remedy, facts),

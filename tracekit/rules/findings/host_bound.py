@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracekit.evidence.job import JobFacts
 from tracekit.rules.findings import needs, wording
 from tracekit.rules.findings.finding import Check, Claim, winning
 from tracekit.rules.fixes.catalogue import for_speed
@@ -35,10 +36,12 @@ def _profilers_part(time: Timing, gaps: float) -> str | None:
     return None
 
 
-def _fixes(time: Timing, gaps: float) -> list[Fix]:
+def _fixes(time: Timing, gaps: float, facts: JobFacts) -> list[Fix]:
     # What the profiler causes is not there to be won in the real job.
     real = 0 if time.with_stacks else max(0, gaps - time.profiler_cost)
     fixes = [winning(for_speed.FEWER_LAUNCHES(), real), for_speed.LARGER_KERNELS()]
+    if facts.zero_stage == 3:
+        fixes.insert(0, for_speed.FEWER_GATHERS())
     if time.optimizer_gaps > _WORTH_NAMING * gaps:
         position = 0 if time.optimizer_gaps > gaps / 2 else 1
         fixes.insert(position, winning(for_speed.FUSE_THE_OPTIMIZER(), time.optimizer_gaps * real / gaps))
@@ -59,7 +62,8 @@ def _on_device(device: Device) -> Claim | None:
     if time.launch_lines:
         evidence.append(f"by line: {wording.lengths(time.launch_lines, 2)}")
     evidence += filter(None, [_profilers_part(time, gaps)])
-    title, fixes = f"The GPU waits for the host to launch kernels: {wording.of_step(gaps, time)}", _fixes(time, gaps)
+    title = f"The GPU waits for the host to launch kernels: {wording.of_step(gaps, time)}"
+    fixes = _fixes(time, gaps, device.facts)
     if time.with_stacks or gaps - time.profiler_cost <= _SHARE * (time.step - time.profiler_cost):
         check = for_speed.TIME_WITHOUT_PROFILER(length=time.step - gaps)
         return Claim("info", f"{title}, perhaps only under the profiler", evidence, (check, *fixes), ms=gaps)

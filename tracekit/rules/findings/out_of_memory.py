@@ -7,7 +7,8 @@ from tracekit.prose import plural
 from tracekit.rules.findings import needs
 from tracekit.rules.findings.finding import Check, Claim
 from tracekit.rules.fixes import for_message
-from tracekit.rules.fixes.for_failure import OUTSIZED, fixes_for, wont_help
+from tracekit.rules.fixes.for_failure import OUTSIZED, fixes_for
+from tracekit.rules.fixes.wont_help import wont_help
 from tracekit.summary.device import Device
 from tracekit.summary.oom import Holding, Verdict, is_unreached
 from tracekit.units import MIB, format_bytes
@@ -64,7 +65,8 @@ Otherwise it is the largest of these, with bytes that are cheaper to give up cou
 
 The fixes come in order of what they cost you: first removing what the job does not need, then changing
 an argument, then trading speed, and last another framework or more GPUs. Where the capture supports it,
-each has the peak after it. A failure outside training gets no advice on training.
+each has the peak after it, and one that is known not to fit is never the first. A failure outside
+training gets no advice on training.
 
 An error that the program caught and trained on from is a warning."""
 
@@ -76,12 +78,13 @@ def _check(device: Device) -> Claim | None:
     opening = " ".join(
         filter(None, ["Out of memory", verdict.moment.place(), "(caught)" if verdict.survived else None])
     )
+    fixes = fixes_for(device, verdict)
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
         evidence=(*_evidence(verdict), *_need(device, verdict), *map(str, for_message.proof(device, verdict))),
-        fixes=fixes_for(device, verdict),
-        wont_help=tuple(wont_help(device, verdict)) if device.is_gpu else (),
+        fixes=fixes,
+        wont_help=tuple(wont_help(device, verdict, fixes)) if device.is_gpu else (),
     )
 
 

@@ -32,7 +32,6 @@ _FIXES = {
     categories.USER: for_room.SHARE_AMONG_RANKS(),
     categories.BEFORE_CAPTURE: for_evidence.LOOK_AT_SETUP(),
     categories.ACTIVATION: for_room.EVEN_BATCHES(),
-    categories.GRADIENT: for_room.ROUND_ROBIN(),
 }
 
 

@@ -1,4 +1,4 @@
-"""The fixes that a verdict offers, in order, and the popular ones that it warns against."""
+"""The fixes that a verdict offers, in order."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from tracekit.summary.culprit import Culprit
 from tracekit.summary.device import Device
 from tracekit.summary.estimate import PredictedFix
 from tracekit.summary.fix import Fix
-from tracekit.summary.oom import Verdict, is_unreached, shortfall_of
-from tracekit.units import format_bytes
+from tracekit.summary.oom import Verdict, is_unreached
 from tracekit.vocabulary import categories, causes, phases
-from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.activities import Activity
 
 # All three are chosen. A batch this many times the one before is called large.
 OUTSIZED = 1.25
@@ -34,15 +32,33 @@ def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
         if culprit:
             guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
             fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
+    fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.holds_for(device.facts)])
     if not culprit and _may_not_train(device, verdict):
-        # Of several models one is seldom trained, and then this costs nothing.
+        # It would stop a trained pass from learning, so it never comes first. Of several models one is often frozen.
         has_several_models = device.footprint is not None and len(device.footprint.models) > 1
         fixes.insert(
-            0 if has_several_models else len(fixes), for_culprits.NO_GRAD_IF_NOT_TRAINED(line=verdict.moment.call)
+            1 if has_several_models else len(fixes), for_culprits.NO_GRAD_IF_NOT_TRAINED(line=verdict.moment.call)
         )
     if verdict.account.capped and verdict.cause not in (causes.LEAK, causes.OTHER_PROCESS):
         fixes.append(for_room.LIFT_CAP())
     return fixes
+
+
+def _hopeless_last(fixes: list[Fix | PredictedFix]) -> list[Fix | PredictedFix]:
+    """What is known not to fit still shows how far off the job is, but it is never what to do."""
+    hopeless = [fix for fix in fixes if isinstance(fix, PredictedFix) and fix.estimate.fits is False]
+    hopeful = [
+        fix
+        for fix in fixes
+        if (fix.estimate.fits is not False if isinstance(fix, PredictedFix) else not _is_among(fix, hopeless))
+    ]
+    if hopeless and not hopeful:
+        hopeful = [for_room.SHRINK_THE_JOB()]
+    return [*hopeful, *hopeless]
+
+
+def _is_among(fix: Fix, predicted: list[PredictedFix]) -> bool:
+    return any(other.includes(fix.kind) for other in predicted)
 
 
 def _removing(culprit: Culprit, device: Device) -> list[Fix | PredictedFix]:
@@ -60,7 +76,9 @@ def _may_not_train(device: Device, verdict: Verdict) -> bool:
     is_first_forward = verdict.moment.phase == phases.FORWARD and verdict.moment.activity is Activity.TRAINING
     has_trained = device.footprint is None or device.footprint.optimizer_steps or device.footprint.weights.trained_bytes
     is_set_up_to_train = device.facts.strategy or TRAINER in device.facts.frameworks
-    return verdict.cause == causes.ACTIVATIONS and is_first_forward and not (has_trained or is_set_up_to_train)
+    evaluates_elsewhere = device.footprint is not None and Activity.EVALUATION in device.footprint.activity_peaks
+    is_for_training = has_trained or is_set_up_to_train or evaluates_elsewhere
+    return verdict.cause == causes.ACTIVATIONS and is_first_forward and not is_for_training
 
 
 def _ranked_fixes(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
@@ -71,10 +89,15 @@ def _ranked_fixes(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
     fixes: list[Fix | PredictedFix] = [*ranked]
     if verdict.cause == causes.FRAGMENTATION and not ranked[0].includes(expandable):
         fixes = [advice.for_fragmentation(device.facts)[0], *(fix for fix in ranked if not fix.includes(expandable))]
-    if verdict.cause == causes.LARGE_ALLOCATION:
-        fixes.append(advice.for_large_tensors(device.facts, verdict.moment)[-1])
     if device.remedies.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
         fixes.append(for_room.CAP_LONG_BATCHES())
+    if verdict.cause == causes.LARGE_ALLOCATION:
+        guess = advice.for_large_tensors(device.facts, verdict.moment)[-1]
+        # Where no setting is enough, the tensor itself has to change, whatever it is.
+        is_beyond_settings = all(fix.estimate.fits is False for fix in ranked)
+        if is_beyond_settings and not verdict.culprit and guess.kind != for_room.CHECK_THE_SHAPE:
+            fixes.append(for_room.CHECK_THE_SHAPE())
+        fixes.append(guess)
     return fixes
 
 
@@ -87,7 +110,7 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
         return advice.for_host(facts)
     if verdict.cause == causes.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))
-        who = f"process {pids}" if pids else "the other processes (see nvidia-smi on the host)"
+        who = f"process {pids}" if pids else "the other processes, which only the host may list"
         fixes = [for_room.STOP_OTHERS(who=who), for_room.SET_DEVICE_IF_OWN_RANKS()]
         return fixes[::-1] if account.among_equals else fixes
     if verdict.cause == causes.LEAK and verdict.growth:
@@ -107,39 +130,3 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
     if verdict.cause == causes.UNDETERMINED and moment.holders and moment.holders[0].size > _HOLDER_SHARE * moment.size:
         fixes.insert(0, for_evidence.LOOK_AT_HOLDER(site=moment.holders[0].site))
     return fixes
-
-
-def wont_help(device: Device, verdict: Verdict) -> list[str]:
-    """Lists popular remedies, where the most they could free is less than what is missing."""
-    if verdict.culprit and verdict.culprit.wont_help:
-        return [str(note) for note in verdict.culprit.wont_help]
-    account, moment, facts, cause = verdict.account, verdict.moment, device.facts, verdict.cause
-    needed = shortfall_of(account, moment, verdict.composition)
-    need = device.remedies.need if device.remedies else None
-    if need and need.room and cause != causes.OTHER_PROCESS:
-        needed = max(needed, need.low - need.room.most)
-    if cause == causes.LEAK:
-        return [str(on_culprits.ONLY_DELAYS())]
-    if cause == causes.FRAGMENTATION:
-        return ["empty_cache() at the failure (the allocator had already released all that it could)"]
-    useless = [str(note) for note in for_message.wont_help(verdict)]
-    if account.cached is not None and account.usable_cache < needed and for_room.EXPANDABLE_SEGMENTS().holds_for(facts):
-        useless.append(f"expandable_segments ({format_bytes(account.usable_cache)} cached)")
-    if verdict.composition is None or cause in (causes.UNDETERMINED, causes.OTHER_PROCESS):
-        return useless
-    if moment.activity in OUTSIDE_TRAINING:
-        has_trained = device.footprint is not None and Activity.TRAINING in device.footprint.activity_peaks
-        return [*useless, str(on_culprits.NOT_THE_TRAINING_STEP())] if has_trained else useless
-    whole = need.by_category if need else {}
-    state = max(
-        moment.of(*categories.MODEL_STATE, categories.BEFORE_CAPTURE),
-        sum(whole.get(name, 0) for name in categories.MODEL_STATE),
-    )
-    if state < needed and cause != causes.MODEL_STATE and not facts.offload_optimizer:
-        useless.append(f"offload ({format_bytes(state)} at most)")
-    activations = verdict.composition.groups[causes.ACTIVATIONS]
-    if activations < needed and cause == causes.LARGE_ALLOCATION and not facts.checkpointing and not moment.layer:
-        useless.append(f"checkpointing ({format_bytes(activations)} at most)")
-    elif activations < needed and cause not in (causes.ACTIVATIONS, causes.LARGE_ALLOCATION):
-        useless.append(f"a smaller batch or checkpointing ({format_bytes(activations)} of activations)")
-    return useless

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from tracekit.evidence.job import JobFacts
 
 # torch reads the first of its allocator's variables that is set, and this one comes first.
@@ -9,8 +11,42 @@ _FIRST_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _EXPANDABLE = "expandable_segments:True"
 
 
+class _Vendor(NamedTuple):
+    """What a vendor's own tools are called. Words that need one which it lacks are left out."""
+
+    monitor: str
+    visible_devices: str | None = None
+    cuda: str | None = None  # This is "cuda" where torch.cuda drives the device.
+    blocking_launches: str | None = None
+    collectives_log: str | None = None
+    link_query: str | None = None
+    topology_query: str | None = None
+
+
+_VENDORS = {
+    "cuda": _Vendor(
+        "nvidia-smi",
+        "CUDA_VISIBLE_DEVICES",
+        "cuda",
+        blocking_launches="CUDA_LAUNCH_BLOCKING=1",
+        collectives_log="NCCL_DEBUG=INFO",
+        link_query="nvidia-smi -q",
+        topology_query="nvidia-smi topo -m",
+    ),
+    "hip": _Vendor("rocm-smi", "HIP_VISIBLE_DEVICES", "cuda", "AMD_SERIALIZE_KERNEL=3", "NCCL_DEBUG=INFO"),
+    "xpu": _Vendor("xpu-smi", "ZE_AFFINITY_MASK"),
+    "npu": _Vendor("npu-smi", "ASCEND_RT_VISIBLE_DEVICES"),
+}
+_ANY_OTHER_VENDOR = _Vendor("the device's monitor")
+
+
 def job_details(facts: JobFacts) -> dict[str, str | None]:
-    return {"expandable_setting": _expandable_setting(facts), "binding": _binding(facts), "cpu_adam": _cpu_adam(facts)}
+    return {
+        "expandable_setting": _expandable_setting(facts),
+        "binding": _binding(facts),
+        "host_optimizer": _host_optimizer(facts),
+        **_VENDORS.get(facts.accelerator or "cuda", _ANY_OTHER_VENDOR)._asdict(),
+    }
 
 
 def _expandable_setting(facts: JobFacts) -> str:
@@ -30,7 +66,11 @@ def _binding(facts: JobFacts) -> str | None:
     return "deepspeed --bind_cores_to_rank"
 
 
-def _cpu_adam(facts: JobFacts) -> str | None:
-    """Under offload DeepSpeed refuses an optimizer that the script built. accelerate replaces one by itself."""
-    is_built_by_deepspeed = facts.config is not None and "optimizer.type" in facts.config.given
-    return None if is_built_by_deepspeed or "accelerate" in facts.frameworks else "DeepSpeedCPUAdam"
+def _host_optimizer(facts: JobFacts) -> str | None:
+    """Under offload DeepSpeed refuses an optimizer that the script built, and accelerate swaps it for Adam."""
+    if facts.config is not None and "optimizer.type" in facts.config.given:
+        return None
+    return (
+        "set zero_force_ds_cpu_optimizer to false to keep the script's optimizer, or in a new run of Adam use the "
+        "faster DeepSpeedCPUAdam"
+    )

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from functools import partial
+from typing import Any
 
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks import experts, pipelines, registry
+from tracekit.frameworks.deepspeed.config import release
+from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
 from tracekit.summary.fix import Need
 
@@ -20,6 +24,44 @@ def _uses(name: str, facts: JobFacts) -> bool | None:
 
 def _is_not_sharded_by_fsdp(facts: JobFacts) -> bool:
     return facts.strategy != FSDP
+
+
+def _is_not_sharded(facts: JobFacts) -> bool:
+    return facts.strategy not in (DEEPSPEED, FSDP)
+
+
+def _broken_by(change: dict[str, Any], facts: JobFacts) -> list[Requirement]:
+    if not facts.config:
+        return []
+    switches = bool(facts.offload_optimizer), bool(facts.offload_param), bool(facts.overlap_comm)
+    before = ZeroSetup(facts.zero_stage or 0, *switches, facts.world_size or 1)
+    return broken_by(facts.config.given, before, before._replace(**change))
+
+
+def _config_allows(change: dict[str, Any], facts: JobFacts) -> bool:
+    return all(broken.can_be_removed or broken.is_met_by for broken in _broken_by(change, facts))
+
+
+def _config_edits(change: dict[str, Any], facts: JobFacts) -> list[str]:
+    edits = []
+    for broken in _broken_by(change, facts):
+        if broken.is_met_by:
+            key, value = broken.is_met_by
+            edits.append(f"set {key} to {json.dumps(value)}")
+        else:
+            edits.append(f"remove {broken.key}")
+    return edits
+
+
+def _always(_: JobFacts) -> bool:
+    return True
+
+
+def _upgrade_for_recomputing(facts: JobFacts) -> list[str]:
+    """Earlier releases of ZeRO-3 let go of a frozen weight while a layer is recomputed, and torch then raises."""
+    if facts.zero_stage != 3 or (release(facts.deepspeed_version) or ()) >= (0, 19, 3):
+        return []
+    return ["if any weight is frozen use DeepSpeed 0.19.3 or later"]
 
 
 def _is_off(fact: str, facts: JobFacts) -> bool | None:
@@ -74,10 +116,18 @@ def zero_stage(*stages: int) -> Need:
     return Need(f"the ZeRO stage is among {stages}", partial(_has_zero_stage, stages))
 
 
+def config_allows(**change: Any) -> Need:
+    """Needs DeepSpeed to accept the rest of the job's config once these fields of its `ZeroSetup` have changed."""
+    says = f"DeepSpeed accepts the config with {change}"
+    return Need(says, partial(_config_allows, change), edits=partial(_config_edits, change))
+
+
 USES_DEEPSPEED = uses(DEEPSPEED, "DeepSpeed")
 USES_FSDP = uses(FSDP, "FSDP")
 USES_DDP = uses(DDP, "DistributedDataParallel")
 NOT_FSDP = Need("the job does not use FSDP", _is_not_sharded_by_fsdp)
+NOT_SHARDED = Need("the job uses neither DeepSpeed nor FSDP", _is_not_sharded)
+CAN_RECOMPUTE = Need("ZeRO-3 can recompute a frozen layer", _always, edits=_upgrade_for_recomputing)
 TAKES_STAGE_3 = Need("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _takes_stage_3)
 HAS_EXPANDABLE_SEGMENTS = Need(
     "the platform has expandable segments", _has_expandable_segments, "on ROCm 7 or later, {}"

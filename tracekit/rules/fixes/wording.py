@@ -7,26 +7,18 @@ from collections.abc import Iterable
 
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks import registry
+from tracekit.frameworks.framework import Framework
+from tracekit.frameworks.names import DEEPSPEED
 from tracekit.prose import fill
 from tracekit.rules.fixes.job_details import job_details
 from tracekit.summary.estimate import VERDICTS, PredictedFix
-from tracekit.summary.fix import Fix
+from tracekit.summary.fix import Fix, FixKind
 from tracekit.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
 _ON_EVERY_MACHINE = "(on every machine; under DeepSpeed's pdsh launcher, in .deepspeed_env)"
-# Fixes are worded for CUDA. These are the other vendors' names for the same things.
-_VENDORS_WORDS = {
-    "hip": {
-        "nvidia-smi": "rocm-smi",
-        "CUDA_VISIBLE_DEVICES": "HIP_VISIBLE_DEVICES",
-        "CUDA_LAUNCH_BLOCKING=1": "AMD_SERIALIZE_KERNEL=3",
-    },
-    "xpu": {"nvidia-smi": "xpu-smi", "CUDA_VISIBLE_DEVICES": "ZE_AFFINITY_MASK", "cuda": "xpu", "CUDA": "XPU"},
-    "npu": {"nvidia-smi": "npu-smi", "CUDA_VISIBLE_DEVICES": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "npu", "CUDA": "NPU"},
-    "mps": {"cuda": "mps"},
-}
+_NO_RESUMING = "(DeepSpeed will not load earlier checkpoints as they are)"
 _OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
 
 
@@ -46,22 +38,27 @@ def offered(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
 
 def worded(fix: Fix, facts: JobFacts) -> str:
     """Words a fix as the job's outermost framework spells it, and hedges each precondition that is in doubt."""
-    frameworks = [framework for framework in registry.FRAMEWORKS if framework.name in facts.frameworks]
-    text = fix.kind.text
-    for framework in frameworks:
-        text = framework.spellings.get(fix.kind.identity, text)
-    for renaming in (renaming for framework in frameworks for renaming in framework.renamings):
+    speller = speller_of(fix.kind, facts)
+    text = speller.spellings[fix.kind.identity] if speller else fix.kind.text
+    for renaming in speller.renamings if speller else ():
         if (facts.release_of(renaming.library) or ()) >= renaming.since:
             text = text.replace(renaming.old, renaming.new)
-    for cuda_word, own_word in _VENDORS_WORDS.get(facts.accelerator or "", {}).items():
-        text = text.replace(cuda_word, own_word)
     text = fill(text, job_details(facts) | dict(fix.details))
     for need in fix.kind.needs:
+        text = ", and ".join([text, *(need.edits(facts) if need.edits else ())])
         if need.holds(facts) is None:
             text = need.hedge.format(text)
     if fix.kind.sets_a_variable and facts.spans_machines:
         text += f" {_ON_EVERY_MACHINE}"
+    if fix.kind.reshards and facts.strategy == DEEPSPEED:
+        text += f" {_NO_RESUMING}"
     return text
+
+
+def speller_of(kind: FixKind, facts: JobFacts) -> Framework | None:
+    """Returns the outermost of the job's frameworks that has words of its own for a fix."""
+    used = (framework for framework in reversed(registry.FRAMEWORKS) if framework.name in facts.frameworks)
+    return next((framework for framework in used if kind.identity in framework.spellings), None)
 
 
 def how_to(fix: PredictedFix, facts: JobFacts) -> str:

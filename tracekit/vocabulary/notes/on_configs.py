@@ -37,7 +37,7 @@ DORMANT_OFFLOAD = NoteKind(
 )
 NVME_NEEDS_STAGE_3 = NoteKind('Set offload_optimizer.device to "cpu": only stage 3 offloads to NVMe.')
 LIVE_PARAMETERS = NoteKind("Set stage3_max_live_parameters to {count:elements}, to go with the reuse distance.")
-MUON_WITHOUT_SCATTER = NoteKind("Set reduce_scatter to false, which Muon needs under stage 3.")
+ALSO_SET = NoteKind("Set {key} to {value}, which this {by} needs after the change.")
 UNTESTED_OPTIMIZER = NoteKind(
     "Added zero_allow_untested_optimizer, without which ZeRO refuses all but Adam, Adagrad and Lion. ZeRO steps flat "
     "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor."
@@ -88,11 +88,11 @@ ACCUMULATION_NOT_PREDICTED = NoteKind(
 )
 NEEDS_CPU_ADAM = NoteKind(
     "The script builds the optimizer, and offload refuses torch's own: build deepspeed.ops.adam.DeepSpeedCPUAdam "
-    "there instead."
+    "there instead. To keep another kind, or to resume from its state, set zero_force_ds_cpu_optimizer to false."
 )
-BECOMES_CPU_ADAM = NoteKind(
-    "With offload, accelerate swaps any optimizer but Adagrad for DeepSpeedCPUAdam, even one that is no Adam. To keep "
-    "another kind, set zero_force_ds_cpu_optimizer to false."
+KEEPS_ITS_OPTIMIZER = NoteKind(
+    "Set zero_force_ds_cpu_optimizer to false, or accelerate would swap any optimizer for DeepSpeedCPUAdam, which "
+    "cannot resume from its state. For a new run of Adam remove the key: that one is faster, as predicted."
 )
 SLOW_HOST_OPTIMIZER = NoteKind(
     "Because of {key}, the present optimizer now steps on the host. It must be able to, and DeepSpeedCPUAdam is faster."
@@ -102,6 +102,9 @@ DROP_CPU_ADAM = NoteKind(
 )
 OLD_CHECKPOINTS = NoteKind(
     "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise."
+)
+OTHER_SUB_GROUPS = NoteKind(
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since sub_group_size has changed."
 )
 DO_ELSEWHERE = NoteKind("A DeepSpeed config cannot do this part: {fix}.")
 SET_ELSEWHERE = NoteKind("A DeepSpeed config cannot hold {settings}: set that in the job.")

@@ -9,7 +9,7 @@ _TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muon")
 _ALLOW_UNTESTED = "zero_allow_untested_optimizer"
 _FORCE_CPU_OPTIMIZER = "zero_force_ds_cpu_optimizer"
 _TORCH_ADAM = "optimizer.params.torch_adam"
-# The Trainer goes through accelerate, which allows any optimizer, and swaps it for one that offload accepts.
+# The Trainer goes through accelerate, which allows any optimizer, and under offload swaps it for Adam.
 _THROUGH_ACCELERATE = (Driver.TRAINER, Driver.ACCELERATE)
 
 
@@ -21,16 +21,13 @@ def fit_optimizer(draft: Draft) -> None:
         if named not in _TESTED_WITH_ZERO and not is_allowed_for_us:
             draft.document[_ALLOW_UNTESTED] = True
             draft.notes.append(on_configs.UNTESTED_OPTIMIZER())
-    if named == "muon" and now.zero_stage < after.zero_stage == 3 and draft.zero.get("reduce_scatter", True):
-        draft.zero["reduce_scatter"] = False
-        draft.notes.append(on_configs.MUON_WITHOUT_SCATTER())
     if after.offload_optimizer and not now.offload_optimizer:
-        _note_move_to_host(draft, is_named=named is not None)
+        _move_to_host(draft, is_named=named is not None)
     elif now.offload_optimizer and not after.offload_optimizer and named is None and draft.driver is not Driver.TRAINER:
         draft.notes.append(on_configs.DROP_CPU_ADAM())
 
 
-def _note_move_to_host(draft: Draft, is_named: bool) -> None:
+def _move_to_host(draft: Draft, is_named: bool) -> None:
     settings = draft.settings
     if is_named:
         if settings.get(_TORCH_ADAM):
@@ -38,6 +35,7 @@ def _note_move_to_host(draft: Draft, is_named: bool) -> None:
     elif settings.get(_FORCE_CPU_OPTIMIZER) is False:
         draft.notes.append(on_configs.SLOW_HOST_OPTIMIZER(key=_FORCE_CPU_OPTIMIZER))
     elif draft.driver in _THROUGH_ACCELERATE:
-        draft.notes.append(on_configs.BECOMES_CPU_ADAM())
+        draft.document[_FORCE_CPU_OPTIMIZER] = False
+        draft.notes.append(on_configs.KEEPS_ITS_OPTIMIZER())
     else:
         draft.notes.append(on_configs.NEEDS_CPU_ADAM())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup
+from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup, broken_by
 from tracekit.summary.scenario import Scenario
 from tracekit.summary.setting_edits import NVME
 from tracekit.vocabulary.notes import on_configs
@@ -36,6 +38,8 @@ def edit_zero(draft: Draft) -> None:
     for key in ("reduce_bucket_size", "overlap_comm", "sub_group_size"):
         if key in draft.changes:
             draft.zero[key] = getattr(draft.after, key)
+    if draft.now.zero_stage == draft.after.zero_stage == 3 and draft.now.sub_group_size != draft.after.sub_group_size:
+        draft.notes.append(on_configs.OTHER_SUB_GROUPS())
     if "stage3_max_reuse_distance" in draft.changes:
         _set_reuse_distance(draft)
     for block in _OLD_SWITCHES:
@@ -132,20 +136,22 @@ def _nvme_path(draft: Draft, block: str) -> str:
 
 
 def _meet_requirements(draft: Draft) -> None:
-    """Removes each setting that the change makes DeepSpeed reject, or refuses if the job would not be the same."""
-    settings, before, after = draft.settings, _setup(draft.now), _setup(draft.after)
-    for requirement in REQUIREMENTS:
-        if not draft.has(requirement.key) or requirement.is_met(settings, after):
-            continue
-        if not requirement.is_met(settings, before):
-            continue  # The job ran with it, so its release of DeepSpeed has no such requirement.
+    """Mends each setting that the change makes DeepSpeed reject, or refuses if the job would not be the same."""
+    # An empty block turns its feature on, but has no setting of its own.
+    present = {requirement.key: True for requirement in REQUIREMENTS if draft.has(requirement.key)}
+    for requirement in broken_by(present | draft.settings, _setup(draft.now), _setup(draft.after)):
         name = requirement.key.removeprefix(config_keys.ZERO)
-        if not requirement.can_be_removed:
+        if requirement.is_met_by:
+            key, value = requirement.is_met_by
+            draft.zero[key.removeprefix(config_keys.ZERO)] = value
+            draft.notes.append(on_configs.ALSO_SET(key=key, value=json.dumps(value), by=name))
+        elif requirement.can_be_removed:
+            draft.remove(requirement.key)
+            draft.notes.append(on_configs.REMOVED(key=name, needs=requirement.needs))
+        else:
             cause = f"DeepSpeed would reject the change: as it is set, {name} needs {requirement.needs}"
             raise draft.refusal(cause, f"Choose another change, or first try the job with another {name}")
-        draft.remove(requirement.key)
-        draft.notes.append(on_configs.REMOVED(key=name, needs=requirement.needs))
 
 
-def _setup(scenario: Scenario) -> ZeroSetup:
-    return ZeroSetup(scenario.zero_stage, scenario.offload_optimizer, scenario.overlap_comm, scenario.world_size)
+def _setup(now: Scenario) -> ZeroSetup:
+    return ZeroSetup(now.zero_stage, now.offload_optimizer, now.offload_param, now.overlap_comm, now.world_size)

@@ -32,7 +32,7 @@ KEEP_SMALL_RESULTS = FixKind(
 BOUND_THE_METRIC = FixKind(
     "bound-the-metric",
     "the metric updated< at {line}> keeps every prediction: build it with thresholds=100 if it is a curve, and else "
-    "with compute_on_cpu=True",
+    "give it fewer samples",
 )
 COPIES_ON_THE_HOST = FixKind(
     "copies-on-the-host", "copy each weight with .cpu()< at {line}>, or keep only the best copy, or save them to disk"
@@ -61,7 +61,7 @@ NO_GRAD_IF_NOT_TRAINED = FixKind(
 SMALLER_EVALUATION_BATCH = FixKind("smaller-evaluation-batch", "run fewer samples at once<, at {line}>")
 COMPUTE_IN_PIECES = FixKind("compute-in-pieces", "compute it in pieces, some of its rows at a time<, at {line}>")
 EVALUATE_IN_16_BITS = FixKind(
-    "evaluate-in-16-bits", 'run it in 16 bits, if it is not: torch.autocast("cuda", torch.bfloat16)'
+    "evaluate-in-16-bits", 'run it in 16 bits, if it is not<: torch.autocast("{cuda}", torch.bfloat16)>'
 )
 FEWER_PROMPTS = FixKind(
     "fewer-prompts", "generate for fewer prompts at once: half of the batch<, at {line}>", cost="more calls"
@@ -86,8 +86,8 @@ COPY_ON_THE_HOST = FixKind(
 )
 RELEASE_TRIALS = FixKind(
     "release-trials",
-    "let go of each trial's model and optimizer before building the next< at {line}>: del them, and keep only "
-    "plain results",
+    "let go of each trial's model and optimizer before building the next< at {line}>: del them, call "
+    "gc.collect(), and keep only plain results",
 )
 TRIAL_IN_A_PROCESS = FixKind(
     "trial-in-a-process", "run each trial in a process of its own, or restart the notebook's kernel"
@@ -118,6 +118,7 @@ DATA_ON_THE_HOST = FixKind(
     "data-on-the-host", "if it is data, keep it on the host< at {line}>, and move one batch to the GPU at a time"
 )
 NARROWER_DATA = FixKind("narrower-data", "if it must stay, store it in 16 or 8 bits, and widen only what a step uses")
+SHRINK_IF_WEIGHTS = FixKind("shrink-if-weights", "if it is weights, make them fewer or narrower")
 
 # These are for a sharded model that is made whole.
 GATHER_TO_THE_HOST = FixKind(
@@ -130,13 +131,19 @@ MOVE_EACH_TO_THE_HOST = FixKind(
     "move each weight to the host as it is gathered: tensor.full_tensor().cpu()<, at {line}>",
     cost="the whole model in RAM",
 )
-SAVE_SHARDS = FixKind("save-shards", "save it sharded, with torch.distributed.checkpoint.save()")
+SAVE_SHARDS = FixKind("save-shards", "save it sharded: from torch.distributed.checkpoint import save")
 GATHER_IN_PIECES = FixKind("gather-in-pieces", "gather one layer at a time, not the whole model<, at {line}>")
+GENERATE_SHARDED = FixKind(
+    "generate-sharded",
+    "set ds3_gather_for_generation=False, which generates from the sharded model, more slowly",
+    (needs.USES_DEEPSPEED,),
+)
 
 # These are for CUDA graphs.
 SHARE_A_POOL = FixKind(
     "share-a-pool",
     "capture all the graphs into one pool, largest first: torch.cuda.graph(graph, pool=shared), with shared = "
-    "torch.cuda.graph_pool_handle()",
+    "torch.cuda.graph_pool_handle(); use each one's outputs before the next replay",
+    (needs.ON_CUDA_OR_ROCM,),
 )
 FEWER_GRAPHS = FixKind("fewer-graphs", "capture fewer or smaller graphs, and pad the inputs to their sizes")

@@ -4,7 +4,7 @@ from tracekit.rules.fixes import needs
 from tracekit.summary.fix import FixKind
 
 PROFILE_MEMORY = FixKind(
-    "profile-memory", "add profile_memory=True to the profiler: torch.profiler.profile(..., profile_memory=True)"
+    "profile-memory", "have the profiler record memory: torch.profiler.profile(..., profile_memory=True)"
 )
 RECORD_HISTORY = FixKind(
     "record-history",
@@ -21,7 +21,12 @@ RECORD_FROM_THE_START = FixKind(
 RECORD_THE_PEAK = FixKind(
     "record-the-peak", "to see what it is made of, run the job under `tracekit record -o DIR -- COMMAND`"
 )
-READ_IN_THE_LOOP = FixKind("read-in-the-loop", 'call see_memory_usage("end of step", force=True) in the training loop')
+READ_IN_THE_LOOP = FixKind(
+    "read-in-the-loop",
+    'call see_memory_usage("end of step", force=True) in the training loop: from deepspeed.runtime.utils import '
+    "see_memory_usage",
+    (needs.USES_DEEPSPEED,),
+)
 RECORD_SNAPSHOTS = FixKind(
     "record-snapshots", "run both jobs under `tracekit record`, which records from before the model is built"
 )
@@ -44,10 +49,10 @@ COMPARE_THROUGHPUT = FixKind(
 )
 GIVE_THE_LOG = FixKind("give-the-log", "give the job's log too: torch's message names a memory cap and other processes")
 GIVE_ALL_TRACES = FixKind("give-all-traces", "analyse all ranks' traces, to rule out a straggler")
-LOOK_IN_NVIDIA_SMI = FixKind("look-in-nvidia-smi", "look in nvidia-smi for what holds the rest", (needs.NOT_ON_MPS,))
+LOOK_IN_NVIDIA_SMI = FixKind("look-in-nvidia-smi", "look in {monitor} for what holds the rest", (needs.NOT_ON_MPS,))
 LOOK_AT_HOLDER = FixKind("look-at-holder", "look at what is kept from {site}")
 LOOK_AT_NODES = FixKind(
-    "look-at-nodes", "start with the nodes that add the most; tracekit export --table operators gives them all"
+    "look-at-nodes", "start with the nodes that add the most; `tracekit export --table operators` gives them all"
 )
 LOOK_AT_SETUP = FixKind(
     "look-at-setup", "look for what only this rank makes in set-up; snapshots of the ranks would name the line"

@@ -5,7 +5,8 @@ from tracekit.summary.fix import FixKind
 
 # These are for libraries that allocate by themselves.
 EMPTY_CACHE_FIRST = FixKind(
-    "empty-cache-first", "call torch.cuda.empty_cache() before that call, so that {library} can use PyTorch's cache"
+    "empty-cache-first",
+    "release PyTorch's cache before that call, so that {library} can use it<: torch.{cuda}.empty_cache()>",
 )
 WARM_UP_COLLECTIVES = FixKind(
     "warm-up-collectives",
@@ -27,7 +28,8 @@ ROCM_FUSED_ATTENTION = FixKind(
 SMALLER_INPUTS = FixKind("smaller-inputs", "lower the batch size, the sequence length or the images' size")
 ROOM_FOR_SAVING = FixKind(
     "room-for-saving",
-    "make room first: optimizer.zero_grad(set_to_none=True), or move the model to the host to take its state_dict()",
+    "make room first: optimizer.zero_grad(set_to_none=True) after the step, or "
+    "move the model to the host to take its state_dict()",
 )
 LIMIT_SPLITTING = FixKind(
     "limit-splitting",
@@ -48,7 +50,7 @@ ALLOW_MORE_PINNING = FixKind(
     "allow-more-pinning", "give the job more RAM, or run it outside WSL 2, which lets little memory be pinned"
 )
 RULE_OUT_A_FULL_GPU = FixKind(
-    "rule-out-a-full-gpu", "check in nvidia-smi that the GPU has room for a context, which the first pinning makes"
+    "rule-out-a-full-gpu", "check in {monitor} that the GPU has room for a context, which the first pinning makes"
 )
 MORE_SHARED_MEMORY = FixKind(
     "more-shared-memory",
@@ -58,8 +60,7 @@ FEWER_WORKERS = FixKind("fewer-workers", "lower the DataLoader's num_workers or 
 LARGER_PAGING_FILE = FixKind("larger-paging-file", "enlarge Windows' paging file")
 LOAD_WITHOUT_A_COPY = FixKind(
     "load-without-a-copy",
-    "load the weights in 16 bits and straight to the GPU: from_pretrained(..., torch_dtype=torch.bfloat16, "
-    "device_map=...)",
+    "load the weights in 16 bits and straight to the GPU: from_pretrained takes a device_map",
 )
 
 # These are for failures that are not of memory.
@@ -71,7 +72,7 @@ CHECK_THE_INDEXES = FixKind(
 )
 FIND_THE_KERNEL = FixKind(
     "find-the-kernel",
-    "rerun with CUDA_LAUNCH_BLOCKING=1, or on the CPU, so that the traceback shows the call that failed",
+    "rerun< with {blocking_launches}, or> on the CPU, so that the traceback shows the call that failed",
 )
 TRY_WITH_ROOM = FixKind(
     "try-with-room", "rerun with a much smaller batch on an empty GPU: if that passes, the cause is memory"

@@ -3,11 +3,19 @@
 from tracekit.rules.fixes import needs
 from tracekit.summary.fix import FixKind
 
+# Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
+_BUILD_SHARDED = (
+    "build the model under deepspeed.zero.Init(config_dict_or_path=config), after the process group exists (with "
+    "Hugging Face, create TrainingArguments before from_pretrained instead)"
+)
+
 # These shrink what follows the batch.
 CHECKPOINTING = FixKind(
     "checkpointing",
-    "turn on activation checkpointing: torch.utils.checkpoint on each layer",
-    (needs.is_off("checkpointing"),),
+    # The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
+    "turn on activation checkpointing: from torch.utils.checkpoint import checkpoint, and call each layer as "
+    "checkpoint(layer, x, use_reentrant=False)",
+    (needs.is_off("checkpointing"), needs.CAN_RECOMPUTE),
     cost="about a third more compute",
 )
 SMALLER_MICRO_BATCH = FixKind(
@@ -38,10 +46,15 @@ CHUNK_LOSS_IF_LOGITS = FixKind(
 CHECK_THE_SHAPE = FixKind(
     "check-the-shape", "check the shape of the tensor made there; build it in pieces, or keep it on the host"
 )
+SHRINK_THE_JOB = FixKind(
+    "shrink-the-job",
+    "shrink the model or its inputs, or use GPUs with more memory: no setting that was tried is enough",
+)
 
 # These shrink the model's state.
 FUSED_OPTIMIZER = FixKind(
-    "fused-optimizer", "give the optimizer fused=True or foreach=False<: its scratch is {scratch:bytes}>"
+    "fused-optimizer",
+    "give the optimizer fused=True if it takes that, or else foreach=False<: its scratch is {scratch:bytes}>",
 )
 SMALLER_OPTIMIZER = FixKind("smaller-optimizer", "on one GPU: use an 8-bit optimizer, or train LoRA adapters only")
 QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights")
@@ -55,45 +68,47 @@ MORE_GPUS_OR_FSDP_OFFLOAD = FixKind(
 )
 OFFLOAD_OPTIMIZER = FixKind(
     "offload-optimizer",
-    'set zero_optimization.offload_optimizer.device to "cpu"<, with {cpu_adam} in place of an optimizer '
-    "that the script builds>",
-    (needs.USES_DEEPSPEED, needs.is_off("offload_optimizer")),
+    'set zero_optimization.offload_optimizer.device to "cpu"<; {host_optimizer}>',
+    (needs.USES_DEEPSPEED, needs.is_off("offload_optimizer"), needs.config_allows(offload_optimizer=True)),
     cost="a much slower step",
 )
 OFFLOAD_WEIGHTS = FixKind(
     "offload-weights",
     'set zero_optimization.offload_param.device to "cpu"',
-    (needs.USES_DEEPSPEED, needs.zero_stage(3), needs.is_off("offload_param")),
+    (needs.USES_DEEPSPEED, needs.zero_stage(3), needs.is_off("offload_param"), needs.config_allows(offload_param=True)),
     cost="a slower step",
 )
 ADOPT_OFFLOAD = FixKind(
     "adopt-offload",
-    'use DeepSpeed ZeRO-2< with reduce_bucket_size {bucket:elements}>, and set offload_optimizer.device to "cpu"',
+    'use DeepSpeed ZeRO-2< with reduce_bucket_size {bucket:elements}>, and set offload_optimizer.device to "cpu"'
+    "<; {host_optimizer}>",
     (needs.NOT_FSDP,),
     cost="a much slower step",
 )
 ADOPT_FULL_OFFLOAD = FixKind(
     "adopt-full-offload",
     "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size {bucket:elements}, and offload both optimizer and"
-    " weights",
-    (needs.NOT_FSDP,),
+    " weights<; {host_optimizer}>",
+    (needs.NOT_FSDP, needs.TAKES_STAGE_3),
     cost="a much slower step",
 )
 ZERO_STAGE_3 = FixKind(
     "zero-stage-3",
     "set zero_optimization.stage to 3 and stage3_gather_16bit_weights_on_model_save to true",
-    (needs.USES_DEEPSPEED, needs.zero_stage(0, 1, 2), needs.TAKES_STAGE_3),
+    (needs.USES_DEEPSPEED, needs.zero_stage(0, 1, 2), needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
     cost="more communication",
+    reshards=True,
 )
-MORE_GPUS = FixKind("more-gpus", "run on more GPUs: each rank's shard shrinks in proportion", cost="more GPUs")
-SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs")
+MORE_GPUS = FixKind(
+    "more-gpus", "run on more GPUs: each rank's shard shrinks in proportion", cost="more GPUs", reshards=True
+)
+SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs", reshards=True)
 ADOPT_SHARDING = FixKind(
     "adopt-sharding", "shard it over {count} GPUs with ZeRO-3 or FSDP", (needs.NOT_FSDP,), cost="more GPUs"
 )
 BUILD_SHARDED = FixKind(
     "build-sharded",
-    "build the model under deepspeed.zero.Init(), after the process group exists (with Hugging Face, create "
-    "TrainingArguments before from_pretrained)",
+    _BUILD_SHARDED,
     (needs.USES_DEEPSPEED,),
 )
 ONE_LAUNCHER = FixKind(
@@ -110,13 +125,16 @@ SMALLER_SUB_GROUPS = FixKind(
     "smaller-sub-groups",
     "lower zero_optimization.sub_group_size, which sizes the pieces that are stepped",
     (needs.USES_DEEPSPEED,),
+    reshards=True,
 )
 UPGRADE_PAST_SPIKE = FixKind(
     "upgrade-past-spike",
     "use DeepSpeed 0.17.0 or later, which copies offloaded weights back without a 32-bit spike",
     (needs.USES_DEEPSPEED,),
 )
-SMALLER_PARAMETER_GROUPS = FixKind("smaller-parameter-groups", "split the optimizer's parameters into smaller groups")
+SMALLER_PARAMETER_GROUPS = FixKind(
+    "smaller-parameter-groups", "split the optimizer's parameters into smaller groups", reshards=True
+)
 
 # These shrink buffers and gathered weights.
 SMALLER_BUCKET = FixKind(
@@ -124,7 +142,11 @@ SMALLER_BUCKET = FixKind(
     "lower zero_optimization.reduce_bucket_size< from {present:elements}> to {size:elements} (elements, not bytes)",
     (needs.USES_DEEPSPEED,),
 )
-ONE_BUCKET = FixKind("one-bucket", "set overlap_comm to false, which drops the second bucket", (needs.USES_DEEPSPEED,))
+ONE_BUCKET = FixKind(
+    "one-bucket",
+    "set overlap_comm to false, which drops the second bucket",
+    (needs.USES_DEEPSPEED, needs.config_allows(overlap_comm=False)),
+)
 BUCKET_VIEWS = FixKind(
     "bucket-views", "pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set", (needs.USES_DDP,)
 )
@@ -191,14 +213,15 @@ FEWER_STREAMS = FixKind("fewer-streams", "use fewer CUDA streams: each has a cac
 LIFT_CAP = FixKind("lift-cap", "raise or remove the memory cap (set_per_process_memory_fraction)")
 
 # These concern other processes and other ranks.
-STOP_OTHERS = FixKind("stop-others", "stop {who}, or choose a free GPU with CUDA_VISIBLE_DEVICES")
+STOP_OTHERS = FixKind("stop-others", "stop {who}, or choose a free GPU< with {visible_devices}>")
 SET_DEVICE_IF_OWN_RANKS = FixKind(
     "set-device-if-own-ranks",
-    "if they are this job's own ranks, call torch.cuda.set_device(local_rank) before any CUDA work",
+    "if they are this job's own ranks, have each choose its GPU before any work<: torch.{cuda}.set_device(local_rank)>",
 )
 SET_DEVICE_FIRST = FixKind(
     "set-device-first",
-    "call torch.cuda.set_device(local_rank) before anything else touches CUDA, barriers and pinning included",
+    "have each rank choose its GPU before anything else touches one, barriers and pinning included"
+    "<: torch.{cuda}.set_device(local_rank)>",
 )
 KEEP_OFF_OTHER_GPUS = FixKind(
     "keep-off-other-gpus", 'pass map_location="cpu" to torch.load, and broadcast no CUDA tensors inside Python objects'
@@ -209,27 +232,22 @@ SAME_COLLECTIVES = FixKind(
 )
 ROOM_OUTSIDE_THE_ALLOCATOR = FixKind(
     "room-outside-the-allocator",
-    "look in nvidia-smi for other users of the GPU, and lower the peak",
+    "look in {monitor} for other users of the GPU, and lower the peak",
 )
 SHARE_AMONG_RANKS = FixKind("share-among-ranks", "move it to the host, or share it among the ranks")
 EVEN_BATCHES = FixKind(
     "even-batches", "even out the batches: group samples by length, or give each rank the same number of tokens"
 )
-ROUND_ROBIN = FixKind(
-    "round-robin",
-    "set round_robin_gradients to true, which spreads large parameters' gradients over the ranks",
-    (needs.USES_DEEPSPEED, needs.zero_stage(1, 2)),
-)
 
 # These make room on the host.
 WEIGHTS_OFF_THE_HOST = FixKind(
     "weights-off-the-host",
-    'keep the weights on the GPU (offload_param.device "none"), or offload them to "nvme", with an nvme_path',
+    'keep the weights on the GPU: set offload_param.device to "none"; or offload them to NVMe, with an nvme_path',
     (needs.USES_DEEPSPEED,),
 )
 OPTIMIZER_OFF_THE_HOST = FixKind(
     "optimizer-off-the-host",
-    'set offload_optimizer.pin_memory to false; or under ZeRO-3 set its device to "nvme", with an nvme_path',
+    "set offload_optimizer.pin_memory to false; or under ZeRO-3 offload to NVMe, with an nvme_path",
     (needs.USES_DEEPSPEED,),
 )
 WEIGHTS_BACK_ON_THE_GPU = FixKind(
@@ -246,12 +264,12 @@ OPTIMIZER_ON_NVME = FixKind(
     "optimizer-on-nvme",
     'under ZeRO-3, set offload_optimizer.device to "nvme" with an nvme_path, and sub_group_size to 1e8 or less'
     " ({outcome}; costs a far slower step)",
-    (needs.USES_DEEPSPEED,),
+    (needs.USES_DEEPSPEED, needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
+    reshards=True,
 )
 LOAD_SHARDED = FixKind(
     "load-sharded",
-    "if every rank loads the whole model, build the model under deepspeed.zero.Init(), after the process group "
-    "exists (with Hugging Face, create TrainingArguments before from_pretrained)",
+    f"if every rank loads the whole model, {_BUILD_SHARDED}",
     (needs.USES_DEEPSPEED,),
 )
 MORE_RAM = FixKind("more-ram", "give the job more RAM, or run fewer ranks or loader workers on each machine")

@@ -5,7 +5,7 @@ from tracekit.summary.fix import FixKind
 
 # These concern the allocator.
 NO_EMPTY_CACHE = FixKind(
-    "no-empty-cache", "remove torch.cuda.empty_cache() from the loop (torch_empty_cache_steps, in the Trainer)"
+    "no-empty-cache", "remove empty_cache() from the loop (torch_empty_cache_steps, in the Trainer)"
 )
 LOWER_THE_PEAK = FixKind(
     "lower-the-peak",
@@ -25,7 +25,11 @@ REBUILD_CPU_ADAM = FixKind(
     "rebuild DeepSpeed's cpu_adam on this machine: the log says that it has no vector instructions",
     (needs.USES_DEEPSPEED,),
 )
-USE_CPU_ADAM = FixKind("use-cpu-adam", "use DeepSpeedCPUAdam in place of torch's {optimizer}", (needs.USES_DEEPSPEED,))
+USE_CPU_ADAM = FixKind(
+    "use-cpu-adam",
+    "use DeepSpeedCPUAdam in place of torch's {optimizer}, in a new run: it cannot resume from that one's state",
+    (needs.USES_DEEPSPEED,),
+)
 
 # These concern copies.
 PIN_OFFLOAD = FixKind("pin-offload", "set pin_memory: true under {blocks}", (needs.USES_DEEPSPEED,))
@@ -37,7 +41,7 @@ COPY_LESS = FixKind(
     "copy-less", "move less in each step: check the offload settings, the batch size, and calls to .cpu() or .to()"
 )
 CHECK_THE_LINK = FixKind(
-    "check-the-link", "check the PCIe link (nvidia-smi -q), and keep ranks on the cores near their GPUs"
+    "check-the-link", "check the PCIe link< ({link_query})>, and keep ranks on the cores near their GPUs"
 )
 OVERLAP_COPIES = FixKind("overlap-copies", "copy on a stream of its own with non_blocking=True")
 UPGRADE_FOR_COPIES = FixKind(
@@ -50,12 +54,12 @@ UPGRADE_FOR_COPIES = FixKind(
 OVERLAP_COLLECTIVES = FixKind(
     "overlap-collectives",
     "set zero_optimization.overlap_comm to true",
-    (needs.USES_DEEPSPEED, needs.is_off("overlap_comm", "{}, if it is not")),
+    (needs.USES_DEEPSPEED, needs.is_off("overlap_comm", "{}, if it is not"), needs.config_allows(overlap_comm=True)),
 )
 FEWER_REDUCTIONS = FixKind("fewer-reductions", "raise the micro-batch size, for more compute with each reduction")
 CHECK_THE_NETWORK = FixKind(
     "check-the-network",
-    "check the links between the ranks: nvidia-smi topo -m, and NCCL_DEBUG=INFO for a fall back to sockets",
+    "check the links between the ranks< ({topology_query})><, and {collectives_log} for a fall back to sockets>",
 )
 SHORTEN_ALL_TO_ALL = FixKind(
     "shorten-all-to-all",
@@ -112,10 +116,20 @@ TIME_WITHOUT_PROFILER = FixKind(
     "time-without-profiler", "time a step with no profiler running: if it takes about {length:ms}, the host keeps up"
 )
 FEWER_LAUNCHES = FixKind(
-    "fewer-launches", 'launch fewer kernels: torch.compile(model), with mode="reduce-overhead" for CUDA graphs'
+    "fewer-launches",
+    # torch.compile(model) would rename the weights, and earlier checkpoints would no longer load.
+    "launch fewer kernels with torch.compile, as in model.compile(), or with CUDA graphs",
+    (needs.NOT_SHARDED,),
+)
+FEWER_GATHERS = FixKind(
+    "fewer-gathers",
+    "if it fits, use stage 2 or fewer micro-steps, to spare ZeRO-3's work in each layer: `tracekit tune` ranks them",
+    (needs.USES_DEEPSPEED, needs.zero_stage(3)),
 )
 LARGER_KERNELS = FixKind("larger-kernels", "raise the micro-batch size: the same launches then carry more samples")
-FUSE_THE_OPTIMIZER = FixKind("fuse-the-optimizer", "give the optimizer fused=True, or else foreach=True")
+FUSE_THE_OPTIMIZER = FixKind(
+    "fuse-the-optimizer", "give the optimizer fused=True if it takes that, or else foreach=True"
+)
 READ_ONCE = FixKind(
     "read-once",
     "keep the values on the GPU, and read them together or every few steps: torch.stack(values).tolist() in place of "
@@ -129,7 +143,11 @@ KEEP_SHAPES_FIXED = FixKind(
     "replace {operator}, which reads a result back, with operators of fixed shapes such as torch.where",
 )
 NO_SYNCHRONIZE = FixKind("no-synchronize", "remove the calls to synchronize() from the step, timers' included")
-FIND_THE_STOPS = FixKind("find-the-stops", 'to find the lines, run a step under torch.cuda.set_sync_debug_mode("warn")')
+FIND_THE_STOPS = FixKind(
+    "find-the-stops",
+    'to find the lines, run a step after torch.cuda.set_sync_debug_mode("warn")',
+    (needs.ON_CUDA_OR_ROCM,),
+)
 
 # These concern offload to a disk.
 OFFLOAD_TO_RAM = FixKind(
@@ -168,7 +186,7 @@ CHECKPOINT_EVERY_OTHER = FixKind("checkpoint-every-other", "checkpoint only half
 # These concern precision.
 HALF_PRECISION = FixKind(
     "half-precision",
-    'go back to {dtype}: torch.autocast("cuda", dtype=torch.{dtype}) or model.to(torch.{dtype}); '
+    'go back to {dtype}, as A has it: in its weights<, with torch.autocast("{cuda}", dtype=torch.{dtype})>, or with '
     "{short}=True in the Trainer",
 )
 HALF_IN_DEEPSPEED = FixKind("half-in-deepspeed", "set {short}.enabled to true", (needs.USES_DEEPSPEED,))
@@ -189,7 +207,7 @@ PAUSE_TOGETHER = FixKind(
     "pause-together",
     "move that work off the training thread, or have all ranks do it in the same step (as with gc.collect())",
 )
-EVEN_WORK = FixKind("even-work", "even out the batches, and check that GPU's clocks and temperature (nvidia-smi -q)")
+EVEN_WORK = FixKind("even-work", "even out the batches, and check that GPU's clocks and temperature in {monitor}")
 CHECK_ITS_DATA = FixKind("check-its-data", "check that rank's data shard and storage, and raise num_workers")
 EQUAL_CORES = FixKind("equal-cores", "give every rank the same cores, with OMP_NUM_THREADS or numactl")
 LOWER_ITS_PEAK = FixKind("lower-its-peak", "lower that rank's peak: its allocator is flushing its cache")
