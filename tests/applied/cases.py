@@ -202,6 +202,26 @@ def written_cases():
     }
 
 
+def resumed_cases():
+    """Returns each case, and whether a note says that the job's earlier checkpoints will not load."""
+    adam = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "weight_decay": 0, "torch_adam": True}}}
+    changes = {
+        "stage 1 to 2": (with_zero(1, adam), {"zero_stage": 2}),
+        "stage 2 to 3": (with_zero(2, adam), {"zero_stage": 3}),
+        "buckets": (with_zero(2, adam), {"reduce_bucket_size": 1000, "overlap_comm": True}),
+        "offload": (with_zero(2, adam), {"offload_optimizer": "cpu"}),
+        "offload of everything": (with_zero(3, adam), {"offload_optimizer": "cpu", "offload_param": "cpu"}),
+        "sub-groups": (with_zero(3, adam), {"sub_group_size": 1000}),
+    }
+    cases = {}
+    for name, (document, change) in changes.items():
+        written = write(document, **change)
+        warnings = (said(written, kind) for kind in (on_configs.OLD_CHECKPOINTS, on_configs.OTHER_SUB_GROUPS))
+        case = {"driver": "resuming", "config": written.document, "earlier_config": document}
+        cases[name] = case, any(warning is not None for warning in warnings)
+    return cases
+
+
 class Rejected(NamedTuple):
     """A config that runs, a change that tracekit does not make as it stands, and a word of DeepSpeed's complaint."""
 
@@ -215,8 +235,8 @@ class Rejected(NamedTuple):
         document = copy.deepcopy(self.document)
         zero = document["zero_optimization"]
         zero["stage"] = self.change.get("zero_stage", zero["stage"])
-        if "offload_optimizer" in self.change:
-            zero["offload_optimizer"] = {"device": self.change["offload_optimizer"]}
+        for block in {"offload_optimizer", "offload_param"} & set(self.change):
+            zero[block] = {"device": self.change[block]}
         optimizer = None if "optimizer" in document else "AdamW"
         return {"driver": self.driver, "config": document, "batch_size": 4, "optimizer": optimizer}
 
@@ -256,6 +276,11 @@ REFUSED = {
     "32-bit sums": Rejected(with_zero(2, TORCH_ADAM | BF16 | _FP32_SUMS), {"zero_stage": 0}, "unsupported mix"),
     "narrow masters": Rejected(
         with_zero(2, _NARROW_MASTERS, offload_optimizer=CPU), {"offload_optimizer": "none"}, "Master weights"
+    ),
+    "weights kept in 32 bits": Rejected(
+        with_zero(3, TORCH_ADAM | BF16 | {"data_types": {"keep_in_fp32_modules": ["norm"]}}),
+        {"offload_param": "cpu"},
+        "keep_in_fp32_modules",
     ),
     "unmanaged accumulation": Rejected(
         with_zero(2, TORCH_ADAM | {"managed_gradient_accumulation": False}, overlap_comm=True),

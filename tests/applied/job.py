@@ -3,24 +3,24 @@
 Importing DeepSpeed and transformers takes far longer than a case, so all the cases share these processes.
 """
 
+import gc
 import json
-import os
 import sys
 import traceback
-import warnings
 from pathlib import Path
 
 import deepspeed
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
-from accelerate.state import AcceleratorState, GradientState
+from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed.moe.layer import MoE
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, DistributedSampler
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from tests.applied.trials import engines, hub_models
+from tests.applied.trials.ranks import join_ranks, own_state
 
 SAMPLES = [{"input_ids": ids, "labels": ids} for ids in torch.arange(256 * 8).reshape(256, 8) % 61]
 MODEL = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -33,22 +33,15 @@ def build_model():
 
 
 class Watch:
-    """Notes the size of each micro-batch that reaches the model, and how often its first layer runs."""
+    """Notes the size of each micro-batch that reaches the model."""
 
     def __init__(self, model):
-        self.batches, self.layer_calls = [], 0
+        self.batches = []
         model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: self.batches.append(len(inputs[0])))
-        model.model.layers[0].input_layernorm.register_forward_pre_hook(self._count)
-
-    def _count(self, *_):
-        self.layer_calls += 1
 
 
 def own_loop(case, config, folder):
-    with deepspeed.zero.Init(config_dict_or_path=config, enabled=case.get("zero_init", False)):
-        model = build_model()
-    if "call" in case:
-        getattr(model, case["call"])()
+    model = build_model()
     watch = Watch(model.train())
     optimizer = OPTIMIZERS[case["optimizer"]](model.parameters(), lr=0.01) if case.get("optimizer") else None
     engine, *_ = deepspeed.initialize(
@@ -110,6 +103,15 @@ def start_split_model(case, config):
     return {}
 
 
+def resume(case):
+    """Goes on from a checkpoint of the job as it was, and raises unless that leads to the same weights."""
+    reference = engines.unchanged(hub_models.llama, case["earlier_config"])
+    job = engines.EngineJob(hub_models.llama, case["config"])
+    engines.assert_resumes(job, reference)
+    job.engine.destroy()
+    return {}
+
+
 def saved_weights(folder):
     if (folder / "model.safetensors").exists():
         return load_file(folder / "model.safetensors")
@@ -120,10 +122,10 @@ def run(case, folder, untrained):
     config = str(folder / "ds_config.json")
     if case["driver"] in ("pipeline", "experts"):
         return start_split_model(case, config)
+    if case["driver"] == "resuming":
+        return resume(case)
     driver = {"script": own_loop, "trainer": through_trainer, "accelerate": through_accelerate}[case["driver"]]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FutureWarning)
-        engine, watch = driver(case, config, folder)
+    engine, watch = driver(case, config, folder)
     samples = torch.tensor(sum(watch.batches))
     dist.all_reduce(samples)
     weights = saved_weights(folder) if dist.get_rank() == 0 else {}
@@ -133,10 +135,8 @@ def run(case, folder, untrained):
         "micro_batches": sorted(set(watch.batches)),
         "steps": engine.global_steps,
         "saved_whole": shapes == {name: weight.shape for name, weight in untrained.items()},
-        "recomputes": watch.layer_calls > len(watch.batches),
         "optimizer": type(engine.basic_optimizer).__name__,
         "zero": engine._config.zero_config.model_dump(mode="json", by_alias=True, warnings=False),
-        "deprecations": [str(warning.message) for warning in caught if warning.category is FutureWarning],
     }
     if found["saved_whole"]:
         found["trained"] = not torch.equal(weights["lm_head.weight"].float(), untrained["lm_head.weight"])
@@ -144,33 +144,18 @@ def run(case, folder, untrained):
     return found
 
 
-def forget_the_last_case(environment):
-    """Undoes what the Trainer and accelerate keep for the whole process."""
-    unset_hf_deepspeed_config()
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    os.environ.clear()
-    os.environ.update(environment)
-
-
 def main(folder):
-    # gloo serves the collectives, which saves compiling DeepSpeed's own over shared memory.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # With no accelerator, accelerate either ignores the other ranks or ignores DeepSpeed. This lets it have both.
-    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
-    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = (folder / "store").as_uri()
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False, init_method=store, rank=rank, world_size=ranks)
-    environment, untrained, results = dict(os.environ), build_model().state_dict(), []
+    join_ranks(folder)
+    untrained, results = build_model().state_dict(), []
+    gc.freeze()  # DeepSpeed collects garbage often, which would walk all that the libraries have imported.
     for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
-        try:
-            results.append(run(case, folder / str(index), untrained))
-        except Exception as error:
-            traceback.print_exc()
-            results.append({"error": f"{type(error).__name__}: {error}"})
-        forget_the_last_case(environment)
-        dist.barrier()
-    if rank == 0:
+        with own_state():
+            try:
+                results.append(run(case, folder / str(index), untrained))
+            except Exception as error:
+                traceback.print_exc()
+                results.append({"error": f"{type(error).__name__}: {error}"})
+    if dist.get_rank() == 0:
         (folder / "results.json").write_text(json.dumps(results))
 
 

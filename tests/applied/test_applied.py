@@ -1,10 +1,9 @@
-"""Real DeepSpeed, on two ranks of the CPU, takes what tracekit writes and advises."""
+"""Real DeepSpeed, on two ranks of the CPU, takes the configs that tracekit writes."""
 
 import pytest
 
-from tests.applied import advice
-from tests.applied.cases import MENDED, REFUSED, SPLIT_MODELS, written_cases
-from tests.applied.launch import require_deepspeed, run_cases
+from tests.applied.cases import MENDED, REFUSED, SPLIT_MODELS, resumed_cases, written_cases
+from tests.applied.launch import require_libraries, run_cases
 from tests.configs import with_zero, write
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
@@ -12,8 +11,7 @@ from tracekit.frameworks import experts, pipelines
 from tracekit.rules.fixes.catalogue import for_room
 
 WRITTEN = written_cases()
-CONFIG_ADVICE = advice.config_advice()
-OTHER_ADVICE = advice.other_advice()
+RESUMED = resumed_cases()
 # These are what the writer's own edits and notes are there to prevent.
 CONTROLS = {
     "stage 3 alone": {"driver": "script", "config": with_zero(3), "optimizer": "AdamW"},
@@ -23,10 +21,9 @@ CONTROLS = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    require_deepspeed()
+    require_libraries()
     cases = {name: written.case for name, written in WRITTEN.items()}
-    cases |= {name: case for name, (case, _) in CONFIG_ADVICE.items()}
-    cases |= advice.checkpointing_advice() | OTHER_ADVICE | CONTROLS
+    cases |= {("resumed", name): case for name, (case, _) in RESUMED.items()} | CONTROLS
     cases |= {(name, "mended"): rejected.mended_case() for name, rejected in MENDED.items()}
     cases |= {name: rejected.case() for name, rejected in (MENDED | REFUSED | SPLIT_MODELS).items()}
     return dict(zip(cases, run_cases(list(cases.values()), tmp_path_factory.mktemp("applied")), strict=True))
@@ -52,8 +49,8 @@ def test_a_written_config_runs_a_step_of_the_same_global_batch_and_saves_weights
     assert part_like(result["zero"], written.zero) == written.zero
 
 
-def test_accelerate_swaps_the_trainers_optimizer_as_the_note_says(results):
-    assert results["Trainer, offload"]["optimizer"] == "DeepSpeedCPUAdam"
+def test_accelerate_keeps_the_trainers_optimizer_under_offload(results):
+    assert results["Trainer, offload"]["optimizer"] == "AdamW"
 
 
 def test_stage_3_alone_saves_no_weights(results):
@@ -88,22 +85,7 @@ def test_deepspeed_rejects_stage_3_for_a_split_model_and_it_is_not_advised(resul
     assert "zero_stage" in framework.unmodelled_keys  # So `whatif` refuses the change, and writes nothing.
 
 
-@pytest.mark.parametrize("identity", CONFIG_ADVICE)
-def test_advice_on_the_config_takes_effect(results, identity):
-    _, setting = CONFIG_ADVICE[identity]
-    assert_trains_and_saves(results[identity])
-    assert part_like(results[identity]["zero"], setting) == setting
-
-
-@pytest.mark.parametrize("driver", ["Trainer", "script"])
-def test_advice_on_checkpointing_recomputes_and_is_not_deprecated_in_a_known_release(results, driver):
-    for release in ("known", "unknown"):
-        assert_trains_and_saves(results[driver, release])
-        assert results[driver, release]["recomputes"]
-    assert [text for text in results[driver, "known"]["deprecations"] if "checkpointing" in text] == []
-
-
-@pytest.mark.parametrize("name", OTHER_ADVICE)
-def test_advice_on_the_script_runs(results, name):
-    assert_trains_and_saves(results[name])
-    assert not results[name]["recomputes"]
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_written_config_resumes_an_earlier_checkpoint_or_says_that_it_cannot(results, name):
+    _, is_warned_of = RESUMED[name]
+    assert ("error" in results["resumed", name]) == is_warned_of, results["resumed", name]

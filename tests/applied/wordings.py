@@ -1,0 +1,94 @@
+"""Every way in which tracekit words a fix, and the code in those words."""
+
+import re
+from functools import cache
+from importlib.metadata import version
+from itertools import combinations, product
+from pathlib import Path
+from typing import NamedTuple
+
+from tracekit.evidence.job import JobFacts
+from tracekit.frameworks import registry
+from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.rules.fixes.catalogue import all_kinds
+from tracekit.rules.fixes.job_details import job_details
+from tracekit.rules.fixes.wording import speller_of, worded
+
+_BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_VALUE = r'(?:"[^"]*"|true\b|false\b|\d[\de.]*\b)'
+_NAME = r"[A-Za-z_][\w.]*\w"
+# The first of these to match is taken. A group that has a name is a mere name, and the rest are lines to paste.
+_CODE = re.compile(
+    "|".join(
+        (
+            r"`tracekit [^`]*`",
+            r"from [\w.]+ import \w+|import \w+\.[\w.]*\w",
+            r"%\w+(?: -\w+)* \w+",
+            r"(?:(?:docker run|\w+-smi topo|(?<![\w'])[a-z][\w-]*) | )--?[a-zA-Z][\w=-]*(?: \| grep -i '[^']*')?",
+            rf"\w+=lambda [^:]*: (?:{_BRACKETS}|[\w.])+",
+            r"(?<![\w.])\.?(?P<call>\w+)\(\)(?!\.\w)",
+            rf"(?:{_NAME}(?:=| = ))?\.?{_NAME}{_BRACKETS}(?:\.\w+{_BRACKETS})*",
+            rf'{_NAME}(?:=| = )(?:"[^"]*"|[\w.:,]*\w)',
+            rf'(?:"\w+": |(?=[\w.]*[_.]){_NAME}(?:: | (?:(?:back )?from \S+ )?(?:to |at )?)){_VALUE}',
+            rf"(?P<name>\b(?=[\w.]*(?:_|[a-z]\.[a-zA-Z]{{2}})){_NAME})",
+        )
+    )
+)
+# These stand for the details that findings give. Any other is left out, or is a plain word.
+_DETAILS = {
+    "present": 8,
+    "size": 4,
+    "bucket": 50_000,
+    "factor": 2,
+    "length": 1,
+    "limits": "stage3_max_reuse_distance",
+    "keys": "offload_optimizer.device",
+    "blocks": "offload_optimizer",
+    "dtype": "bfloat16",
+    "short": "bf16",
+}
+_OPTIONAL = re.compile(r"<[^<>]*>")
+
+
+class Wording(NamedTuple):
+    fix: str  # This is the fix's identity, after the name of the framework that spells it, as in "trl: chunk-loss".
+    lines: tuple[str, ...]  # These are calls, settings with their values, and commands.
+    names: tuple[str, ...]  # These are arguments and settings that are only named.
+
+
+def code_in(text):
+    """Returns the lines and the names in a text."""
+    found = list(_CODE.finditer(text))
+    lines = tuple(one[0].strip("` ") for one in found if not one.lastgroup)
+    return lines, tuple(one[one.lastgroup] for one in found if one.lastgroup)
+
+
+def example_of(kind):
+    required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", kind.text))
+    given = job_details(JobFacts())
+    return kind(**{name: "it" for name in required if name not in given} | _DETAILS)
+
+
+def _jobs(kind):
+    """Yields each framework that bears on a fix, alone and in pairs, with its release known and unknown."""
+    names = [one.name for one in registry.FRAMEWORKS if kind.identity in one.spellings or one.renamings]
+    names += ["deepspeed", "accelerate"]
+    releases = (None, {"transformers": version("transformers")})
+    for frameworks, versions in product([(), *combinations(names, 1), *combinations(names, 2)], releases):
+        yield JobFacts(frameworks=frameworks, versions=versions)
+    for accelerator in ("hip", "xpu", "npu", "mps"):
+        yield JobFacts(accelerator=accelerator)
+    yield JobFacts(platform="win32")
+    yield JobFacts(config=DeepSpeedConfig(Path("ds_config.json"), {"optimizer.type": "Muon"}), zero_stage=2)
+
+
+@cache
+def all_wordings():
+    found = set()
+    for kind in all_kinds():
+        fix = example_of(kind)
+        for facts in filter(fix.holds_for, _jobs(kind)):
+            speller = speller_of(kind, facts)
+            name = f"{speller.name}: {kind.identity}" if speller else kind.identity
+            found.add(Wording(name, *code_in(worded(fix, facts))))
+    return sorted(found)
