@@ -67,10 +67,7 @@ def _offloading(now: Scenario) -> Iterator[Fix]:
             yield for_room.OFFLOAD_WEIGHTS({"offload_param": True})
         return
     bucket = advice.small_bucket_elements(now.reduce_bucket_size, now.parameters)
-    adopted: SettingEdits = {"reduce_bucket_size": bucket}
-    if not now.world_size_known:
-        adopted["world_size"] = 1  # With the ranks unknown, one is the worst case.
-    adopted["offload_optimizer"] = True
+    adopted: SettingEdits = {"reduce_bucket_size": bucket, "offload_optimizer": True}
     yield for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}, bucket=bucket)
     yield for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}, bucket=bucket)
 

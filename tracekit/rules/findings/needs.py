@@ -119,7 +119,12 @@ STEPS_OF_RANKS = replace(TRACE, what="a trace with steps", met_by=_has_steps, le
 STEPS_OR_LOG = replace(TRACE, what="a trace with steps, or a log", met_by=_has_steps, log_is_enough=True)
 # Ranks wait for each other in every step, so one rank's step time is the job's.
 STEP_TIME = replace(
-    TRACE, what="step time", met_by=lambda device: device.steady_time, ruled_out_by=None, one_rank_is_enough=True
+    TRACE,
+    what="step time",
+    remedy="Record a trace that holds a whole step, or give a log with DeepSpeed's timers",
+    met_by=lambda device: device.steady_time,
+    ruled_out_by=None,
+    one_rank_is_enough=True,
 )
 
 HISTORY_OR_LOG = Need(

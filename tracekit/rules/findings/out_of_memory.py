@@ -132,7 +132,7 @@ def _evidence(verdict: Verdict) -> list[str]:
     if verdict.cause == causes.LEAK and verdict.growth and not (verdict.culprit and verdict.culprit.size):
         growth = verdict.growth
         lines.append(
-            f"{plural(growth.passes, 'earlier pass')} left {format_bytes(growth.kept)} behind, "
+            f"{plural(growth.passes, f'earlier {growth.unit}')} left {format_bytes(growth.kept)} behind, "
             f"{format_bytes(growth.per_pass)} each"
         )
     if verdict.cause == causes.LARGE_ALLOCATION and composition and not verdict.culprit and len(composition.huge) > 1:
