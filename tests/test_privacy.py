@@ -32,6 +32,17 @@ SIGNED = f"https://store.example/d.tar?X-Amz-Signature={SECRET}"
         '{{\\"client_secret\\": \\"{}\\"}}',
         "aws_secret_access_key = {}",
         "password: {}",
+        "password=2024-{}",
+        "Invalid token: {}",
+        "BACKEND_TOKEN={}",
+        "export HF_TOKEN_WRITE={}",
+        "  wandb_api_key ............ {}",
+        "Incorrect API key provided: {}",
+        "Server=db;Pwd={};",
+        "requests.get(url, auth=('me', '{}'))",
+        "Cookie: a=1; session={}",
+        "Authorization: Api-Key {}",
+        "cannot read s3://me:a/{}/b@bucket/key",
         "Authorization: Bearer {}",
         "AccountName=me;AccountKey={};EndpointSuffix=x",
         "postgres://me:{}@db.example/runs",
@@ -62,6 +73,10 @@ def test_a_key_is_known_by_its_issuer_or_its_length(text):
         "ValueError: set tokenizer.pad_token = tokenizer.eos_token",
         "next_token = logits.argmax(-1)",
         "KeyError: 'token'",
+        "Missing key: model.layers.0.self_attn.q_proj.weight",
+        "Unknown token: <|im_start|>",
+        "Error in forward_pass: CUDA out of memory",
+        "http://localhost:8000/runs/a@b",
         "max_new_tokens=512, hub_token=None, token: 17",
         "python train.py --eos_token </s> --use_auth_token --lr 1",
         "Missing key(s) in state_dict: key: model.embed_tokens.weight",
@@ -95,7 +110,11 @@ def test_no_output_shows_a_secret_from_any_kind_of_input(tmp_path, cli):
         snapshot = Snapshot()
         snapshot.alloc(size * 100 * MIB, [*stack("/job/a.py:forward"), {"filename": SIGNED, "name": "f", "line": 1}])
         snapshot.save(run)
-        config = {"zero_optimization": {"stage": 2}, "comet": {"api_key": SECRET + side}, "source": SIGNED + side}
+        config = {
+            "zero_optimization": {"stage": 2},
+            "comet": {"api_key": SECRET + side},
+            "hub": {"auth": SECRET + side},
+        }
         (run / "ds.json").write_text(json.dumps(config))
     reading = f"loaded {SIGNED}\nMA 2.0 GB  Max_MA 70 GB  CA 71.0 GB\n"
     error = traceback([MAIN], f"HTTPError: {'Forbidden ' * 13} https://me:{SECRET * 5}@store.example")
@@ -120,11 +139,15 @@ def test_no_output_shows_a_secret_from_any_kind_of_input(tmp_path, cli):
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("No such file: '/home/ada/data/a.json'", "No such file: 'a.json'"),
-        ("Run: /home/ada, /Users/ada/run", "Run: ~, run"),
+        ("No such file: '/home/ada/data/a.json'", "No such file: '.../a.json'"),
+        ("Run: /home/ada, /Users/ada/run", "Run: ~, .../run"),
         ("in /scratch/ada/venv/lib/python3.11/site-packages/torch/nn/x.py:3", "in torch/nn/x.py:3"),
-        (r"C:\Users\Ada King\job\train.py failed", "train.py failed"),
-        ("../../home/ada/run and ~/ada/run", "run and run"),
+        (r"C:\Users\Ada King\job\train.py failed", ".../train.py failed"),
+        ("/Users/Ada King/job/train.py failed", ".../train.py failed"),
+        ("-I/home/ada/include PATH=/bin:/home/ada/bin", "-I.../include PATH=/bin:.../bin"),
+        ("sqlite:////home/ada/runs.db", "sqlite:///.../runs.db"),
+        (r"bad pattern '\s+\d'", r"bad pattern '\s+\d'"),
+        ("../../home/ada/run and ~/ada/run", ".../run and .../run"),
         (
             "runs/before, /dev/shm, 3 GB/s, https://a.example/b/c",
             "runs/before, /dev/shm, 3 GB/s, https://a.example/b/c",

@@ -8,31 +8,36 @@ from tracekit.prose import printable
 
 MASK = "***"
 
-# A language model's own tokens are no credentials.
-_MODELS_TOKEN = (
-    r"(?:pad|eos|eot|bos|unk|sep|cls|mask|special|image|video|audio|start|end|stop"
-    r"|next|new|first|last|per|unexpected|invalid)[-_ ]?token"
+# A language model's own tokens are no credentials, and nor are its passes.
+_LOOK_ALIKE = (
+    r"(?<![a-z])(?:(?:pad|eos|eot|bos|unk|sep|cls|mask|special|image|video|audio|start|end|stop|next|first|last|per)"
+    r"[-_ ]?token|(?:forward|backward|first|second|last)[-_]pass)"
 )
 _SECRET_NAME = (
-    r"(?:token|secret|pass(?:word|wd|phrase)|[-_]pass|[-_]pwd|credentials?|authorization|cookie"
+    r"(?:token|secret|pass(?:word|wd|phrase)|[-_]pass|pwd|credentials?|authorization|cookie"
     r"|(?:api|access|secret|private|account|auth|license|signing)[-_ ]?key(?:[-_]?id)?)"
+    r"(?-i:(?:_[A-Z0-9]{1,20}){1,3})?"  # A variable's name may go on, as HF_TOKEN_WRITE does.
 )
 _QUOTE = r"""\\?['"]"""
 # A value is quoted, or else ends where a command line, a URL or a list would end it.
-_VALUE = r"""(?P<secret>(?<=')[^'\n]+|(?<=")(?:[^"\\\n]|\\[^"\n])+|(?:(?:bearer|basic|token) )?[^\s'"\\,;&]+)"""
-_LONG_WORD = r"(?P<secret>(?=[\w+/=.-]{0,200}\d)[\w+/=.-]{20,})"
+_VALUE = r"""(?P<secret>(?<=')[^'\n]+|(?<=")(?:[^"\\\n]|\\[^"\n])+|[^\s'"\\,;&]+)"""
+# A key has a long run of letters and digits, which the name of a weight or of a setting has not.
+_LONG_WORD = r"(?P<secret>(?=[\w+/=-]{0,200}\d)(?=[\w+/=-]{0,40}?[a-z0-9]{12})[\w+/=-]{20,})"
+_NO_SECRET = r"(?!(?:None|null|True|False)\b|\d{1,4}(?![\w:.!@#$%^*+-])|[=<\[])"
 _NEXT_ARGUMENT = rf"(?:{_QUOTE}, ?| {{1,9}})(?:{_QUOTE})?"
-_ASSIGNED = rf"(?:{_QUOTE})?\]? {{0,9}}[:=] {{0,40}}(?:b?{_QUOTE})?"
+_ASSIGNED = rf"(?:{_QUOTE})?\]?(?: provided)? {{0,9}}(?:[:=]|\.{{3,80}}) {{0,40}}(?:b?{_QUOTE})?"
 
 # Each pattern's group `secret` is masked. One that has the group `harmless` only steps over a look-alike.
 _SECRETS = (
     # A URL may have a password before its host, a signature in its query or, for a webhook, a key in its path.
-    r"://(?P<secret>[^/\s]{1,2000})@",
+    r"://(?P<secret>[^/\s]{1,500}|[^/\s:@]{1,200}:(?!\d{1,5}/)[^\s@]{1,500})@",
     r"(?:://|\burl: /)[^\s?]{0,2000}\?(?P<secret>[^\s'\"<>)]+)",
     r"(?:hooks\.slack\.com/|/api/webhooks/|api\.telegram\.org/bot)(?P<secret>[^\s'\"<>)]+)",
     # A name says that its value is one, in a command line, a variable, a header or a printed object.
-    rf"(?P<harmless>{_MODELS_TOKEN})|{_SECRET_NAME}{_ASSIGNED}(?!(?:None|null|True|False)\b|\d{{1,6}}\b|=){_VALUE}",
-    rf"(?P<harmless>--{_MODELS_TOKEN})|--[\w.-]{{0,60}}?{_SECRET_NAME}{_NEXT_ARGUMENT}(?!-){_VALUE}",
+    rf"""(?:authorization|cookie){_ASSIGNED}(?P<secret>[^'"\n]+)""",
+    rf"(?P<harmless>{_LOOK_ALIKE}|(?-i:PWD)=/)|{_SECRET_NAME}{_ASSIGNED}{_NO_SECRET}{_VALUE}",
+    rf"(?P<harmless>--{_LOOK_ALIKE})|--[\w.-]{{0,60}}?{_SECRET_NAME}{_NEXT_ARGUMENT}(?!-){_VALUE}",
+    rf"auth ?= ?\({_QUOTE}[\w.@-]{{1,80}}{_NEXT_ARGUMENT}{_VALUE}",
     rf"(?:(?:key|sig|signature)(?:{_ASSIGNED}|{_NEXT_ARGUMENT})|\b(?:login|bearer|token){_NEXT_ARGUMENT}){_LONG_WORD}",
     rf"(?<![\w-])(?:-u|--user){_NEXT_ARGUMENT}[\w.@-]{{1,80}}:{_VALUE}",
     rf"\b(?:login|sshpass)\b[^\n]{{0,200}}?(?<![\w-])-p{_NEXT_ARGUMENT}{_VALUE}",
@@ -44,10 +49,13 @@ _SECRETS = (
 )
 # Nearly all text holds none of these, and is then not searched. The patterns are compiled only when first needed.
 _HINT = re.compile(
-    r"""://|url: /|webhooks/|hooks\.slack|/bot|-u[ '"\\]|--user|key--"""
-    r"""|(?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|authorization|cookie|key|id|sig|signature|login|bearer)"""
-    r"""(?:[ ='"\\\]]|:[^:])"""
-    r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|wandb_v1_|xox|aiza|ya29\.|a[ks]ia|eyj)[\w.-]{8}"
+    r"""(?x)
+    :// | url:[ ]/ | webhooks/ | hooks\.slack | /bot | -u[ '"\\] | --user | key--
+    | (?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|auth(?:orization)?|cookie
+        |key|sig(?:nature)?|login|bearer)
+      (?:[-_]?id|(?:_[a-z0-9]{1,20}){1,3})? (?:[ ='"\\\]]|:[^:])
+    | \b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|wandb_v1_|xox|aiza|ya29\.|a[ks]ia|eyj)[\w.-]{8}
+    """
 )
 
 _PACKAGE_ROOT = re.compile(r"^(?:.*/)?(?:site|dist)-packages/|^.*/(?:lib/python[\d.]+t?|Lib)/")
@@ -56,10 +64,11 @@ _HOME = re.compile(r"^(?:.*/)?(?:home\w?|Users|users)/[^/]+(?:/|$)|^/root(?:/|$)
 _SYSTEM_PATH = re.compile(r"/(?:dev|proc|sys|etc)/")
 _PATH_IN_TEXT = re.compile(
     r"""(?x)
-    (?<![\w./:*~)\]>}-])
-    (?: [A-Za-z]:[\\/]+Users[\\/]+[^\\/:'"\n]{1,60}(?=[\\/])  # A name on Windows may have spaces.
-      | [A-Za-z]: | file: | ~\w* | \.\.
-    )?
+    (?: (?<![\w./*~)\]>}-])(?<!:(?=//)) | (?<=-[IL]) | (?<=:///) )  # It may follow a compiler's flag, but no host.
+    (?: (?:[A-Za-z]:)? [\\/]+Users[\\/]+[^\\/:'"\n]{1,60}(?=[\\/])  # Off Linux, a name may have spaces.
+      | (?:[A-Za-z]:|file:|~\w*|\.\.|\\\\\w+)(?=[\\/])
+      | (?=/)
+    )
     (?: [\\/]+ [\w.@+=~%-]+ ){1,60}
     """
 )
@@ -94,7 +103,7 @@ def short_path(path: str, project: str | None = None) -> str:
     if _HOME.fullmatch(path):
         return "~"
     is_absolute = bool(re.match(r"/|[A-Za-z]:/|file:", path))
-    return path.rpartition("/")[2] if is_absolute or _HOME.match(path) else path
+    return f".../{path.rpartition('/')[2]}" if is_absolute or _HOME.match(path) else path
 
 
 def _shortened(match: re.Match[str]) -> str:

@@ -1,5 +1,6 @@
 """An output replaces only a file of its own kind, and is no more open than what it came from."""
 
+import io
 import json
 import shutil
 import stat
@@ -7,6 +8,7 @@ import stat
 import hjson
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 
 from tests.builders import FIXTURES
 from tests.changes.test_diff import trained
@@ -47,6 +49,9 @@ def test_an_output_replaces_its_own_kind_and_nothing_else(tmp_path, cli, name):
     capture, output = trained().save(tmp_path), tmp_path / name
     pl.DataFrame({"text": ["a dataset"]}).write_parquet(tmp_path / "dataset")
     others = [b"import torch\n", b"text,label\na,1\n", b"<html>My notes</html>", b'{"traceEvents": [{"ph": "X"}]}']
+    for suffix in ("png", "svg"):
+        Figure().savefig(picture := io.BytesIO(), format=suffix)
+        others.append(picture.getvalue())
     for content in (*others, CAPTURE.read_bytes(), (tmp_path / "dataset").read_bytes()):
         output.write_bytes(content)
         done = cli(command, capture, *options, output)
@@ -63,7 +68,8 @@ def test_a_config_replaces_only_a_config(tmp_path, cli):
         return cli("whatif", CAPTURE, RUN / "ds_config.json", "--set", "zero_stage=3", "--write-config", target)
 
     (script := tmp_path / "train.py").write_text('config = {"zero_optimization": {"stage": 2}}\n')
-    for other in (script, shutil.copy(CAPTURE, tmp_path / "rank1.pickle.gz")):
+    (arguments := tmp_path / "args.yaml").write_text("train_micro_batch_size_per_gpu: 4\nlayers: 12\nhidden: 768\n")
+    for other in (script, arguments, shutil.copy(CAPTURE, tmp_path / "rank1.pickle.gz")):
         before = other.read_bytes()
         assert (write(other).exit_code, other.read_bytes()) == (2, before)
     (older := tmp_path / "older.json").write_text(CONFIG)
@@ -80,6 +86,13 @@ def test_a_written_config_keeps_the_originals_comments_and_permissions(tmp_path,
     assert written.read_text() == CONFIG.replace("5e8", "1000000")
     assert hjson.loads(written.read_text())["zero_optimization"]["reduce_bucket_size"] == 10**6
     assert mode(written) == permissions
+
+
+def test_a_config_out_of_an_archive_is_written_for_its_owner_alone(tmp_path, cli):
+    archive, written = shutil.make_archive(tmp_path / "run", "tar", RUN), tmp_path / "out/new.json"
+    written.parent.mkdir()
+    assert cli("whatif", archive, "--jobs=1", "--set", "zero_stage=3", "--write-config", written).exit_code == 0
+    assert mode(written) == 0o600
 
 
 def test_a_graph_profile_replaces_only_another(tmp_path):

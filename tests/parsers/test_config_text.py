@@ -24,7 +24,12 @@ def without_braces(document):
 
 
 JSON_STYLES = [json.dumps, lambda document: json.dumps(document, indent=4).replace("\n", "\r\n")]
-HJSON_STYLES = [hjson.dumps, without_braces, lambda document: with_comments(json.dumps(document, indent=2))]
+HJSON_STYLES = [
+    hjson.dumps,
+    without_braces,
+    lambda document: with_comments(json.dumps(document, indent=2)),
+    lambda document: with_comments(json.dumps(document, indent=2)).replace("\n", "\r"),
+]
 
 
 @settings(max_examples=300)

@@ -47,6 +47,13 @@ def test_a_steps_own_memory_is_not_taken_for_events(tmp_path):
     assert (status, "--max-events" in errors, traced_steps(tmp_path)) == (0, False, DEFAULT_STEPS)
 
 
+def test_a_trace_that_the_jobs_own_growth_ended_is_begun_again(tmp_path):
+    work = "if step == 1: kept = torch.ones(120 << 20, dtype=torch.uint8); __import__('time').sleep(0.2)"
+    status, _, errors = record(tmp_path, JOB.format(work=work))
+    assert (status, "--max-events" in errors, traced_steps(tmp_path)) == (0, False, DEFAULT_STEPS)
+    assert TRACE_CUT not in traced_names(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("own_gb", "free_gb", "events"),
     [(0.3, 100, LEAST_EVENTS), (1.5, 100, 500_000), (50, 100, MOST_EVENTS), (50, 1.2, 200_000), (50, 0, LEAST_EVENTS)],

@@ -1,6 +1,7 @@
 """A gate passes only on all of the input, however that is kept, and trips where any of it proves a failure."""
 
 import json
+import os
 
 import pytest
 
@@ -73,6 +74,10 @@ def test_a_logs_reading_counts_beside_a_snapshot(tmp_path, status):
         ("logs/none_x/attempt_1/0/stderr.log", TRIPPED),
         ("logs/none_x/attempt_0/0/stderr.log", PASSED),
         ("wandb/run-1/files/output.log", NOT_JUDGED),
+        ("logs/node1/train.jsonl", TRIPPED),
+        ("rank0/logs/job.log", TRIPPED),
+        ("pbs/train.e12345", NOT_JUDGED),
+        ("node1/train.txt", NOT_JUDGED),
         ("attempt1/job.log", PASSED),
     ],
 )
@@ -122,6 +127,12 @@ def test_json_lines_give_the_verdict_of_their_text(tmp_path, status, records):
         (bar(1, 40) + "\n{'train_runtime': 1.0}\n", PASSED),
         (recorded(bar(1, 40) + "\n", 0), PASSED),
         (recorded("", 0), PASSED),
+        ("Train Epoch: 1 Loss: 2.3\n", PASSED),
+        ("[INFO] train_loss=2.3\n", PASSED),
+        (bar(1, 40) + "\n" + LOSS, NOT_JUDGED),
+        (bar(1, 40) + "\nStopped early. Saved the model.\n", PASSED),
+        (traceback([MAIN], "OSError: [Errno 28] No space left on device") + bar(990, 1000), NOT_JUDGED),
+        (recorded(traceback([MAIN], "OSError: no network") + bar(990, 1000) + "\n", 0), PASSED),
         (f"{LOG_BEGAN}\n{LOSS}", NOT_JUDGED),
         (recorded(LOSS, 137), NOT_JUDGED),
         (recorded(LOSS, 3), NOT_JUDGED),
@@ -130,6 +141,40 @@ def test_json_lines_give_the_verdict_of_their_text(tmp_path, status, records):
 )
 def test_a_log_passes_only_if_it_shows_a_job_that_ended_well(tmp_path, status, text, wanted):
     assert status("analyze", write(tmp_path / "job.log", text), "out-of-memory") == wanted
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "terminate called after throwing an instance of 'c10::Error'",
+        "run.sh: line 3: 41 Illegal instruction     (core dumped) python train.py",
+        "Fatal Python error: Aborted",
+        "Terminated",
+        "srun: error: node1: task 0: Exited with exit code 1",
+        "mpirun noticed that process rank 0 with PID 7 on node a exited on signal 6 (Aborted).",
+        "##[error]Process completed with exit code 1.",
+        "train-1 exited with code 139",
+    ],
+)
+def test_a_job_that_died_without_a_traceback_has_failed(tmp_path, status, ending):
+    assert status("analyze", write(tmp_path / "job.log", f"{LOSS * 9}{ending}\n"), "job-error") == TRIPPED
+
+
+@pytest.mark.parametrize(("first", "gate"), [(FAILURE, "out-of-memory"), (timers((9, 900)), "step-time=200ms")])
+def test_the_last_run_of_a_log_passes_only_if_it_is_named(tmp_path, status, first, gate):
+    opening = "[INFO] DeepSpeed info: version=0.18.4\n"
+    log = write(tmp_path / "job.log", opening + first + opening + timers((9, 100)))
+    assert [status("analyze", path, gate) for path in (log, log / "run1", log / "run2")] == [
+        NOT_JUDGED,
+        TRIPPED,
+        PASSED,
+    ]
+
+
+def test_an_older_runs_failure_in_a_subfolder_is_not_held_against_this_one(tmp_path, status):
+    trained().save(tmp_path)
+    os.utime(write(tmp_path / "wandb/run-1/files/output.log", FAILURE), (0, 0))
+    assert status("analyze", tmp_path, "out-of-memory") == PASSED
 
 
 @pytest.mark.parametrize(("exit_status", "code"), [(137, "host-oom-kill"), (3, "job-error")])

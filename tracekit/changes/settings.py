@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
+from tracekit.privacy import MASK
 from tracekit.prose import plural
 from tracekit.summary.device import Device
 
@@ -24,7 +25,7 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
     if a.facts.config and b.facts.config:
         before, after = a.facts.config.effective(), b.facts.config.effective()
         changes += [
-            SettingChange(key, before.get(key), after.get(key), "config")
+            SettingChange(key, _shown(key, before.get(key)), _shown(key, after.get(key)), "config")
             for key in sorted(before.keys() | after.keys())
             if before.get(key) != after.get(key)
         ]
@@ -43,6 +44,12 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
         ),
         *_differing(_environment(a), _environment(b), "environment"),
     ]
+
+
+def _shown(key: str, value: ConfigValue | None) -> ConfigValue | None:
+    """Hides text outside DeepSpeed's own sections. Scripts keep their settings in the same file, and their keys."""
+    is_private = isinstance(value, str) and not config_keys.TRAINING_SECTIONS.fullmatch(key.partition(".")[0])
+    return MASK if is_private else value
 
 
 def _differing(

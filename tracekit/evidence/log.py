@@ -37,7 +37,7 @@ class ErrorKind(Enum):
     SECONDHAND = auto()  # It only tells that another process failed.
     STOPPED = auto()  # The user or the scheduler ended the job.
     CUT_OFF = auto()  # The log ends inside its traceback.
-    EXIT_STATUS = auto()  # Nothing but the recorded exit status says that the job failed.
+    DIED = auto()  # Only an exit status or a signal says that the job failed.
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,7 @@ class Log:
     has_trained: bool = False
     is_cut_short: bool = False  # Its compressed stream, a traceback or a message stops early.
     stops_midway: bool = False  # Its last progress bar is unfinished, and nothing says that the job ended there.
+    went_on_after_error: bool = False  # Training follows a traceback from the program's top.
     has_gap: bool = False  # The recorder left out its middle.
     exit_status: int | None = None  # Only the recorder notes it.
     number: int = 1  # Its place among the runs of the file.

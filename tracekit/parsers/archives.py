@@ -112,6 +112,7 @@ class _Writer:
         # Of two members with one name the later counts, as it does for tar.
         self._links.pop(place, None)
         self.result.unreadable.pop(place, None)
+        place.touch(0o600)  # What is written from it gets its permissions, and the original may have been private.
         with place.open("wb") as file:
             file.write(head := content.read(min(size, _HEAD_BYTES)))
             # A checkpoint can take many gigabytes, and its head is enough to have it passed over.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from hjson.decoder import HjsonDecoder, getNext, scanKeyName
 
 _INDENT = "  "
+_LINE_END = re.compile(r"\r\n?|\n")
 _Keys = tuple[str, ...]
 
 
@@ -31,8 +32,9 @@ class _Block:
 
 def with_changes(text: str, before: dict[str, Any], after: dict[str, Any]) -> str:
     """Returns `text`, which reads as `before`, edited to read as `after`."""
-    edited = _changed(text.replace("\r\n", "\n"), (), before, after)
-    return edited.replace("\n", "\r\n") if "\r\n" in text else edited
+    line_end = _LINE_END.search(text)
+    edited = _changed(_LINE_END.sub("\n", text), (), before, after)
+    return edited.replace("\n", line_end[0]) if line_end else edited
 
 
 def _changed(text: str, keys: _Keys, before: dict[str, Any], after: dict[str, Any]) -> str:

@@ -27,11 +27,7 @@ _MARKER = re.compile(rf"""\b({"|".join(_MARKERS)})["']?\s*:""")
 _COMMENTS = re.compile(r"(?s)(?:\s+|(?:#|//)[^\n]*|/\*.*?\*/)*")
 _FENCE = re.compile(r"(?m)^```\w*[ \r]*$")  # These stand around a config that was copied from an issue.
 _FIRST_KEY = re.compile(r"""["']?\w+["']?\s*:""")
-# A Trainer's state and many argument files have a train_batch_size too, among keys that are not these.
-_SECTIONS = re.compile(
-    r"train_batch_size|gradient_\w+|b?f(p|loat)?16|amp|optimizer|scheduler|steps_per_print|wall_clock_breakdown"
-    r"|zero_\w+|prescale_gradients|activation_checkpointing|flops_profiler|tensorboard|wandb|data_types|pipeline"
-)
+_MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor")
 LOG_LINE = re.compile(r"Traceback|\d:\d\d:\d\d|out of memory|Max_MA|time \(ms\)|return code|\[(INFO|WARNING|rank\d+)\]")
 _ALIASES = {
     "bfloat16.enabled": "bf16.enabled",
@@ -103,10 +99,13 @@ def _is_deepspeeds(document: dict[str, Any]) -> bool:
     """Tells whether a document has a key that only DeepSpeed uses, or a batch size among mostly DeepSpeed's keys."""
     if "zero_optimization" in document or config_keys.MICRO_BATCH in document:
         return True
-    return (
-        config_keys.GLOBAL_BATCH in document
-        and sum(bool(_SECTIONS.fullmatch(key)) for key in document) > len(document) / 2
-    )
+    # A Trainer's state and many argument files have a train_batch_size too, among keys that are not DeepSpeed's.
+    return config_keys.GLOBAL_BATCH in document and is_mostly_deepspeeds(document)
+
+
+def is_mostly_deepspeeds(document: dict[str, Any]) -> bool:
+    known = [key for key in document if config_keys.TRAINING_SECTIONS.fullmatch(key) or key in _MONITORS]
+    return len(known) > len(document) / 2
 
 
 def _is_acceptable(key: str, value: ConfigValue) -> bool:

@@ -16,7 +16,7 @@ PARQUET = rb"PAR1\x15"
 OWN_PAGE = rb"(?s)\s*<!doctype html>.{0,400}default-src 'none'; img-src data:"
 # Every table opens with these columns. A spreadsheet may have saved it again, in a dialect of its own.
 OWN_CSV = rb'(sep=.\s+)?"?rank"? ?[,;\t|] ?"?device"? ?[,;\t|]'
-PLOT = rb"(?s)(\x89PNG\r\n|<\?xml).{0,1500}Matplotlib"
+OWN_PLOT = rb"(?s)\x89PNG\r\n.{0,100}Software\0tracekit|<\?xml.{0,1500}<dc:title>tracekit<"
 _TORCH_SAVE = rb"(?s)PK\x03\x04.{26,300}data\.pkl|\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _OTHER_CHECKPOINT = rb'(?s).{4}\0{4}\{"|GGUF[\1-\x09]\0'
 _TIMELINE = "the output of torch's export_memory_timeline(), which holds totals and no allocations"

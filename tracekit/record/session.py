@@ -127,6 +127,10 @@ class Session:
         finally:
             self._others.own_is_starting = False
 
+    def event_count(self) -> int:
+        """Returns how many events the stopped profiler holds."""
+        return len(self._profiler.profiler.kineto_results.events())
+
     def write(self, path: Path) -> None:
         plain = path.with_name(f".{os.getpid()}.trace.json")
         try:

@@ -17,6 +17,10 @@ _BYTES_ONCE_STOPPED = 3000
 _EVENTS_PER_MODULE_CALL = 10
 # The ranks of a machine stop their profilers together, and may take this share of its free memory between them.
 _SHARE_OF_FREE_MEMORY = 0.5
+# Both are chosen. A trace with fewer events than this share of its limit was ended by the job's own growth, which was
+# seen only in part. So the next trace allows for this many times as much.
+_SHARE_THAT_CONFIRMS = 0.5
+_ALLOWANCE_FACTOR = 4
 
 
 class TraceSize:
@@ -25,6 +29,7 @@ class TraceSize:
         self._limit = 0
         self._level = self._highest = 0
         self._rise_in_a_step = 0
+        self._allowance = 0
 
     def begin_step(self) -> None:
         """Notes by how much the untraced step that has just ended rose, and starts to measure the next."""
@@ -42,8 +47,15 @@ class TraceSize:
         self._limit = self._max_events or _affordable_events(self._level, host.free_bytes_per_rank(ranks_per_host))
 
     def is_full(self, module_calls: int) -> bool:
-        by_memory = (self._highest - self._level - self._rise_in_a_step) // _BYTES_WHILE_TRACING
+        by_memory = (self._highest - self._level - self._rise_in_a_step - self._allowance) // _BYTES_WHILE_TRACING
         return max(by_memory, module_calls * _EVENTS_PER_MODULE_CALL) > self._limit
+
+    def was_mistaken(self, events: int) -> bool:
+        """Tells from a stopped trace's true count whether the job itself had grown, and allows for that if so."""
+        if events > _SHARE_THAT_CONFIRMS * self._limit:
+            return False
+        self._allowance = _ALLOWANCE_FACTOR * max(0, self._highest - self._level)
+        return True
 
 
 def _affordable_events(own_bytes: int, free_bytes: int) -> int:

@@ -87,6 +87,8 @@ class Tracer:
                 session.next_step()
             else:
                 self._finish(inside_step=False)
+                del session
+                host.release_freed_memory()
 
     def begin_work(self) -> None:
         """The first step begins, and what it takes of the host's memory is measured from here."""
@@ -100,9 +102,18 @@ class Tracer:
             self._interruption.request()
 
     def end_if_full(self) -> None:
-        if self._can_stop() and self._size.is_full(self._module_calls.count):
+        session = self._session
+        if session is None or not (self._can_stop() and self._size.is_full(self._module_calls.count)):
+            return
+        may_try_again = self._wants_steps and self._attempts < _MOST_ATTEMPTS
+        self._finish()
+        if may_try_again and self._size.was_mistaken(session.event_count()):
+            self._wants_steps = True
+            self._module_calls.start()  # Without an optimizer, they are what ends a step.
+        else:
             note(self._options, Event.TRACE_WAS_FULL)
-            self._finish()
+        del session
+        host.release_freed_memory()
 
     def _end_if_full_anywhere(self) -> None:
         with harmless("write the trace"):
@@ -200,7 +211,6 @@ class Tracer:
             if inside_step:
                 self._session.mark_as_cut()
             self._stop_and_keep()
-            host.release_freed_memory()
             self._listener.on_tracing_over()
 
     def _drop(self) -> None:

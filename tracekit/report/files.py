@@ -39,16 +39,18 @@ def _is_table(path: Path, head: bytes) -> bool:
 
 
 def _is_config(path: Path, head: bytes) -> bool:
-    from tracekit.parsers.deepspeed_config import read_config
+    from tracekit.parsers.deepspeed_config import is_mostly_deepspeeds, read_config
     from tracekit.parsers.text import decode_text
 
-    return read_config(path, decode_text(head)) is not None
+    # A file of a script's arguments may hold some of DeepSpeed's keys among its own.
+    config = read_config(path, decode_text(head))
+    return bool(config and config.document and is_mostly_deepspeeds(config.document))
 
 
 CONFIG = OutputKind("a DeepSpeed config", (), _is_config)
 TABLE = OutputKind("a table that tracekit wrote", (".csv", ".parquet"), _is_table)
 PAGE = OutputKind("a page that tracekit wrote", (".html", ".htm"), lambda _, head: re.match(signatures.OWN_PAGE, head))
-PLOT = OutputKind("a plot", (".png", ".svg"), lambda _, head: re.match(signatures.PLOT, head))
+PLOT = OutputKind("a plot that tracekit drew", (".png", ".svg"), lambda _, head: re.match(signatures.OWN_PLOT, head))
 PERFETTO_TRACE = OutputKind(
     "an export for Perfetto", (".json", ".gz"), lambda _, head: signatures.PERFETTO_EXPORT.search(head)
 )

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.runs.folders import is_clearly_later
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 
 logger = logging.getLogger(__name__)
-
-# Copying a folder gives its files new times, in any order. This is chosen to be far longer than a config takes.
-_CLEARLY_LATER_SECONDS = 60
 
 
 def choose_config(
@@ -70,9 +67,7 @@ def _that_matter(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
 
 
 def _is_later(config: Path, evidence: Sequence[Path]) -> bool:
-    with suppress(OSError, ValueError):
-        return config.stat().st_mtime > max(path.stat().st_mtime for path in evidence) + _CLEARLY_LATER_SECONDS
-    return False
+    return bool(evidence) and all(is_clearly_later(config, path) for path in evidence)
 
 
 def _names(first: Path, second: Path) -> tuple[str, str]:

@@ -32,6 +32,7 @@ def copy_streams(
                 (place / member).mkdir(parents=True, exist_ok=True)
                 continue
             (place / member).parent.mkdir(parents=True, exist_ok=True)
+            (place / member).touch(0o600)  # What is written from it gets its permissions.
             with (place / member).open("wb") as file, closing(_pieces(stream)) as pieces:
                 for piece in pieces:
                     copied += len(piece)

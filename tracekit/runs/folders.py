@@ -15,14 +15,12 @@ from tracekit.prose import listed
 _RANK_IN_NAME = re.compile(r"(?i)(?<!lora)(?<!lora[-_ ])(local[-_ ]?)?rank[-_ =]?(\d{1,7})(?!\d)")
 _LOG_FOLDER = re.compile(r"(?i)(.*[-_.])?logs?")
 # A subfolder may hold a dataset or checkpoints, so there only the files that are named as logs are opened.
-_LOG_NAME = re.compile(
-    r"""(?ix)
-    (.*\.(log|out|err) | (.*[-_.])?(logs?|stdout|stderr|output)([-_.].*)?\.(txt|jsonl) | std(out|err))
-    (\.(gz|xz|bz2|zst|\d+))?
-    """
-)
+_LOG_NAME = re.compile(r"(?i)(.*\.(log|out|err|[oe]\d+)|std(out|err))(\.(gz|xz|bz2|zst|txt|\d+))?")
+_TEXT_NAME = re.compile(r"(?i).*\.(txt|jsonl)(\.(gz|xz|bz2|zst))?")
 _TORCHRUNS_ATTEMPT = re.compile(r"attempt_\d{1,6}")
-DEEPEST_LOG = 4  # torchrun writes logs/RUN/attempt_0/RANK/stderr.log.
+DEEPEST_LOG = 6  # torchrun alone takes four, for logs/RUN/attempt_0/RANK/stderr.log.
+# Copying a folder gives its files new times, in any order. This is chosen to be longer than that usually takes.
+_CLEARLY_LATER_SECONDS = 60
 _STANDARD_OUTPUT = 1
 
 
@@ -47,15 +45,26 @@ def is_log_folder(name: str) -> bool:
 
 def is_read_as_a_log(place: Path) -> bool:
     """Takes all that lies in logs/ itself. Below it may be TensorBoard's runs, with traces of their own."""
-    return is_log_folder(place.parent.name) or has_a_logs_name(place)
+    return is_log_folder(place.parent.name) or may_be_a_log(place)
 
 
 def has_a_logs_name(path: Path) -> bool:
     return bool(_LOG_NAME.fullmatch(path.name))
 
 
+def may_be_a_log(path: Path) -> bool:
+    """Also takes the names that logs share with notes and datasets."""
+    return has_a_logs_name(path) or bool(_TEXT_NAME.fullmatch(path.name))
+
+
 def is_earlier_attempt(folder: Path) -> bool:
     return bool(re.fullmatch(rf"{ATTEMPT_FOLDER}\d+", folder.name))
+
+
+def is_clearly_later(file: Path, other: Path) -> bool:
+    with suppress(OSError):
+        return file.stat().st_mtime > other.stat().st_mtime + _CLEARLY_LATER_SECONDS
+    return False
 
 
 def is_hidden(name: str) -> bool:
@@ -89,7 +98,7 @@ def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
 def _files_of_run(folder: Path) -> Iterator[Path]:
     for entry in _entries(folder):
         if _is_rank_folder(entry):
-            yield from _entries(entry)
+            yield from _files_of_run(entry)
         elif entry.is_dir() and is_log_folder(entry.name):
             yield from filter(is_read_as_a_log, walk(entry))
         else:

@@ -22,7 +22,7 @@ from tracekit.parsers.source import Progress
 from tracekit.runs.configs import choose_config
 from tracekit.runs.folders import has_a_logs_name, list_files, rank_in_name
 from tracekit.runs.launch_configs import with_launch_config
-from tracekit.runs.log_runs import choose_run, run_in
+from tracekit.runs.log_runs import choose_run, doubts_on, run_in
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 
@@ -38,6 +38,7 @@ class Inputs:
     facts: JobFacts = field(default_factory=JobFacts)
     errors: list[TracekitError] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    doubts: list[Note] = field(default_factory=list)  # These keep a gate from passing, and are no news otherwise.
     files: list[Path] = field(default_factory=list)
     quiet_logs: list[Log] = field(default_factory=list)  # These are a job's output, with no failure and no figures.
     cut_logs: list[Path] = field(default_factory=list)
@@ -84,6 +85,8 @@ def sort_inputs(
             continue
         if path in runs and not isinstance(content, Log):
             raise TracekitError(path, "it is not a log, and only a log holds several runs", "Give the file itself")
+        if isinstance(content, Log):
+            inputs.doubts += doubts_on(content, runs.get(path))
         if content is None or isinstance(content, Capture | Sidecar):
             inputs.captures[path] = rank_in_name(path) if glance.rank is None else glance.rank
             inputs.kinds.add(glance.capture)
@@ -122,7 +125,7 @@ def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
         inputs.notes.append(on_inputs.LOG_TRUNCATED(name=log.path.name))
     inputs.facts = inputs.facts.completed_by(log.facts)
     # Notes and tables of metrics mention a loss too, so a quiet file counts only by its name or the user's word.
-    if log.shows_how_it_ended and (log.says_anything or named or has_a_logs_name(log.path)):
+    if log.shows_how_it_ended and (log.says_anything or named or has_a_logs_name(log.path) or "log" in log.path.stem):
         inputs.ranks_with_an_ending.add(rank_in_name(log.path))
     if not log.says_anything:
         if log.is_job_output:

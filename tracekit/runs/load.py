@@ -169,8 +169,8 @@ def _nothing(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
     path, config = inputs.paths[0], inputs.facts.config
     remedy = "Give a torch profiler trace, a memory snapshot, or the job's log"
     if inputs.cut_logs:
-        cause = "the compressed file is truncated, and what is left says nothing about memory or step time"
-        return TracekitError(inputs.cut_logs[0], cause, "Copy the file again from its source")
+        cause = "the file is truncated, and what is left says nothing about memory or step time"
+        return TracekitError(inputs.cut_logs[0], cause, "Copy it again, unless the job was killed or is still running")
     if any(note.kind is on_inputs.ARCHIVE_TRUNCATED for note in inputs.notes):
         return TracekitError(path, "the archive is truncated before any capture or log", "Copy it again")
     if path.is_dir():

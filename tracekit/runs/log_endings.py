@@ -13,7 +13,7 @@ from tracekit.vocabulary.notes.note import Note
 _INDEPENDENT = (ErrorKind.ON_THE_DEVICE, ErrorKind.IN_THE_CODE)
 # A launcher or a scheduler answers each of these by killing what is left of the job.
 _ENDS_THE_JOB = (*_INDEPENDENT, ErrorKind.UNEXPLAINED, ErrorKind.MAY_BE_MEMORY, ErrorKind.STOPPED)
-_MOST_TELLING_FIRST = (*_ENDS_THE_JOB, ErrorKind.CUT_OFF, ErrorKind.SECONDHAND, ErrorKind.EXIT_STATUS)
+_MOST_TELLING_FIRST = (*_ENDS_THE_JOB, ErrorKind.CUT_OFF, ErrorKind.SECONDHAND, ErrorKind.DIED)
 
 
 def with_one_ending(logs: Sequence[Log], has_captures: bool, notes: list[Note]) -> list[Log]:

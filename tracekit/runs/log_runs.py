@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,15 @@ def run_in(path: Path) -> int | None:
     """Returns the run that a path such as job.log/run2 asks for."""
     match = _RUN.fullmatch(path.name)
     return int(match[1]) if match and path.parent.is_file() else None
+
+
+def doubts_on(last: Log, number: int | None) -> Iterator[Note]:
+    """Yields what keeps the run that is read from speaking for the whole log, unless that run was asked for."""
+    others = [run for run in (*last.earlier, last) if run.says_anything or run.has_trained][:-1]
+    if number is None and any(run.has_figures or run.messages or run.kill or run.error for run in others):
+        yield on_logs.ONE_RUN_OF_SEVERAL(name=last.path.name, count=last.number)
+    if last.went_on_after_error and last.exit_status != 0 and number in (None, last.number):
+        yield on_logs.WENT_ON_AFTER_ERROR(name=last.path.name)
 
 
 def choose_run(last: Log, number: int | None, notes: list[Note]) -> Log:

@@ -81,6 +81,7 @@ def coverage_of(
         for path, note in file_notes
         if note.kind.hides_evidence
     ]
+    partial += inputs.doubts
     partial += _unrecorded_neighbours(inputs, devices)
     remarks = frozenset(note.kind for _, note in file_notes)
     return Coverage(

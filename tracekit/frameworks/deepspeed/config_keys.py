@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 ConfigValue = bool | int | float | str
 ZERO = "zero_optimization."
 STAGE = ZERO + "stage"
@@ -21,6 +23,12 @@ GLOBAL_BATCH = "train_batch_size"
 BATCH_KEYS = (MICRO_BATCH, ACCUMULATION, GLOBAL_BATCH)
 ACCUMULATION_TYPE = "data_types.grad_accum_dtype"
 AUTO = "auto"
+# These are the keys at the top of a config that shape the training. The monitors' blocks are not among them.
+TRAINING_SECTIONS = re.compile(
+    r"train_\w*batch_size\w*|gradient_\w+|b?f(p|loat)?16|amp|optimizer|scheduler|steps_per_print|wall_clock_breakdown"
+    r"|zero_\w+|prescale_gradients|activation_checkpointing|flops_profiler|data_types|pipeline|aio|checkpoint|compile"
+    r"|communication_data_type|tensor_parallel|torch_autocast|log_level"
+)
 DEFAULTS: dict[str, ConfigValue] = {
     STAGE: 0,
     BUCKET: 500_000_000,

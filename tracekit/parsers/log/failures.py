@@ -33,6 +33,7 @@ _BLAME = (
     (ErrorKind.STOPPED,),
     (ErrorKind.CUT_OFF,),
     (ErrorKind.SECONDHAND,),
+    (ErrorKind.DIED,),
 )
 
 
@@ -81,17 +82,21 @@ class Failures:
             self._add_error(kind, role.exception, line)
 
     def forget_errors(self) -> None:
-        """The job says that it has finished, so it caught whatever it printed before."""
+        """The job has gone on, or says that it has finished, so it caught whatever it printed before."""
+        # Or else this is one rank of several, or standard error was put before standard output.
+        self._log.went_on_after_error |= any(error.is_uncaught for error in self._errors)
         self._errors = []
 
     def finish(self, is_last: bool) -> None:
         log = self._log
         if self._has_gone_on_from(self._errors_step):
-            self._errors = []
+            self.forget_errors()
         if is_last and (cut := self._tracebacks.unanswered()) and not cut.is_interleaved:
             log.is_cut_short = True
             self._errors.append(JobError(ErrorKind.CUT_OFF, "", site=_site(cut), is_uncaught=cut.reaches_the_top))
         log.error = self._first_real_error()
+        if log.error and any(error.kind is ErrorKind.DIED for error in self._errors):
+            log.error = replace(log.error, is_uncaught=True)
         # Ranks that evaluate by themselves go on until the launcher stops them, so later steps prove nothing then.
         is_unexplained = self._launcher_failed and not (log.error and log.error.kind is not ErrorKind.SECONDHAND)
         fatal_step = self._message_step if is_unexplained else None
@@ -116,7 +121,7 @@ class Failures:
         if log.error:
             log.error = replace(log.error, is_uncaught=log.error.is_uncaught or not log.kill)
         elif not log.kill and all(message.survived for message in log.messages):
-            log.error = JobError(ErrorKind.EXIT_STATUS, f"exit status {log.exit_status}", is_uncaught=True)
+            log.error = JobError(ErrorKind.DIED, f"exit status {log.exit_status}", is_uncaught=True)
 
     def _has_gone_on_from(self, step: int) -> bool:
         return self._progress.watched - step >= _STEPS_OF_A_SURVIVOR
@@ -174,9 +179,9 @@ class Failures:
         if (follows_a_message and not text.startswith("Assertion `")) or (traceback and traceback.is_ignored):
             return
         if self._has_gone_on_from(self._errors_step):
-            self._errors = []
+            self.forget_errors()
         self._errors_step = self._progress.watched
-        is_uncaught = kind in (ErrorKind.ON_THE_DEVICE, ErrorKind.STOPPED) or bool(
+        is_uncaught = kind in (ErrorKind.ON_THE_DEVICE, ErrorKind.STOPPED, ErrorKind.DIED) or bool(
             traceback and traceback.reaches_the_top
         )
         error = JobError(kind, _shortened(text), line.rank, _site(traceback), is_uncaught)

@@ -12,9 +12,8 @@ _TITLE = re.compile(r"([A-Za-z][^|\]\r]{0,60}?): {1,4}\d{1,3}%\|")
 _BAR_CHARACTERS = 300  # This is chosen to hold a title and the bar itself on a wide terminal.
 # These bars count something other than passes through the model.
 _CHORE = re.compile(r"(?i)load|fetch|map|tokeniz|filter|convert|format|scan|cach|resolv|extract|process|split|captur")
-_SIGNS_OF_A_JOB = re.compile(
-    r"\bloss['\"]?\s{0,3}[:=]? {0,9}['\"]?-?\d|\[(INFO|WARNING)[\]|]| (INFO|WARNING) |\[rank\d|\b[Ee]poch:? \[?\d"
-)
+_LOSS = re.compile(r"(?<![A-Za-z])[Ll]oss['\"]?\s{0,3}[:=]? {0,9}['\"]?-?\d")
+_SIGNS_OF_A_JOB = re.compile(r"\[(INFO|WARNING)[\]|]| (INFO|WARNING) |\[rank\d|\b[Ee]poch:? \[?\d")
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Progress:
     is_counted: bool = False
     is_job_output: bool = False
     chore: str | None = None  # The title of the last bar, if that is unfinished and counts no steps.
-    bar_is_unfinished: bool = False
+    _bar_is_unfinished: bool = False
     _counter: tuple[int, int | None] | None = None
 
     @property
@@ -51,14 +50,18 @@ class Progress:
         if "/" in line and (bar := _BAR.search(line)):
             titled = _TITLE.search(line, max(0, bar.start() - _BAR_CHARACTERS), bar.end())
             title, done, total = masked(titled[1].strip()) if titled else "", int(bar[1]), int(bar[2])
-            self.bar_is_unfinished = done < total
+            self._bar_is_unfinished = done < total
             if _CHORE.search(title):
                 self.is_job_output, self.chore = True, title if done < total else None
             else:
                 self.reach(done, total)
-        elif not self.has_trained and (sign := _SIGNS_OF_A_JOB.search(line)):
-            self.is_job_output = True
-            self.has_trained = sign[0].startswith("loss")
+        elif not self.has_trained:
+            self.has_trained = bool(_LOSS.search(line))
+            self.is_job_output = self.is_job_output or self.has_trained or bool(_SIGNS_OF_A_JOB.search(line))
+
+    def is_cut_off_at(self, last_line: str) -> bool:
+        """Tells whether the log ends in mid-training. A job that stops early leaves a bar too, but goes on."""
+        return self._bar_is_unfinished and bool(_BAR.search(last_line) or _LOSS.search(last_line))
 
     def _know_of(self, steps: int) -> None:
         self.steps = max(self.steps, steps)

@@ -83,6 +83,7 @@ def _cut(text: str, at_each_end: int) -> str:
 class _RunReader:
     def __init__(self, log: Log, skimmer: Skimmer, held: Sequence[_Statement] = ()) -> None:
         self._log = log
+        self._skimmer = skimmer
         self._progress = Progress()
         self._failures = failures.Failures(log, skimmer, self._progress)
         self._figures = figures.Figures(log, skimmer, self._progress)
@@ -146,7 +147,9 @@ class _RunReader:
             used, total = self._failures.host_memory
             log.facts = log.facts.overruled(FactSource.LOG, host_used=used, host_total=total)
         log.has_trained = self._progress.has_trained or self._has_finished
-        log.stops_midway = self._progress.bar_is_unfinished and not self._has_finished
+        log.stops_midway = (
+            is_last and not self._has_finished and self._progress.is_cut_off_at(self._skimmer.last_line())
+        )
         has_signs = self._progress.is_job_output or bool(self._openings) or log.exit_status is not None
         log.is_job_output = has_signs or log.has_trained
         return log

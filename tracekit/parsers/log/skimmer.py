@@ -25,7 +25,8 @@ _BYTE_ORDER_MARK = "\ufeff"
 _NOT_PLAIN = rf"\x1b|\^\[|#033|\\u001|\x00|{HARD_SPACE}"
 _LINE = re.compile(rb"[^\r\n]+")
 # Of the lines between two that matter, only the last with one of these is read. It shows how far the job had come.
-_PROGRESS = (b"it/s", b"s/it", b"loss")
+# The last is a loss, with or without a capital.
+_PROGRESS = (b"it/s", b"s/it", b"oss")
 
 
 class _Block(NamedTuple):
@@ -73,6 +74,10 @@ class Skimmer:
         if self._start < _BEHIND_BYTES:
             above = self._behind + above
         return _decoded(b"".join(above.rstrip().splitlines()[-1:]))
+
+    def last_line(self) -> str:
+        """Returns the end of the last line that is not blank, once `lines` is exhausted."""
+        return _decoded(b"".join((self._behind + self._block[-_BEHIND_BYTES:]).rstrip().splitlines()[-1:]))
 
     def following(self) -> Iterator[str]:
         ahead = self._block[self._end : self._end + _AHEAD_BYTES]

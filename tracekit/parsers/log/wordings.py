@@ -59,6 +59,10 @@ def _error(kind: ErrorKind, trigger: str, pattern: str | None = None) -> Wording
     return Wording(Event.ERROR, trigger, pattern, kind=kind)
 
 
+def _died(trigger: str, pattern: str) -> Wording:
+    return _error(ErrorKind.DIED, trigger, pattern)
+
+
 _BYTES = r"(?P<bytes>\d{1,19})"
 _SIZE = r"(?P<size>\d{1,15}(?:\.\d{1,9})? ?[KMGTP]i?B)"
 _GIB = r"\d{1,9}(?:\.\d{1,20})?"
@@ -179,6 +183,16 @@ WORDINGS = (
     _error(ErrorKind.STOPPED, "death signal", r"Received \S{1,20} death signal"),
     _error(ErrorKind.SECONDHAND, "Watchdog caught collective operation timeout"),
     _error(ErrorKind.UNEXPLAINED, "Segmentation fault", r"Segmentation fault(?: \(core dumped\))?"),
+    # These say only that a process died. Shells, Python and C++ print the first, and launchers and CI systems the rest.
+    _died("(core dumped)", r"(?:Aborted|Illegal instruction|Floating point exception) {1,40}\(core dumped\)"),
+    _died("Terminated", r"(?:^|\]|task \d{1,7}: )Terminated\s*$"),
+    _died("Fatal Python error: ", r"Fatal Python error: .{1,80}"),
+    _died("terminate called ", r"terminate called (?:after|without) .{1,120}"),
+    _died("xited on signal", r"exited on signal (?!9\b)\d{1,2}(?: \([\w ]{1,40}\))?"),
+    *(
+        _died(words, rf"{words} (?!137\b)[1-9]\d{{0,2}}\b")
+        for words in ("Exited with exit code", "completed with exit code", "Job failed: exit code", "exited with code")
+    ),
 )
 
 # An exception that none of the above matches is judged by its line. The first of these that fits decides.

@@ -108,7 +108,9 @@ def picture(panels: Sequence[Panel], title: str = "", kind: str = "png") -> byte
         if not panels:
             places[0].text(0.005, 0.4, "The input has no memory history, peak or step time to draw.")
         buffer = io.BytesIO()
-        figure.savefig(buffer, format=kind, metadata={"Date": None} if kind == "svg" else None)
+        # A later plot replaces only a file that names tracekit as its maker.
+        metadata = {"Date": None, "Creator": "tracekit"} if kind == "svg" else {"Software": "tracekit"}
+        figure.savefig(buffer, format=kind, metadata=metadata)
     return buffer.getvalue()
 
 

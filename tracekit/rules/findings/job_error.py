@@ -26,7 +26,7 @@ _TITLES = {
     ErrorKind.SECONDHAND: "The cause is not in this log: {who} only reports that another process failed or hung",
     ErrorKind.STOPPED: "Not memory: {who} was stopped from outside",
     ErrorKind.CUT_OFF: "The log ends inside a traceback, before it names the error",
-    ErrorKind.EXIT_STATUS: "The job failed with {text}, and its log does not say why",
+    ErrorKind.DIED: "The job died, and its log does not say why: {text}",
 }
 _FIXES = {
     ErrorKind.IN_THE_CODE: (for_logs.FIX_THE_ERROR,),
@@ -36,7 +36,7 @@ _FIXES = {
     ErrorKind.SECONDHAND: (for_logs.GIVE_EVERY_LOG,),
     ErrorKind.STOPPED: (),
     ErrorKind.CUT_OFF: (for_logs.GIVE_THE_WHOLE_LOG,),
-    ErrorKind.EXIT_STATUS: (for_logs.GIVE_EVERY_LOG,),
+    ErrorKind.DIED: (for_logs.GIVE_EVERY_LOG,),
 }
 
 

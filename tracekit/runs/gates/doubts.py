@@ -13,6 +13,7 @@ from tracekit.summary.ranks import main_devices, shown_devices
 from tracekit.vocabulary.notes import on_inputs
 
 _GIVE_ALL = "Give the whole run, or name one rank's files to judge that rank alone"
+_NAME_THE_FILES = "Give the whole run, or name only the files to judge"
 
 
 def on_files(run: Run) -> Iterator[Doubt]:
@@ -22,7 +23,7 @@ def on_files(run: Run) -> Iterator[Doubt]:
     for error in run.coverage.damaged:
         yield Doubt(f"a gate needs every file, and {error.cause}", error.remedy, error.path)
     for note in run.coverage.partial:
-        yield Doubt(f"a gate needs all of {run.name}. {str(note).removesuffix('.')}", _GIVE_ALL)
+        yield Doubt(f"a gate needs all of {run.name}. {str(note).removesuffix('.')}", _NAME_THE_FILES)
 
 
 def on_ranks_of_other(run: Run, other: Run) -> Iterator[Doubt]:

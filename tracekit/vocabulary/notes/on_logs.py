@@ -38,6 +38,10 @@ SEVERAL_RUNS = NoteKind(
     "{name} holds {count:,} runs, and run {chosen} was read. {outlines}. Name another as {name}/run{other}, to "
     "analyse it or to diff two."
 )
+ONE_RUN_OF_SEVERAL = NoteKind("{name} holds {count:,} runs. To judge the last alone, name {name}/run{count}.")
+WENT_ON_AFTER_ERROR = NoteKind(
+    "{name} has an error that may have ended a process, and training after it. `tracekit record` would tell."
+)
 SETUP_READINGS_ONLY = NoteKind(
     "The log's memory readings all come from set-up, so its peak is only the least that training can have needed."
 )
