@@ -98,12 +98,13 @@ def short_path(path: str, project: str | None = None) -> str:
     path = re.sub(r"[\\/]+", "/", path)
     if root := _PACKAGE_ROOT.match(path):
         return path[root.end() :]
-    if project and path.startswith(f"{project}/") and not _HOME.match(path.removeprefix(project)):
+    home = _HOME.match(path)
+    if project and path.startswith(f"{project}/") and not (home and home.end() > len(f"{project}/")):
         return path.removeprefix(f"{project}/")
     if _HOME.fullmatch(path):
         return "~"
     is_absolute = bool(re.match(r"/|[A-Za-z]:/|file:", path))
-    return f".../{path.rpartition('/')[2]}" if is_absolute or _HOME.match(path) else path
+    return f".../{path.rpartition('/')[2]}" if is_absolute or home else path
 
 
 def _shortened(match: re.Match[str]) -> str:

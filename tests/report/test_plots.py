@@ -142,7 +142,7 @@ def test_plot_writes_a_png_and_leaves_the_output_as_it_was(tmp_path, cli):
         ("--plot", "p.pdf", ".png or .svg"),
         ("--html", "r.json", ".html or .htm"),
         ("--html", "no/r.html", "does not exist"),
-        ("--html", "in.html", "one of the inputs"),
+        ("--html", "in.html", "is not replaced"),
     ],
 )
 def test_a_bad_destination_is_refused(tmp_path, cli, command, flag, name, cause):

@@ -91,8 +91,8 @@ def test_the_table_of_steps_numbers_them_as_the_timeline_does(report, tmp_path):
 def test_idle_time_is_divided_and_the_gpus_work_is_listed(report, tmp_path):
     def work(trace):
         trace.collective(30)
-        for _ in range(10):
-            trace.host("aten::view", 2)
+        for _ in range(200):
+            trace.host("aten::view", 0.1)
 
     reader = report("analyze", timed(work).save(tmp_path))
     bars = [" ".join(text.split()) for text in reader.page.locator("#step-time-by-part tr").all_inner_texts()]

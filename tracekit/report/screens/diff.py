@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from posixpath import commonpath
 
 from tracekit.changes.deltas import MemoryChange, TimeChange, differences
 from tracekit.changes.lateness import added_waiting
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
+from tracekit.privacy import short_path
 from tracekit.prose import signed
 from tracekit.report.blocks import Block, Headline, Notes, Row, Table, advice_of, ms_places, unit_for
 from tracekit.report.screens.step_time import timer_meaning
@@ -90,7 +92,12 @@ def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
 
 
 def sides(comparison: ComparedRuns) -> str:
-    return f"A, before: {comparison.runs[0].name}. B, after: {comparison.runs[1].name}."
+    """Names the runs for a page or a pull request, where an absolute path begins at the folder that has them both."""
+    a, b = (run.name for run in comparison.runs)
+    if a.startswith("/") and b.startswith("/"):
+        shared = commonpath([a, b])
+        a, b = short_path(a, shared), short_path(b, shared)
+    return f"A, before: {a}. B, after: {b}."
 
 
 def _time_line(time: TimeChange) -> str:
