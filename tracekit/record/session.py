@@ -25,6 +25,8 @@ from tracekit.record.other_profilers import OtherProfilers
 
 _LARGEST_EMPTY_TRACE_BYTES = 1 << 20
 _FASTEST_COMPRESSION = 1
+# Events are counted from the size of their JSON, since asking the profiler for them would copy them all.
+_JSON_BYTES_PER_EVENT = 380
 # A job that is ending may have left a collective that never finishes, so the wait for its GPU has a limit.
 _LAST_WAIT_SECONDS = 2
 _POLL_SECONDS = 0.01
@@ -48,6 +50,7 @@ class _ThreadEnd:
 class Session:
     def __init__(self, gpu: int | None, stacks: bool, others: OtherProfilers) -> None:
         self.steps = 0
+        self.events_written: int | None = None
         self._gpu = gpu
         self._others = others
         self._traces_before = others.traces_begun
@@ -127,15 +130,12 @@ class Session:
         finally:
             self._others.own_is_starting = False
 
-    def event_count(self) -> int:
-        """Returns how many events the stopped profiler holds."""
-        return len(self._profiler.profiler.kineto_results.events())
-
     def write(self, path: Path) -> None:
         plain = path.with_name(f".{os.getpid()}.trace.json")
         try:
             with _quietly():
                 self._profiler.export_chrome_trace(str(plain))
+            self.events_written = plain.stat().st_size // _JSON_BYTES_PER_EVENT
             # A job that ends with the step at which tracing began leaves a trace of its exit alone.
             if self.steps or plain.stat().st_size > _LARGEST_EMPTY_TRACE_BYTES or b'"aten::' in plain.read_bytes():
                 _compress(plain, path)

@@ -51,7 +51,7 @@ class TraceSize:
         return max(by_memory, module_calls * _EVENTS_PER_MODULE_CALL) > self._limit
 
     def was_mistaken(self, events: int) -> bool:
-        """Tells from a stopped trace's true count whether the job itself had grown, and allows for that if so."""
+        """Tells from a written trace's count whether the job itself had grown, and allows for that if so."""
         if events > _SHARE_THAT_CONFIRMS * self._limit:
             return False
         self._allowance = _ALLOWANCE_FACTOR * max(0, self._highest - self._level)

@@ -107,7 +107,7 @@ class Tracer:
             return
         may_try_again = self._wants_steps and self._attempts < _MOST_ATTEMPTS
         self._finish()
-        if may_try_again and self._size.was_mistaken(session.event_count()):
+        if may_try_again and session.events_written is not None and self._size.was_mistaken(session.events_written):
             self._wants_steps = True
             self._module_calls.start()  # Without an optimizer, they are what ends a step.
         else:
