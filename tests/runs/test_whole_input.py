@@ -190,6 +190,14 @@ def test_a_log_without_its_middle_shows_how_it_ended_but_not_every_step(tmp_path
     assert [status("analyze", log, gate) for gate in gates] == [PASSED, NOT_JUDGED, TRIPPED]
 
 
+def test_a_log_without_its_middle_cannot_rule_out_a_regression(tmp_path, status):
+    whole = write(tmp_path / "whole.log", recorded(timers((10, 100)), 0))
+    cut = write(tmp_path / "cut.log", recorded(f"{timers((5, 100))}{LOG_GAP}.\n{timers((5, 100))}", 0))
+    slow = write(tmp_path / "slow.log", recorded(f"{timers((5, 200))}{LOG_GAP}.\n{timers((5, 200))}", 0))
+    pairs = ((whole, cut), (cut, whole), (whole, slow))
+    assert [status("diff", a, b, "regression") for a, b in pairs] == [NOT_JUDGED, NOT_JUDGED, TRIPPED]
+
+
 def test_a_rise_that_the_noise_leaves_open_is_not_judged(tmp_path, status):
     a = write(tmp_path / "a.log", timers((1, 100), (1, 80), (1, 120)))
     b = write(tmp_path / "b.log", timers((1, 110), (1, 90), (1, 130)))

@@ -65,6 +65,8 @@ def _regression(gate: Gate, comparison: ComparedRuns) -> Outcome:
         over = [rise for rise in _rises(measure, comparison) if rise.amount > rise.floor]
         if outcome := _judge_rises(gate, measure, over, comparison):
             return outcome
+    if doubt := next(chain(doubts.on_gaps(b), doubts.on_gaps(a)), None):
+        return doubt.about(gate)
     # What the baseline measured and B did not may be just where B is worse.
     for need in (PEAK.need, STEP_TIME.need):
         is_in_baseline = not any(doubts.on_evidence(a, [need]))
