@@ -67,6 +67,13 @@ def test_a_category_from_a_later_release_is_unknown(tmp_path):
     assert peak_of(analysis) == {"parameter": 100, "activation": 30, "unknown": 5}
 
 
+def test_a_secret_in_a_nodes_target_is_masked(tmp_path):
+    profile = own(("fc", 1, 30), parameter=100).replace("Linear", "load password=opensesame")
+    report = str(analyze(tmp_path, profile))
+    assert "load password=" in report
+    assert "opensesame" not in report
+
+
 def test_the_report_lists_the_slowest_and_the_largest_nodes(tmp_path):
     screen = str(analyze(tmp_path, own(("small_slow", 9, MIB), ("large_quick", 1, 5 * MIB), parameter=2 * MIB)))
     assert screen.startswith("Peak of 8.0 MiB at node large_quick: activation is 75% of it")

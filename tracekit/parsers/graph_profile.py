@@ -86,7 +86,7 @@ def _own(path: Path, text: str) -> Graph:
     nodes = tuple(
         Node(
             clean(node.name),
-            node.target,
+            clean(node.target),
             node.change_bytes,
             node.peak_bytes,
             max(0, node.level_bytes + node.peak_bytes),
