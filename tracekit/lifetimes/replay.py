@@ -53,6 +53,10 @@ class Lifetimes:
         """Returns the first instant of the highest level."""
         return (self.allocated.arg_max() or 0) - 1
 
+    def peak_reserved(self) -> int | None:
+        """Returns the most that was ever reserved, or None if the capture does not show it."""
+        return None if self.reserved is None else int(self.reserved.top_k(1)[0])
+
     def allocated_at(self, instant: int) -> int:
         return int(self.allocated[instant + 1])
 

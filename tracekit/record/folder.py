@@ -24,7 +24,7 @@ def rank_file(folder: Path, rank: int, suffix: str) -> Path:
 def recorded_files(folder: Path, rank: int | None = None) -> list[Path]:
     """Lists one rank's files, or every rank's."""
     stem = "rank*" if rank is None else f"rank{rank}"
-    return sorted(path for suffix in (SNAPSHOT, START, TRACE, SIDECAR) for path in folder.glob(f"{stem}.{suffix}"))
+    return sorted({path for suffix in (SNAPSHOT, START, TRACE, SIDECAR) for path in folder.glob(f"{stem}.{suffix}")})
 
 
 def prepare_folder(folder: Path, rank: int) -> None:

@@ -158,7 +158,7 @@ def _device(
             device,
             facts=with_size_facts(facts, footprint) if device.is_gpu else facts,
             peak=memory.moment(lifetimes.peak()),
-            peak_reserved=None if lifetimes.reserved is None else int(lifetimes.reserved.top_k(1)[0]),
+            peak_reserved=lifetimes.peak_reserved(),
             footprint=footprint,
             oom=oom,
             growth=oom.growth if oom and not oom.survived else find_lasting_growth(memory),

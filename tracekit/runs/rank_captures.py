@@ -77,8 +77,7 @@ def with_other_end(device: Device, other: DeviceTables) -> Device:
     """Adds what only one end of a job shows: how it was set up, or what has piled up since."""
     if other.memory is None:
         return device
-    lifetimes = other.memory.lifetimes
-    reserved = 0 if lifetimes.reserved is None else int(lifetimes.reserved.top_k(1)[0])
+    reserved = other.memory.lifetimes.peak_reserved() or 0
     growth = device.growth
     if growth is None and not device.failed and (growth := find_lasting_growth(other.memory)):
         growth = replace(growth, rows=())  # They number the blocks of another table.
