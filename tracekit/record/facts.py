@@ -44,6 +44,10 @@ class Occasion:
     gpu_index: int | None = None
     failed_request_bytes: int | None = None
 
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu_index is None else f"cuda:{self.gpu_index}"
+
 
 def _first_number(*variables: str) -> int | None:
     for name in variables:
@@ -70,21 +74,22 @@ def sidecar_text(
     launcher: str | None,
     given: GivenConfig | None,
     peaks: dict[str, int],
+    walks: list[dict[str, Any]],
 ) -> str:
-    device = "cpu" if occasion.gpu_index is None else f"cuda:{occasion.gpu_index}"
     sidecar = {
         "format": SIDECAR_FORMAT,
         "version": SIDECAR_VERSION,
         **where._asdict(),
         "written_at": occasion.name,
-        "device": device,
+        "device": occasion.device,
         "platform": sys.platform,
         "versions": _versions(),
         "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
         "failed_request_bytes": occasion.failed_request_bytes,
         "gpu": {} if occasion.gpu_index is None else gpu.describe(occasion.gpu_index) | peaks,
         "host": host.describe(),
-        **_held(holdings, device),
+        **_held(holdings, occasion.device),
+        "walks": walks,
     }
     if launcher is not None:
         sidecar["launcher"] = launcher

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
+
+# This is an entry of `warnings.filters`: an action, a message, a category, a module and a line.
+_IGNORE_OWN_WARNINGS = ("ignore", None, Warning, re.compile(r"(torch|tracekit)\."), 0)
 
 
 def say(message: str) -> None:
@@ -31,3 +37,16 @@ def harmless(doing: str) -> Iterator[None]:
         yield
     except Exception as error:
         warn(f"could not {doing} ({type(error).__name__}: {error})")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The warnings that recording causes are not the job's, which may have turned warnings into errors."""
+    # The list is edited directly, since catch_warnings() would make Python repeat each warning that it showed once.
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_OWN_WARNINGS)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # Another thread may have reset the filters.
+            filters.remove(_IGNORE_OWN_WARNINGS)

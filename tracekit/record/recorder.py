@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,6 +22,7 @@ from tracekit.record.facts import Occasion
 from tracekit.record.folder import prepare_folder
 from tracekit.record.given_config import GivenConfigs
 from tracekit.record.guard import harmless
+from tracekit.record.holders.walk import Failure, collector_paused, last_memory_error, walk
 from tracekit.record.options import RecorderOptions
 from tracekit.record.owners import Holdings, find_holdings
 from tracekit.record.patches import Patches
@@ -59,6 +61,8 @@ class Recorder:
         # Libraries set the launchers' variables for themselves later on.
         self._launcher = launcher_of(os.environ)
         self._holdings: Holdings | None = None
+        self._walks: dict[str, dict[str, Any]] = {}  # The latest of each occasion is kept.
+        self._unwalked_failure: Failure | None = None
         self._steps = 0
         self._failures = 0
         self._saved_at = 0.0
@@ -174,8 +178,9 @@ class Recorder:
             return
         self._failures += 1
         is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_LATER_FAILURES
-        if self._failures <= _FAILURES_ALWAYS_SAVED or is_due:
-            with harmless("save the error"):
+        with harmless("save the error"), collector_paused():
+            self._unwalked_failure = Failure.now()
+            if self._failures <= _FAILURES_ALWAYS_SAVED or is_due:
                 self._holdings = None
                 self._save(Occasion("oom", gpu_index, request_bytes))
                 self._allocations_at_failure = gpu.allocation_count()
@@ -200,7 +205,8 @@ class Recorder:
             # A launcher or a loader's worker imports torch too, and does no work of its own.
             has_worked = occasion.gpu_index is not None or self._steps > 0
             if has_worked and self._claim_files():
-                self._write(occasion)
+                with collector_paused():
+                    self._write(occasion)
         finally:
             self._lock.release()
 
@@ -210,11 +216,24 @@ class Recorder:
             self._files.write_snapshot(self._place.rank)
             self._start_is_saved = True
             peaks = self._new_peaks(occasion.gpu_index)
+        with harmless("find what holds the memory"):
+            self._walk(occasion)
         if self._holdings is None:
             self._find_holdings()
         given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
-        text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks)
+        walks = list(self._walks.values())
+        text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
         self._files.write_sidecar(self._place.rank, text)
+
+    def _walk(self, occasion: Occasion) -> None:
+        error = last_memory_error() if occasion.name == "exit" else None
+        if occasion.name == "oom" or (error is not None and self._unwalked_failure):
+            # cuDNN catches many failures, and the fatal one may have come too soon after them to be walked.
+            self._walks["oom"] = walk(occasion.device, self._unwalked_failure, error)
+            self._unwalked_failure = None
+        elif occasion.gpu_index is not None or not self._walks:
+            # SIGTERM may come during backward, whose thread frees saved tensors without waiting for Python.
+            self._walks[occasion.name] = walk(occasion.device, follows_graphs=occasion.name != "sigterm")
 
     def _new_peaks(self, index: int) -> dict[str, int]:
         before = self._peaks_before[index] if self._peaks_before else {}

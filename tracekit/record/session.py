@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import gzip
 import os
-import re
 import shutil
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity, profile
@@ -21,6 +18,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity, profile
 from tracekit.formats import TRACE_CUT
 from tracekit.record import cupti
 from tracekit.record.folder import atomically
+from tracekit.record.guard import quietly
 from tracekit.record.other_profilers import OtherProfilers
 
 _LARGEST_EMPTY_TRACE_BYTES = 1 << 20
@@ -30,8 +28,6 @@ _JSON_BYTES_PER_EVENT = 380
 # A job that is ending may have left a collective that never finishes, so the wait for its GPU has a limit.
 _LAST_WAIT_SECONDS = 2
 _POLL_SECONDS = 0.01
-# This is an entry of `warnings.filters`: an action, a message, a category, a module and a line.
-_IGNORE_PROFILER_WARNINGS = ("ignore", None, Warning, re.compile(r"(torch|tracekit)\."), 0)
 
 
 class _ThreadEnd:
@@ -59,7 +55,7 @@ class Session:
         activities = [ProfilerActivity.CPU]
         if gpu is not None:
             activities.append(ProfilerActivity.CUDA)
-        with _quietly():
+        with quietly():
             self._profiler = profile(
                 activities=activities,
                 schedule=lambda _: ProfilerAction.RECORD,
@@ -86,7 +82,7 @@ class Session:
             self._thread_values.end = _ThreadEnd(at_thread_end)
 
     def next_step(self) -> None:
-        with _quietly():
+        with quietly():
             self._profiler.step()
 
     def mark_as_cut(self) -> None:
@@ -125,7 +121,7 @@ class Session:
     def _as_own_profiler(self) -> Iterator[None]:
         self._others.own_is_starting = True
         try:
-            with _quietly():
+            with quietly():
                 yield
         finally:
             self._others.own_is_starting = False
@@ -133,7 +129,7 @@ class Session:
     def write(self, path: Path) -> None:
         plain = path.with_name(f".{os.getpid()}.trace.json")
         try:
-            with _quietly():
+            with quietly():
                 self._profiler.export_chrome_trace(str(plain))
             self.events_written = plain.stat().st_size // _JSON_BYTES_PER_EVENT
             # A job that ends with the step at which tracing began leaves a trace of its exit alone.
@@ -150,16 +146,3 @@ def _compress(plain: Path, path: Path) -> None:
         gzip.open(partial, "wb", _FASTEST_COMPRESSION) as target,
     ):
         shutil.copyfileobj(source, target)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The profiler's warnings are not the job's, which may have turned warnings into errors."""
-    # The list is edited directly, since catch_warnings() would make Python repeat each warning that it showed once.
-    filters: Any = warnings.filters
-    filters.insert(0, _IGNORE_PROFILER_WARNINGS)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):  # Another thread may have reset the filters.
-            filters.remove(_IGNORE_PROFILER_WARNINGS)

@@ -1,0 +1,95 @@
+"""The calls in progress and their variables, read without a trace of the reading."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import sysconfig
+import threading
+from functools import cache
+from pathlib import Path
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+_OWN_FOLDER = str(Path(__file__).parents[2] / "_")[:-1]
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_TYPED_CODE = ("<ipython-input", "<stdin>", "<string>", "<python-input")
+# A frame's own dictionary of locals is referred to by the frame, by `variables_of`, and by getrefcount's argument.
+_UNSHARED = 3
+
+
+class Call(NamedTuple):
+    frame: FrameType
+    line: int
+    variables: dict[str, object]
+
+    @property
+    def file(self) -> str:
+        return self.frame.f_code.co_filename
+
+    @property
+    def function(self) -> str:
+        return self.frame.f_code.co_name
+
+    @property
+    def is_top_level(self) -> bool:
+        return self.function == "<module>"
+
+
+@cache
+def is_users_file(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(_TYPED_CODE)
+    if "site-packages" in file or "dist-packages" in file or file.startswith((_STANDARD_LIBRARY, _OWN_FOLDER)):
+        return False
+    # The compiler writes the code that it generates to a folder of this name.
+    return "torchinductor_" not in file
+
+
+def variables_of(frame: FrameType, is_being_traced: bool = False) -> dict[str, object]:
+    """Returns a copy of a frame's variables.
+
+    Before Python 3.13 the frame keeps a copy too, which would hold a tensor after the job has deleted it. That copy
+    is emptied unless the job is using it: through locals(), or in a debugger, which writes it back to the variables.
+    """
+    found, code = frame.f_locals, frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(found) if type(found) is dict else {}  # The body of a class may run in a mapping of the user's.
+    variables = dict(found)
+    if type(found) is dict and sys.getrefcount(found) <= _UNSHARED and not is_being_traced:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            found.pop(name, None)
+    return variables
+
+
+def running_calls() -> dict[int, list[Call]]:
+    """Returns each thread's calls, outermost first and without tracekit's own. The current thread comes first."""
+    innermost = sys._current_frames()
+    threads = {threading.get_ident(): _calls_from(innermost.pop(threading.get_ident()))}
+    return threads | {thread: _calls_from(frame) for thread, frame in innermost.items()}
+
+
+def _calls_from(frame: FrameType | None) -> list[Call]:
+    calls: list[Call] = []
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            # A tracing function is handed the frame that it interrupts.
+            is_being_traced = bool(calls) and any(value is frame for value in calls[-1].variables.values())
+            calls.append(Call(frame, frame.f_lineno or 0, variables_of(frame, is_being_traced)))
+        frame = frame.f_back
+    return calls[::-1]
+
+
+def traceback_of(error: BaseException) -> TracebackType | None:
+    found: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
+    return found
+
+
+def unwound_calls(error: BaseException) -> list[Call]:
+    """Returns the calls that an error passed through, outermost first. Its traceback keeps their variables."""
+    calls, entry = [], traceback_of(error)
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            calls.append(Call(entry.tb_frame, entry.tb_lineno or 0, variables_of(entry.tb_frame)))
+        entry = entry.tb_next
+    return calls

@@ -1,0 +1,139 @@
+"""Which objects refer to which, as the garbage collector sees it. No code of theirs runs."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+# It gives the references of an object that keeps some of them in C++, where the collector cannot see.
+Reader = Callable[[Any], list[object]]
+
+_CONTAINERS = (list, tuple, dict, set, frozenset, deque)
+# A container this long is a data set more often than not. It is entered last, so that it cannot use up the limits.
+_LONG_CONTAINER = 20_000
+_OBJECTS_BETWEEN_CHECKS = 2048
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The walk takes about 250 bytes for an object, and 8 for a reference."""
+
+    objects: int = 1_500_000
+    references: int = 20_000_000
+    seconds: float = 10
+
+
+class Heap:
+    """Objects are known by their ids. They are kept alive until this is dropped, so that no id is reused."""
+
+    def __init__(self, reader_for: Callable[[type], Reader | None], closed: Iterable[object], limits: Limits) -> None:
+        """`closed` objects are never entered. They are modules and running frames, whose variables are roots."""
+        self.objects: dict[int, object] = {}
+        self.referrers: dict[int, Any] = {id(thing): deque(maxlen=0) for thing in closed}
+        self.stopped_by: str | None = None  # This names the limit that ended the walk early.
+        self.limits = limits
+        self.allow(limits.seconds)
+        self._reader_for = reader_for
+        # Hashing a class could run its metaclass's code, so classes are known by their ids too.
+        self._kinds: dict[int, tuple[Reader | None, Any]] = {}
+        self._references = 0
+
+    def allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+
+    def is_out_of_time(self) -> bool:
+        if time.monotonic() > self._deadline:
+            self.stopped_by = self.stopped_by or "seconds"
+            return True
+        return False
+
+    def is_native(self, key: int) -> bool:
+        """Tells whether an object has a reader, so that C++ may hold it or hold through it."""
+        return self._reader_for(type(self.objects[key])) is not None
+
+    def explore(self, roots: Iterable[object]) -> None:
+        """Adds all that the roots lead to, nearest first."""
+        objects, referrers, kinds = self.objects, self.referrers, self._kinds
+        queue: deque[object] = deque()
+        long_ones: dict[int, object] = {}
+        for root in filter(gc.is_tracked, roots):
+            if id(root) not in referrers:
+                if len(objects) >= self.limits.objects:
+                    break
+                objects[id(root)], referrers[id(root)] = root, []
+                queue.append(root)
+        entered = 0
+        while queue or long_ones:
+            is_postponed = not queue
+            thing = long_ones.popitem()[1] if is_postponed else queue.popleft()
+            if (is_postponed or entered % _OBJECTS_BETWEEN_CHECKS == 0) and self._is_at_a_limit():
+                return
+            entered += 1
+            parent = id(thing)
+            reader, container = kinds.get(id(type(thing))) or self._learn(type(thing))
+            if container and container.__len__(thing) > _LONG_CONTAINER:
+                if not is_postponed:
+                    long_ones[parent] = thing
+                    continue
+                children = self._some_of(thing, container)
+            else:
+                children = reader(thing) if reader else gc.get_referents(thing)
+            self._references += len(children)
+            # An autograd graph is thousands of nodes deep, and would otherwise be finished last.
+            add = queue.appendleft if reader else queue.append
+            for child in filter(gc.is_tracked, children):
+                key = id(child)
+                if key in referrers:
+                    referrers[key].append(parent)
+                else:
+                    objects[key], referrers[key] = child, [parent]
+                    add(child)
+
+    def _learn(self, kind: type) -> tuple[Reader | None, Any]:
+        container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+        self._kinds[id(kind)] = self._reader_for(kind), container
+        return self._kinds[id(kind)]
+
+    def _some_of(self, thing: Any, container: Any) -> list[object]:
+        """Returns a long container's items, or as many of them as half of the remaining objects allow."""
+        room = (self.limits.objects - len(self.objects)) // 2
+        if container.__len__(thing) <= room:
+            return gc.get_referents(thing)
+        items = list(islice(dict.values(thing) if container is dict else container.__iter__(thing), room))
+        # A list of numbers or strings leads nowhere, so nothing is lost with its rest.
+        if not items or any(map(gc.is_tracked, items)):
+            self.stopped_by = "objects"
+        return items
+
+    def _is_at_a_limit(self) -> bool:
+        if len(self.objects) >= self.limits.objects or self._references >= self.limits.references:
+            self.stopped_by = "objects"
+            return True
+        return self.is_out_of_time()
+
+    def leading_to(self, keys: Iterable[int], within: Collection[int] | None = None) -> list[int]:
+        """Returns the objects and all that refer to them, however indirectly, nearest first."""
+        found = list(dict.fromkeys(keys))
+        seen = set(found)
+        for key in found:
+            for parent in self.referrers[key]:
+                if parent not in seen and (within is None or parent in within):
+                    seen.add(parent)
+                    found.append(parent)
+        return found
+
+    def held_from_outside(self, keys: Iterable[int]) -> set[int]:
+        """Returns those of the objects that have more references than the heap explains, as the collector would find.
+
+        C code or the interpreter's stack has the others. The caller must hold none of the objects itself.
+        """
+        # Counting is itself a reference or two, by Python's release. An object that only a dictionary holds shows them.
+        probe: dict[int, object] = {0: []}
+        own = sys.getrefcount(probe[0])
+        return {key for key in keys if sys.getrefcount(self.objects[key]) - own > len(self.referrers[key])}

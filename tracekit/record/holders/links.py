@@ -1,0 +1,159 @@
+"""Spells each reference as Python would, by reading the object's own storage and never through its methods."""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+)
+from typing import Any, NamedTuple
+
+from tracekit.record.holders.frames import unwound_calls, variables_of
+
+ANY_ITEM = "[*]"
+# A key is stored only if it looks like a name. Any other string may be the user's data.
+_SHORT_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
+# A tuple or a dictionary with up to so many items that lead to tensors is a record, and each item is a holder.
+_FIELDS_OF_A_RECORD = 4
+_SUSPENDED_FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_MRO, _CLASS_DICT, _CLASS_NAME = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__"))
+
+
+class Via(Enum):
+    ATTRIBUTE = auto()
+    FIELD = auto()  # A named item of a small record.
+    ITEM = auto()  # One of any number of items.
+    SUBMODULE = auto()
+    PARAMETER = auto()
+    BUFFER = auto()
+    GRADIENT = auto()
+    GRAPH = auto()
+    CLOSURE = auto()
+    TRACEBACK = auto()
+    HIDDEN = auto()  # C code keeps it, under no name.
+
+
+_MODULE_REGISTERS = {"_modules": Via.SUBMODULE, "_parameters": Via.PARAMETER, "_buffers": Via.BUFFER}
+
+
+class Link(NamedTuple):
+    via: Via
+    text: str  # Such as ".weight" or "[3]".
+
+
+Linked = tuple[Link, object]
+
+
+def class_name(thing: object) -> str:
+    return str(_CLASS_NAME(type(thing)))
+
+
+def _instance_dict(thing: object) -> dict[Any, Any]:
+    if issubclass(type(thing), type):
+        namespace: dict[str, Any] = gc.get_referents(_CLASS_DICT(thing))[0]
+        return namespace
+    for base in _MRO(type(thing)):
+        descriptor = _CLASS_DICT(base).get("__dict__")
+        if type(descriptor) is GetSetDescriptorType or type(descriptor) is MemberDescriptorType:
+            found = descriptor.__get__(thing)
+            return found if issubclass(type(found), dict) else {}
+    return {}
+
+
+def attributes_of(thing: object) -> dict[str, Any]:
+    """Returns what an object stores in its slots and its `__dict__`. Properties and `__getattr__` are not asked."""
+    found = {name: value for name, value in list(dict.items(_instance_dict(thing))) if type(name) is str}
+    for base in () if issubclass(type(thing), type) else _MRO(type(thing)):
+        for name, slot in list(_CLASS_DICT(base).items()):
+            if type(slot) is MemberDescriptorType:
+                try:
+                    found.setdefault(name, slot.__get__(thing))
+                except (AttributeError, TypeError):  # The slot is empty, or was borrowed from another class.
+                    continue
+    return found
+
+
+def members_of(thing: object) -> dict[str, Any]:
+    """Returns an object's attributes, with a module's weights, buffers and submodules among them."""
+    found = attributes_of(thing)
+    for register in _MODULE_REGISTERS:
+        if issubclass(type(found.get(register)), dict):
+            found.update(item for item in list(dict.items(found[register])) if type(item[0]) is str)
+    return found
+
+
+def links_of(thing: Any, leads_on: Collection[int], hidden: Callable[[object], list[Linked]]) -> list[Linked]:
+    """Returns an object's references to those in `leads_on`. `hidden` gives the ones that torch keeps in C++."""
+    kind = type(thing)
+    # These only stand between an object and what it holds, and get no place in a path.
+    passed_over = {id(kind), id(_instance_dict(thing))}
+    links = [*hidden(thing), *_items(thing, leads_on), *_captured(thing, passed_over)]
+    for name, value in attributes_of(thing).items():
+        if name in _MODULE_REGISTERS and issubclass(type(value), dict):
+            passed_over.add(id(value))
+            links += [(Link(_MODULE_REGISTERS[name], _member(key)), one) for key, one in list(dict.items(value))]
+        elif id(value) not in passed_over:
+            links.append((Link(Via.ATTRIBUTE, _member(name)), value))
+    passed_over.update(id(child) for _, child in links)
+    links += [(Link(Via.HIDDEN, ""), child) for child in gc.get_referents(thing) if id(child) not in passed_over]
+    return [(link, child) for link, child in links if id(child) in leads_on]
+
+
+def _member(name: object) -> str:
+    if type(name) is not str or not _SHORT_NAME.fullmatch(name[:40]):
+        return ANY_ITEM
+    return f"[{name}]" if name.isdecimal() else f".{name}"
+
+
+def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
+    kind = type(thing)
+    if issubclass(kind, dict):
+        pairs = list(dict.items(thing))
+        yield from ((Link(Via.ITEM, f".keys(){ANY_ITEM}"), key) for key, _ in pairs if id(key) in leads_on)
+        entries = [(key, value) for key, value in pairs if id(value) in leads_on]
+        for key, value in entries:
+            if type(key) is str and _SHORT_NAME.fullmatch(key):
+                yield Link(Via.FIELD if len(entries) <= _FIELDS_OF_A_RECORD else Via.ITEM, f"[{key!r}]"), value
+            else:
+                yield Link(Via.ITEM, ANY_ITEM), value
+        return
+    base: Any = next((base for base in (list, tuple, deque, set, frozenset) if issubclass(kind, base)), None)
+    entries = [entry for entry in enumerate(list(base.__iter__(thing)) if base else ()) if id(entry[1]) in leads_on]
+    via = Via.FIELD if base is tuple and len(entries) <= _FIELDS_OF_A_RECORD else Via.ITEM
+    for index, value in entries:
+        yield Link(via, ANY_ITEM if base in (set, frozenset) else f"[{index}]"), value
+
+
+def _captured(thing: Any, passed_over: set[int]) -> Iterator[Linked]:
+    """Yields the variables that a function, a paused generator, a frame or an error's traceback keeps."""
+    kind = type(thing)
+    if kind is FunctionType:
+        passed_over.add(id(thing.__closure__))
+        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
+            yield from ((Link(Via.CLOSURE, f".__closure__[{name!r}]"), value) for value in gc.get_referents(cell))
+        yield Link(Via.CLOSURE, ".__defaults__"), thing.__defaults__
+    elif issubclass(kind, BaseException):
+        for call in unwound_calls(thing):
+            yield from _variables(Via.TRACEBACK, ".__traceback__", call.variables)
+        for name in ("__cause__", "__context__"):
+            yield Link(Via.TRACEBACK, f".{name}"), vars(BaseException)[name].__get__(thing)
+    elif kind is FrameType:
+        yield from _variables(Via.TRACEBACK, "", variables_of(thing))
+    elif type(kind) is type and kind in _SUSPENDED_FRAMES and (frame := getattr(thing, _SUSPENDED_FRAMES[kind])):
+        yield from _variables(Via.CLOSURE, f".{_SUSPENDED_FRAMES[kind]}", variables_of(frame))
+
+
+def _variables(via: Via, prefix: str, variables: dict[str, object]) -> Iterator[Linked]:
+    for name, value in variables.items():
+        if type(name) is str:
+            yield Link(via, f"{prefix}.f_locals[{name!r}]"), value

@@ -1,0 +1,154 @@
+"""Where paths begin: at variables, and failing that at objects that no variable leads to."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from types import FrameType, ModuleType
+from typing import Any
+
+from tracekit.record.holders.frames import Call, is_users_file
+from tracekit.record.holders.heap import Heap
+from tracekit.record.holders.links import attributes_of, class_name
+
+# A path is the cheapest way to a block. These costs are chosen so that a name which the user wrote beats a library's,
+# and a caller's variable, which lives longer, beats that of the function which it called.
+_LOCAL_COST = 1
+_SELF_COST = 2
+_IN_MODEL_COST = 5
+_PRIVATE_COST = 4
+_LAST_ERROR_COST = 50
+_LIBRARY_CALL_COST = 100
+_LIBRARY_DEPTH_COST = 10
+_LIBRARY_MODULE_COST = 5000
+_LAST_ERROR = ("last_value", "last_exc", "last_traceback")
+
+
+class Reach(IntEnum):
+    """How the job can get at an object. A block is named by the first of these that leads to it."""
+
+    NAMED = 0
+    UNNAMED = 1  # Only C code or the interpreter's stack holds it, as with an operand.
+    GARBAGE = 2  # It is in a cycle of references that nothing else leads to.
+
+
+@dataclass(frozen=True, eq=False)
+class Root:
+    name: str
+    key: int  # The id of its object.
+    cost: int = 0
+    reach: Reach = Reach.NAMED
+    is_users: bool = False
+    is_in_model: bool = False  # It is a variable of a module's call, and ends with that call.
+    call: Call | None = None  # The call in progress whose variable it is. For a global that is the script's top level.
+
+    @property
+    def is_lasting(self) -> bool:
+        """Tells whether it outlives the calls into models and libraries, whose variables mostly repeat the user's."""
+        is_passing = self.call is not None and (self.is_in_model or not self.is_users)
+        return self.reach is Reach.NAMED and not is_passing
+
+
+def namespaces(threads: Sequence[list[Call]]) -> list[dict[str, Any]]:
+    """Returns the globals of every module, and of any running code that has no module."""
+    found = {id(call.frame.f_globals): call.frame.f_globals for calls in threads for call in calls}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            namespace = vars(ModuleType)["__dict__"].__get__(module)
+            found[id(namespace)] = namespace
+    return list(found.values())
+
+
+def named_roots(
+    threads: Sequence[list[Call]], is_model_call: Callable[[Call], bool], handled: BaseException | None
+) -> Iterator[tuple[Root, object]]:
+    """Yields the variables of the calls in progress, and then the error that is being handled."""
+    for calls in threads:
+        is_in_model = False
+        for depth, call in enumerate(calls):
+            is_in_model = is_in_model or is_model_call(call)
+            is_users = is_users_file(call.file)
+            cost = _LOCAL_COST if is_users else _LIBRARY_CALL_COST + _LIBRARY_DEPTH_COST * depth
+            cost += _IN_MODEL_COST * is_in_model
+            for name, value in () if call.frame.f_code.co_name == "<module>" else call.variables.items():
+                own_cost = cost + _SELF_COST * (name == "self") + _PRIVATE_COST * name.startswith(("_", "."))
+                yield Root(name, id(value), own_cost, Reach.NAMED, is_users, is_in_model, call), value
+    if handled is not None:
+        yield Root("sys.exception()", id(handled), _LAST_ERROR_COST), handled
+
+
+def global_roots(namespace: dict[str, Any], top_level: Mapping[int, Call], keys: set[int]) -> Iterator[Root]:
+    """Yields those of a module's variables whose objects are among `keys`."""
+    variables = dict.copy(namespace)
+    module, file, call = variables.get("__name__"), variables.get("__file__"), top_level.get(id(namespace))
+    is_script = type(module) is not str or module in ("__main__", "__mp_main__", "<run_path>")
+    is_users = is_users_file(file) if type(file) is str else is_script
+    is_users = is_users or (call is not None and is_users_file(call.file))
+    for name, value in variables.items():
+        if id(value) not in keys or type(name) is not str or name == "__builtins__":
+            continue
+        cost = _PRIVATE_COST * name.startswith("_")
+        if namespace is vars(sys) and name in _LAST_ERROR:
+            cost += _LAST_ERROR_COST + _LAST_ERROR.index(name)
+        elif not is_users:
+            cost += _LIBRARY_MODULE_COST
+        elif not is_script:
+            cost += _SELF_COST
+        yield Root(name if is_script else f"{module}.{name}", id(value), cost, is_users=is_users, call=call)
+
+
+def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
+    """Yields an object to begin at for each group that leads to a block, and that no variable leads to.
+
+    A group is garbage only if it is a cycle of Python's own references, and those are all that its members have. So
+    gc.collect() is sure to free it.
+    """
+    within = set(unreached)
+    outside = {key for key in heap.held_from_outside(unreached) if not heap.is_native(key)}
+    referents: dict[int, list[int]] = {key: [] for key in unreached}
+    for key in unreached:
+        for parent in heap.referrers[key]:
+            if parent in within:
+                referents[parent].append(key)
+    covered: set[int] = set()
+    for start in reversed(unreached):
+        if start in covered or heap.is_out_of_time():
+            continue
+        group, below = _topmost_group(heap, start, within, referents)
+        covered |= below
+        is_cycle = any(parent in within for parent in heap.referrers[group[0]])
+        is_garbage = is_cycle and outside.isdisjoint(group) and not any(map(heap.is_native, group))
+        key = min(group, key=lambda key: _obscurity(heap.objects[key]))
+        yield _nameless(heap, key, Reach.GARBAGE if is_garbage else Reach.UNNAMED)
+    yield from (_nameless(heap, key, Reach.UNNAMED, _PRIVATE_COST) for key in outside)
+
+
+def _topmost_group(
+    heap: Heap, start: int, within: set[int], referents: Mapping[int, list[int]]
+) -> tuple[list[int], set[int]]:
+    """Returns objects above `start` that all lead to each other and have nothing above them, and all below them."""
+    while True:
+        above, below, queue = heap.leading_to([start], within), {start}, [start]
+        for key in queue:
+            fresh = set(referents[key]) - below
+            below |= fresh
+            queue += fresh
+        higher = [key for key in above if key not in below]
+        if not higher:
+            return above, below
+        start = higher[-1]
+
+
+def _obscurity(thing: object) -> tuple[bool, bool, bool]:
+    """Ranks the members of a cycle. The user would recognise an error, or an object of a class of their own."""
+    module = attributes_of(type(thing)).get("__module__")
+    file = attributes_of(sys.modules.get(module)).get("__file__") if type(module) is str else None
+    is_users = is_users_file(file) if type(file) is str else module == "__main__"
+    is_plain = module is None and type(thing) is not FrameType
+    return not issubclass(type(thing), BaseException), not is_users, is_plain
+
+
+def _nameless(heap: Heap, key: int, reach: Reach, cost: int = 0) -> Root:
+    return Root(f"({reach.name.lower()} {class_name(heap.objects[key])})", key, cost, reach)

@@ -1,0 +1,234 @@
+"""What the job's source says: a line's statement, what comes after it, and which line adds to a container."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tracekit.privacy import masked
+
+# The parser gives its warnings under this name, which the recorder's filter silences.
+_PARSED_AS = "tracekit.source"
+_LONGEST_TEXT = 160
+_MOST_LINES = 3
+_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_ADDING_METHODS = ("append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put")
+_READERS_OF_ALL = ("locals", "globals", "vars", "eval", "exec")
+_RUNS_BACKWARD = re.compile(r"(\w*_)?backward(_fn|_step)?|grad|vjp|jacobian")
+
+
+class Line(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+class Place(NamedTuple):
+    """A statement, by the block that it is in. `owner` is the statement or the module whose block that is."""
+
+    owner: ast.AST
+    block: list[ast.stmt]
+    position: int
+
+    @property
+    def statement(self) -> ast.stmt:
+        return self.block[self.position]
+
+    @property
+    def later(self) -> list[ast.stmt]:
+        return self.block[self.position + 1 :]
+
+
+class Sources:
+    def __init__(self) -> None:
+        self._trees: dict[str, ast.Module] = {}
+
+    def tree(self, file: str) -> ast.Module:
+        if file not in self._trees:
+            try:
+                self._trees[file] = ast.parse("".join(linecache.getlines(file)), _PARSED_AS)
+            except (SyntaxError, ValueError, RecursionError):  # The file has changed since it was run.
+                self._trees[file] = ast.Module([], [])
+        return self._trees[file]
+
+    def places(self, file: str, line: int) -> list[Place]:
+        """Returns the statement at a line, and then each that encloses it, as far as its function."""
+        found: list[Place] = []
+        owner: ast.AST = self.tree(file)
+        while place := _place_in(owner, line):
+            found = [place] if isinstance(owner, _SCOPES) else [place, *found]
+            owner = place.statement
+        return found
+
+    def lines_that_add(self, files: Iterable[str], names: Sequence[str], function: str | None) -> list[Line]:
+        """Finds where the holder `a.b.c`, given as its names, gains items. A variable is sought in its `function`."""
+        trees = {file: self.tree(file) for file in files if any(names[-1] in line for line in linecache.getlines(file))}
+        found = []
+        for file, tree in trees.items():
+            for scope, statement in _statements(tree):
+                is_in_scope = len(names) > 1 or function is None or function in scope
+                if is_in_scope and _adds_to(statement, names):
+                    found += self._callers(files, names, scope) or [Line(file, statement.lineno, text_of(statement))]
+        return list(dict.fromkeys(found))[:_MOST_LINES]
+
+    def _callers(self, files: Iterable[str], names: Sequence[str], scope: tuple[str, ...]) -> list[Line]:
+        """A method adds to `self.items` for every object of its class, so the call on this object says more."""
+        return self.calls_on(files, names[-2], scope[-1:]) if len(names) > 1 else []
+
+    def calls_on(self, files: Iterable[str], name: str, methods: Sequence[str]) -> list[Line]:
+        """Finds the statements that call one of an object's methods. An empty one stands for the object itself."""
+        endings = [f"{name}.{method}".rstrip(".") for method in methods]
+        found = []
+        for file in (file for file in files if any(name in line for line in linecache.getlines(file))):
+            for _, statement in _statements(self.tree(file)):
+                called = [dotted(node.func) or "" for node in own_nodes(statement) if isinstance(node, ast.Call)]
+                if any(f".{one}".endswith(f".{ending}") for one in called for ending in endings):
+                    found.append(Line(file, statement.lineno, text_of(statement)))
+        return found[:_MOST_LINES]
+
+
+def _blocks_of(owner: ast.AST) -> Iterator[list[ast.stmt]]:
+    for name in _BLOCKS:
+        block = getattr(owner, name, [])
+        if name in ("handlers", "cases"):
+            yield from (branch.body for branch in block)
+        elif block:
+            yield block
+
+
+def _place_in(owner: ast.AST, line: int) -> Place | None:
+    for block in _blocks_of(owner):
+        for position, statement in enumerate(block):
+            if statement.lineno <= line <= (statement.end_lineno or 0):
+                return Place(owner, block, position)
+    return None
+
+
+def _statements(owner: ast.AST, scope: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], ast.stmt]]:
+    """Yields every statement, with the names of the classes and functions around it."""
+    for block in _blocks_of(owner):
+        for statement in block:
+            yield scope, statement
+            yield from _statements(statement, (*scope, statement.name) if isinstance(statement, _SCOPES) else scope)
+
+
+def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
+    """Yields the nodes of a statement, without those of the statements inside it."""
+    for child in ast.iter_child_nodes(statement):
+        if not isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            yield from ast.walk(child)
+
+
+def text_of(statement: ast.stmt) -> str:
+    """Returns a statement on one line and without comments. Of a loop or the like it is the heading."""
+    text = masked(ast.unparse(statement).partition("\n")[0])
+    return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
+
+
+def dotted(node: ast.AST) -> str | None:
+    """Spells `a.b[k].c` as "a.b.c", or returns None if it does not begin with a variable."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Subscript):
+        return dotted(node.value)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "setdefault":
+        return dotted(node.func.value)
+    base = dotted(node.value) if isinstance(node, ast.Attribute) else None
+    return f"{base}.{node.attr}" if base and isinstance(node, ast.Attribute) else None
+
+
+def _adds_to(statement: ast.stmt, names: Sequence[str]) -> bool:
+    def is_holder(node: ast.AST) -> bool:
+        spelled = dotted(node) or ""
+        return spelled.endswith(f".{names[-1]}") if len(names) > 1 else spelled == names[0]
+
+    nodes = list(own_nodes(statement))
+    methods = (node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute))
+    if any(method.attr in _ADDING_METHODS and is_holder(method.value) for method in methods):
+        return True
+    if isinstance(statement, ast.AugAssign):
+        return is_holder(statement.target)
+    if not isinstance(statement, ast.Assign):
+        return False
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store) and is_holder(node)]
+    is_carried_over = any(map(is_holder, ast.walk(statement.value)))
+    return any(is_carried_over or isinstance(node, ast.Subscript) for node in stored)
+
+
+def is_read_again(places: Sequence[Place], name: str) -> bool:
+    """Tells whether a function may yet read a variable's present value, from the first of `places` on.
+
+    It errs towards yes: only a plain assignment that is sure to run ends the value's life.
+    """
+    statement = places[0].statement
+    if _reads([statement], name) or any(isinstance(place.owner, ast.Try) for place in places if _reads_in(place, name)):
+        return True
+    if _assigns(statement, name):
+        return False
+    for place in places:
+        verdict = _first_use(place.later, name)
+        if verdict is not None:
+            return verdict
+        if isinstance(place.owner, _LOOPS) and _is_read_next_time(place.owner, name):
+            return True
+    return False
+
+
+def _reads_in(place: Place, name: str) -> bool:
+    """Tells whether another block of the enclosing statement reads it, as a handler of errors may."""
+    return any(_reads(block, name) for block in _blocks_of(place.owner) if block is not place.block)
+
+
+def _is_read_next_time(loop: ast.For | ast.AsyncFor | ast.While, name: str) -> bool:
+    if _reads([*loop.orelse, loop.test if isinstance(loop, ast.While) else loop.iter], name):
+        return True
+    is_target = not isinstance(loop, ast.While) and name in _targets(loop.target)
+    return not is_target and bool(_first_use(loop.body, name))
+
+
+def _first_use(statements: Sequence[ast.stmt], name: str) -> bool | None:
+    """Returns True if the variable is read first, False if it is assigned first, and None if neither happens."""
+    may_leave = False
+    for statement in statements:
+        if _reads([statement], name):
+            return True
+        if _assigns(statement, name) and not may_leave:
+            return False
+        may_leave = may_leave or any(isinstance(node, ast.Break | ast.Continue) for node in ast.walk(statement))
+    return None
+
+
+def _reads(nodes: Iterable[ast.AST], name: str) -> bool:
+    for node in (inner for outer in nodes for inner in ast.walk(outer)):
+        if isinstance(node, ast.AugAssign) and dotted(node.target) == name:
+            return True
+        # A later `del` needs the variable as much as a read does.
+        if isinstance(node, ast.Name) and node.id in (name, *_READERS_OF_ALL) and not isinstance(node.ctx, ast.Store):
+            return True
+    return False
+
+
+def _assigns(statement: ast.stmt, name: str) -> bool:
+    return isinstance(statement, ast.Assign) and any(name in _targets(target) for target in statement.targets)
+
+
+def _targets(target: ast.expr) -> set[str]:
+    return {node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+
+
+def calls_to_come(places: Sequence[Place]) -> Iterator[ast.Call]:
+    """Yields the calls that the rest of this turn of the function makes. A later loop works on other data."""
+    yield from (node for node in own_nodes(places[0].statement) if isinstance(node, ast.Call))
+    for place in places:
+        for statement in place.later:
+            if not isinstance(statement, (*_LOOPS, *_SCOPES)):
+                yield from (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+
+
+def runs_backward(name: str) -> bool:
+    return bool(_RUNS_BACKWARD.fullmatch(name)) and name not in ("zero_grad", "no_grad")

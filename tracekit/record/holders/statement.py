@@ -1,0 +1,166 @@
+"""The statements that were running, with the shapes of the tensors that they name. Nothing is evaluated again."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FunctionType
+from typing import Any
+
+from tracekit.record.holders import tensors
+from tracekit.record.holders.frames import Call, is_users_file
+from tracekit.record.holders.links import attributes_of, class_name, members_of
+from tracekit.record.holders.source import (
+    Sources,
+    calls_to_come,
+    dotted,
+    is_read_again,
+    own_nodes,
+    runs_backward,
+    text_of,
+)
+
+# So many of the innermost calls are stored, and besides them the user's own.
+_INNERMOST_CALLS = 6
+_USERS_CALLS = 6
+_MOST_OPERANDS = 8
+# The arguments of these functions are the shape of a new tensor.
+_FACTORIES = ("zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full")
+# These frames only pass a module's call on.
+_PASSING_ON = ("_wrapped_call_impl", "_call_impl", "inner", "decorate_context", "wrapper", "__torch_function__")
+_UNKNOWN = object()
+
+
+def failing_statements(calls: Sequence[Call], sources: Sources) -> list[dict[str, Any]]:
+    """Describes the calls that say most about a failure, innermost first."""
+    telling = [call for call in reversed(calls) if is_users_file(call.file) or call.function not in _PASSING_ON]
+    own = [call for call in telling[_INNERMOST_CALLS:] if is_users_file(call.file)]
+    found = []
+    for call in telling[:_INNERMOST_CALLS] + own[:_USERS_CALLS]:
+        places = sources.places(call.file, call.line)
+        statement = places[0].statement if places else None
+        found.append(
+            {
+                "file": call.file,
+                "line": call.line,
+                "function": call.function,
+                "is_users": is_users_file(call.file),
+                "text": text_of(statement) if statement else None,
+                "operands": list(_operands(statement, call))[:_MOST_OPERANDS] if statement else [],
+            }
+        )
+    return found
+
+
+def operand(name: str, tensor: object) -> Iterator[dict[str, Any]]:
+    shape, dtype, _ = tensors.describe(tensor)
+    if shape is not None:
+        yield {"name": name, "shape": shape, "dtype": dtype, "is_weight": tensors.is_weight(tensor)}
+
+
+def _operands(statement: ast.stmt, call: Call) -> Iterator[dict[str, Any]]:
+    seen = set()
+    for node in sorted(
+        own_nodes(statement), key=lambda node: (getattr(node, "lineno", 0), getattr(node, "col_offset", 0))
+    ):
+        if isinstance(node, ast.Call) and (dotted(node.func) or "").rpartition(".")[2] in _FACTORIES:
+            if shape := _shape_in(node.args[:1] if (dotted(node.func) or "").endswith("full") else node.args, call):
+                yield {"name": dotted(node.func), "shape": shape, "is_new": True}
+        elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
+            value = _value_of(node, call)
+            if tensors.is_tensor(value) and id(value) not in seen:
+                seen.add(id(value))
+                yield from operand(text_of(ast.Expr(node)), value)
+    if isinstance(statement, ast.AugAssign) and id(value := _value_of(statement.target, call)) not in seen:
+        yield from operand(text_of(ast.Expr(statement.target)), value)
+
+
+def _shape_in(arguments: Iterable[ast.expr], call: Call) -> list[int] | None:
+    shape: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, ast.Tuple | ast.List):
+            shape += _shape_in(argument.elts, call) or [_UNKNOWN]
+            continue
+        value = _value_of(argument.value if isinstance(argument, ast.Starred) else argument, call)
+        base: Any = next((base for base in (tuple, list) if issubclass(type(value), base)), None)
+        shape += base.__iter__(value) if base and base.__len__(value) <= _MOST_OPERANDS else [value]
+    return shape if all(type(size) is int and 0 < size < 1 << 48 for size in shape) else None
+
+
+def _value_of(node: ast.AST, call: Call) -> Any:
+    """Looks up a variable, its stored attributes and its items, and does sums on whole numbers."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Name):
+        return call.variables.get(node.id, dict.get(call.frame.f_globals, node.id, _UNKNOWN))
+    if isinstance(node, ast.Attribute):
+        owner = _value_of(node.value, call)
+        if node.attr == "shape" and tensors.is_tensor(owner):
+            return tensors.describe(owner).shape
+        return members_of(owner).get(node.attr, attributes_of(type(owner)).get(node.attr, _UNKNOWN))
+    if isinstance(node, ast.Subscript):
+        owner, key = _value_of(node.value, call), _value_of(node.slice, call)
+        if issubclass(type(owner), dict) and type(key) is str:
+            # Looking the key up would compare it with keys that may have an __eq__ of their own.
+            return next((item for name, item in list(dict.items(owner)) if type(name) is str and name == key), _UNKNOWN)
+        if (type(owner) is list or type(owner) is tuple) and type(key) is int and key < len(owner):
+            return owner[key]
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Add):
+        sides = _value_of(node.left, call), _value_of(node.right, call)
+        if all(type(side) is int for side in sides):
+            return math.prod(sides) if isinstance(node.op, ast.Mult) else sum(sides)
+    return _UNKNOWN
+
+
+def backward_follows(calls: Sequence[Call], sources: Sources) -> bool | None:
+    """Tells whether any call in progress goes on to run backward. It is None if the source of one is missing."""
+    verdict: bool | None = False
+    for call in reversed(calls):
+        if call.function in _PASSING_ON and not is_users_file(call.file):
+            continue
+        if not is_users_file(call.file) and not any(map(runs_backward, call.frame.f_code.co_names)):
+            continue
+        places = sources.places(call.file, call.line)
+        if not places:
+            verdict = None
+            continue
+        # The call that is in progress has a frame of its own, which says how far it has got.
+        running = {id(other.frame.f_code) for other in calls}
+        for later in calls_to_come(places):
+            name = later.func.attr if isinstance(later.func, ast.Attribute) else dotted(later.func) or ""
+            helper = _value_of(later.func, call)
+            is_waiting = type(helper) is FunctionType and id(helper.__code__) not in running
+            if runs_backward(name) or (is_waiting and _has_own_backward(helper.__code__)):
+                return True
+    return verdict
+
+
+def _has_own_backward(helper: CodeType) -> bool:
+    """A helper without a loop differentiates what it is given. One with a loop is a training run of its own."""
+    has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(helper))
+    return not has_loop and any(runs_backward(name) and name != "grad" for name in helper.co_names)
+
+
+def may_be_used(name: str, call: Call, sources: Sources, functions: Iterable[FunctionType]) -> bool:
+    """Tells whether the job may yet use a variable of a call. A global may be used by any of its `functions`."""
+    code, places = call.frame.f_code, sources.places(call.file, call.line)
+    if not places or name in (*code.co_cellvars, *code.co_freevars) or is_read_again(places, name):
+        return True
+    if not call.is_top_level:
+        return False
+    return any(_loads_global(one.__code__, name) for one in functions if one.__globals__ is call.frame.f_globals)
+
+
+def _loads_global(code: CodeType, name: str) -> bool:
+    if any(_loads_global(inner, name) for inner in code.co_consts if type(inner) is CodeType):
+        return True
+    steps = dis.get_instructions(code) if name in code.co_names else ()
+    return any(step.opname in ("LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME") and step.argval == name for step in steps)
+
+
+def node_statement(node: object) -> dict[str, Any]:
+    """Describes the node that backward was running, with the tensors that it saved."""
+    saved = [found for name, tensor in tensors.saved_by(node) for found in operand(name, tensor)]
+    return {"function": class_name(node), "operands": saved[:_MOST_OPERANDS]}

@@ -1,0 +1,170 @@
+"""What a tensor or a node of autograd's graph holds. Everything is read through torch's base classes."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from tracekit.record.holders.heap import Reader
+from tracekit.record.holders.links import Link, Linked, Via, attributes_of, class_name
+
+_BASE = torch.Tensor.__mro__[1]
+OF_A_VIEW = Link(Via.HIDDEN, "._base")
+_IN_GRAPH = Link(Via.GRAPH, ".grad_fn")
+# Reading `_saved_x` would unpack it, which runs a checkpointed function again or copies a tensor back to the GPU.
+_PACKED = "_raw_saved_"
+_PARTS_OF_SPARSE = {torch.sparse_coo: ("_indices", "_values"), torch.sparse_csr: ("col_indices", "values")}
+
+
+class Block(NamedTuple):
+    device: str
+    address: int
+    size: int
+
+
+class Described(NamedTuple):
+    shape: tuple[int, ...] | None
+    dtype: str | None
+    used: int  # The bytes that its elements take. A view uses fewer than its block has.
+
+
+@contextmanager
+def without_overrides() -> Iterator[None]:
+    """Keeps subclasses' and modes' code from running when a tensor is looked at."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def read(tensor: object, name: str) -> Any:
+    return vars(_BASE)[name].__get__(tensor)
+
+
+def is_tensor(thing: object) -> bool:
+    return issubclass(type(thing), _BASE)
+
+
+def is_weight(thing: object) -> bool:
+    return issubclass(type(thing), torch.nn.Parameter) or (is_tensor(thing) and "_is_param" in attributes_of(thing))
+
+
+def has_storage(kind: type) -> bool:
+    return issubclass(kind, _BASE | torch.UntypedStorage)
+
+
+def is_node(kind: type) -> bool:
+    """Nodes in C++ have no base class in common, so they are known by a method that only they have."""
+    if issubclass(kind, torch._C._FunctionBase):
+        return True
+    return type(kind) is type and "_register_hook_dict" in vars(kind) and "next_functions" in vars(kind)
+
+
+def block_of(thing: object) -> Block | None:
+    """Returns the memory of a tensor or a storage. A wrapper such as a DTensor has none, and leads to what has."""
+    try:
+        storage = _BASE.untyped_storage(thing) if is_tensor(thing) else thing
+        device, size = torch._C.StorageBase.device.__get__(storage), torch._C.StorageBase.nbytes(storage)
+        if not size or device.type == "meta":
+            return None
+        return Block(str(device), torch._C.StorageBase.data_ptr(storage), size)
+    except RuntimeError:
+        return None
+
+
+def describe(thing: object) -> Described:
+    if not is_tensor(thing) or read(thing, "is_nested") or _has_own_sizes(thing):
+        return Described(None, None, 0)
+    shape = read(thing, "shape")
+    if not all(type(size) is int for size in shape):  # The compiler's stand-ins have symbols for sizes.
+        return Described(None, None, 0)
+    dtype = str(read(thing, "dtype")).removeprefix("torch.")
+    return Described(tuple(shape), dtype, shape.numel() * _BASE.element_size(thing))
+
+
+def _has_own_sizes(tensor: object) -> bool:
+    """A subclass that handles its own operators may work out its sizes in Python too."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def age_of(node: Any) -> int:
+    return int(node._sequence_nr()) if not issubclass(type(node), torch._C._FunctionBase) else _custom_age(node)
+
+
+def _custom_age(node: object) -> int:
+    with suppress(RuntimeError):  # Its half in C++ may be gone.
+        return int(torch._C._FunctionBase._sequence_nr(node))
+    return 0
+
+
+def weight_of(node: Any) -> object | None:
+    """Returns the leaf that a node accumulates the gradient of, if it is such a node."""
+    return node.variable if class_name(node) == "AccumulateGrad" and is_node(type(node)) else None
+
+
+def saved_by(node: object) -> Iterator[tuple[str, Any]]:
+    """Yields what a node saved for backward, as it was packed, and the hooks that would unpack it."""
+    for name, descriptor in _saved_attributes(_base_of(node)):
+        try:
+            found = descriptor.__get__(node)
+            for saved in found if type(found) is tuple else (found,):
+                # Older releases of torch give neither, and their saved tensors stay without a name.
+                yield name, getattr(saved, "data", None)
+                yield name, getattr(saved, "unpack_hook", None)
+        except RuntimeError:  # Backward has freed it.
+            continue
+
+
+def _base_of(node: object) -> type:
+    return torch._C._FunctionBase if issubclass(type(node), torch._C._FunctionBase) else type(node)
+
+
+@cache
+def _saved_attributes(kind: type) -> list[tuple[str, Any]]:
+    return [(name.removeprefix(_PACKED), found) for name, found in vars(kind).items() if name.startswith(_PACKED)]
+
+
+class NativeReferences:
+    """The references that torch keeps in C++. Each object is asked once, since asking makes new Python objects."""
+
+    def __init__(self, follows_graphs: bool) -> None:
+        self._follows_graphs = follows_graphs
+        self._links: dict[int, list[Linked]] = {}
+
+    def reader_for(self, kind: type) -> Reader | None:
+        return self._referents if has_storage(kind) or is_node(kind) else None
+
+    def links(self, thing: object) -> list[Linked]:
+        return self._links.get(id(thing), [])
+
+    def _referents(self, thing: object) -> list[object]:
+        links: list[Linked] = []
+        with suppress(RuntimeError):  # One odd tensor must not cost the names of all the others.
+            if is_tensor(thing):
+                links += self._of_tensor(thing)
+            elif is_node(type(thing)):
+                links += self._of_node(thing)
+        self._links[id(thing)] = links = [(link, child) for link, child in links if child is not None]
+        # While C++ holds a tensor, some releases of torch hide its attributes from the collector.
+        seen = [*gc.get_referents(thing), *attributes_of(thing).values(), *(child for _, child in links)]
+        return list({id(child): child for child in seen}.values())
+
+    def _of_tensor(self, tensor: object) -> Iterator[Linked]:
+        if read(tensor, "is_leaf") or read(tensor, "retains_grad"):
+            yield Link(Via.GRADIENT, ".grad"), read(tensor, "grad")
+        yield OF_A_VIEW, read(tensor, "_base")
+        if not _has_own_sizes(tensor):
+            for part in _PARTS_OF_SPARSE.get(read(tensor, "layout"), ()):
+                yield Link(Via.HIDDEN, ""), getattr(_BASE, part)(_BASE.detach(tensor))
+        if self._follows_graphs:
+            yield _IN_GRAPH, read(tensor, "grad_fn")
+
+    def _of_node(self, node: object) -> Iterator[Linked]:
+        if self._follows_graphs:
+            yield from ((_IN_GRAPH, saved) for _, saved in saved_by(node))
+            yield _IN_GRAPH, weight_of(node)
+            earlier = vars(_base_of(node))["next_functions"].__get__(node)
+            yield from ((_IN_GRAPH, other) for other, _ in earlier)

@@ -1,0 +1,259 @@
+"""One walk of the process: the holder of each block on a device and, at a failure, what the job was doing."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from tracekit.privacy import masked
+from tracekit.record.guard import quietly
+from tracekit.record.holders import frames, models, statement, tensors
+from tracekit.record.holders.frames import Call
+from tracekit.record.holders.grouping import Holder, Holders
+from tracekit.record.holders.heap import Heap, Limits
+from tracekit.record.holders.links import Via
+from tracekit.record.holders.paths import PathFinder
+from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, nameless_roots, namespaces
+from tracekit.record.holders.source import Sources
+from tracekit.record.holders.tensors import Block
+
+# The search for paths may take this long, whatever the search for objects has used up.
+_SECONDS_FOR_PATHS = 10
+_MOST_SEARCHED_FILES = 200
+_BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
+# A metric of a library keeps what these calls give it.
+_FEEDING_METHODS = ("update", "")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What must be noted when a request fails, since it is gone once the error has left the function."""
+
+    time_ns: int
+    modes: dict[str, Any]
+    node: dict[str, Any] | None  # The node that backward was running.
+
+    @staticmethod
+    def now() -> Failure:
+        node = torch._C._current_autograd_node()
+        with tensors.without_overrides():
+            return Failure(time.time_ns(), models.modes(), None if node is None else statement.node_statement(node))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection would run the job's finalizers, and free garbage that the job would still have had."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def last_memory_error() -> BaseException | None:
+    """Returns the out-of-memory error that is ending the job, or that ended a notebook's last cell."""
+    error, seen = sys.exc_info()[1] or getattr(sys, "last_value", None), set()
+    while error is not None and id(error) not in seen:
+        if issubclass(type(error), torch.cuda.OutOfMemoryError):
+            return error
+        seen.add(id(error))
+        error = vars(BaseException)["__context__"].__get__(error)
+    return None
+
+
+def walk(
+    device: str,
+    failure: Failure | None = None,
+    error: BaseException | None = None,
+    follows_graphs: bool = True,
+    limits: Limits = Limits(),  # noqa: B008 - It is frozen.
+) -> dict[str, Any]:
+    """Returns a walk as the sidecar stores it. Only numbers and text outlive the call.
+
+    `error` is the failure's own if it has unwound the stack already. The calls in its traceback then stand for the
+    calls in progress. Without `follows_graphs`, no graph is read, which is for when backward may be running.
+    """
+    began = time.time_ns()
+    with collector_paused(), quietly(), tensors.without_overrides():
+        tracked = gc.get_objects()  # It is taken first, so that it has none of the walk's own objects.
+        threads = list(frames.running_calls().values())
+        calls = frames.unwound_calls(error) if error is not None else _with_caller_of_backward(threads)
+        threads = [calls, *threads] if error is not None else threads
+        found = _Walk(device, threads, tracked, follows_graphs, limits).result(calls, failure)
+    ended = time.time_ns()
+    # The job's thread allocates nothing in between, so the middle is safe from any difference between clocks.
+    return {"device": device, "time_ns": (began + ended) // 2, "seconds": round((ended - began) / 1e9, 3), **found}
+
+
+def _with_caller_of_backward(threads: list[list[Call]]) -> list[Call]:
+    """Backward runs on a thread of autograd's own, while the thread that called it waits."""
+    own, *others = threads
+    if torch._C._current_autograd_node() is None or any(call.function in _BACKWARD_CALLS[:1] for call in own):
+        return own
+    return next((calls for calls in others if calls and calls[-1].function in _BACKWARD_CALLS), []) + own
+
+
+class _Walk:
+    def __init__(
+        self, device: str, threads: list[list[Call]], tracked: list[object], follows_graphs: bool, limits: Limits
+    ) -> None:
+        """`tracked` is all that the collector knows. It is emptied here, since it would count as a reference."""
+        self._sources, native = Sources(), tensors.NativeReferences(follows_graphs)
+        self._calls = [call for calls in threads for call in calls]
+        modules = namespaces(threads)
+        closed = [*modules, *list(sys.modules.values()), *(call.frame for call in self._calls)]
+        self._heap = heap = Heap(native.reader_for, closed, limits)
+        variables = list(named_roots(threads, models.is_model_call, sys.exc_info()[1]))
+        heap.explore(value for _, value in variables)
+        # The script's globals come before the libraries', which are many and seldom hold anything.
+        for group in ([call.frame.f_globals for call in self._calls], modules):
+            heap.explore([value for namespace in group for value in list(dict.values(namespace))])
+        named = set(heap.objects)
+        if not heap.stopped_by:
+            heap.explore(tracked)
+        tracked.clear()
+        heap.allow(_SECONDS_FOR_PATHS)
+
+        blocks = _blocks_on(device, heap, named)
+        leading = heap.leading_to(blocks)
+        keys = set(leading)
+        top_level = {id(call.frame.f_globals): call for call in self._calls if call.is_top_level}
+        self._roots = [root for namespace in modules for root in global_roots(namespace, top_level, keys)]
+        self._roots += [root for root, _ in variables if root.key in keys]
+        if not heap.stopped_by:
+            self._roots += nameless_roots(heap, [key for key in leading if key not in named])
+        self._finder = PathFinder(heap, keys, native.links, tensors.age_of)
+        self._paths = self._finder.best_paths(self._roots)
+        self._models = models.Models([heap.objects[key] for key in leading])
+        self._holders = Holders(heap, self._paths, blocks, self._models)
+        self._functions = [
+            thing
+            for thing in heap.objects.values()
+            if type(thing) is FunctionType and frames.is_users_file(thing.__code__.co_filename)
+        ]
+
+    def result(self, calls: Sequence[Call], failure: Failure | None) -> dict[str, Any]:
+        self._holders.find_other_paths(self._finder, self._roots)
+        dead = self._dead_variables() if failure else []
+        large = [holder for holders in self._holders.large() for holder in holders]
+        unused = self._blocks_only_of(dead)
+        found = {
+            "objects": len(self._heap.objects),
+            "holders": [
+                self._holder(holder)
+                | (self._details(holder, dead, unused) if any(holder is one for one in large) else {})
+                for holder in self._holders.all
+            ],
+            "blocks": self._holders.block_rows(unused, self._saved_for_training()),
+            **self._models.describe(self._paths, calls),
+            "stopped_by": self._heap.stopped_by,
+        }
+        if failure:
+            found["failure"] = {
+                "time_ns": failure.time_ns,
+                **failure.modes,
+                "node": failure.node,
+                "backward_follows": statement.backward_follows(calls, self._sources),
+                "statements": statement.failing_statements(calls, self._sources),
+            }
+        return found
+
+    def _holder(self, holder: Holder) -> dict[str, Any]:
+        root, call = holder.identity.root, holder.identity.root.call
+        return {
+            "path": masked(holder.path),
+            "variable": masked(holder.variable),
+            "function": None if call is None or call.is_top_level else call.function,
+            "holds": holder.identity.holds,
+            "role": holder.identity.role,
+            "reach": root.reach.name.lower(),
+            "is_users": root.is_users,
+            "is_in_model": root.is_in_model,
+            "is_in_traceback": holder.first.has(Via.TRACEBACK),
+        }
+
+    def _details(self, holder: Holder, dead: Sequence[Root], unused: set[Block]) -> dict[str, Any]:
+        """Adds what takes a search of its own, and so is found for large holders only."""
+        own = [key for block in holder.paths if block in unused for key in self._holders.tensors[block]]
+        above = set(self._heap.leading_to(own))
+        return {
+            "also": masked(holder.also.general()) if holder.also else None,
+            "unused_variables": sorted({root.name for root in dead if root.key in above}),
+            "cycle": self._cycle_through(holder.identity.root),
+            "added_at": [line._asdict() for line in self._lines_that_add(holder)],
+        }
+
+    def _lines_that_add(self, holder: Holder) -> Sequence[Any]:
+        root, names = holder.identity.root, holder.names
+        if not names or holder.identity.holds == "optimizer_state" or root.reach is not Reach.NAMED:
+            return []
+        running = [call.file for call in self._calls if frames.is_users_file(call.file)]
+        files = list(dict.fromkeys([*running, *(one.__code__.co_filename for one in self._functions)]))
+        files = files[:_MOST_SEARCHED_FILES]
+        if len(names) == 1:
+            if not root.is_users:
+                return []
+            call = root.call
+            is_local = call is not None and not call.is_top_level
+            return self._sources.lines_that_add(
+                [call.file] if call and is_local else files, names, call.function if call and is_local else None
+            )
+        found = self._sources.lines_that_add(files, names, None)
+        return found or self._sources.calls_on(files, names[-2], _FEEDING_METHODS)
+
+    def _cycle_through(self, root: Root) -> str | None:
+        """Spells the way from a piece of garbage back to itself."""
+        if root.reach is not Reach.GARBAGE:
+            return None
+        for key, path in self._finder.best_paths([root]).items():
+            if back := next((link for link, child in self._finder.links(key) if child == root.key), None):
+                return masked(path.exact() + back.text)
+        return None
+
+    def _dead_variables(self) -> list[Root]:
+        """Returns the user's variables, outside any model, that the source never reads again."""
+        own = (root for root in self._roots if root.is_users and not root.is_in_model and root.name.isidentifier())
+        return [
+            root
+            for root in own
+            if root.call and not statement.may_be_used(root.name, root.call, self._sources, self._functions)
+        ]
+
+    def _blocks_only_of(self, dead: Sequence[Root]) -> set[Block]:
+        if not dead or self._heap.stopped_by:
+            return set()
+        living = (root.key for root in self._roots if root not in dead and root.reach is not Reach.GARBAGE)
+        in_use, unused = self._finder.reached_from(living), self._finder.reached_from(root.key for root in dead)
+        by_block = self._holders.tensors.items()
+        return {block for block, keys in by_block if in_use.isdisjoint(keys) and not unused.isdisjoint(keys)}
+
+    def _saved_for_training(self) -> set[int]:
+        """Returns all that hangs from the nodes through which a gradient would flow to a leaf that wants one."""
+        objects = self._heap.objects
+        nodes = {key for key in self._paths if tensors.is_node(type(objects[key]))}
+        leaves = ((key, tensors.weight_of(objects[key])) for key in nodes)
+        wanted = [key for key, leaf in leaves if leaf is not None and self._models.wants_gradient(leaf)]
+        needed = self._heap.leading_to(wanted, nodes)
+        return self._finder.reached_from(needed, avoiding=nodes)
+
+
+def _blocks_on(device: str, heap: Heap, named: set[int]) -> dict[int, Block]:
+    """Returns the block of each tensor and storage, by its id."""
+    blocks = {}
+    for key, thing in heap.objects.items():
+        # A storage's Python object lives as long as its tensors do, and holds nothing unless a variable has it.
+        if tensors.is_tensor(thing) or (key in named and issubclass(type(thing), torch.UntypedStorage)):
+            block = tensors.block_of(thing)
+            if block and block.device == device:
+                blocks[key] = block
+    return blocks
