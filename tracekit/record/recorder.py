@@ -170,8 +170,12 @@ class Recorder:
 
     def on_tracing_over(self) -> None:
         # This is all that a job will leave if it is killed without warning.
-        if self._running and self._steps:
+        if self._running and self._steps and not self._is_at_saved_failure():
             self._save(Occasion("steps"))
+
+    def _is_at_saved_failure(self) -> bool:
+        """What was saved at a failure that the job never got past shows more than the unwound stack does."""
+        return self._allocations_at_failure is not None and gpu.allocation_count() <= self._allocations_at_failure
 
     def _on_failure(self, gpu_index: int, request_bytes: int, *_: int) -> None:
         if not self._running:
@@ -226,7 +230,7 @@ class Recorder:
         self._files.write_sidecar(self._place.rank, text)
 
     def _walk(self, occasion: Occasion) -> None:
-        error = last_memory_error() if occasion.name == "exit" else None
+        error = last_memory_error() if occasion.name != "oom" else None
         if occasion.name == "oom" or (error is not None and self._unwalked_failure):
             # cuDNN catches many failures, and the fatal one may have come too soon after them to be walked.
             self._walks["oom"] = walk(occasion.device, self._unwalked_failure, error)
@@ -245,8 +249,7 @@ class Recorder:
         with harmless("write the trace"):
             self._tracer.end_with_job()
         with harmless("write the snapshot"):
-            # What was saved at a failure that the job never got past shows more than the unwound stack does.
-            if self._allocations_at_failure is None or gpu.allocation_count() > self._allocations_at_failure:
+            if not self._is_at_saved_failure():
                 self._save(Occasion(occasion))
         note(self._options, Event.FINISHED)
         if self in _active:

@@ -6,9 +6,10 @@ import inspect
 import sys
 import sysconfig
 import threading
+from collections.abc import Container, Iterator
 from functools import cache
 from pathlib import Path
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import NamedTuple
 
 _OWN_FOLDER = str(Path(__file__).parents[2] / "_")[:-1]
@@ -43,20 +44,28 @@ def is_users_file(file: str) -> bool:
     if "site-packages" in file or "dist-packages" in file or file.startswith((_STANDARD_LIBRARY, _OWN_FOLDER)):
         return False
     # The compiler writes the code that it generates to a folder of this name.
-    return "torchinductor_" not in file
+    return "torchinductor_" not in file and not file.startswith(_installed_elsewhere())
 
 
-def variables_of(frame: FrameType, is_being_traced: bool = False) -> dict[str, object]:
+@cache
+def _installed_elsewhere() -> tuple[str, ...]:
+    """Returns the folders on the path that pip has installed into, as with its --target."""
+    folders = [Path(entry) for entry in sys.path[1:] if type(entry) is str and entry]
+    return tuple(str(folder / "_")[:-1] for folder in folders if any(folder.glob("*.dist-info")))
+
+
+def variables_of(frame: FrameType, is_being_traced: bool = False, held: Container[int] = ()) -> dict[str, object]:
     """Returns a copy of a frame's variables.
 
     Before Python 3.13 the frame keeps a copy too, which would hold a tensor after the job has deleted it. That copy
     is emptied unless the job is using it: through locals(), or in a debugger, which writes it back to the variables.
+    `held` has the ids of the objects that the walk itself refers to.
     """
     found, code = frame.f_locals, frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return dict(found) if type(found) is dict else {}  # The body of a class may run in a mapping of the user's.
     variables = dict(found)
-    if type(found) is dict and sys.getrefcount(found) <= _UNSHARED and not is_being_traced:
+    if type(found) is dict and sys.getrefcount(found) <= _UNSHARED + (id(found) in held) and not is_being_traced:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             found.pop(name, None)
     return variables
@@ -80,16 +89,15 @@ def _calls_from(frame: FrameType | None) -> list[Call]:
     return calls[::-1]
 
 
-def traceback_of(error: BaseException) -> TracebackType | None:
-    found: TracebackType | None = vars(BaseException)["__traceback__"].__get__(error)
-    return found
+def unwound_frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """Yields the frames that an error passed through, outermost first, each with its line."""
+    entry = vars(BaseException)["__traceback__"].__get__(error)
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            yield entry.tb_frame, entry.tb_lineno or 0
+        entry = entry.tb_next
 
 
 def unwound_calls(error: BaseException) -> list[Call]:
-    """Returns the calls that an error passed through, outermost first. Its traceback keeps their variables."""
-    calls, entry = [], traceback_of(error)
-    while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
-            calls.append(Call(entry.tb_frame, entry.tb_lineno or 0, variables_of(entry.tb_frame)))
-        entry = entry.tb_next
-    return calls
+    """Returns the calls that an error ended. Its traceback keeps their variables."""
+    return [Call(frame, line, variables_of(frame)) for frame, line in unwound_frames(error)]

@@ -27,7 +27,7 @@ _NAME = re.compile(r"(?:^|\.)([A-Za-z_]\w*)")
 
 
 class _Identity(NamedTuple):
-    root: Root
+    function: str | None  # The function whose variable the path begins at.
     before: str  # The path up to a model, or else the whole path.
     after: str  # For a model's tensors, the path from their modules on.
     holds: str
@@ -90,13 +90,13 @@ def _identify(path: Path, weight: object, models: Models, optimizers: Sequence[s
     holds = "graph" if Via.GRAPH in vias else "gradients" if Via.GRADIENT in vias else "tensors"
     if register is None:
         is_state = holds == "tensors" and path.exact().startswith(tuple(optimizers))
-        return _Identity(path.root, path.general(), "", "optimizer_state" if is_state else holds, None)
+        return _Identity(path.root.function, path.general(), "", "optimizer_state" if is_state else holds, None)
     start, stop = _module_run(path)
     after = _REGISTERS[register] + ANY_ITEM + path.general().removeprefix(path.general(stop + 1))
     if holds == "tensors":
         holds = "weights" if register is Via.PARAMETER else "buffers"
     role = models.role_of(weight) if tensors.is_weight(weight) else None
-    return _Identity(path.root, path.general(start), after, holds, role)
+    return _Identity(path.root.function, path.general(start), after, holds, role)
 
 
 class Holders:
@@ -121,9 +121,9 @@ class Holders:
 
     def large(self) -> list[list[Holder]]:
         """Returns the holders that matter, with those of one variable together."""
-        by_variable: defaultdict[tuple[Root, str], list[Holder]] = defaultdict(list)
+        by_variable: defaultdict[tuple[str | None, str], list[Holder]] = defaultdict(list)
         for holder in self.all:
-            by_variable[holder.identity.root, holder.variable].append(holder)
+            by_variable[holder.identity.function, holder.variable].append(holder)
         return [own for own in by_variable.values() if sum(one.size for one in own) >= _SEARCHED_SHARE * self.total]
 
     def find_other_paths(self, finder: PathFinder, roots: Sequence[Root]) -> None:

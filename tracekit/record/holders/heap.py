@@ -9,7 +9,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from types import FrameType
 from typing import Any
+
+from tracekit.record.holders.frames import variables_of
 
 # It gives the references of an object that keeps some of them in C++, where the collector cannot see.
 Reader = Callable[[Any], list[object]]
@@ -41,7 +44,7 @@ class Heap:
         self.allow(limits.seconds)
         self._reader_for = reader_for
         # Hashing a class could run its metaclass's code, so classes are known by their ids too.
-        self._kinds: dict[int, tuple[Reader | None, Any]] = {}
+        self._kinds: dict[int, tuple[type, Reader | None, Any]] = {}
         self._references = 0
 
     def allow(self, seconds: float) -> None:
@@ -52,6 +55,11 @@ class Heap:
             self.stopped_by = self.stopped_by or "seconds"
             return True
         return False
+
+    def variables_in(self, frame: FrameType) -> dict[str, object]:
+        """Returns the variables of a frame that has ended or is paused. Those of a running one are roots."""
+        is_running = id(frame) in self.referrers and id(frame) not in self.objects
+        return {} if is_running else variables_of(frame, held=self.objects)
 
     def is_native(self, key: int) -> bool:
         """Tells whether an object has a reader, so that C++ may hold it or hold through it."""
@@ -76,7 +84,7 @@ class Heap:
                 return
             entered += 1
             parent = id(thing)
-            reader, container = kinds.get(id(type(thing))) or self._learn(type(thing))
+            _, reader, container = kinds.get(id(type(thing))) or self._learn(type(thing))
             if container and container.__len__(thing) > _LONG_CONTAINER:
                 if not is_postponed:
                     long_ones[parent] = thing
@@ -95,10 +103,14 @@ class Heap:
                     objects[key], referrers[key] = child, [parent]
                     add(child)
 
-    def _learn(self, kind: type) -> tuple[Reader | None, Any]:
+    def _learn(self, kind: type) -> tuple[type, Reader | None, Any]:
         container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-        self._kinds[id(kind)] = self._reader_for(kind), container
+        self._kinds[id(kind)] = kind, self._reader_for(kind), container
         return self._kinds[id(kind)]
+
+    def instances_of(self, *bases: type) -> list[object]:
+        wanted = {key for key, (kind, _, _) in self._kinds.items() if issubclass(kind, bases)}
+        return [thing for thing in self.objects.values() if id(type(thing)) in wanted]
 
     def _some_of(self, thing: Any, container: Any) -> list[object]:
         """Returns a long container's items, or as many of them as half of the remaining objects allow."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from types import (
     AsyncGeneratorType,
@@ -18,7 +18,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from tracekit.record.holders.frames import unwound_calls, variables_of
+from tracekit.record.holders.frames import unwound_frames
+from tracekit.record.holders.heap import Heap
 
 ANY_ITEM = "[*]"
 # A key is stored only if it looks like a name. Any other string may be the user's data.
@@ -51,6 +52,7 @@ class Link(NamedTuple):
     text: str  # Such as ".weight" or "[3]".
 
 
+A_KEY = Link(Via.ITEM, f".keys(){ANY_ITEM}")
 Linked = tuple[Link, object]
 
 
@@ -92,12 +94,12 @@ def members_of(thing: object) -> dict[str, Any]:
     return found
 
 
-def links_of(thing: Any, leads_on: Collection[int], hidden: Callable[[object], list[Linked]]) -> list[Linked]:
-    """Returns an object's references to those in `leads_on`. `hidden` gives the ones that torch keeps in C++."""
+def links_of(thing: Any, heap: Heap, leads_on: Collection[int], native: list[Linked]) -> list[Linked]:
+    """Returns an object's references to those in `leads_on`. `native` has the ones that torch keeps in C++."""
     kind = type(thing)
     # These only stand between an object and what it holds, and get no place in a path.
     passed_over = {id(kind), id(_instance_dict(thing))}
-    links = [*hidden(thing), *_items(thing, leads_on), *_captured(thing, passed_over)]
+    links = [*native, *_items(thing, leads_on), *_captured(thing, heap, passed_over)]
     for name, value in attributes_of(thing).items():
         if name in _MODULE_REGISTERS and issubclass(type(value), dict):
             passed_over.add(id(value))
@@ -119,7 +121,7 @@ def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
     kind = type(thing)
     if issubclass(kind, dict):
         pairs = list(dict.items(thing))
-        yield from ((Link(Via.ITEM, f".keys(){ANY_ITEM}"), key) for key, _ in pairs if id(key) in leads_on)
+        yield from ((A_KEY, key) for key, _ in pairs if id(key) in leads_on)
         entries = [(key, value) for key, value in pairs if id(value) in leads_on]
         for key, value in entries:
             if type(key) is str and _SHORT_NAME.fullmatch(key):
@@ -134,7 +136,7 @@ def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
         yield Link(via, ANY_ITEM if base in (set, frozenset) else f"[{index}]"), value
 
 
-def _captured(thing: Any, passed_over: set[int]) -> Iterator[Linked]:
+def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]:
     """Yields the variables that a function, a paused generator, a frame or an error's traceback keeps."""
     kind = type(thing)
     if kind is FunctionType:
@@ -143,14 +145,14 @@ def _captured(thing: Any, passed_over: set[int]) -> Iterator[Linked]:
             yield from ((Link(Via.CLOSURE, f".__closure__[{name!r}]"), value) for value in gc.get_referents(cell))
         yield Link(Via.CLOSURE, ".__defaults__"), thing.__defaults__
     elif issubclass(kind, BaseException):
-        for call in unwound_calls(thing):
-            yield from _variables(Via.TRACEBACK, ".__traceback__", call.variables)
+        for frame, _ in unwound_frames(thing):
+            yield from _variables(Via.TRACEBACK, ".__traceback__", heap.variables_in(frame))
         for name in ("__cause__", "__context__"):
             yield Link(Via.TRACEBACK, f".{name}"), vars(BaseException)[name].__get__(thing)
     elif kind is FrameType:
-        yield from _variables(Via.TRACEBACK, "", variables_of(thing))
+        yield from _variables(Via.TRACEBACK, "", heap.variables_in(thing))
     elif type(kind) is type and kind in _SUSPENDED_FRAMES and (frame := getattr(thing, _SUSPENDED_FRAMES[kind])):
-        yield from _variables(Via.CLOSURE, f".{_SUSPENDED_FRAMES[kind]}", variables_of(frame))
+        yield from _variables(Via.CLOSURE, f".{_SUSPENDED_FRAMES[kind]}", heap.variables_in(frame))
 
 
 def _variables(via: Via, prefix: str, variables: dict[str, object]) -> Iterator[Linked]:

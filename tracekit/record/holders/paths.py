@@ -8,14 +8,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import ANY_ITEM, Link, Linked, Via, links_of
+from tracekit.record.holders.links import A_KEY, ANY_ITEM, Link, Linked, Via, links_of
 from tracekit.record.holders.roots import Root
 
 # These are chosen, on the scale of the roots' costs. A model leads to its own weights for nothing, so it names them.
 _COSTS = {Via.SUBMODULE: 0, Via.PARAMETER: 0, Via.BUFFER: 0, Via.GRADIENT: 0, Via.CLOSURE: 8, Via.TRACEBACK: 20}
 _USUAL_COST = 1
 _PRIVATE_COST = 4
-_HIDDEN_COST = 3
 _LONGEST_PATH = 40
 # From such a link on, a path only says where a tensor lies inside its holder.
 _ENDS_OF_A_HOLDER = (Via.ITEM, Via.GRAPH, Via.TRACEBACK, Via.PARAMETER, Via.BUFFER)
@@ -58,7 +57,8 @@ class PathFinder:
 
     def links(self, key: int) -> list[tuple[Link, int]]:
         if key not in self._links:
-            found = links_of(self._heap.objects[key], self._keys, self._hidden)
+            thing = self._heap.objects[key]
+            found = links_of(thing, self._heap, self._keys, self._hidden(thing))
             self._links[key] = [(link, id(child)) for link, child in found]
         return self._links[key]
 
@@ -110,8 +110,8 @@ class PathFinder:
 
 
 def _cost_of(link: Link) -> int:
-    if link.via is Via.HIDDEN:
-        return _HIDDEN_COST
+    if link.via is Via.HIDDEN or link == A_KEY:
+        return _PRIVATE_COST
     return _COSTS.get(link.via, _PRIVATE_COST if link.text.startswith("._") else _USUAL_COST)
 
 

@@ -45,6 +45,10 @@ class Root:
     call: Call | None = None  # The call in progress whose variable it is. For a global that is the script's top level.
 
     @property
+    def function(self) -> str | None:
+        return None if self.call is None or self.call.is_top_level else self.call.function
+
+    @property
     def is_lasting(self) -> bool:
         """Tells whether it outlives the calls into models and libraries, whose variables mostly repeat the user's."""
         is_passing = self.call is not None and (self.is_in_model or not self.is_users)

@@ -66,7 +66,7 @@ def _operands(statement: ast.stmt, call: Call) -> Iterator[dict[str, Any]]:
         own_nodes(statement), key=lambda node: (getattr(node, "lineno", 0), getattr(node, "col_offset", 0))
     ):
         if isinstance(node, ast.Call) and (dotted(node.func) or "").rpartition(".")[2] in _FACTORIES:
-            if shape := _shape_in(node.args[:1] if (dotted(node.func) or "").endswith("full") else node.args, call):
+            if shape := _shape_in(node.args, call):
                 yield {"name": dotted(node.func), "shape": shape, "is_new": True}
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
             value = _value_of(node, call)
@@ -80,12 +80,13 @@ def _operands(statement: ast.stmt, call: Call) -> Iterator[dict[str, Any]]:
 def _shape_in(arguments: Iterable[ast.expr], call: Call) -> list[int] | None:
     shape: list[Any] = []
     for argument in arguments:
-        if isinstance(argument, ast.Tuple | ast.List):
-            shape += _shape_in(argument.elts, call) or [_UNKNOWN]
-            continue
         value = _value_of(argument.value if isinstance(argument, ast.Starred) else argument, call)
         base: Any = next((base for base in (tuple, list) if issubclass(type(value), base)), None)
+        if isinstance(argument, ast.Tuple | ast.List):
+            return _shape_in(argument.elts, call)
         shape += base.__iter__(value) if base and base.__len__(value) <= _MOST_OPERANDS else [value]
+        if base and not isinstance(argument, ast.Starred):
+            break  # The whole shape is one argument, and what follows is a value to fill it with.
     return shape if all(type(size) is int and 0 < size < 1 << 48 for size in shape) else None
 
 

@@ -140,6 +140,10 @@ class NativeReferences:
     def links(self, thing: object) -> list[Linked]:
         return self._links.get(id(thing), [])
 
+    def asked(self) -> list[int]:
+        """Returns the ids of all the tensors, storages and nodes that were met."""
+        return list(self._links)
+
     def _referents(self, thing: object) -> list[object]:
         links: list[Linked] = []
         with suppress(RuntimeError):  # One odd tensor must not cost the names of all the others.

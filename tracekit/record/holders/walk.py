@@ -85,10 +85,10 @@ def walk(
     """
     began = time.time_ns()
     with collector_paused(), quietly(), tensors.without_overrides():
-        tracked = gc.get_objects()  # It is taken first, so that it has none of the walk's own objects.
         threads = list(frames.running_calls().values())
         calls = frames.unwound_calls(error) if error is not None else _with_caller_of_backward(threads)
         threads = [calls, *threads] if error is not None else threads
+        tracked = gc.get_objects()  # It is taken before the walk has objects of its own.
         found = _Walk(device, threads, tracked, follows_graphs, limits).result(calls, failure)
     ended = time.time_ns()
     # The job's thread allocates nothing in between, so the middle is safe from any difference between clocks.
@@ -111,7 +111,8 @@ class _Walk:
         self._sources, native = Sources(), tensors.NativeReferences(follows_graphs)
         self._calls = [call for calls in threads for call in calls]
         modules = namespaces(threads)
-        closed = [*modules, *list(sys.modules.values()), *(call.frame for call in self._calls)]
+        closed = [*modules, *list(sys.modules.values()), *self._calls]
+        closed += [part for call in self._calls for part in (call.frame, call.variables)]
         self._heap = heap = Heap(native.reader_for, closed, limits)
         variables = list(named_roots(threads, models.is_model_call, sys.exc_info()[1]))
         heap.explore(value for _, value in variables)
@@ -124,7 +125,7 @@ class _Walk:
         tracked.clear()
         heap.allow(_SECONDS_FOR_PATHS)
 
-        blocks = _blocks_on(device, heap, named)
+        blocks = _blocks_on(device, heap, native.asked(), named)
         leading = heap.leading_to(blocks)
         keys = set(leading)
         top_level = {id(call.frame.f_globals): call for call in self._calls if call.is_top_level}
@@ -134,13 +135,12 @@ class _Walk:
             self._roots += nameless_roots(heap, [key for key in leading if key not in named])
         self._finder = PathFinder(heap, keys, native.links, tensors.age_of)
         self._paths = self._finder.best_paths(self._roots)
-        self._models = models.Models([heap.objects[key] for key in leading])
+        of_interest = heap.instances_of(torch.nn.Module, torch.optim.Optimizer, FunctionType)
+        self._models = models.Models([thing for thing in of_interest if type(thing) is not FunctionType])
         self._holders = Holders(heap, self._paths, blocks, self._models)
-        self._functions = [
-            thing
-            for thing in heap.objects.values()
-            if type(thing) is FunctionType and frames.is_users_file(thing.__code__.co_filename)
-        ]
+        functions: list[Any] = [thing for thing in of_interest if type(thing) is FunctionType]
+        self._functions = [one for one in functions if frames.is_users_file(one.__code__.co_filename)]
+        self._nodes = {key for key in native.asked() if tensors.is_node(type(heap.objects[key]))}
 
     def result(self, calls: Sequence[Call], failure: Failure | None) -> dict[str, Any]:
         self._holders.find_other_paths(self._finder, self._roots)
@@ -169,11 +169,11 @@ class _Walk:
         return found
 
     def _holder(self, holder: Holder) -> dict[str, Any]:
-        root, call = holder.identity.root, holder.identity.root.call
+        root = holder.first.root
         return {
             "path": masked(holder.path),
             "variable": masked(holder.variable),
-            "function": None if call is None or call.is_top_level else call.function,
+            "function": root.function,
             "holds": holder.identity.holds,
             "role": holder.identity.role,
             "reach": root.reach.name.lower(),
@@ -189,25 +189,24 @@ class _Walk:
         return {
             "also": masked(holder.also.general()) if holder.also else None,
             "unused_variables": sorted({root.name for root in dead if root.key in above}),
-            "cycle": self._cycle_through(holder.identity.root),
+            "cycle": self._cycle_through(holder.first.root),
             "added_at": [line._asdict() for line in self._lines_that_add(holder)],
         }
 
     def _lines_that_add(self, holder: Holder) -> Sequence[Any]:
-        root, names = holder.identity.root, holder.names
+        root, names = holder.first.root, holder.names
         if not names or holder.identity.holds == "optimizer_state" or root.reach is not Reach.NAMED:
             return []
-        running = [call.file for call in self._calls if frames.is_users_file(call.file)]
-        files = list(dict.fromkeys([*running, *(one.__code__.co_filename for one in self._functions)]))
-        files = files[:_MOST_SEARCHED_FILES]
+        functions = self._functions
         if len(names) == 1:
-            if not root.is_users:
+            if root.call is None or not root.is_users:
                 return []
-            call = root.call
-            is_local = call is not None and not call.is_top_level
-            return self._sources.lines_that_add(
-                [call.file] if call and is_local else files, names, call.function if call and is_local else None
-            )
+            # In a notebook, the functions that share a global are in the files of other cells.
+            namespace = None if root.function else root.call.frame.f_globals
+            files = [root.call.file, *(one.__code__.co_filename for one in functions if one.__globals__ is namespace)]
+            return self._sources.lines_that_add(list(dict.fromkeys(files)), names, root.function)
+        files = [call.file for call in self._calls if frames.is_users_file(call.file)]
+        files = list(dict.fromkeys([*files, *(one.__code__.co_filename for one in functions)]))[:_MOST_SEARCHED_FILES]
         found = self._sources.lines_that_add(files, names, None)
         return found or self._sources.calls_on(files, names[-2], _FEEDING_METHODS)
 
@@ -239,18 +238,18 @@ class _Walk:
 
     def _saved_for_training(self) -> set[int]:
         """Returns all that hangs from the nodes through which a gradient would flow to a leaf that wants one."""
-        objects = self._heap.objects
-        nodes = {key for key in self._paths if tensors.is_node(type(objects[key]))}
+        objects, nodes = self._heap.objects, self._nodes
         leaves = ((key, tensors.weight_of(objects[key])) for key in nodes)
         wanted = [key for key, leaf in leaves if leaf is not None and self._models.wants_gradient(leaf)]
         needed = self._heap.leading_to(wanted, nodes)
-        return self._finder.reached_from(needed, avoiding=nodes)
+        return self._finder.reached_from((key for key in needed if key in self._paths), avoiding=nodes)
 
 
-def _blocks_on(device: str, heap: Heap, named: set[int]) -> dict[int, Block]:
+def _blocks_on(device: str, heap: Heap, natives: list[int], named: set[int]) -> dict[int, Block]:
     """Returns the block of each tensor and storage, by its id."""
     blocks = {}
-    for key, thing in heap.objects.items():
+    for key in natives:
+        thing = heap.objects[key]
         # A storage's Python object lives as long as its tensors do, and holds nothing unless a variable has it.
         if tensors.is_tensor(thing) or (key in named and issubclass(type(thing), torch.UntypedStorage)):
             block = tensors.block_of(thing)
