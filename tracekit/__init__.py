@@ -14,6 +14,7 @@ from tracekit.errors import TracekitError
 if TYPE_CHECKING:
     from tracekit.api.analysis import Analysis, analyze, tune
     from tracekit.api.diff import Diff, diff
+    from tracekit.api.holders import Holders, holders
     from tracekit.api.prediction import Prediction
     from tracekit.api.tuning import Tuning
     from tracekit.record.graph_profile import GraphProfile
@@ -24,6 +25,7 @@ __all__ = [
     "Analysis",
     "Diff",
     "GraphProfile",
+    "Holders",
     "Prediction",
     "Rule",
     "TracekitError",
@@ -31,6 +33,7 @@ __all__ = [
     "__version__",
     "analyze",
     "diff",
+    "holders",
     "profile_graph",
     "recording",
     "tune",
@@ -44,6 +47,8 @@ _LAZY = {
     "diff": "api.diff",
     "GraphProfile": "record.graph_profile",
     "profile_graph": "record.public",
+    "Holders": "api.holders",
+    "holders": "api.holders",
     "Prediction": "api.prediction",
     "recording": "record.public",
     "Rule": "rules.categories.custom",

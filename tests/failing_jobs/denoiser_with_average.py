@@ -4,7 +4,7 @@ import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from diffusers.training_utils import EMAModel
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 unet = UNet2DModel(sample_size=32, block_out_channels=(192, 384, 640, 832)).cuda()
 average = EMAModel(unet.parameters())

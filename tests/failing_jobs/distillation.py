@@ -4,7 +4,7 @@ import timm
 import torch
 import torch.nn.functional as F
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 teacher = timm.create_model("vit_large_patch16_224").cuda().eval()
 student = timm.create_model("resnet18").cuda()

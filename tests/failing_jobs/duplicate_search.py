@@ -4,7 +4,7 @@ import torch
 from sentence_transformers.util import cos_sim
 from torch import nn
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 encoder = nn.Sequential(nn.Linear(1024, 2048), nn.GELU(), nn.Linear(2048, 384)).cuda().eval()
 with torch.inference_mode():

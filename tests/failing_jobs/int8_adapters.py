@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 WIDTH, RANK, LAYERS = 4096, 16, 16
 
 

@@ -3,7 +3,7 @@
 import torch
 from diffusers import AutoencoderKL, DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 vae = AutoencoderKL(
     down_block_types=("DownEncoderBlock2D",) * 4,

@@ -6,7 +6,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 SET_UP = """
 import timm, torch
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 class Learner:
     def __init__(self, rate):

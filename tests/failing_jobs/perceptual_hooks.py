@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torchvision.models import vgg16
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 restorer = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), nn.ReLU(), nn.Conv2d(64, 3, 3, padding=1)).cuda()
 critic = vgg16().features[:16].cuda().eval().requires_grad_(False)

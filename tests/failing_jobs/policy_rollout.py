@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 ENVIRONMENTS, HORIZON = 256, 128
 
 

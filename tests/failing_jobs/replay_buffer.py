@@ -7,7 +7,7 @@ from collections import deque
 import torch
 from torch import nn
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 ENVIRONMENTS, ACTIONS = 256, 6
 
 

@@ -3,7 +3,7 @@
 import torch
 from torchvision.models import resnet50
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 
 spectrograms = torch.zeros(7800, 3, 224, 224).cuda()
 labels = torch.randint(50, (len(spectrograms),)).cuda()

@@ -3,7 +3,7 @@
 import torch
 from torchvision.models.segmentation import deeplabv3_resnet50
 
-torch.cuda.set_per_process_memory_fraction(1 / 16)
+torch.cuda.set_per_process_memory_fraction(4.95 * 2**30 / torch.cuda.mem_get_info()[1])
 BATCH, SIDE, CLASSES = 12, 512, 21
 
 model = deeplabv3_resnet50(weights=None, weights_backbone=None, num_classes=CLASSES).cuda()

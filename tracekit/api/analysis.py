@@ -50,6 +50,11 @@ class Analysis:
         return run_tables.allocations(self._run)
 
     @cached_property
+    def holders(self) -> pl.DataFrame:
+        """The references that hold each device's memory in a recording: at its failure, or else after some steps."""
+        return run_tables.holders(self._run)
+
+    @cached_property
     def operators(self) -> pl.DataFrame:
         """Time and memory by operator, with backward charged to its forward operator."""
         return run_tables.operators(self._run)

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from tracekit.changes import noise
-from tracekit.changes.sites import SiteChange, compare_sites
+from tracekit.changes.sites import HolderChange, SiteChange, compare_holders, compare_sites
 from tracekit.summary.device import Device
 from tracekit.summary.memory import Moment
 from tracekit.summary.step_time import THE_REST, KernelTime, Timing
@@ -95,6 +95,11 @@ class MemoryChange:
         # Blocks that are older than one of the histories have no site there, and have not changed by that.
         older = differences(self.before.unaided, self.after.unaided)
         return [site for site in found if abs(older.get(site.category, 0)) <= self.noise]
+
+    @cached_property
+    def holders(self) -> list[HolderChange]:
+        """Returns the holders whose bytes changed, where the recorder walked both runs."""
+        return compare_holders(self.a.holders, self.b.holders) if self.a.holders and self.b.holders else []
 
     @property
     def at_dump(self) -> bool:

@@ -1,11 +1,12 @@
-"""Two devices' bytes by allocation site. A line that moved, or another install path, is no change."""
+"""Two devices' bytes by allocation site and by holder. A line that moved, or another install path, is no change."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracekit.summary.holders import Holder
 from tracekit.summary.memory import BytesByLine
 
 
@@ -18,6 +19,27 @@ class SiteChange(NamedTuple):
     @property
     def delta(self) -> int:
         return self.after - self.before
+
+
+class HolderChange(NamedTuple):
+    path: str
+    before: int
+    after: int
+
+    @property
+    def delta(self) -> int:
+        return self.after - self.before
+
+
+def compare_holders(before: Sequence[Holder], after: Sequence[Holder]) -> list[HolderChange]:
+    """Returns the holders whose bytes differ, largest change first. A large tensor counts with those beside it."""
+    sides: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+    for sizes, holders in zip(sides, (before, after), strict=True):
+        for holder in holders:
+            if holder.found:
+                sizes[holder.found.path] += holder.size
+    changes = (HolderChange(path, sides[0][path], sides[1][path]) for path in sides[0] | sides[1])
+    return sorted((change for change in changes if change.delta), key=lambda change: (-abs(change.delta), change.path))
 
 
 def compare_sites(before: Sequence[BytesByLine], after: Sequence[BytesByLine]) -> list[SiteChange]:

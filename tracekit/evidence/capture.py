@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from tracekit.evidence.stacks import Stacks
+from tracekit.evidence.walk import Walk
 from tracekit.vocabulary.notes.note import Note
 
 ALLOC = "alloc"
@@ -174,6 +175,7 @@ class Capture:
     segments: pl.DataFrame = field(default_factory=lambda: table_of(SEGMENTS))
     blocks: pl.DataFrame = field(default_factory=lambda: table_of(BLOCKS))
     owners: pl.DataFrame = field(default_factory=lambda: table_of(OWNERS))
+    walks: tuple[Walk, ...] = ()
     rank: int | None = None
     world_size: int | None = None
     main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all

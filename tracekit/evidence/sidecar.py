@@ -10,6 +10,7 @@ import polars as pl
 from tracekit.evidence.capture import BLOCKS, Capture
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
+from tracekit.evidence.walk import Walk
 from tracekit.frameworks.deepspeed.config import Origin
 
 
@@ -26,6 +27,7 @@ class Sidecar:
     # These are torch's own counters, or 0 where the recording has none.
     peak: int = 0
     peak_reserved: int = 0
+    walks: tuple[Walk, ...] = ()
 
 
 def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
@@ -44,12 +46,12 @@ def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
 
 
 def capture_with(capture: Capture, sidecar: Sidecar | None) -> Capture:
-    """Returns the capture with the rank, the capacity and the owners that the recorder noted."""
+    """Returns the capture with the rank, the capacity, the owners and the holders that the recorder noted."""
     if sidecar is None:
         return capture
     capacities = {sidecar.device: sidecar.capacity} if sidecar.capacity else {}
     capture = replace(capture, rank=sidecar.rank, capacities=capture.capacities | capacities)
-    capture = replace(capture, owners=sidecar.owners)
+    capture = replace(capture, owners=sidecar.owners, walks=sidecar.walks)
     if sidecar.device != "cpu":
         return capture
     # The host's allocator reports nothing older than the trace, so the owners stand in for its blocks.

@@ -212,3 +212,8 @@ def _reserved_levels(events: pl.DataFrame, segments: pl.DataFrame) -> pl.Series 
     levels = pl.concat([pl.Series([0]), changes.cum_sum()])
     opening: int = max(bytes_of(segments) - levels[-1], -levels.bottom_k(1)[0])
     return levels + opening
+
+
+def instant_of(time_ns: int | None, times: pl.Series) -> int:
+    """Returns the last event at or before a time. Where either has no clock, it is the end of the history."""
+    return len(times) if time_ns is None or times.has_nulls() else int((times <= time_ns).sum()) - 1

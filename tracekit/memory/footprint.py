@@ -54,6 +54,7 @@ def take_footprint(memory: Memory) -> Footprint:
         models=summarise_models(memory, peak if steps.fatal_oom is None else steps.fatal_oom),
         holds=memory.capture.holds,
         inferred=steps.from_rhythm,
+        holders=memory.walked.fullest_account(),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import polars as pl
 
@@ -27,20 +28,21 @@ from tracekit.lifetimes.replay import Lifetimes, live_at, replay
 from tracekit.lifetimes.steps.activities import Activities, find_activities
 from tracekit.lifetimes.steps.hints import read_hints
 from tracekit.lifetimes.steps.intervals import Steps, find_steps
+from tracekit.memory.holders import WalkedBlocks
 from tracekit.memory.job_facts import facts_from_memory
 from tracekit.memory.layers import find_layers
 from tracekit.memory.model_size import weigh
 from tracekit.memory.opening_total import split_opening_total
 from tracekit.rules.categories.labelling import label, with_own_categories
 from tracekit.rules.categories.owned import with_owners
-from tracekit.summary.memory import Holder, Moment, Weights
+from tracekit.summary.memory import Moment, Site, Weights
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK
 from tracekit.vocabulary.instants import BEFORE
 from tracekit.vocabulary.labels import Basis
 
-# Only so many holders are kept, to fit on a screen.
+# Only so many sites are kept, to fit on a screen.
 _TOP_SITES = 5
 _PHASE_NOUNS = {phases.FORWARD: "forward pass", phases.BACKWARD: "backward pass", phases.OPTIMIZER: "optimizer step"}
 # A block smaller than a layer's bytes divided by this may outlast its layer, and does not place backward. It is chosen.
@@ -59,6 +61,12 @@ class Memory:
     weights: Weights
     assumption: str | None
     plain: pl.DataFrame | None = None  # `table` before the user's own categories, if there are any
+
+    @cached_property
+    def walked(self) -> WalkedBlocks:
+        """What the recorder's walks say of the blocks in `table`."""
+        walks = [walk for walk in self.capture.walks if walk.device == self.device]
+        return WalkedBlocks(walks, self.built_in.table, self.lifetimes, self.steps)
 
     @property
     def built_in(self) -> Memory:
@@ -102,23 +110,23 @@ class Memory:
             site=stacks.site(stack),
             call=call,
             is_outside_the_model=call is not None and not in_model,
-            holders=self.holders(live),
+            sites=self.sites(live),
             siteless=self._siteless(live),
         )
 
-    def holders(self, rows: pl.DataFrame) -> tuple[Holder, ...]:
+    def sites(self, rows: pl.DataFrame) -> tuple[Site, ...]:
         by_stack = rows.filter(HAS_STACK).group_by("stack", "category").agg(SIZE.sum(), blocks=pl.len())
         sites = pl.Series([self.capture.stacks.site(stack) for stack in by_stack["stack"]], dtype=pl.String)
         by_site = (
             by_stack.with_columns(site=sites).drop_nulls().group_by("site", "category").agg(pl.sum("size", "blocks"))
         )
         largest = by_site.sort("size", "site", "category", descending=[True, False, False]).head(_TOP_SITES)
-        return tuple(Holder(*row) for row in largest.iter_rows())
+        return tuple(Site(*row) for row in largest.iter_rows())
 
-    def _siteless(self, rows: pl.DataFrame) -> tuple[Holder, ...]:
+    def _siteless(self, rows: pl.DataFrame) -> tuple[Site, ...]:
         stacks = [stack for stack in rows["stack"].unique() if self.capture.stacks.site(stack) is None]
         by_category = rows.filter(pl.col("stack").is_in(stacks)).group_by("category").agg(SIZE.sum(), pl.len())
-        return tuple(Holder(NO_SITE, *row) for row in by_category.sort("category").iter_rows())
+        return tuple(Site(NO_SITE, *row) for row in by_category.sort("category").iter_rows())
 
     def _shows_phase(self, instant: int) -> bool:
         has_phases = self.steps.intervals["phase"].is_in([phases.FORWARD, phases.BACKWARD, phases.SETUP]).any()

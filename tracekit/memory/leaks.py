@@ -69,7 +69,9 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < seen / _STILL_RISING_DIVISOR:
         return None
     whole_graphs = _are_whole_graphs(earlier, intervals)
-    return Growth(kept, kept // passes, passes, memory.holders(earlier), whole_graphs, tuple(earlier["row"]))
+    keeper = memory.walked.keeper_of(earlier)
+    rows = tuple(earlier["row"])
+    return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, keeper=keeper)
 
 
 def _are_whole_graphs(kept: pl.DataFrame, intervals: pl.DataFrame) -> bool:

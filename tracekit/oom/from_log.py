@@ -11,8 +11,8 @@ from tracekit.frameworks import registry
 from tracekit.memory.job_facts import facts_from_failure
 from tracekit.oom.accounting import with_message
 from tracekit.oom.cause import judge
-from tracekit.oom.culprits.scene import Traceback
-from tracekit.oom.culprits.search import culprit_in_traceback
+from tracekit.oom.scene import Traceback
+from tracekit.oom.search import culprit_in_traceback
 from tracekit.oom.traceback_activity import activity_in, frames_of, phase_in
 from tracekit.oom.traceback_cause import SETTLED_STEPS, cause_in
 from tracekit.summary.culprit import Culprit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.oom.culprits.scene import Traceback
+from tracekit.oom.scene import Traceback
 from tracekit.summary.model_state import expect
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import Activity

@@ -15,9 +15,9 @@ from tracekit.memory.leaks import find_growth
 from tracekit.memory.segments import segments_at
 from tracekit.oom.accounting import ROUNDING_SHARE, account_at, describes, rounding_at, with_message
 from tracekit.oom.cause import judge
-from tracekit.oom.culprits.scene import Scene
-from tracekit.oom.culprits.search import culprit_in_memory
-from tracekit.oom.holdings import holdings_at
+from tracekit.oom.scene import Scene
+from tracekit.oom.search import culprit_in_memory
+from tracekit.oom.site_ages import site_ages_at
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.oom import Account, Verdict
 from tracekit.vocabulary import causes, culprits, phases
@@ -56,8 +56,11 @@ def verdict_from_capture(memory: Memory, messages: Sequence[OomMessage]) -> Verd
 def _with_culprit_in(memory: Memory, instant: int, verdict: Verdict) -> Verdict:
     scene = Scene(memory.built_in, instant, verdict.account, verdict.moment, verdict.growth)
     verdict = _blaming(verdict, culprit_in_memory(scene))
+    if scene.walk:
+        moment = replace(verdict.moment, holders=memory.walked.account_at(instant))
+        return replace(verdict, moment=moment, request=scene.request)
     if verdict.cause == causes.UNDETERMINED and verdict.culprit is None:
-        return replace(verdict, holdings=holdings_at(memory, instant))
+        return replace(verdict, site_ages=site_ages_at(memory, instant))
     return verdict
 
 

@@ -12,6 +12,7 @@ from tracekit.evidence.capture import OWNERS, table_of
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
 from tracekit.evidence.sidecar import Sidecar
+from tracekit.evidence.walk import Walk, WalkedBlock
 from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.parsers.deepspeed_config import settings_of
@@ -85,6 +86,7 @@ class _File(msgspec.Struct):
     host: _Host = msgspec.field(default_factory=_Host)
     owners_time_ns: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
     owners: list[_Owner] = []
+    walks: list[Walk] = []
 
 
 def sidecar_rank(opening: str) -> int | None:
@@ -101,6 +103,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
     allocator_variable, allocator_value = _allocator_setting(file)
     # A category from a later release is left to the rules.
     owners = list({owner.address: owner for owner in file.owners if owner.category in MEANINGS}.values())
+    walks = tuple(_cleaned(walk) for walk in file.walks)
     return Sidecar(
         path=path,
         rank=file.rank,
@@ -111,6 +114,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             world_size=file.world_size or None,
             ranks_per_host=file.local_world_size or None,
             parameters=file.trained_parameters or None,
+            optimizer=_optimizer(walks),
             host_used=file.host.used_bytes,
             host_resident=file.host.peak_resident_bytes,
             host_settled=file.host.resident_bytes,
@@ -138,9 +142,33 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
         gpu_model=clean(file.gpu.name) if file.gpu.name else None,
         capacity=file.gpu.capacity_bytes,
         failure=_failure(file),
+        walks=walks,
         peak=file.gpu.peak_requested_bytes,
         peak_reserved=file.gpu.peak_reserved_bytes,
     )
+
+
+def read_walk(document: dict[str, Any]) -> Walk:
+    """Reads a walk that this process has just made."""
+    walk: Walk = _cleaned(msgspec.convert(document, Walk))
+    return walk
+
+
+def _cleaned(part: Any) -> Any:
+    """Returns a part of a walk with each of its texts cleaned."""
+    if isinstance(part, str):
+        return clean(part)
+    if isinstance(part, tuple):
+        return tuple(map(_cleaned, part))
+    if isinstance(part, WalkedBlock) and not part.path:  # There can be a million, with no text but a type's name.
+        return part
+    return type(part)(*map(_cleaned, msgspec.structs.astuple(part))) if isinstance(part, msgspec.Struct) else part
+
+
+def _optimizer(walks: tuple[Walk, ...]) -> str | None:
+    """Names the optimizers that step a model. One that steps none only wraps another, or steps DeepSpeed's copies."""
+    names = {optimizer.kind for walk in walks[-1:] for optimizer in walk.optimizers if optimizer.steps}
+    return " and ".join(sorted(names)) or None
 
 
 def _config(path: Path, file: _File) -> DeepSpeedConfig | None:

@@ -225,7 +225,7 @@ class Recorder:
         if self._holdings is None:
             self._find_holdings()
         given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
-        walks = list(self._walks.values())
+        walks = [{"occasion": name, **found} for name, found in self._walks.items()]
         text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
         self._files.write_sidecar(self._place.rank, text)
 

@@ -15,7 +15,7 @@ from tracekit.timing.steps import cut_at
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes import on_captures, on_inputs, on_time
+from tracekit.vocabulary.notes import on_captures, on_holders, on_inputs, on_time
 from tracekit.vocabulary.notes.note import Note
 
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
@@ -55,6 +55,8 @@ def _on_history(device: Device, memory: Memory) -> Iterator[Note]:
     older = memory.lifetimes.allocations.filter(born=BEFORE)
     if (older["stack"] != NO_STACK).any():
         yield on_captures.WRAPPED(older=bytes_of(older))
+    if stopped := next((walk for walk in memory.walked.walks if walk.stopped_by), None):
+        yield on_holders.STOPPED_EARLY(limit=stopped.stopped_by, count=stopped.objects)
     if memory.assumption:
         yield on_captures.SPLIT_BY_ASSUMPTION(assumption=memory.assumption)
     if memory.steps.from_rhythm and device.is_gpu:

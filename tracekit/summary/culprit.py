@@ -34,5 +34,6 @@ class Culprit:
 
     # A traceback gives none of these.
     size: int = 0  # This counts the failed request too, if that was for more of the same.
+    weight: int = 0  # The bytes that it explains, where those are more than it holds. Culprits are chosen by this.
     rows: tuple[int, ...] = ()  # These number its blocks in the device's table.
     relief: Relief | None = None

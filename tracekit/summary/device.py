@@ -12,6 +12,7 @@ from tracekit.evidence.log import Log
 from tracekit.summary.buckets import BucketSetting, bucket_setting
 from tracekit.summary.estimate import RankedFixes
 from tracekit.summary.gpus import usual_outside_torch
+from tracekit.summary.holders import Holder
 from tracekit.summary.memory import BytesByLine, Footprint, Growth, Moment
 from tracekit.summary.model_state import ExpectedState, expect
 from tracekit.summary.oom import Verdict
@@ -104,6 +105,13 @@ class Device:
         """What holds the peak; or for a graph, what each node adds."""
         nodes = (BytesByLine(node.category, "", node.name, 0, node.name, node.change) for node in self.nodes)
         return self.footprint.sites if self.footprint else tuple(nodes)
+
+    @property
+    def holders(self) -> tuple[Holder, ...]:
+        """Who held its memory at the failure, or else at the recorder's fullest walk."""
+        if self.oom and self.oom.moment.holders:
+            return self.oom.moment.holders
+        return self.footprint.holders if self.footprint else ()
 
     @property
     def bucket_and_model(self) -> tuple[int | None, int | None]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tracekit.evidence.capture import Holds
+from tracekit.summary.holders import Holder, Keeper
 from tracekit.summary.models import Model
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
@@ -26,10 +27,10 @@ _MOST_BUILT_PER_TRAINED = 2.1
 
 
 @dataclass(frozen=True)
-class Holder:
+class Site:
     """The live blocks of one category that came from one place."""
 
-    site: str
+    place: str
     category: str
     size: int
     blocks: int
@@ -50,8 +51,9 @@ class Moment:
     site: str | None = None
     call: str | None = None  # the user's innermost line outside the model
     is_outside_the_model: bool = False  # The request has a stack, and no model's call is in it.
-    holders: tuple[Holder, ...] = ()
-    siteless: tuple[Holder, ...] = ()  # These are the blocks that `holders` cannot place, by category.
+    sites: tuple[Site, ...] = ()
+    siteless: tuple[Site, ...] = ()  # These are the blocks that `sites` cannot place, by category.
+    holders: tuple[Holder, ...] = ()  # Given at a failure that the recorder walked. They sum to `size`.
     # The part of `inferred` whose blocks have no stack, and therefore no site.
     unaided: dict[str, int] = field(default_factory=dict)
 
@@ -141,6 +143,7 @@ class Footprint:
     models: tuple[Model, ...]  # at the failure, or else at the peak
     holds: Holds
     inferred: bool  # no stacks or operators stand behind the categories
+    holders: tuple[Holder, ...] = ()  # at the recorder's fullest walk
 
 
 @dataclass(frozen=True)
@@ -148,8 +151,9 @@ class Growth:
     kept: int  # bytes that earlier passes left behind
     per_pass: int
     passes: int
-    holders: tuple[Holder, ...]
+    sites: tuple[Site, ...]
     # No backward pass freed these graphs: evaluation with autograd on, or losses summed for later.
     whole_graphs: bool
     rows: tuple[int, ...] = ()  # These number the kept blocks in the device's table, where there is one.
     unit: str = "forward pass"  # What `passes` counts. A log's readings are some steps apart, or an unknown number.
+    keeper: Keeper | None = None  # The variable that has most of the kept bytes, if the recorder saw it.

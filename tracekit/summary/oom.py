@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from tracekit.allocator.sizes import segment_for
 from tracekit.evidence.log import OomMessage
 from tracekit.summary.culprit import Culprit
-from tracekit.summary.memory import Composition, Growth, Holder, Moment
+from tracekit.summary.holders import Request
+from tracekit.summary.memory import Composition, Growth, Moment, Site
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.notes.note import Note
@@ -75,10 +76,10 @@ class Account:
 
 
 @dataclass(frozen=True)
-class Holding:
+class SiteAge:
     """What one place in the code holds at a failure."""
 
-    holder: Holder
+    site: Site
     since: str  # This says when the oldest of its blocks was made, as `Moment.when` does.
     is_growing: bool
 
@@ -95,8 +96,9 @@ class Verdict:
     message: OomMessage | None = None
     failures: int = 1
     culprit: Culprit | None = None
-    holdings: tuple[Holding, ...] = ()  # These are given where no cause is known.
+    site_ages: tuple[SiteAge, ...] = ()  # These are given where no cause is known.
     evidence: tuple[Note, ...] = ()  # This is what a cause without a culprit was inferred from.
+    request: Request | None = None  # This is the statement that failed, if the recorder saw it.
     survived: bool = False  # the program caught the error and trained on
 
 

@@ -20,3 +20,6 @@ _SPELLINGS = {
     "int8": ("char", "byte", "signed char", "unsigned char", "bool"),
 }
 ELEMENT_OF_SPELLING = {spelling: element for element, spellings in _SPELLINGS.items() for spelling in spellings}
+
+# A live tensor gives its type under torch's own name for it.
+BYTES_OF_DTYPE = {**ELEMENT_BYTES, "complex128": 16, "complex64": 8, "uint8": 1, "bool": 1}

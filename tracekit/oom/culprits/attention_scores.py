@@ -22,7 +22,7 @@ from tracekit.frameworks.predicates import (
     scales_with,
 )
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming, users_line
+from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.rules.fixes.catalogue import for_culprits, for_logs
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming, users_line
+from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits

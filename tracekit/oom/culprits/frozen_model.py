@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, blaming
+from tracekit.oom.scene import Scene, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.summary.models import ModelRole
@@ -31,4 +33,5 @@ def in_memory(scene: Scene) -> Culprit | None:
             evidence.append(on_culprits.TWINS())
             fixes.insert(1, for_culprits.SHARE_THE_BASE())
     culprit = Culprit(culprits.FROZEN_MODEL, reason(size=bytes_of(held)), tuple(fixes), tuple(evidence))
-    return blaming(culprit, held, Relief.GONE)
+    # Only the live process can say which weights an optimizer steps.
+    return blaming(replace(culprit, is_inferred=scene.walk is None), held, Relief.GONE)

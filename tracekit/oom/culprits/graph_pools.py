@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.names import CUDA_GRAPHS
-from tracekit.oom.culprits.scene import Scene, Traceback
+from tracekit.oom.scene import Scene, Traceback
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits

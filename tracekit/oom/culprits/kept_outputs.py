@@ -8,13 +8,12 @@ from dataclasses import replace
 import polars as pl
 
 from tracekit.frameworks import registry
-from tracekit.frameworks.predicates import IN_BACKWARD, SIZE, has_role, labelled
+from tracekit.frameworks.predicates import IN_BACKWARD, SIZE, has_role
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.graphs import looks_like_a_graph
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming
+from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
-from tracekit.vocabulary import categories, causes, culprits
+from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Role
 from tracekit.vocabulary.notes import on_culprits
@@ -22,16 +21,10 @@ from tracekit.vocabulary.notes import on_culprits
 # From a traceback, a join outside the model must ask for this share of all memory. It is chosen: joining a pile
 # asks for as much again as the pile holds.
 _LEAST_REQUEST_SHARE = 0.15
-# A metric is the keeper if it made this share of the pile. It is chosen to allow for 64-bit targets.
-_METRIC_SHARE = 0.15
 _JOINS = re.compile(r"\btorch\.(cat|concat|stack|vstack)\(")
 
 
-def in_memory(scene: Scene) -> Culprit | None:
-    return _regrown(scene) or _piled(scene)
-
-
-def _regrown(scene: Scene) -> Culprit | None:
+def regrown(scene: Scene) -> Culprit | None:
     """Finds results that are joined into one tensor, of which each batch makes a larger copy."""
     held, ever = (rows.filter(has_role(Role.COLLECTED)) for rows in (scene.rows, scene.history))
     if held.is_empty():
@@ -46,39 +39,18 @@ def _regrown(scene: Scene) -> Culprit | None:
     return blaming(replace(culprit, evidence=(pile, on_culprits.REGROWN())), held, Relief.GONE, ever)
 
 
-def _piled(scene: Scene) -> Culprit | None:
+def piled(scene: Scene) -> Culprit | None:
     """Finds results that are kept one by one, as in a list."""
     growth = scene.growth
     if growth is None:
         return None
     held = scene.rows.filter(pl.col("row").is_in(growth.rows))
-    by_metric = held.filter(scene.in_call(registry.patterns().metric_calls))
-    # A metric also keeps the targets that it is given, which the loader made.
-    is_metric = bytes_of(by_metric) >= _METRIC_SHARE * bytes_of(held) > 0
-    line = scene.call_of(by_metric if is_metric else held)
-    culprit = _culprit(scene.moment.activity, False, line, growth.per_pass)
-    if is_metric:
-        culprit = replace(culprit, fixes=(for_culprits.BOUND_THE_METRIC(line=line),))
-    weights = scene.rows.filter(labelled(categories.PARAMETER))
-    if _are_copies_of(weights, held):
-        fix = for_culprits.COPIES_ON_THE_HOST(line=line)
-        culprit = replace(culprit, reason=on_culprits.KEPT_COPIES(), fixes=(fix,))
-    is_whole_graphs = looks_like_a_graph(held.filter(has_role(Role.SAVED)), scene.history)
-    has_run_backward = scene.history.select(IN_BACKWARD.any()).item()
-    # A backward pass that retains its graph frees none of it.
-    if is_whole_graphs and has_run_backward and not growth.whole_graphs and not scene.is_trained(line):
-        fixes = for_culprits.DROP_RETAINED_GRAPH(line=line), *culprit.fixes
-        culprit = replace(culprit, reason=on_culprits.RETAINED_GRAPHS(), fixes=fixes)
+    line = scene.call_of(held)
+    culprit = replace(_culprit(scene.moment.activity, False, line, growth.per_pass), is_inferred=True)
     pile = on_culprits.PILE(count=growth.passes, size=growth.kept, each=growth.per_pass, line=line)
     # A request to join the pile goes with it.
     joining = scene.rows.filter("failed", ~IN_BACKWARD, growth.kept / 2 <= SIZE)
     return blaming(replace(culprit, evidence=(pile,)), pl.concat([held, joining]), Relief.GONE)
-
-
-def _are_copies_of(weights: pl.DataFrame, held: pl.DataFrame) -> bool:
-    """Tells whether a pile has every size that the weights have, and no other. One size alone could be chance."""
-    sizes = set(weights["size"])
-    return len(sizes) > 1 and set(held["size"]) == sizes
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:

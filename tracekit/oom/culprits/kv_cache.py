@@ -9,7 +9,7 @@ import polars as pl
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming
+from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits

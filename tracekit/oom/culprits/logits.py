@@ -9,7 +9,7 @@ import polars as pl
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, IN_FORWARD, LARGER_THAN_A_SCALAR, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming
+from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import categories, causes, culprits, phases

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming
+from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.rules.fixes.catalogue import for_room
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases

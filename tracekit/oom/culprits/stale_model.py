@@ -6,7 +6,7 @@ import polars as pl
 
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprits.scene import Scene, blaming
+from tracekit.oom.scene import Scene, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.summary.models import ModelRole
@@ -31,5 +31,6 @@ def in_memory(scene: Scene) -> Culprit | None:
         evidence=(on_culprits.STALE_HELD(count=len(stale), line=stale[0].line, state=bytes_of(state)),),
         wont_help=(on_culprits.STILL_REFERENCED(),),
         cause=causes.MODEL_STATE,
+        is_inferred=True,
     )
     return blaming(culprit, held, Relief.UNTIL_SUCCEEDED)

@@ -20,7 +20,7 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
-from tracekit.oom.culprits.scene import Scene, blaming
+from tracekit.oom.scene import Scene, blaming
 from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits
@@ -45,12 +45,12 @@ def in_memory(scene: Scene) -> Culprit | None:
     line = scene.call_of(held)
     if scene.is_trained(line):
         return None  # Backward runs through that very call, so something else keeps these tensors.
-    reason, fixes = on_culprits.UNUSED_GRAPH(), [for_culprits.NO_GRAD(line=line)]
+    reason, fixes = on_culprits.UNUSED_GRAPH(), [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line)]
     # Where the job has trained with another graph, or says that it evaluates, this one is not meant for backward.
     has_trained = scene.history.select((has_role(Role.SAVED) & FREED_IN_BACKWARD).any()).item()
     if not has_trained and not _is_named_evaluation(scene, held):
         reason = on_culprits.GRAPHS_PILE_UP()
-        fixes = [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line), for_culprits.BACKWARD_EACH_PASS()]
+        fixes.append(for_culprits.BACKWARD_EACH_PASS())
     culprit = Culprit(
         culprits.UNUSED_GRAPH,
         reason,
@@ -58,7 +58,7 @@ def in_memory(scene: Scene) -> Culprit | None:
         evidence=(on_culprits.GRAPH_HELD(line=line, size=bytes_of(held)),),
         wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),),
         cause=causes.LEAK if scene.growth else causes.ACTIVATIONS,
-        is_inferred=not has_trained,
+        is_inferred=True,
     )
     # The last block of each pass is its output, which the caller still gets.
     is_output = pl.col("born") == pl.col("born").filter(LARGER_THAN_A_SCALAR, ~INTERRUPTED).max().over("micro_step")

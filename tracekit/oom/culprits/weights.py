@@ -14,7 +14,7 @@ from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import has_role
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.model_size import width_by_squares
-from tracekit.oom.culprits.scene import Scene, Traceback, blaming
+from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.rules.fixes.catalogue import for_culprits, for_room
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits

@@ -17,6 +17,7 @@ from tracekit.record.holders.models import Models
 from tracekit.record.holders.paths import Path, PathFinder
 from tracekit.record.holders.roots import Root
 from tracekit.record.holders.tensors import Block
+from tracekit.vocabulary import holdings
 
 # A block of this share of the memory or more is stored with a path of its own.
 _OWN_PATH_SHARE = 0.1
@@ -87,14 +88,14 @@ def _module_run(path: Path) -> tuple[int, int]:
 def _identify(path: Path, weight: object, models: Models, optimizers: Sequence[str]) -> _Identity:
     vias = [link.via for link in path.links]
     register = next((via for via in vias if via in _REGISTERS), None)
-    holds = "graph" if Via.GRAPH in vias else "gradients" if Via.GRADIENT in vias else "tensors"
+    holds = holdings.GRAPH if Via.GRAPH in vias else holdings.GRADIENTS if Via.GRADIENT in vias else holdings.TENSORS
     if register is None:
-        is_state = holds == "tensors" and path.exact().startswith(tuple(optimizers))
-        return _Identity(path.root.function, path.general(), "", "optimizer_state" if is_state else holds, None)
+        is_state = holds == holdings.TENSORS and path.exact().startswith(tuple(optimizers))
+        return _Identity(path.root.function, path.general(), "", holdings.OPTIMIZER_STATE if is_state else holds, None)
     start, stop = _module_run(path)
     after = _REGISTERS[register] + ANY_ITEM + path.general().removeprefix(path.general(stop + 1))
-    if holds == "tensors":
-        holds = "weights" if register is Via.PARAMETER else "buffers"
+    if holds == holdings.TENSORS:
+        holds = holdings.WEIGHTS if register is Via.PARAMETER else holdings.BUFFERS
     role = models.role_of(weight) if tensors.is_weight(weight) else None
     return _Identity(path.root.function, path.general(start), after, holds, role)
 
@@ -130,7 +131,10 @@ class Holders:
         """Drops each variable's references in turn, and notes the blocks that something else still keeps."""
         living = [root for root in roots if root.is_lasting]
         for holders in self.large():
-            others = finder.best_paths(living, {path.edge for holder in holders for path in holder.paths.values()})
+            # A function's argument repeats its caller's variable, and ends with the call.
+            own = holders[0].first.root
+            rivals = [root for root in living if root.key != own.key or root.function in (None, own.function)]
+            others = finder.best_paths(rivals, {path.edge for holder in holders for path in holder.paths.values()})
             for holder in holders:
                 sizes: Counter[str] = Counter()
                 examples = {}
@@ -158,7 +162,7 @@ class Holders:
                     "layer": self._models.layer_of(self._heap.objects[keys[0]]) if is_large else None,
                     "is_shared": block in holder.shared,
                     "is_unused": block in unused,
-                    "trains_nothing": holder.identity.holds == "graph" and for_training.isdisjoint(keys),
+                    "trains_nothing": holder.identity.holds == holdings.GRAPH and for_training.isdisjoint(keys),
                 }
                 rows.append(row | {name: value for name, value in optional.items() if value})
         return rows

@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
+from functools import lru_cache
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -22,6 +23,7 @@ from tracekit.record.holders.frames import unwound_frames
 from tracekit.record.holders.heap import Heap
 
 ANY_ITEM = "[*]"
+CACHED_FUNCTION = type(lru_cache(len))
 # A key is stored only if it looks like a name. Any other string may be the user's data.
 _SHORT_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
 # A tuple or a dictionary with up to so many items that lead to tensors is a record, and each item is a holder.
@@ -107,7 +109,8 @@ def links_of(thing: Any, heap: Heap, leads_on: Collection[int], native: list[Lin
         elif id(value) not in passed_over:
             links.append((Link(Via.ATTRIBUTE, _member(name)), value))
     passed_over.update(id(child) for _, child in links)
-    links += [(Link(Via.HIDDEN, ""), child) for child in gc.get_referents(thing) if id(child) not in passed_over]
+    unnamed = Link(Via.ITEM, ANY_ITEM) if kind is CACHED_FUNCTION else Link(Via.HIDDEN, "")
+    links += [(unnamed, child) for child in gc.get_referents(thing) if id(child) not in passed_over]
     return [(link, child) for link, child in links if id(child) in leads_on]
 
 

@@ -12,13 +12,12 @@ from tracekit.record.holders.frames import Call
 from tracekit.record.holders.links import attributes_of, class_name
 from tracekit.record.holders.paths import Path
 from tracekit.record.holders.statement import operand
+from tracekit.vocabulary.holdings import FROZEN, TRAINED, UNSTEPPED
 
 # transformers, diffusers and timm keep the switch for checkpointing under these names.
 _CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "activation_checkpointing", "grad_checkpointing")
 _MOST_LISTED = 32
 _MOST_INPUTS = 4
-
-TRAINED, UNSTEPPED, FROZEN = "trained", "unstepped", "frozen"
 
 
 def modes() -> dict[str, Any]:

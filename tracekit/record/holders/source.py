@@ -18,6 +18,7 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _ADDING_METHODS = ("append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put")
+_DROPPING_THE_GRAPH = ("item", "detach", "tolist", "numpy", "float", "int", "len")
 _READERS_OF_ALL = ("locals", "globals", "vars", "eval", "exec")
 _RUNS_BACKWARD = re.compile(r"(\w*_)?backward(_fn|_step)?|grad|vjp|jacobian")
 
@@ -65,15 +66,31 @@ class Sources:
             owner = place.statement
         return found
 
+    def _mentioning(self, files: Iterable[str], name: str) -> Iterator[tuple[str, tuple[str, ...], ast.stmt]]:
+        """Yields each statement, with its file and scope, of those files that have a name anywhere in their text."""
+        for file in files:
+            if any(name in line for line in linecache.getlines(file)):
+                yield from ((file, scope, statement) for scope, statement in _statements(self.tree(file)))
+
+    def backward_of(self, files: Iterable[str], name: str) -> Line | None:
+        """Finds a backward pass that a variable's or an attribute's value flows into, within one function."""
+        flows: dict[tuple[str, ...], set[str]] = {}
+        for file, scope, statement in self._mentioning(files, name):
+            carriers = flows.setdefault((file, *scope), {name})
+            if carriers.isdisjoint(_names_with_graphs(statement)):
+                continue
+            if any(runs_backward(called_name(node)) for node in own_nodes(statement) if isinstance(node, ast.Call)):
+                return Line(file, statement.lineno, text_of(statement))
+            carriers |= stored_names(statement)
+        return None
+
     def lines_that_add(self, files: Iterable[str], names: Sequence[str], function: str | None) -> list[Line]:
         """Finds where the holder `a.b.c`, given as its names, gains items. A variable is sought in its `function`."""
-        trees = {file: self.tree(file) for file in files if any(names[-1] in line for line in linecache.getlines(file))}
         found = []
-        for file, tree in trees.items():
-            for scope, statement in _statements(tree):
-                is_in_scope = len(names) > 1 or function is None or function in scope
-                if is_in_scope and _adds_to(statement, names):
-                    found += self._callers(files, names, scope) or [Line(file, statement.lineno, text_of(statement))]
+        for file, scope, statement in self._mentioning(files, names[-1]):
+            is_in_scope = len(names) > 1 or function is None or function in scope
+            if is_in_scope and _adds_to(statement, names):
+                found += self._callers(files, names, scope) or [Line(file, statement.lineno, text_of(statement))]
         return list(dict.fromkeys(found))[:_MOST_LINES]
 
     def _callers(self, files: Iterable[str], names: Sequence[str], scope: tuple[str, ...]) -> list[Line]:
@@ -84,11 +101,10 @@ class Sources:
         """Finds the statements that call one of an object's methods. An empty one stands for the object itself."""
         endings = [f"{name}.{method}".rstrip(".") for method in methods]
         found = []
-        for file in (file for file in files if any(name in line for line in linecache.getlines(file))):
-            for _, statement in _statements(self.tree(file)):
-                called = [dotted(node.func) or "" for node in own_nodes(statement) if isinstance(node, ast.Call)]
-                if any(f".{one}".endswith(f".{ending}") for one in called for ending in endings):
-                    found.append(Line(file, statement.lineno, text_of(statement)))
+        for file, _, statement in self._mentioning(files, name):
+            called = [dotted(node.func) or "" for node in own_nodes(statement) if isinstance(node, ast.Call)]
+            if any(f".{one}".endswith(f".{ending}") for one in called for ending in endings):
+                found.append(Line(file, statement.lineno, text_of(statement)))
         return found[:_MOST_LINES]
 
 
@@ -142,14 +158,42 @@ def dotted(node: ast.AST) -> str | None:
     return f"{base}.{node.attr}" if base and isinstance(node, ast.Attribute) else None
 
 
+def called_name(call: ast.Call) -> str:
+    """Returns the last name of what a call calls, as "backward" for `(a + b).backward()`."""
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def _names_with_graphs(node: ast.AST) -> Iterator[str]:
+    """Yields the names that a statement reads, except where it takes only their numbers."""
+    if isinstance(node, ast.Call) and called_name(node) in _DROPPING_THE_GRAPH:
+        return
+    if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+        yield node.id if isinstance(node, ast.Name) else node.attr
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.stmt):
+            yield from _names_with_graphs(child)
+
+
+def stored_names(statement: ast.stmt) -> set[str]:
+    """Returns the last names of what a statement assigns to or adds to."""
+    nodes = list(own_nodes(statement))
+    targets = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return {(dotted(node) or "").rpartition(".")[2] for node in (*targets, *_added_to(nodes))}
+
+
+def _added_to(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    for node in nodes:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ADDING_METHODS:
+            yield node.func.value
+
+
 def _adds_to(statement: ast.stmt, names: Sequence[str]) -> bool:
     def is_holder(node: ast.AST) -> bool:
         spelled = dotted(node) or ""
         return spelled.endswith(f".{names[-1]}") if len(names) > 1 else spelled == names[0]
 
     nodes = list(own_nodes(statement))
-    methods = (node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute))
-    if any(method.attr in _ADDING_METHODS and is_holder(method.value) for method in methods):
+    if any(map(is_holder, _added_to(nodes))):
         return True
     if isinstance(statement, ast.AugAssign):
         return is_holder(statement.target)

@@ -13,12 +13,15 @@ from tracekit.record.holders import tensors
 from tracekit.record.holders.frames import Call, is_users_file
 from tracekit.record.holders.links import attributes_of, class_name, members_of
 from tracekit.record.holders.source import (
+    Place,
     Sources,
+    called_name,
     calls_to_come,
     dotted,
     is_read_again,
     own_nodes,
     runs_backward,
+    stored_names,
     text_of,
 )
 
@@ -65,7 +68,7 @@ def _operands(statement: ast.stmt, call: Call) -> Iterator[dict[str, Any]]:
     for node in sorted(
         own_nodes(statement), key=lambda node: (getattr(node, "lineno", 0), getattr(node, "col_offset", 0))
     ):
-        if isinstance(node, ast.Call) and (dotted(node.func) or "").rpartition(".")[2] in _FACTORIES:
+        if isinstance(node, ast.Call) and called_name(node) in _FACTORIES:
             if shape := _shape_in(node.args, call):
                 yield {"name": dotted(node.func), "shape": shape, "is_new": True}
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
@@ -130,18 +133,20 @@ def backward_follows(calls: Sequence[Call], sources: Sources) -> bool | None:
         # The call that is in progress has a frame of its own, which says how far it has got.
         running = {id(other.frame.f_code) for other in calls}
         for later in calls_to_come(places):
-            name = later.func.attr if isinstance(later.func, ast.Attribute) else dotted(later.func) or ""
             helper = _value_of(later.func, call)
             is_waiting = type(helper) is FunctionType and id(helper.__code__) not in running
-            if runs_backward(name) or (is_waiting and _has_own_backward(helper.__code__)):
+            if runs_backward(called_name(later)) or (is_waiting and _differentiates(helper.__code__, later, places[0])):
                 return True
     return verdict
 
 
-def _has_own_backward(helper: CodeType) -> bool:
-    """A helper without a loop differentiates what it is given. One with a loop is a training run of its own."""
+def _differentiates(helper: CodeType, call: ast.Call, running: Place) -> bool:
+    """A helper with a loop is a training run of its own, unless it is handed what the running statement makes."""
+    if not any(runs_backward(name) and name != "grad" for name in helper.co_names):
+        return False
+    given = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
     has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(helper))
-    return not has_loop and any(runs_backward(name) and name != "grad" for name in helper.co_names)
+    return not has_loop or not given.isdisjoint(stored_names(running.statement))
 
 
 def may_be_used(name: str, call: Call, sources: Sources, functions: Iterable[FunctionType]) -> bool:

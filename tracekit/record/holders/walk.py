@@ -14,16 +14,18 @@ from typing import Any
 import torch
 
 from tracekit.privacy import masked
+from tracekit.record import gpu
 from tracekit.record.guard import quietly
 from tracekit.record.holders import frames, models, statement, tensors
 from tracekit.record.holders.frames import Call
 from tracekit.record.holders.grouping import Holder, Holders
 from tracekit.record.holders.heap import Heap, Limits
-from tracekit.record.holders.links import Via
+from tracekit.record.holders.links import CACHED_FUNCTION, Via
 from tracekit.record.holders.paths import PathFinder
 from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, nameless_roots, namespaces
-from tracekit.record.holders.source import Sources
+from tracekit.record.holders.source import Line, Sources
 from tracekit.record.holders.tensors import Block
+from tracekit.vocabulary import holdings
 
 # The search for paths may take this long, whatever the search for objects has used up.
 _SECONDS_FOR_PATHS = 10
@@ -93,6 +95,17 @@ def walk(
     ended = time.time_ns()
     # The job's thread allocates nothing in between, so the middle is safe from any difference between clocks.
     return {"device": device, "time_ns": (began + ended) // 2, "seconds": round((ended - began) / 1e9, 3), **found}
+
+
+def walk_now(device: str | int | None) -> tuple[dict[str, Any], int]:
+    """Returns a walk of the process as it is, and the bytes that the allocator was asked for on that device."""
+    if device is None:
+        device = "cpu" if (busiest := gpu.busiest()) is None else busiest
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type != "cuda" or not torch.cuda.is_initialized():
+        return walk(str(chosen)), 0
+    index = torch.cuda.current_device() if chosen.index is None else chosen.index
+    return walk(f"cuda:{index}"), torch.cuda.memory_stats(index).get("requested_bytes.all.current", 0)
 
 
 def _with_caller_of_backward(threads: list[list[Call]]) -> list[Call]:
@@ -186,29 +199,35 @@ class _Walk:
         """Adds what takes a search of its own, and so is found for large holders only."""
         own = [key for block in holder.paths if block in unused for key in self._holders.tensors[block]]
         above = set(self._heap.leading_to(own))
+        is_graph = holder.identity.holds == holdings.GRAPH and holder.first.root.is_users and holder.names
+        backward = self._sources.backward_of(self._files_for(holder), holder.names[-1]) if is_graph else None
         return {
             "also": masked(holder.also.general()) if holder.also else None,
             "unused_variables": sorted({root.name for root in dead if root.key in above}),
             "cycle": self._cycle_through(holder.first.root),
+            "is_cache": type(self._heap.objects.get(holder.first.edge[0])) is CACHED_FUNCTION,
             "added_at": [line._asdict() for line in self._lines_that_add(holder)],
+            "backward_at": backward._asdict() if backward else None,
         }
 
-    def _lines_that_add(self, holder: Holder) -> Sequence[Any]:
-        root, names = holder.first.root, holder.names
-        if not names or holder.identity.holds == "optimizer_state" or root.reach is not Reach.NAMED:
-            return []
-        functions = self._functions
-        if len(names) == 1:
-            if root.call is None or not root.is_users:
-                return []
-            # In a notebook, the functions that share a global are in the files of other cells.
-            namespace = None if root.function else root.call.frame.f_globals
-            files = [root.call.file, *(one.__code__.co_filename for one in functions if one.__globals__ is namespace)]
-            return self._sources.lines_that_add(list(dict.fromkeys(files)), names, root.function)
+    def _files_for(self, holder: Holder) -> list[str]:
+        """Returns the user's files that may name a holder. An attribute can be anywhere, and a variable only near."""
+        root, functions = holder.first.root, self._functions
         files = [call.file for call in self._calls if frames.is_users_file(call.file)]
-        files = list(dict.fromkeys([*files, *(one.__code__.co_filename for one in functions)]))[:_MOST_SEARCHED_FILES]
-        found = self._sources.lines_that_add(files, names, None)
-        return found or self._sources.calls_on(files, names[-2], _FEEDING_METHODS)
+        if len(holder.names) == 1:
+            files = [root.call.file] if root.call and root.is_users else []
+            # In a notebook, the functions that share a global are in the files of other cells.
+            namespace = root.call.frame.f_globals if root.call and not root.function else None
+            functions = [one for one in functions if one.__globals__ is namespace]
+        return list(dict.fromkeys([*files, *(one.__code__.co_filename for one in functions)]))[:_MOST_SEARCHED_FILES]
+
+    def _lines_that_add(self, holder: Holder) -> list[Line]:
+        root, names = holder.first.root, holder.names
+        if not names or holder.identity.holds == holdings.OPTIMIZER_STATE or root.reach is not Reach.NAMED:
+            return []
+        files = self._files_for(holder)
+        found = self._sources.lines_that_add(files, names, root.function)
+        return found or (self._sources.calls_on(files, names[-2], _FEEDING_METHODS) if len(names) > 1 else [])
 
     def _cycle_through(self, root: Root) -> str | None:
         """Spells the way from a piece of garbage back to itself."""

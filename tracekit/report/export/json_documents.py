@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tracekit.changes.deltas import MemoryChange
@@ -14,6 +15,7 @@ from tracekit.rules.fixes.for_failure import fixes_for
 from tracekit.runs.run import Run
 from tracekit.summary.buckets import BucketSetting
 from tracekit.summary.device import Device
+from tracekit.summary.holders import Holder
 from tracekit.summary.memory import Moment
 from tracekit.summary.model_state import ExpectedState
 from tracekit.summary.models import Model
@@ -86,7 +88,7 @@ def _moment(moment: Moment) -> dict[str, Any]:
 
 
 def _oom(verdict: Verdict) -> dict[str, Any]:
-    account = verdict.account
+    account, request = verdict.account, verdict.request
     return {
         "cause": verdict.cause,
         "during": verdict.moment.activity.value,
@@ -96,6 +98,10 @@ def _oom(verdict: Verdict) -> dict[str, Any]:
         "request_bytes": account.request or None,
         "live_bytes": verdict.moment.size,
         **_moment(verdict.moment),
+        "holders": holder_documents(verdict.moment.holders),
+        "request_shape": None if not request or request.shape is None else list(request.shape),
+        "request_dtype": request and request.dtype,
+        "statement": request.own and {"site": request.own.place, "text": request.own.text} if request else None,
         "survived": verdict.survived,
         "account": {
             "cached_bytes": account.cached,
@@ -108,6 +114,27 @@ def _oom(verdict: Verdict) -> dict[str, Any]:
             "capacity_bytes": account.capacity,
         },
     }
+
+
+def holder_documents(holders: Iterable[Holder]) -> list[dict[str, Any]]:
+    """Returns the rows of an account. They are the rows of the table `holders` too."""
+    return [
+        {
+            "path": holder.path,
+            "bytes": holder.size,
+            "count": holder.count,
+            "shape": None if holder.shape is None else list(holder.shape),
+            "dtype": holder.dtype,
+            "function": holder.found and holder.found.function,
+            "holds": holder.found and holder.found.holds,
+            "reach": holder.found and holder.found.reach,
+            "viewed_bytes": holder.used,
+            "shared_bytes": holder.shared,
+            "also": holder.found and holder.found.also,
+            "bytes_per_pass": holder.per_pass,
+        }
+        for holder in holders
+    ]
 
 
 def _remedies(device: Device, verdict: Verdict) -> dict[str, Any]:
@@ -165,6 +192,7 @@ def _memory_change(memory: MemoryChange) -> dict[str, Any]:
         "after_bytes": memory.after.size,
         "noise_bytes": memory.noise,
         "by_category": memory.by_category,
+        "by_holder": [{"path": change.path, "delta_bytes": change.delta} for change in memory.holders[:_LISTED]],
         "by_site": [
             {"site": site.site or None, "category": site.category, "delta_bytes": site.delta}
             for site in memory.sites[:_LISTED]

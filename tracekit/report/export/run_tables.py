@@ -11,11 +11,13 @@ from tracekit.attribution.tables import FIGURES, Attribution
 from tracekit.frameworks.predicates import INFERRED
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.levels import levels
+from tracekit.report.export.json_documents import holder_documents
 from tracekit.report.export.time_tables import collectives, critical_path, kernels
 from tracekit.report.files import writing
 from tracekit.rules.findings.finding import Raised
 from tracekit.runs.run import Run
 from tracekit.summary.device import Device
+from tracekit.summary.holders import Holder
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.instants import BEFORE, NEVER
 from tracekit.vocabulary.step_parts import PARTS
@@ -46,6 +48,20 @@ ALLOCATIONS = pl.Schema(
         "module": pl.String(),
         "profiler_step": pl.Int64(),
         "owner": pl.String(),
+        "holder": pl.String(),
+        "shape": pl.String(),
+        "dtype": pl.String(),
+    }
+)
+HOLDERS = pl.Schema(
+    {
+        **_DEVICE,
+        "path": pl.String(),
+        **dict.fromkeys(("bytes", "count"), pl.Int64()),
+        **dict.fromkeys(("shape", "dtype", "function", "holds", "reach"), pl.String()),
+        **dict.fromkeys(("viewed_bytes", "shared_bytes"), pl.Int64()),
+        "also": pl.String(),
+        "bytes_per_pass": pl.Int64(),
     }
 )
 OPERATORS = pl.Schema({**_DEVICE, "operator": pl.String(), **FIGURES})
@@ -89,6 +105,9 @@ def allocations_of(detail: DeviceTables) -> pl.DataFrame:
     times, peak = pl.lit(memory.lifetimes.events["time_ns"]), memory.lifetimes.peak()
     sites = pl.Series([stacks.site(stack) for stack in range(len(stacks.stacks))], dtype=pl.String)
     rows = memory.table.filter(~pl.col("failed")).drop("operator")
+    shape = pl.format("[{}]", pl.col("shape").cast(pl.List(pl.String)).list.join(", "))
+    names = memory.walked.names.select("row", "holder", "dtype", shape=shape)
+    rows = rows.join(names, on="row", how="left", maintain_order="left")
     rows = rows.join(Attribution(detail).context(), on="born", how="left", maintain_order="left").with_columns(
         pl.when((born != BEFORE) & (pl.col("micro_step") >= 0)).then(pl.col("micro_step", "step")),
         rank=pl.lit(detail.rank),
@@ -103,6 +122,16 @@ def allocations_of(detail: DeviceTables) -> pl.DataFrame:
         site=pl.lit(sites).gather(pl.col("stack")),
     )
     return rows.select(*ALLOCATIONS).cast(ALLOCATIONS)
+
+
+def holders(run: Run) -> pl.DataFrame:
+    return _gathered(HOLDERS, ((device, holders_of(device.holders)) for device in _by_rank(run)))
+
+
+def holders_of(account: Iterable[Holder]) -> pl.DataFrame:
+    # A shape is text here, since CSV has no lists.
+    rows = [row | {"shape": None if row["shape"] is None else str(row["shape"])} for row in holder_documents(account)]
+    return pl.DataFrame(rows, {name: kind for name, kind in HOLDERS.items() if name not in _DEVICE})
 
 
 def operators(run: Run) -> pl.DataFrame:
@@ -184,6 +213,7 @@ TABLES: dict[str, Callable[[Run], pl.DataFrame]] = {
     table.__name__: table
     for table in (
         allocations,
+        holders,
         operators,
         modules,
         timeline,

@@ -22,7 +22,7 @@ from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind
 _STRETCHES = 40_000
 _FEWEST_STRETCHES = 100
 _PARTS_OF_A_HOME = len(PurePosixPath("/home/name").parts)
-_HOLDER = ("category", "module", "isModuleInferred", "stack", "operator", "blamed")
+_HOLDER = ("category", "module", "isModuleInferred", "stack", "operator", "blamed", "reference")
 _ONLY_LAYERS = "Layers are found from repetition. To name modules, record with `tracekit record --stacks`."
 
 
@@ -70,11 +70,14 @@ def _landmarks(history: MemoryTimeline) -> dict[str, Any]:
 
 
 def _blocks(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules) -> pl.DataFrame:
-    """Returns each block's lifetime and size, and what holds it: a category, a module, a stack or an operator."""
+    """Returns each block's lifetime and size, with its reference, category, module and stack."""
     oom = history.device.oom
     blamed = pl.col("row").is_in(oom.culprit.rows if oom and oom.culprit else ())
     blocks = history.memory.table.filter(~pl.col("failed"))
-    blocks = blocks.select("born", "released", "size", "category", "stack", blamed=blamed)
+    blocks = blocks.join(
+        history.memory.walked.names.select("row", reference="holder"), "row", "left", maintain_order="left"
+    )
+    blocks = blocks.select("reference", "born", "released", "size", "category", "stack", blamed=blamed)
     for more in (modules.table.rename({"is_inferred": "isModuleInferred"}), context.select("born", "operator")):
         blocks = blocks.join(more, on="born", how="left", maintain_order="left")
     # Backward has no Python stacks, and there a trace's operator is all that tells its blocks apart.
@@ -109,7 +112,8 @@ def _holders(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modules: B
 
 
 def _holder(row: dict[str, Any], paths: Mapping[str, int]) -> dict[str, Any]:
-    return row | {"module": paths.get(row["module"]), "operator": row["operator"] and shareable(row["operator"])}
+    texts = {name: row[name] and shareable(row[name]) for name in ("operator", "reference")}
+    return row | texts | {"module": paths.get(row["module"])}
 
 
 def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:

@@ -74,6 +74,7 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
         yield _operators(time)
         yield _kernels(time)
     if memory:
+        yield _holders(memory)
         yield _sites(memory)
     yield Notes([str(note) for note in comparison.notes])
 
@@ -215,6 +216,12 @@ def _kernels(time: TimeChange) -> Table:
         for name, was, now in changed[:_DETAILS_SHOWN]
     ]
     return Table(rows, title="Largest changes by kernel")
+
+
+def _holders(memory: MemoryChange) -> Table:
+    largest = [change for change in memory.holders if abs(change.delta) > memory.noise][:_DETAILS_SHOWN]
+    rows = [Row(change.path, (signed(format_bytes(change.delta)),)) for change in largest]
+    return Table(rows, title="Largest changes by holder")
 
 
 def _sites(memory: MemoryChange) -> Table:

@@ -9,6 +9,7 @@ from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, advice_of, unit_for
 from tracekit.report.screens.graph import node_tables
+from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table
 from tracekit.rules.findings.finding import Raised
@@ -49,11 +50,12 @@ def blocks(run: Run) -> Iterator[Block]:
     dump_is_last = bool(timed and lead.lacks_history and not lead.oom)
     memory: list[Block] = []
     if main and moment:
-        memory = [
-            Headline(main.claim.title, main.claim.severity, _evidence(main, lead.label() if several else None)),
-            Table(list(_account(lead, moment))),
-            advice_of(main, "For room" if main.claim.severity == "info" else "Do"),
-        ]
+        headline = Headline(main.claim.title, main.claim.severity, _evidence(main, lead.label() if several else None))
+        account = list(_account(lead, moment))
+        advice = advice_of(main, "For room" if main.claim.severity == "info" else "Do")
+        memory = [headline, Table(account), advice]
+        if moment.holders:
+            memory = [headline, holders_table(moment.holders), advice, Table(account, title="By category")]
     if not dump_is_last:
         yield from memory
     if lead.footprint:
@@ -209,11 +211,11 @@ def _devices(devices: Sequence[Device]) -> Table:
 def _sites(device: Device, moment: Moment) -> Table:
     instant = "the dump" if device.lacks_history else "the peak"
     # Where nothing has a site, the rows would only repeat the categories.
-    holders = [*moment.holders, *moment.siteless] if moment.holders else []
-    largest = sorted(holders, key=lambda holder: -holder.size)[:_SITES_SHOWN]
+    sites = [*moment.sites, *moment.siteless] if moment.sites else []
+    largest = sorted(sites, key=lambda site: -site.size)[:_SITES_SHOWN]
     rows = [
-        Row(holder.category, (format_bytes(holder.size), plural(holder.blocks, "block")), holder.site)
-        for holder in largest
-        if holder.size >= _MIN_SITE_SHARE * moment.size
+        Row(site.category, (format_bytes(site.size), plural(site.blocks, "block")), site.place)
+        for site in largest
+        if site.size >= _MIN_SITE_SHARE * moment.size
     ]
     return Table(rows, title=f"Largest allocation sites at {'the failure' if device.oom else instant}")

@@ -6,7 +6,7 @@ import polars as pl
 
 from tracekit.frameworks.predicates import HAS_STACK, label_columns
 from tracekit.frameworks.rule import CategoryRule
-from tracekit.lifetimes.replay import live_at
+from tracekit.lifetimes.replay import instant_of, live_at
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.labels import Basis, Role
 
@@ -19,9 +19,8 @@ def with_owners(table: pl.DataFrame, owners: pl.DataFrame, times: pl.Series) -> 
     if owners.is_empty():
         return table.with_columns(owner=pl.lit(None, pl.String), owned_as=pl.lit(None, pl.String))
     looked = owners["time_ns"][0]
-    instant = len(times) if looked is None or times.has_nulls() else int((times <= looked).sum()) - 1
     known = owners.select("address", "size", "owner", owned_as="category", alive=True)
-    rows = table.with_columns(alive=live_at(instant) & ~pl.col("failed"))
+    rows = table.with_columns(alive=live_at(instant_of(looked, times)) & ~pl.col("failed"))
     return rows.join(known, on=["address", "size", "alive"], how="left", maintain_order="left").drop("alive")
 
 

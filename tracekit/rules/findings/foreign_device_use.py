@@ -65,8 +65,8 @@ def _in_captures(devices: Sequence[Device]) -> tuple[Device, Claim] | None:
     strays = sorted((device for device in strays if device.name == gpu), key=lambda device: device.rank or 0)
     total, first = sum(map(_held, strays)), strays[0]
     evidence = [f"rank {listed([str(device.rank) for device in strays], 8)}; each has a CUDA context there too"]
-    if first.peak and first.peak.holders:
-        evidence.append(f"{format_bytes(first.peak.holders[0].size)} from {first.peak.holders[0].site}")
+    if first.peak and first.peak.sites:
+        evidence.append(f"{format_bytes(first.peak.sites[0].size)} from {first.peak.sites[0].place}")
     verb = "holds" if len(strays) == 1 else "hold"
     title = f"{plural(len(strays), 'rank')} of other GPUs {verb} {format_bytes(total)} on {gpu}"
     return first, Claim("warning", title, evidence, _FIXES)

@@ -8,7 +8,7 @@ from tracekit.changes.deltas import MemoryChange
 from tracekit.prose import plural
 from tracekit.rules.findings import needs
 from tracekit.rules.findings.finding import Check, Claim
-from tracekit.rules.fixes import advice
+from tracekit.rules.fixes import advice, for_keeper
 from tracekit.summary.device import Device
 from tracekit.summary.memory import Growth
 from tracekit.units import format_bytes
@@ -20,8 +20,8 @@ least 256 KiB a pass, and the level at which passes start is still rising. Left 
 out of memory.
 
 The usual causes are outputs or losses appended to a list, a metric that stores its inputs, and
-evaluation without torch.no_grad(). The finding names where the kept tensors were made; what keeps
-them is usually the line that receives them.
+evaluation without torch.no_grad(). A recording names the variable that keeps the tensors, and the line
+that adds to it. Any other capture shows only where they were made.
 
 Optimizer state made in the first step, batches of varying length and a growing cache are not growth."""
 
@@ -38,10 +38,10 @@ def _on_change(memory: MemoryChange) -> Claim | None:
 
 def _claim(growth: Growth) -> Claim:
     evidence = [f"{plural(growth.passes, growth.unit)} left {format_bytes(growth.kept)} behind"]
-    evidence += [
-        f"{format_bytes(holder.size)} of {holder.category} from {holder.site}" for holder in growth.holders[:2]
-    ]
+    evidence += [f"{format_bytes(site.size)} of {site.category} from {site.place}" for site in growth.sites[:2]]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
+    if growth.keeper:
+        title += f": {for_keeper.reason(growth.keeper)}"
     return Claim("warning", title, evidence, advice.for_growth(growth), size=growth.kept)
 
 

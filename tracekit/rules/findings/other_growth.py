@@ -48,6 +48,8 @@ def _on_change(memory: MemoryChange) -> Claim | None:
         fix = _scratch_fix(memory)
     total = f"{format_bytes(memory.after.of(category))} of {category} at the peak"
     evidence = f"{total}, against {format_bytes(memory.before.of(category))}", *wording.grown_sites(memory, category)
+    if category == categories.USER and memory.holders and memory.holders[0].delta > memory.noise:
+        evidence += (f"{memory.holders[0].path} holds {format_bytes(memory.holders[0].delta)} more",)
     return Claim("warning", title, evidence, (fix,), size=rise)
 
 

@@ -10,11 +10,12 @@ from tracekit.rules.fixes import for_message
 from tracekit.rules.fixes.for_failure import OUTSIZED, fixes_for
 from tracekit.rules.fixes.wont_help import wont_help
 from tracekit.summary.device import Device
-from tracekit.summary.oom import Holding, Verdict, is_unreached
+from tracekit.summary.holders import Request, spelled_shape
+from tracekit.summary.oom import SiteAge, Verdict, is_unreached
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.notes import on_culprits, on_holders
 
 _EXPLANATION = """\
 The allocator could not serve a request. The verdict comes from the memory that was alive at that
@@ -91,7 +92,8 @@ def _check(device: Device) -> Claim | None:
 def _reason(device: Device, verdict: Verdict) -> str:
     account, composition, noun = verdict.account, verdict.composition, device.noun()
     if verdict.culprit:
-        return str(verdict.culprit.reason)
+        is_guess = verdict.culprit.is_inferred and composition is not None
+        return f"{verdict.culprit.reason} (a guess)" if is_guess else str(verdict.culprit.reason)
     if by_the_message := for_message.reason(verdict):
         return str(by_the_message)
     if not device.is_gpu and verdict.cause == causes.UNDETERMINED:
@@ -118,6 +120,8 @@ def _reason(device: Device, verdict: Verdict) -> str:
 def _evidence(verdict: Verdict) -> list[str]:
     account, composition = verdict.account, verdict.composition
     wanted = f"wanted {format_bytes(account.request)}" if account.request else "the message gives no sizes"
+    if verdict.request and verdict.request.tensor:
+        wanted += f" for {verdict.request.tensor}"
     wanted = str(for_message.evidence(verdict) or wanted)
     if account.cap is not None:
         wanted += f", {format_bytes(account.headroom or 0)} left under a memory cap of {format_bytes(account.cap)}"
@@ -126,9 +130,10 @@ def _evidence(verdict: Verdict) -> list[str]:
     elif account.free is not None:
         wanted += f", {format_bytes(account.free)} free"
     lines = [f"{wanted}, at {verdict.moment.site}" if verdict.moment.site else wanted]
+    lines += _statement(verdict.request) if verdict.request else ()
     lines += map(str, verdict.culprit.evidence if verdict.culprit else ())
     lines += map(str, verdict.evidence)
-    lines += map(_holding, verdict.holdings)
+    lines += map(_site_age, verdict.site_ages)
     if verdict.cause == causes.LEAK and verdict.growth and not (verdict.culprit and verdict.culprit.size):
         growth = verdict.growth
         lines.append(
@@ -142,12 +147,27 @@ def _evidence(verdict: Verdict) -> list[str]:
     return lines
 
 
-def _holding(holding: Holding) -> str:
-    holder = holding.holder
-    line = f"{holder.site} holds {format_bytes(holder.size)} in {plural(holder.blocks, 'block')}"
-    if holding.since:
-        line += f", the oldest made {holding.since}"
-    return f"{line}, and keeps adding to them" if holding.is_growing else line
+def _statement(request: Request) -> list[str]:
+    """Gives the user's own statement, and the shapes that say most about it."""
+    lines = [str(request.own)] if request.own and request.own.text else []
+    if request.broadcast:
+        one, other = request.broadcast
+        shapes = {"one_shape": spelled_shape(one.shape), "other_shape": spelled_shape(other.shape)}
+        lines.append(str(on_holders.BROADCAST(one=one.name, other=other.name, **shapes)))
+    elif request.inputs:
+        inputs = ", ".join(f"{one.name} {spelled_shape(one.shape)}" for one in request.inputs)
+        lines.append(str(on_holders.CALLED_WITH(inputs=inputs)))
+    elif request.own and (named := [one for one in request.own.operands if one.shape and not one.is_new]):
+        lines.append(", ".join(f"{one.name} is {spelled_shape(one.shape)}" for one in named))
+    return lines
+
+
+def _site_age(age: SiteAge) -> str:
+    site = age.site
+    line = f"{site.place} holds {format_bytes(site.size)} in {plural(site.blocks, 'block')}"
+    if age.since:
+        line += f", the oldest made {age.since}"
+    return f"{line}, and keeps adding to them" if age.is_growing else line
 
 
 def _need(device: Device, verdict: Verdict) -> list[str]:
@@ -164,7 +184,7 @@ def _need(device: Device, verdict: Verdict) -> list[str]:
     line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
     if remedies.largest_micro_batch and remedies.largest_micro_batch < (remedies.need.setup.micro_batch or 0):
         line += f"; a micro-batch of up to {remedies.largest_micro_batch} fits"
-    if remedies.scale > OUTSIZED:
+    if remedies.scale > OUTSIZED and not verdict.culprit:
         return [line, f"this batch is {remedies.scale:.1f}x the size of the one before"]
     return [line]
 

@@ -7,6 +7,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import release
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
+from tracekit.rules.fixes import for_keeper
 from tracekit.rules.fixes.catalogue import for_culprits, for_evidence, for_logs, for_room, for_speed
 from tracekit.summary.device import Device
 from tracekit.summary.fix import Fix
@@ -162,9 +163,11 @@ def for_gathered(facts: JobFacts) -> list[Fix]:
 
 
 def for_growth(growth: Growth) -> list[Fix]:
+    if growth.keeper:
+        return for_keeper.fixes(growth.keeper, growth.sites[0].place if growth.sites else None)
     if growth.whole_graphs:
         return [for_room.EVALUATE_WITHOUT_GRAPHS()]
-    return [for_room.FIND_THE_KEEPER(site=growth.holders[0].site if growth.holders else None)]
+    return [for_room.FIND_THE_KEEPER(site=growth.sites[0].place if growth.sites else None)]
 
 
 def for_fragmentation(facts: JobFacts, old_torch: bool = False) -> list[Fix]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracekit.frameworks.names import TRAINER
-from tracekit.rules.fixes import advice, for_message
+from tracekit.rules.fixes import advice, for_message, for_state
 from tracekit.rules.fixes.catalogue import for_culprits, for_evidence, for_room
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.device import Device
@@ -16,9 +16,12 @@ from tracekit.vocabulary.activities import Activity
 # All three are chosen. A batch this many times the one before is called large.
 OUTSIZED = 1.25
 # With no known cause, a site is named if it holds this share of the memory.
-_HOLDER_SHARE = 0.25
+_SITE_SHARE = 0.25
 # Where a culprit's own fix may not be enough, so many changes of settings follow it.
 _SETTINGS_BESIDE_A_CULPRIT = 1
+_ADOPTING = (for_room.ADOPT_OFFLOAD, for_room.ADOPT_FULL_OFFLOAD, for_room.ADOPT_SHARDING, for_room.SHARD_OR_OFFLOAD)
+# These say vaguely what the cures say with figures behind them.
+_GIVING_WAY_TO_CURES = (for_room.SMALLER_OPTIMIZER, for_room.QUANTISE_FROZEN, for_room.SHRINK_THE_JOB)
 
 
 def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
@@ -33,7 +36,9 @@ def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
             guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
             fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
     fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.holds_for(device.facts)])
-    if not culprit and _may_not_train(device, verdict):
+    if verdict.cause == causes.MODEL_STATE and not culprit and _trains_on_one_gpu(device, verdict):
+        fixes = _with_cheap_cures(fixes, for_state.cheap_cures(device, verdict))
+    if not culprit and not verdict.request and _may_not_train(device, verdict):
         # It would stop a trained pass from learning, so it never comes first. Of several models one is often frozen.
         has_several_models = device.footprint is not None and len(device.footprint.models) > 1
         fixes.insert(
@@ -42,6 +47,26 @@ def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
     if verdict.account.capped and verdict.cause not in (causes.LEAK, causes.OTHER_PROCESS):
         fixes.append(for_room.LIFT_CAP())
     return fixes
+
+
+def _trains_on_one_gpu(device: Device, verdict: Verdict) -> bool:
+    is_alone = device.facts.strategy is None and (device.facts.world_size or 1) == 1
+    return is_alone and verdict.moment.activity is Activity.TRAINING
+
+
+def _with_cheap_cures(fixes: list[Fix | PredictedFix], cures: list[Fix]) -> list[Fix | PredictedFix]:
+    """Puts the cures before the first fix that needs another framework, or that is known not to be enough."""
+    if not cures:
+        return fixes
+    fixes = [fix for fix in fixes if isinstance(fix, PredictedFix) or fix.kind not in _GIVING_WAY_TO_CURES]
+
+    def is_dearer(fix: Fix | PredictedFix) -> bool:
+        if isinstance(fix, Fix):
+            return fix.kind in _ADOPTING
+        return fix.estimate.fits is False or any(map(fix.includes, _ADOPTING))
+
+    position = next((index for index, fix in enumerate(fixes) if is_dearer(fix)), len(fixes))
+    return [*fixes[:position], *cures, *fixes[position:]]
 
 
 def _hopeless_last(fixes: list[Fix | PredictedFix]) -> list[Fix | PredictedFix]:
@@ -123,10 +148,13 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
         smaller = [fix for fix in advice.for_group(group, device, moment) if fix.holds_for(facts)]
         return [*fixes, for_evidence.LOOK_IN_NVIDIA_SMI(), *smaller[:1]]
     fixes = advice.for_group(verdict.cause, device, moment)
-    if not fixes and moment.of(categories.BEFORE_CAPTURE) > _HOLDER_SHARE * moment.size:
+    if verdict.request and verdict.request.batch and verdict.request.batch > 1:
+        # A batch can be divided until it fits, where checkpointing saves a fixed share.
+        fixes.sort(key=lambda fix: fix.kind != for_room.SMALLER_MICRO_BATCH)
+    if not fixes and moment.of(categories.BEFORE_CAPTURE) > _SITE_SHARE * moment.size:
         fixes.append(for_evidence.RECORD_FROM_THE_START())
     elif not fixes or not (verdict.composition or verdict.culprit):
         fixes.append(for_evidence.RECORD_THE_FAILURE())
-    if verdict.cause == causes.UNDETERMINED and moment.holders and moment.holders[0].size > _HOLDER_SHARE * moment.size:
-        fixes.insert(0, for_evidence.LOOK_AT_HOLDER(site=moment.holders[0].site))
+    if verdict.cause == causes.UNDETERMINED and moment.sites and moment.sites[0].size > _SITE_SHARE * moment.size:
+        fixes.insert(0, for_evidence.LOOK_AT_HOLDER(site=moment.sites[0].place))
     return fixes

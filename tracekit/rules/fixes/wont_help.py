@@ -12,7 +12,7 @@ from tracekit.summary.fix import Fix, FixKind
 from tracekit.summary.oom import Verdict, shortfall_of
 from tracekit.vocabulary import categories, causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.notes import on_culprits, on_holders
 from tracekit.vocabulary.notes.note import Note
 
 _TRAINING_BATCH = (for_room.SMALLER_MICRO_BATCH, for_room.DIVIDE_MICRO_BATCH, for_room.HALVE_MICRO_BATCH)
@@ -25,6 +25,7 @@ _AGAINST = {
     on_culprits.ONLY_DELAYS: (*_ANY_BATCH, *_OFFLOAD, *_ALLOCATOR),
     on_culprits.CACHE_STILL_GROWS: _ALLOCATOR,
     on_culprits.STILL_REFERENCED: (for_logs.EMPTY_CACHE_FIRST,),
+    on_holders.CYCLES_OUTLIVE_DEL: (),
     on_culprits.EVAL_IS_NOT_NO_GRAD: (),
     on_culprits.NOT_THE_BATCH: _ANY_BATCH,
     on_culprits.NOT_THE_TRAINING_STEP: (*_TRAINING_BATCH, for_room.CHECKPOINTING),

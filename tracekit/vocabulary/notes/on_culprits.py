@@ -7,8 +7,6 @@ LOGITS = NoteKind("the logits and the loss's copies of them fill the GPU")
 ATTENTION_SCORES = NoteKind("attention's scores are written out in full")
 KEPT_OUTPUTS = NoteKind("results are kept on the GPU, batch after batch")
 COLLECTED_OUTPUTS = NoteKind("every batch's outputs are kept on the GPU, to compute metrics at the end")
-KEPT_COPIES = NoteKind("copies of the weights are kept on the GPU, one after another")
-RETAINED_GRAPHS = NoteKind("each step's graph is kept after its backward pass")
 KV_CACHE = NoteKind("the key-value cache fills the GPU")
 UNUSED_GRAPH = NoteKind("activations are saved for a backward pass that never comes")
 GRAPHS_PILE_UP = NoteKind("the activations of pass after pass are saved, and no backward pass has come yet")
@@ -22,13 +20,11 @@ ONE_UNIT = NoteKind("the whole model is one FSDP unit, and is gathered at once")
 GRAPH_POOLS = NoteKind("CUDA graphs' private pools hold {size:bytes}")
 WEIGHTS = NoteKind("the weights alone fill the GPU")
 BUILT_TENSORS = NoteKind("what your own constructor makes fills the GPU, whether it is data or weights")
-WIDENED_WEIGHTS = NoteKind("a wide copy of each quantised weight is saved for backward")
-RESIDENT_DATA = NoteKind("{size:bytes} that is no part of the model stays on the GPU from set-up")
 
 # These are evidence.
 FROM_TRACEBACK = NoteKind("this is inferred from the traceback")
 RECORDING_WOULD_PROVE_IT = NoteKind("a recording would prove it: `tracekit record` keeps what holds the memory")
-FROM_PATTERN = NoteKind("this is inferred from sizes and lifetimes")
+FROM_PATTERN = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
 LARGEST_TENSORS = NoteKind("{count:plural tensor} of up to {each:bytes}, held or wanted, take {size:bytes}")
 SCORES_HELD = NoteKind(
     "they take {size:bytes}, in tensors of up to {each:bytes} that grow with the square of the length"
@@ -47,7 +43,6 @@ CHECKPOINT_HELD = NoteKind("{size:bytes} was read< at {line}>, and neither the m
 GATHERED_HELD = NoteKind("{size:bytes} is gathered so far<, where this rank's shards are {shards:bytes}>")
 POOLS_HELD = NoteKind("there are {count:plural pool}, and {idle:bytes} of them lies idle where nothing else can use it")
 WEIGHTS_HELD = NoteKind("{size:bytes} of< {bits}-bit> weights were made, and the model is not whole yet")
-WIDENED_HELD = NoteKind("so far that is {size:bytes} in {count:plural tensor}<, from {line}>")
 RESIDENT_HELD = NoteKind("your own code made it, as {count:plural tensor}<, at {line}>")
 TRAINING_FITS = NoteKind("training is not the problem: it peaks at {peak:bytes}")
 

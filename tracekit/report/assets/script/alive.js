@@ -1,10 +1,13 @@
 // What was alive at one row of a timeline, and the trees that it forms.
 //
-// A "holding" is the `size` and the number of `blocks` that share a category, a module, a stack and an operator.
+// A "holding" is the `size` and the number of `blocks` that share a reference, a category, a module and a stack.
 
 import { grouped, lastUpTo, sumOf } from "./lists.js";
 
 const NO_MODULE = ["(no module)"];
+export const NO_REFERENCE = "(no known reference)";
+// A path such as model.layers[*].weight is cut before each attribute and each index.
+const BEFORE_A_LINK = /(?=[.[])(?![^[]*'\])/;
 const LOST = "(events that the capture lost)";
 
 export function holdingsAt(timeline, row, onlyCulprit = false) {
@@ -47,6 +50,7 @@ function stepOf(name) {
 export function pathOf(holding, by, everyFrame) {
   const category = { ...stepOf(holding.category), colour: holding.colour };
   if (by === "module") return [...holding.module.map(stepOf), category];
+  if (by === "holder") return [...(holding.reference?.split(BEFORE_A_LINK) ?? [NO_REFERENCE]).map(stepOf), category];
   if (by === "category") return holding.site ? [category, stepOf(holding.site)] : [category];
   const frames = [...(everyFrame ? holding.frames : holding.briefFrames)].reverse();
   const withoutStack = [holding.site, holding.operator].filter(Boolean).map(stepOf);

@@ -1,6 +1,6 @@
 // What was alive at an instant, as the columns and rows of a table.
 
-import { pathOf, treeOf } from "./alive.js";
+import { NO_REFERENCE, pathOf, treeOf } from "./alive.js";
 import { grouped, sumOf } from "./lists.js";
 
 // A module is open at first if it holds this share of what the modules beside it do, so that wrappers hide nothing.
@@ -8,6 +8,14 @@ const OPEN_FROM_SHARE = 0.4;
 const CATEGORY = { title: "category", kind: "text", meaning: "What the memory is. `tracekit explain` describes each." };
 const NAMES = {
   category: [CATEGORY],
+  holder: [
+    {
+      title: "holder",
+      kind: "text",
+      meaning: "The reference that kept it when the recorder looked. A block that was not alive then has none.",
+    },
+    CATEGORY,
+  ],
   module: [
     {
       title: "module",
@@ -29,6 +37,7 @@ const FIGURES = [
   { title: "share", kind: "share", meaning: "That size as a share of all that was allocated then." },
   { title: "blocks", kind: "count", meaning: "How many allocations make it up." },
 ];
+const ROWS = { category: categoryRows, holder: holderRows, module: moduleRows, stack: siteRows };
 const BLAMED = { title: "culprit", kind: "bytes", meaning: "The part of the size that the verdict blames." };
 
 export function aliveTable(holdings, { timeline, row, by }) {
@@ -37,7 +46,7 @@ export function aliveTable(holdings, { timeline, row, by }) {
     const blamed = sumOf(held, (holding) => (holding.blamed ? holding.size : 0));
     return [size, size / (timeline.allocated[row] || 1), sumOf(held, ({ blocks }) => blocks) || null, blamed || null];
   };
-  const rows = { category: categoryRows, module: moduleRows, stack: siteRows }[by](holdings, figuresOf);
+  const rows = ROWS[by](holdings, figuresOf);
   const figures = timeline.nodes ? FIGURES.slice(0, 2) : FIGURES;
   return { columns: [...NAMES[by], ...figures, ...(timeline.culprit ? [BLAMED] : [])], rows };
 }
@@ -51,6 +60,14 @@ function categoryRows(holdings, figuresOf) {
   return largestFirst(holdings, ({ category }) => category).map(([category, held]) => ({
     cells: [category, ...figuresOf(held)],
     colours: [held[0].colour],
+  }));
+}
+
+function holderRows(holdings, figuresOf) {
+  return largestFirst(holdings, ({ reference, category }) => `${reference} ${category}`).map(([key, held]) => ({
+    key,
+    cells: [held[0].reference ?? NO_REFERENCE, held[0].category, ...figuresOf(held)],
+    colours: [null, held[0].colour],
   }));
 }
 

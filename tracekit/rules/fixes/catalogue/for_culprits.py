@@ -26,26 +26,19 @@ ALLOW_FUSED_ATTENTION = FixKind(
 # These are for what is kept from batch to batch.
 KEEP_SMALL_RESULTS = FixKind(
     "keep-small-results",
-    "stop keeping the results< from {line}> on the GPU: keep .item(), an argmax or .detach().cpu(), or empty the "
-    "list once it has been used",
+    "unless you train on them, stop keeping the results< from {line}> on the GPU: keep .item(), an argmax or "
+    ".detach().cpu(), or empty the list once it has been used",
 )
 BOUND_THE_METRIC = FixKind(
     "bound-the-metric",
-    "the metric updated< at {line}> keeps every prediction: build it with thresholds=100 if it is a curve, and else "
-    "give it fewer samples",
-)
-COPIES_ON_THE_HOST = FixKind(
-    "copies-on-the-host", "copy each weight with .cpu()< at {line}>, or keep only the best copy, or save them to disk"
+    "the metric keeps every prediction in {name}: build it with thresholds=100 if it is a curve, and else reset it "
+    "once it is computed, or give it fewer samples<; it is updated at {at}>",
 )
 REDUCE_COLLECTED = FixKind(
     "reduce-collected", "reduce each batch's outputs before they are collected, for example to their argmax"
 )
 MOVE_COLLECTED = FixKind(
     "move-collected", "move each batch's outputs to the host< (needs {each:bytes} of RAM a batch)>"
-)
-DROP_RETAINED_GRAPH = FixKind(
-    "drop-retained-graph",
-    "drop retain_graph=True, and keep .detach() or .item() of what outlives the step<, from {line}>",
 )
 NO_GRAD = FixKind("no-grad", "run the call< at {line}> under torch.no_grad()")
 BACKWARD_EACH_PASS = FixKind(
@@ -107,10 +100,6 @@ BUILD_ON_META = FixKind(
     "build-on-meta",
     'build the model on the "meta" device, and let FSDP make only this rank\'s shards',
     (needs.USES_FSDP,),
-)
-WIDEN_AGAIN = FixKind(
-    "widen-again",
-    "widen the weight inside a torch.autograd.Function that saves only the narrow one<, at {line}>",
 )
 
 # These are for data.

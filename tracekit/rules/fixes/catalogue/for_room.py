@@ -57,6 +57,19 @@ FUSED_OPTIMIZER = FixKind(
     "give the optimizer fused=True if it takes that, or else foreach=False<: its scratch is {scratch:bytes}>",
 )
 SMALLER_OPTIMIZER = FixKind("smaller-optimizer", "on one GPU: use an 8-bit optimizer, or train LoRA adapters only")
+EIGHT_BIT_OPTIMIZER = FixKind(
+    "eight-bit-optimizer", "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight"
+)
+ADAFACTOR = FixKind(
+    "adafactor",
+    "use an optimizer with next to no state: torch.optim.Adafactor(model.parameters(), foreach=False)",
+    cost="another learning rate",
+)
+TRAIN_ADAPTERS = FixKind(
+    "train-adapters",
+    "if you are fine-tuning, train LoRA adapters and freeze the weights, which then need no gradients or state",
+    cost="fewer trained weights",
+)
 QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights")
 SHARD_OR_OFFLOAD = FixKind(
     "shard-or-offload",

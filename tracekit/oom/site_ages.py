@@ -1,4 +1,4 @@
-"""Who holds the memory, since when, and whether it grows. It is all that can be said where no rule knows the cause."""
+"""Where the memory was made, since when, and whether it grows. It is for a failure whose cause is unknown."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import polars as pl
 from tracekit.frameworks.predicates import RECORDED
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.labelled import Memory
-from tracekit.summary.oom import Holding
+from tracekit.summary.oom import SiteAge
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.instants import BEFORE
 
@@ -18,14 +18,14 @@ _LEAST_SHARE = 0.05
 _LEAST_TIMES = 3
 
 
-def holdings_at(memory: Memory, instant: int) -> tuple[Holding, ...]:
+def site_ages_at(memory: Memory, instant: int) -> tuple[SiteAge, ...]:
     live, stacks = memory.live(instant), memory.capture.stacks
-    holdings = []
-    for holder in memory.holders(live)[:_LISTED]:
-        if holder.size < _LEAST_SHARE * bytes_of(live):
+    site_ages = []
+    for site in memory.sites(live)[:_LISTED]:
+        if site.size < _LEAST_SHARE * bytes_of(live):
             break
-        own = [stack for stack in live["stack"].unique() if stacks.site(stack) == holder.site]
-        blocks = live.filter(pl.col("stack").is_in(own), category=holder.category)
+        own = [stack for stack in live["stack"].unique() if stacks.site(stack) == site.place]
+        blocks = live.filter(pl.col("stack").is_in(own), category=site.category)
         oldest = min(blocks["born"])
         since = "before the capture" if oldest == BEFORE else memory.when(oldest)
         # With no passes to count, a time is a run of its requests with no other code's in between.
@@ -33,5 +33,5 @@ def holdings_at(memory: Memory, instant: int) -> tuple[Holding, ...]:
         times = requests.filter(pl.col("row").is_in(blocks["row"].implode()))
         has_passes = len(memory.steps.starts(phases.FORWARD)) >= _LEAST_TIMES
         is_growing = times["micro_step" if has_passes else "time"].n_unique() >= _LEAST_TIMES
-        holdings.append(Holding(holder, since, is_growing and holder.category not in categories.MODEL_STATE))
-    return tuple(holdings)
+        site_ages.append(SiteAge(site, since, is_growing and site.category not in categories.MODEL_STATE))
+    return tuple(site_ages)

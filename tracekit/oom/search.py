@@ -1,4 +1,4 @@
-"""Runs the finders, and chooses among what they find."""
+"""Chooses what a verdict blames: by the account of holders where there is one, and else by a guess."""
 
 from __future__ import annotations
 
@@ -15,32 +15,57 @@ from tracekit.oom.culprits import (
     kv_cache,
     logits,
     optimizer_scratch,
-    resident_data,
     stale_model,
     unused_graph,
     weights,
     whole_model_gathered,
-    widened_weights,
 )
-from tracekit.oom.culprits.scene import Scene, Traceback
+from tracekit.oom.kinds import graphs, kept, large, step
+from tracekit.oom.scene import Scene, Traceback
 from tracekit.summary.culprit import Culprit
 from tracekit.units import format_bytes
 from tracekit.vocabulary.notes import on_culprits
 
 logger = logging.getLogger(__name__)
 
-# What the job is surest not to need comes first. An earlier one wins unless a later one is clearly larger.
-_IN_MEMORY = (
+# In each list, what the job is surest not to need comes first. An earlier one wins unless a later is clearly larger.
+# The kinds read the account. The finders among them know a library's own code, which its stacks prove.
+_WITH_HOLDERS = (
+    kept.garbage,
+    kept.caught_error,
+    large.broadcast,
+    graph_pools.in_memory,
+    checkpoint_copy.in_memory,
+    whole_model_gathered.in_memory,
+    graphs.no_backward_follows,
+    graphs.untrained_weights,
+    kv_cache.in_memory,
+    kept_outputs.regrown,
+    kept.pile,
+    step.idle_checkpointing,
+    step.outsized_batch,
+    kept.forgotten_variable,
+    large.one_weight,
+    optimizer_scratch.in_memory,
+    attention_scores.in_memory,
+    frozen_model.in_memory,
+    logits.in_memory,
+    large.one_request,
+    large.resident_data,
+    weights.in_memory,
+    step.double_precision,
+)
+_WITHOUT_HOLDERS = (
     stale_model.in_memory,
     graph_pools.in_memory,
     checkpoint_copy.in_memory,
     whole_model_gathered.in_memory,
     unused_graph.in_memory,
     kv_cache.in_memory,
-    kept_outputs.in_memory,
+    kept_outputs.regrown,
+    kept_outputs.piled,
+    step.outsized_batch,
     optimizer_scratch.in_memory,
-    resident_data.in_memory,
-    widened_weights.in_memory,
     attention_scores.in_memory,
     frozen_model.in_memory,
     weights.in_memory,
@@ -67,17 +92,20 @@ _CLEARLY_LARGER = 2
 def culprit_in_memory(scene: Scene) -> Culprit | None:
     total = bytes_of(scene.rows) + scene.account.private_idle
     chosen = None
-    for find in _IN_MEMORY:
+    for find in _WITH_HOLDERS if scene.walk else _WITHOUT_HOLDERS:
         if (culprit := find(scene)) is None:
             continue
-        logger.debug(
-            "%s holds %s of %s", culprit.name or culprit.reason, format_bytes(culprit.size), format_bytes(total)
-        )
-        if culprit.size >= _LEAST_SHARE * total and (chosen is None or culprit.size > _CLEARLY_LARGER * chosen.size):
+        logger.debug("%s explains %s of %s", culprit.reason, format_bytes(_weight(culprit)), format_bytes(total))
+        is_large = _weight(culprit) >= _LEAST_SHARE * total
+        if is_large and (chosen is None or _weight(culprit) > _CLEARLY_LARGER * _weight(chosen)):
             chosen = culprit
-    if chosen and chosen.is_inferred:
+    if chosen and chosen.is_inferred and not scene.walk:
         return replace(chosen, evidence=(*chosen.evidence, on_culprits.FROM_PATTERN()))
     return chosen
+
+
+def _weight(culprit: Culprit) -> int:
+    return max(culprit.size, culprit.weight)
 
 
 def culprit_in_traceback(traceback: Traceback) -> Culprit | None:

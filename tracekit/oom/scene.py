@@ -13,22 +13,29 @@ import polars as pl
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.shapes import Shapes
 from tracekit.evidence.stacks import call_test, is_model_code, is_user_code
+from tracekit.evidence.walk import Failure, Walk
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
-from tracekit.frameworks.predicates import HAS_STACK, SIZE
+from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.graphs import used_by_backward
+from tracekit.memory.holders import LEAST_PASSES
 from tracekit.memory.labelled import Memory
 from tracekit.memory.models import BuiltModel, find_models
+from tracekit.oom.request import request_of
 from tracekit.summary.culprit import Culprit, Relief
+from tracekit.summary.holders import Request
 from tracekit.summary.memory import Growth, Moment
 from tracekit.summary.oom import Account
 from tracekit.units import GIB, MIB
+from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
 
 _TELLING_LINES = 2
+# The recorder notes a failure as soon as it gets Python's lock, and torch's clock is only near Python's.
+_SAME_TIME_NS = 250_000_000
 _BUCKET_SHARE = 0.3  # This is chosen. From here a snapshot would weigh the bucket above the model's state.
 _BITS_IN_A_BYTE = 8
 # torch's message gives the segment, which is a multiple of this, to two decimals of its unit.
@@ -45,6 +52,56 @@ class Scene:
     account: Account
     moment: Moment
     growth: Growth | None
+
+    @cached_property
+    def walk(self) -> Walk | None:
+        """The recorder's walk at a failure, if it names most of what was alive at this one."""
+        walked = self.memory.walked
+        if not walked.walks or walked.walks[0].failure is None:
+            return None
+        live = self.memory.live(self.instant)
+        # cuBLAS's workspaces, and the gradients that flow through backward, are no Python object's.
+        nameable = live.filter(~labelled(categories.WORKSPACE, categories.ACTIVATION_GRADIENT))
+        is_named = 2 * bytes_of(walked.named(live)) >= bytes_of(nameable)
+        return walked.walks[0] if is_named or self._is_about_this(walked.walks[0].failure) else None
+
+    def _is_about_this(self, failure: Failure) -> bool:
+        """Tells whether the recorder noted a failure at this instant, give or take the difference between clocks."""
+        failed_at = self.memory.lifetimes.events["time_ns"][self.instant]
+        return failed_at is not None and abs(failure.time_ns - failed_at) < _SAME_TIME_NS
+
+    @cached_property
+    def failure(self) -> Failure | None:
+        """What the job was doing, unless the walk was made at an earlier failure, which the job caught."""
+        failure = self.walk.failure if self.walk else None
+        return failure if failure and self._is_about_this(failure) else None
+
+    @cached_property
+    def named(self) -> pl.DataFrame:
+        """The live blocks that a walk met, with what it said of them."""
+        return self.memory.walked.named(self.memory.live(self.instant))
+
+    @cached_property
+    def request(self) -> Request | None:
+        return request_of(self.walk, self.failure, self.account.request) if self.walk and self.failure else None
+
+    @cached_property
+    def passes_begun(self) -> int:
+        return sum(start <= self.instant for start in self.memory.steps.starts(phases.FORWARD))
+
+    @property
+    def has_passes(self) -> bool:
+        return self.passes_begun >= LEAST_PASSES
+
+    @cached_property
+    def pass_bytes(self) -> int:
+        """What forward and backward passes hold and want."""
+        return bytes_of(self.rows.filter(IN_FORWARD | IN_BACKWARD, ~labelled(*categories.MODEL_STATE)))
+
+    def running_line_in(self, function: str | None) -> str | None:
+        """Returns the line that one of the user's functions had got to. None stands for the script's top level."""
+        own = (one for one in (self.failure.statements if self.failure else ()) if one.is_users)
+        return next((one.place for one in own if one.function == (function or "<module>")), None)
 
     @cached_property
     def rows(self) -> pl.DataFrame:
@@ -79,6 +136,11 @@ class Scene:
         shared = [frame for frame in own if not is_model_code(frame) and all(frame in other for other in related)]
         outside = [frame for frame in own if not is_model_code(frame)]
         return users_line(shared or outside or own)
+
+    def outermost_call_of(self, rows: pl.DataFrame) -> str | None:
+        """Returns the user's line that set about making `rows`: the innermost outside constructors and models."""
+        own = [frame for frame in self.frames_of(rows) if is_user_code(frame)]
+        return users_line([frame for frame in own if frame.name != "__init__" and not is_model_code(frame)] or own)
 
     def is_trained(self, line: str | None) -> bool:
         """Tells whether backward has freed what a pass saved below a line of the user's code."""
@@ -153,7 +215,9 @@ def users_line(frames: Sequence[Frame]) -> str | None:
     return next((frame.place() for frame in frames if is_user_code(frame)), None)
 
 
-def blaming(culprit: Culprit, held: pl.DataFrame, relief: Relief | None, ever: pl.DataFrame | None = None) -> Culprit:
+def blaming(
+    culprit: Culprit, held: pl.DataFrame, relief: Relief | None, ever: pl.DataFrame | None = None, weight: int = 0
+) -> Culprit:
     """Adds a culprit's blocks to it: those `held` or wanted at the failure, and those of its kind made at any time."""
     rows = held if ever is None else pl.concat([held, ever])
-    return replace(culprit, size=bytes_of(held), rows=tuple(rows["row"].unique()), relief=relief)
+    return replace(culprit, size=bytes_of(held), weight=weight, rows=tuple(rows["row"].unique()), relief=relief)

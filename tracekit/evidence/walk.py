@@ -1,0 +1,120 @@
+"""What the recorder found when it walked the live process. docs/sidecar.md describes each field."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from tracekit.vocabulary import holdings
+from tracekit.vocabulary.frames import Frame, Kind
+
+_Count = Annotated[int, Meta(ge=0, lt=1 << 50)]
+_Large = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
+_Dtype = Annotated[str, Meta(pattern=r"^[a-z0-9_]{1,32}\Z")]
+Shape = Annotated[tuple[_Large, ...], Meta(max_length=64)]
+
+
+class SourceLine(Struct, frozen=True):
+    file: str = ""
+    line: _Count = 0
+    text: str | None = None
+
+    @property
+    def place(self) -> str:
+        return Frame(Kind.PYTHON, "", self.file.replace("\\", "/"), self.line).place()
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.text}" if self.text else self.place
+
+
+class Operand(Struct, frozen=True):
+    name: str
+    shape: Shape
+    dtype: _Dtype | None = None
+    is_weight: bool = False
+    is_new: bool = False  # It is the shape that a call such as torch.zeros was given.
+
+
+class Statement(SourceLine, frozen=True):
+    function: str = ""
+    is_users: bool = False
+    operands: tuple[Operand, ...] = ()
+
+
+class Failure(Struct, frozen=True):
+    time_ns: _Large
+    grad_enabled: bool
+    autocast: _Dtype | None = None
+    node: Statement | None = None  # The node of the graph that backward was running.
+    backward_follows: bool | None = None
+    statements: tuple[Statement, ...] = ()  # The innermost comes first.
+
+
+class WalkedModel(Struct, frozen=True):
+    path: str
+    kind: str
+    is_running: bool = False
+    training: bool = True
+    checkpointing: bool = False
+
+
+class WalkedOptimizer(Struct, frozen=True):
+    path: str
+    kind: str
+    steps: tuple[str, ...] = ()  # The paths of its models.
+
+
+class WalkedHolder(Struct, frozen=True):
+    path: str
+    variable: str
+    function: str | None = None
+    holds: str = holdings.TENSORS
+    role: str | None = None
+    reach: str = holdings.NAMED
+    is_users: bool = False
+    is_in_model: bool = False
+    is_in_traceback: bool = False
+    # The rest are found for large holders only.
+    is_cache: bool = False
+    also: str | None = None
+    cycle: str | None = None
+    unused_variables: tuple[str, ...] = ()
+    added_at: tuple[SourceLine, ...] = ()
+    backward_at: SourceLine | None = None
+
+
+class WalkedBlock(Struct, frozen=True):
+    address: _Large
+    bytes: _Count
+    holder: _Count  # Its position among the walk's holders.
+    shape: Shape | None = None
+    dtype: _Dtype | None = None
+    used_bytes: _Large | None = None
+    path: str | None = None
+    layer: Annotated[str, Meta(max_length=200)] | None = None
+    is_shared: bool = False
+    is_unused: bool = False
+    trains_nothing: bool = False
+
+
+class Walk(Struct, frozen=True):
+    device: str
+    time_ns: _Large
+    occasion: str = ""
+    stopped_by: str | None = None
+    objects: _Count = 0
+    holders: tuple[WalkedHolder, ...] = ()
+    blocks: tuple[WalkedBlock, ...] = ()
+    models: tuple[WalkedModel, ...] = ()
+    optimizers: tuple[WalkedOptimizer, ...] = ()
+    inputs: tuple[Operand, ...] = ()
+    failure: Failure | None = None
+
+    def __post_init__(self) -> None:
+        if any(block.holder >= len(self.holders) for block in self.blocks):
+            raise ValueError("a block's holder is not listed")
+
+    @property
+    def running_model(self) -> WalkedModel | None:
+        return next((model for model in self.models if model.is_running), None)

@@ -1,0 +1,186 @@
+"""Joins the recorder's walks to the blocks' lifetimes: who holds each block, since when, and whether they add more."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import polars as pl
+
+from tracekit.evidence.walk import Walk, WalkedHolder
+from tracekit.frameworks.predicates import RECORDED, SIZE
+from tracekit.lifetimes.replay import Lifetimes, bytes_of, instant_of, live_at
+from tracekit.lifetimes.steps.intervals import Steps
+from tracekit.summary.holders import OTHERS, Content, Holder, Keeper
+from tracekit.vocabulary import holdings, phases
+
+_OF_A_BLOCK = {
+    "address": pl.UInt64(),
+    "shape": pl.List(pl.Int64),
+    "dtype": pl.String(),
+    "used_bytes": pl.Int64(),
+    "layer": pl.String(),
+    "is_shared": pl.Boolean(),
+    "is_unused": pl.Boolean(),
+    "trains_nothing": pl.Boolean(),
+}
+_OF_A_HOLDER = {
+    **dict.fromkeys(("variable", "function", "holds", "reach"), pl.String()),
+    **dict.fromkeys(("is_users", "is_in_model", "is_in_traceback"), pl.Boolean()),
+}
+_WALKED = pl.Schema(
+    {
+        **_OF_A_BLOCK,
+        **_OF_A_HOLDER,
+        "size": pl.Int64(),
+        "holder": pl.String(),  # The holder's path, or for a large block its own.
+        "weight_role": pl.String(),
+        "number": pl.Int64(),  # The holder's position in the list that was given with the blocks.
+    }
+)
+# A loop's variables keep the previous pass's results beside the current ones, so two passes prove nothing.
+LEAST_PASSES = 3
+# A keeper's own tensors matter beside their graphs from its bytes divided by this. It is chosen.
+_OWN_TENSORS_DIVISOR = 20
+# A summary lists so many holders, and then the sum of the others.
+_MOST_LISTED = 40
+
+IS_GRAPH = pl.col("holds") == holdings.GRAPH
+IS_OF_A_MODEL = pl.col("holds").is_in(holdings.OF_A_MODEL)
+# A block counts as a view's if the tensors on it cover at most half of it.
+_IS_VIEW = (2 * pl.col("used_bytes") <= SIZE).fill_null(False) & (pl.col("holds") == holdings.TENSORS)
+# The forward passes that had begun when a block was made. Blocks that are older than the history have none.
+PASSES = pl.col("passes_before").drop_nulls().n_unique()
+
+
+def blocks_of(walk: Walk, first_number: int = 0) -> pl.DataFrame:
+    holders = [walk.holders[block.holder] for block in walk.blocks]
+    columns = {name: [getattr(block, name) for block in walk.blocks] for name in _OF_A_BLOCK}
+    columns |= {name: [getattr(holder, name) for holder in holders] for name in _OF_A_HOLDER}
+    columns["size"] = [block.bytes for block in walk.blocks]
+    columns["holder"] = [block.path or holder.path for block, holder in zip(walk.blocks, holders, strict=True)]
+    columns["weight_role"] = [holder.role for holder in holders]
+    columns["number"] = [first_number + block.holder for block in walk.blocks]
+    return pl.DataFrame(columns, _WALKED).unique("address", keep="first", maintain_order=True)
+
+
+def account_of(blocks: pl.DataFrame, found: Sequence[WalkedHolder], total: int, count: int = 0) -> tuple[Holder, ...]:
+    """Sums named blocks by holder, largest first. The rows come to `total`, which `count` blocks make up."""
+    if "passes_before" not in blocks.columns:
+        blocks = blocks.with_columns(passes_before=pl.lit(None, pl.Int64))
+
+    def if_alike(name: str) -> pl.Expr:
+        return pl.when(pl.col(name).n_unique() == 1).then(pl.col(name).first()).alias(name)
+
+    sums = blocks.group_by("holder", "function", "weight_role", "holds", maintain_order=True).agg(
+        SIZE.sum(),
+        if_alike("shape"),
+        if_alike("dtype"),
+        count=pl.len(),
+        number=pl.first("number"),
+        used=pl.when(_IS_VIEW.all()).then(pl.sum("used_bytes")),
+        shared=SIZE.filter("is_shared").sum(),
+        per_pass=pl.when(PASSES >= LEAST_PASSES, ~(IS_OF_A_MODEL | pl.col("is_in_model")).any()).then(
+            SIZE.sum() // PASSES
+        ),
+    )
+    sums = sums.sort("size", descending=True, maintain_order=True)
+    rows = [
+        Holder(
+            row["holder"],
+            row["size"],
+            row["count"],
+            None if row["shape"] is None else tuple(row["shape"]),
+            row["dtype"],
+            found[row["number"]],
+            row["used"],
+            row["shared"],
+            row["per_pass"],
+        )
+        for row in sums.head(_MOST_LISTED).iter_rows(named=True)
+    ]
+    if (others := sums[_MOST_LISTED:]).height:
+        rows.append(Holder(OTHERS, bytes_of(others), int(others["count"].sum())))
+    if (rest := total - bytes_of(blocks)) > 0:
+        rows.append(Holder(None, rest, max(0, count - blocks.height)))
+    return tuple(sorted(rows, key=lambda row: -row.size))
+
+
+class WalkedBlocks:
+    """An address names the block that had it when the recorder walked, if the sizes agree too."""
+
+    def __init__(self, walks: Sequence[Walk], table: pl.DataFrame, lifetimes: Lifetimes, steps: Steps) -> None:
+        # Where walks disagree about a block, that of a failure says most.
+        self.walks = sorted(walks, key=lambda walk: walk.failure is None)
+        self._table, self._lifetimes, self._steps = table, lifetimes, steps
+        self._found = [holder for walk in self.walks for holder in walk.holders]
+
+    def found(self, blocks: pl.DataFrame) -> WalkedHolder:
+        """Returns the holder of most of the bytes of some named blocks."""
+        return self._found[int(blocks.group_by("number").agg(SIZE.sum()).sort(-SIZE, "number")["number"][0])]
+
+    def instant_of(self, time_ns: int) -> int:
+        return min(instant_of(time_ns, self._lifetimes.events["time_ns"]), self._lifetimes.events.height - 1)
+
+    @cached_property
+    def _by_walk(self) -> list[pl.DataFrame]:
+        named, first_number = [], 0
+        for walk in self.walks:
+            alive = self._table.filter(live_at(self.instant_of(walk.time_ns)) & ~pl.col("failed"))
+            blocks = blocks_of(walk, first_number)
+            named.append(alive.select("row", "address", "size").join(blocks, on=["address", "size"]).sort("row"))
+            first_number += len(walk.holders)
+        return named
+
+    @cached_property
+    def names(self) -> pl.DataFrame:
+        """What is known of each block that a walk met, by its row in the table."""
+        nothing = _WALKED.to_frame().with_columns(row=pl.lit(0, self._table.schema["row"]))
+        names = pl.concat([nothing, *self._by_walk], how="diagonal").drop("address", "size")
+        return names.unique("row", keep="first", maintain_order=True)
+
+    def named(self, rows: pl.DataFrame, names: pl.DataFrame | None = None) -> pl.DataFrame:
+        """Returns those of some rows of the table that a walk met, with what it said of them."""
+        starts = pl.lit(pl.Series(self._steps.starts(phases.FORWARD), dtype=pl.Int64))
+        rows = rows.with_columns(passes_before=pl.when(RECORDED).then(starts.search_sorted(pl.col("born"), "right")))
+        return rows.join(self.names if names is None else names, on="row", maintain_order="left")
+
+    def account_at(self, instant: int, names: pl.DataFrame | None = None) -> tuple[Holder, ...]:
+        live = self._table.filter(live_at(instant) & ~pl.col("failed"))
+        named, total = self.named(live, names), self._lifetimes.allocated_at(instant)
+        return account_of(named, self._found, total, live.height) if 0 < bytes_of(named) <= total else ()
+
+    def fullest_account(self) -> tuple[Holder, ...]:
+        """Returns the account of the walk that named most. By a job's exit its functions' variables are gone."""
+        if not self.walks:
+            return ()
+        walk, names = max(zip(self.walks, self._by_walk, strict=True), key=lambda pair: bytes_of(pair[1]))
+        return self.account_at(self.instant_of(walk.time_ns), names.drop("address", "size"))
+
+    def keeper_of(self, rows: pl.DataFrame) -> Keeper | None:
+        """Returns the variable that has most of some rows of the table."""
+        if not self.walks:
+            return None
+        named = self.named(rows).filter(~pl.col("is_in_model"), pl.col("reach") == holdings.NAMED)
+        if named.is_empty():
+            return None
+        sizes = named.with_columns(total=SIZE.sum().over("variable", "function"))
+        variable, function = sizes.sort(-pl.col("total"), "row").select("variable", "function").row(0)
+        is_own = (pl.col("variable") == variable) & pl.col("function").eq_missing(function)
+        own, size = named.filter(is_own), bytes_of(named.filter(is_own))
+        contents = {Content.GRAPHS: IS_GRAPH, Content.VIEWS: _IS_VIEW, Content.MODELS: IS_OF_A_MODEL}
+        content = next((kind for kind, test in contents.items() if 2 * bytes_of(own.filter(test)) > size), None)
+        # A sum that is carried along was made anew in the last pass, and so is not among the rows.
+        in_hand = self.names.filter(is_own, pl.col("holds") == holdings.TENSORS)["shape"].drop_nulls()
+        found, tensors = self.found(own), own.filter(~IS_GRAPH)
+        return Keeper(
+            found=found,
+            size=size,
+            count=own.height,
+            passes=own.select(PASSES).item(),
+            content=content or Content.TENSORS,
+            is_scalar=len(in_hand) > 0 and all(set(shape) <= {1} for shape in in_hand.to_list()),
+            own_tensors_pile_up=_OWN_TENSORS_DIVISOR * bytes_of(tensors) > size and tensors.select(PASSES).item() > 1,
+            outlived_backward=any(start > min(own["born"]) for start in self._steps.starts(phases.BACKWARD)),
+            also=found.also if 2 * bytes_of(own.filter("is_shared")) > size else None,
+        )

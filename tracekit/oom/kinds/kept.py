@@ -1,0 +1,127 @@
+"""Memory that the job keeps and does not need: garbage, a caught error's variables, a pile, a forgotten variable."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import polars as pl
+
+from tracekit.frameworks import registry
+from tracekit.frameworks.predicates import SIZE, labelled
+from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, LEAST_PASSES, PASSES
+from tracekit.oom.scene import Scene, blaming
+from tracekit.rules.fixes import for_keeper
+from tracekit.rules.fixes.catalogue import for_culprits, for_holders
+from tracekit.summary.culprit import Culprit, Relief
+from tracekit.summary.holders import Content
+from tracekit.summary.models import ModelRole
+from tracekit.vocabulary import categories, causes, culprits, holdings
+from tracekit.vocabulary.activities import OUTSIDE_TRAINING
+from tracekit.vocabulary.notes import on_culprits, on_holders
+
+_IS_WEIGHT = pl.col("holds") == holdings.WEIGHTS
+_VARIABLE = ("variable", "function")
+_IS_IN_A_CONTAINER = pl.col("holder").str.starts_with(pl.col("variable") + "[")
+
+
+def garbage(scene: Scene) -> Culprit | None:
+    held = scene.named.filter(reach=holdings.GARBAGE)
+    if held.is_empty():
+        return None
+    has_models = held.select(_IS_WEIGHT.any()).item()
+    culprit = Culprit(
+        culprits.STALE_MODEL if has_models else culprits.KEPT_OUTPUTS,
+        on_holders.GARBAGE(size=bytes_of(held)),
+        (for_holders.COLLECT_GARBAGE(line=scene.outermost_call_of(held.filter(_IS_WEIGHT) if has_models else held)),),
+        evidence=(on_holders.CYCLE(cycle=scene.memory.walked.found(held).cycle),),
+        wont_help=(on_holders.CYCLES_OUTLIVE_DEL(),),
+        cause=causes.MODEL_STATE if has_models else causes.LEAK,
+    )
+    return blaming(culprit, held, Relief.UNTIL_SUCCEEDED if has_models else None)
+
+
+def caught_error(scene: Scene) -> Culprit | None:
+    held = scene.named.filter("is_in_traceback", reach=holdings.NAMED)
+    if held.is_empty():
+        return None
+    found = scene.memory.walked.found(held)
+    fix = for_holders.KEEP_ONLY_THE_MESSAGE(name=found.variable, at="; or ".join(map(str, found.added_at)) or None)
+    if found.variable.startswith("sys.last_"):
+        fix = for_holders.CLEAR_THE_LAST_ERROR()
+    elif not found.added_at and "[" not in found.path.partition(".__traceback__")[0]:
+        fix = for_holders.RETRY_OUTSIDE_THE_HANDLER()
+    reason = on_holders.CAUGHT_ERROR(name=found.variable, size=bytes_of(held))
+    culprit = Culprit(culprits.KEPT_OUTPUTS, reason, (fix,), wont_help=(on_culprits.STILL_REFERENCED(),))
+    return blaming(replace(culprit, cause=causes.LEAK), held, None)
+
+
+def pile(scene: Scene) -> Culprit | None:
+    """Finds variables that gain blocks pass after pass, or that have the models of earlier trials."""
+    loose = scene.named.filter(~pl.col("is_in_model"), ~labelled(categories.KV_CACHE), reach=holdings.NAMED)
+    held = pl.concat([_growing(scene, loose), _earlier_models(scene, loose)])
+    keeper = scene.memory.walked.keeper_of(scene.rows.join(held, on="row", how="semi"))
+    if keeper is None:
+        return None
+    own = held.filter(pl.col("variable") == keeper.name)
+    backward_follows = scene.failure.backward_follows if scene.failure else None
+    fixes = for_keeper.fixes(keeper, scene.call_of(own), backward_follows)
+    if own.select(scene.in_call(registry.patterns().metric_calls).any()).item():
+        fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.added_at)]
+    evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also else []
+    useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS
+    is_models = keeper.content is Content.MODELS
+    is_needed = keeper.content is Content.GRAPHS and for_keeper.may_be_trained_on(keeper, backward_follows)
+    culprit = Culprit(
+        culprits.STALE_MODEL if is_models else culprits.KEPT_OUTPUTS,
+        for_keeper.reason(keeper),
+        tuple(fixes),
+        tuple(evidence),
+        () if is_needed else (useless(),),
+        cause=causes.MODEL_STATE if is_models else causes.LEAK,
+    )
+    # A request to join the pile, or to add to it, goes with it.
+    weight = bytes_of(held) + bytes_of(scene.rows.filter("failed", 2 * bytes_of(held) >= SIZE))
+    # The fix is priced only if it is all that the blocks of earlier passes need, and does no more than drop them.
+    if is_models or is_needed or keeper.also or keeper.found.is_cache or not scene.has_passes:
+        return blaming(culprit, own, None, weight=weight)
+    earlier = own.filter(~pl.col("is_shared"), pl.col("passes_before").fill_null(0) < scene.passes_begun)
+    return blaming(culprit, earlier, Relief.GONE, weight=weight)
+
+
+def _growing(scene: Scene, loose: pl.DataFrame) -> pl.DataFrame:
+    # A library keeps graphs on purpose, as a pipeline does those of its micro-batches.
+    data = loose.filter(~IS_OF_A_MODEL, pl.col("is_users") | ~IS_GRAPH)
+    if scene.has_passes:
+        return data.filter((PASSES >= LEAST_PASSES).over(*_VARIABLE))
+    # A job with no model has no passes to count, so there a variable grows if one line has added to it again and again.
+    is_added = (_IS_IN_A_CONTAINER | IS_GRAPH) & ~scene.in_call(registry.patterns().model_calls)
+    return data.filter((is_added & (pl.len().over(*_VARIABLE, "stack") >= LEAST_PASSES)).any().over(*_VARIABLE))
+
+
+def _earlier_models(scene: Scene, loose: pl.DataFrame) -> pl.DataFrame:
+    """Returns the state under each variable that has a model with a successor, or a container of copies."""
+    stale = [model.live_at(scene.instant) for model in scene.models if model.role is ModelRole.STALE]
+    is_stale = pl.col("row").is_in([row for rows in stale for row in rows["row"]])
+    is_later_copy = _IS_WEIGHT & _IS_IN_A_CONTAINER & (pl.col("passes_before") > 0)
+    return loose.filter((is_stale | is_later_copy).any().over(*_VARIABLE), IS_OF_A_MODEL)
+
+
+def forgotten_variable(scene: Scene) -> Culprit | None:
+    held = scene.named.filter("is_unused")
+    if held.is_empty():
+        return None
+    found = (scene.memory.walked.found(rows) for rows in held.partition_by("number"))
+    names = tuple(dict.fromkeys(name for holder in found for name in holder.unused_variables))
+    if not names:
+        return None
+    has_models = held.select(_IS_WEIGHT.any()).item()
+    function = scene.memory.walked.found(held).function
+    fix = for_holders.DELETE_VARIABLES(names=", ".join(names), line=scene.running_line_in(function))
+    culprit = Culprit(
+        culprits.STALE_MODEL if has_models else None,
+        on_holders.FORGOTTEN(names=names, size=bytes_of(held)),
+        (fix,),
+        wont_help=(on_culprits.STILL_REFERENCED(),),
+    )
+    return blaming(culprit, held, None)

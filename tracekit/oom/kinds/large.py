@@ -1,0 +1,108 @@
+"""One tensor that is too large: a request, a weight, or the user's own data."""
+
+from __future__ import annotations
+
+import math
+import re
+
+import polars as pl
+
+from tracekit.frameworks.predicates import SIZE, labelled
+from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
+from tracekit.oom.scene import Scene, blaming
+from tracekit.rules.fixes.catalogue import for_culprits, for_holders
+from tracekit.summary.culprit import Culprit
+from tracekit.summary.fix import Fix
+from tracekit.summary.holders import Request, spelled_shape, spelled_tensor
+from tracekit.vocabulary import categories, causes, holdings, phases
+from tracekit.vocabulary.notes import on_culprits, on_holders
+
+_MOVING = re.compile(r"\.(to|cuda)\(|\bdevice=")
+_MAKING_A_WEIGHT = re.compile(r"\bParameter\(")
+
+
+def _of_the_requests_size(scene: Scene) -> pl.DataFrame:
+    """Returns the request and its like, since a formula makes several tensors of one shape."""
+    return scene.rows.filter(pl.col("failed") | ((scene.account.request == SIZE) & ~labelled(*categories.MODEL_STATE)))
+
+
+def broadcast(scene: Scene) -> Culprit | None:
+    """Finds two tensors with the same elements in different shapes, which nobody sets against each other on purpose."""
+    request = scene.request
+    if request is None or request.broadcast is None:
+        return None
+    flat, column = sorted(request.broadcast, key=lambda operand: len(operand.shape))
+    if len(flat.shape) == len(column.shape) or math.prod(flat.shape) != math.prod(column.shape):
+        return None
+    fixes = (
+        for_holders.MAKE_SHAPES_AGREE(name=column.name, shape=spelled_shape(flat.shape), at=request.broadcast_at),
+        for_holders.PAIRS_IN_PIECES(),
+    )
+    reason = on_holders.ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
+    culprit = Culprit(None, reason, fixes, cause=causes.LARGE_ALLOCATION)
+    return blaming(culprit, _of_the_requests_size(scene), None, weight=bytes_of(scene.rows))
+
+
+def one_request(scene: Scene) -> Culprit | None:
+    """Finds a huge request of the user's own formula. One inside a library's layer only follows the batch."""
+    request, held = scene.request, _of_the_requests_size(scene)
+    if request is None or request.own is None or scene.moment.phase in (phases.BACKWARD, phases.OPTIMIZER):
+        return None
+    if 2 * bytes_of(held) < bytes_of(scene.rows) or not (fixes := _fixes_for(request, scene)):
+        return None
+    reason = on_holders.ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
+    return blaming(Culprit(None, reason, tuple(fixes), cause=causes.LARGE_ALLOCATION), held, None)
+
+
+def _fixes_for(request: Request, scene: Scene) -> list[Fix]:
+    inner, own = request.inner or request.own, request.own
+    assert inner and own and scene.walk
+    if _MAKING_A_WEIGHT.search(inner.text or ""):
+        return [for_holders.SHRINK_THE_LAYER(name="the layer that is being built", at=own)]
+    is_given = any(operand.shape == request.shape for operand in inner.operands if not operand.is_new)
+    is_new = any(operand.is_new for operand in inner.operands)
+    is_in_model = scene.walk.running_model is not None
+    is_moved = (is_given or request.shape is None) and _MOVING.search(own.text or "")
+    if not is_in_model and ((is_new and inner.is_users) or is_moved):
+        return [for_holders.STORE_ON_THE_HOST(name="it", at=own), for_culprits.NARROWER_DATA()]
+    if is_in_model and (not inner.is_users or is_given):
+        return []
+    if not is_in_model and not scene.moment.is_outside_the_model:
+        return []
+    return [for_culprits.COMPUTE_IN_PIECES(line=own)]
+
+
+def one_weight(scene: Scene) -> Culprit | None:
+    """Finds a weight that is most of its model. Its gradient and its optimizer's state are as large again."""
+    weights = scene.named.filter(holds=holdings.WEIGHTS, reach=holdings.NAMED).sort("size")
+    if weights.is_empty() or 2 * weights["size"][-1] < bytes_of(weights):
+        return None
+    weight = weights.row(-1, named=True)
+    alike = scene.rows.filter((SIZE - weight["size"]).abs() < 512)
+    if weight["layer"] is None or weight["shape"] is None or 2 * bytes_of(alike) < bytes_of(scene.rows):
+        return None
+    name, line = weight["holder"], scene.line_of(weights.tail(1))
+    fixes = [for_holders.SHRINK_THE_LAYER(name=name, at=line)]
+    if weight["layer"].startswith("Embedding"):
+        fixes = [for_holders.SHRINK_THE_TABLE(name=name, at=line)]
+        if weight["weight_role"] == holdings.TRAINED:
+            fixes.insert(0, for_holders.SPARSE_GRADIENTS(name=name, at=line))
+    tensor = spelled_tensor(tuple(weight["shape"]), weight["dtype"])
+    evidence = [on_holders.COPIES_OF_A_WEIGHT()] if weight["weight_role"] == holdings.TRAINED else []
+    reason = on_holders.ONE_WEIGHT(name=name, tensor=tensor, size=weight["size"])
+    useless = (on_culprits.NOT_THE_BATCH(),)
+    return blaming(Culprit(None, reason, tuple(fixes), tuple(evidence), useless, causes.MODEL_STATE), alike, None)
+
+
+def resident_data(scene: Scene) -> Culprit | None:
+    """Finds the user's own tensors that have been on the GPU since before the first pass, such as a data set."""
+    is_early = pl.col("passes_before").fill_null(0) == 0
+    held = scene.named.filter("is_users", ~IS_OF_A_MODEL, ~IS_GRAPH, ~pl.col("is_in_model"), is_early)
+    held = held.filter(~labelled(*categories.MODEL_STATE, categories.CHECKPOINT, categories.COMM_BUFFER))
+    keeper = scene.memory.walked.keeper_of(scene.rows.join(held, on="row", how="semi"))
+    if keeper is None or 2 * bytes_of(held) < scene.moment.size:
+        return None
+    line = scene.line_of(held.filter(pl.col("variable") == keeper.name))
+    fixes = for_holders.STORE_ON_THE_HOST(name=keeper.name, at=line), for_culprits.NARROWER_DATA()
+    return blaming(Culprit(None, on_holders.RESIDENT(name=keeper.name, size=bytes_of(held)), fixes), held, None)

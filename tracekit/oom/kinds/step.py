@@ -1,0 +1,64 @@
+"""A step that is larger than the job meant it to be."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import polars as pl
+
+from tracekit.frameworks.predicates import HAS_STACK, IN_FORWARD, LARGER_THAN_A_SCALAR, RECORDED, SIZE, scales_with
+from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.holders import IS_GRAPH
+from tracekit.oom.scene import Scene, blaming
+from tracekit.rules.fixes.catalogue import for_holders
+from tracekit.summary.culprit import Culprit
+from tracekit.vocabulary import causes
+from tracekit.vocabulary.labels import Scaling
+from tracekit.vocabulary.notes import on_holders
+
+# Both are chosen. A batch is outsized at this many times the largest before it, of which there must be so many.
+_OUTSIZED = 2
+_LEAST_EARLIER_PASSES = 2
+
+
+def outsized_batch(scene: Scene) -> Culprit | None:
+    """Sets what each line made in the pass that failed against the most that it made in any pass before."""
+    made = scene.history.filter(IN_FORWARD, RECORDED, HAS_STACK, LARGER_THAN_A_SCALAR, scales_with(Scaling.BATCH))
+    is_now = pl.col("micro_step") == scene.memory.steps.at(scene.instant)[1]
+    lines = made.group_by("stack").agg(
+        now=SIZE.filter(is_now).max(),
+        before=SIZE.filter(~is_now).max(),
+        passes=pl.col("micro_step").filter(~is_now).n_unique(),
+    )
+    lines = lines.drop_nulls().filter(pl.col("passes") >= _LEAST_EARLIER_PASSES)
+    # A line that copies a weight makes the same size whatever the batch.
+    grown = lines.filter(pl.col("now") != pl.col("before"))
+    ratio = grown.select((pl.col("now") / pl.col("before")).quantile(0.5, "lower")).item()
+    if ratio is None or ratio < _OUTSIZED or 2 * grown["now"].sum() < lines["now"].sum():
+        return None
+    fixes = for_holders.LIMIT_THE_LONGEST(), for_holders.BATCH_BY_SIZE()
+    culprit = Culprit(None, on_holders.OUTSIZED(ratio=ratio), fixes, cause=causes.ACTIVATIONS)
+    return replace(culprit, size=scene.pass_bytes)
+
+
+def idle_checkpointing(scene: Scene) -> Culprit | None:
+    """Finds a model whose checkpointing is switched on, and which runs in eval mode, where libraries skip it."""
+    model, failure = scene.walk.running_model if scene.walk else None, scene.failure
+    if not (model and model.checkpointing and not model.training and failure and failure.grad_enabled):
+        return None
+    culprit = Culprit(
+        None,
+        on_holders.IDLE_CHECKPOINTING(name=model.path),
+        (for_holders.TRAIN_MODE(name=model.path, line=scene.moment.call),),
+        cause=causes.ACTIVATIONS,
+    )
+    return blaming(culprit, scene.named.filter(IS_GRAPH), None, weight=scene.pass_bytes)
+
+
+def double_precision(scene: Scene) -> Culprit | None:
+    """Finds a job in float64, which NumPy's default type makes of many by accident."""
+    held = scene.named.filter(dtype="float64")
+    if 2 * bytes_of(held) <= scene.moment.size:
+        return None
+    fix = for_holders.USE_32_BITS(line=scene.line_of(held.head(1)))
+    return blaming(Culprit(None, on_holders.DOUBLES(size=bytes_of(held)), (fix,)), held, None)

@@ -1,0 +1,117 @@
+"""The shape of the request that failed, from the shapes of the tensors that its statement names."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import permutations, product, zip_longest
+
+from tracekit.allocator.sizes import block_for
+from tracekit.evidence.walk import Failure, Operand, Statement, Walk
+from tracekit.summary.holders import Request
+from tracekit.vocabulary import holdings
+from tracekit.vocabulary.elements import BYTES_OF_DTYPE
+
+_Shape = tuple[int, ...]
+
+_DEFAULT_DTYPE = "float32"
+_NAMED_DTYPE = re.compile(rf"\b({'|'.join(BYTES_OF_DTYPE)})\b")
+# Two tensors' rows meet each other only in a statement that has one of these. Elsewhere such a size would be chance.
+_PAIRING = re.compile(r"@|None|unsqueeze|matmul|mm\(|cdist|einsum|outer|attention|similarity|expand|repeat")
+_COMPARING = re.compile(r" (?:[<>]=?|[=!]=) ")
+# A padded convolution, a pooling or an upsampling multiplies the sides of an image by one of these.
+_RESIZINGS = (1, 0.5, 2, 0.25, 4)
+_DIMENSIONS_BEFORE_THE_SIDES = 2
+# A broadcast is worth telling if it makes this many times the elements of either tensor. It is chosen.
+_LEAST_STRETCH = 8
+_MOST_RESULTS = 8
+# Smaller requests are rounded by so much of their size that many shapes would match.
+_LEAST_BYTES = 1 << 20
+
+
+def request_of(walk: Walk, failure: Failure, size: int) -> Request:
+    own = next((statement for statement in failure.statements if statement.is_users), None)
+    # What the callers of the user's own statement name has nothing to do with its request.
+    near = failure.statements[: failure.statements.index(own) + 1] if own else failure.statements
+    inner = failure.node or next((statement for statement in near if statement.operands), None)
+    # The result of a call has no name, but the walk met it as a tensor that only the interpreter holds.
+    results = [
+        Operand("the other operand", block.shape, block.dtype)
+        for block in walk.blocks
+        if block.shape and (holder := walk.holders[block.holder]).reach == holdings.UNNAMED
+        if holder.path == holder.variable
+    ][:_MOST_RESULTS]
+    if size < _LEAST_BYTES:
+        return Request(own, inner, inputs=walk.inputs)
+    # A loss is handed the tensors as the user made them, and stretches them further in.
+    for statement in sorted(failure.statements, key=lambda statement: not statement.is_users):
+        for one, other in product(statement.operands, (*statement.operands, *results)):
+            shape = _stretched(one, other)
+            if shape and (dtype := _dtype_for(shape, size, _dtypes(statement, failure, one))):
+                return Request(own, inner, shape, dtype, (one, other), statement, walk.inputs)
+    for shape, like in _shapes_made_by(inner) if inner else ():
+        if inner and (dtype := _dtype_for(shape, size, _dtypes(inner, failure, like))):
+            return Request(own, inner, shape, dtype, inputs=walk.inputs)
+    return Request(own, inner, inputs=walk.inputs)
+
+
+def _stretched(one: Operand, other: Operand) -> _Shape | None:
+    """Returns the shape that two tensors broadcast to, if that is far larger than either."""
+    pairs = list(zip_longest(reversed(one.shape), reversed(other.shape), fillvalue=1))
+    if one.is_new or other.is_new or any(first != second and 1 not in (first, second) for first, second in pairs):
+        return None
+    shape = tuple(map(max, reversed(pairs)))
+    return shape if math.prod(shape) >= _LEAST_STRETCH * max(math.prod(one.shape), math.prod(other.shape)) else None
+
+
+def _shapes_made_by(statement: Statement) -> Iterator[tuple[_Shape, Operand]]:
+    """Yields the shapes that a statement may make, the likeliest first, each with the operand that it follows."""
+    operands = statement.operands
+    yield from ((operand.shape, operand) for operand in operands if operand.is_new)
+    given = [operand for operand in operands if not operand.is_new and operand.shape]
+    for data, weight in permutations(given, 2):
+        if weight.is_weight and not data.is_weight and len(weight.shape) > 1:
+            yield from ((shape, weight) for shape in _through_a_layer(data.shape, weight.shape))
+    is_pairing = bool(_PAIRING.search(statement.text or ""))
+    for one, other in product(given, repeat=2) if is_pairing else ():
+        yield from ((shape, one) for shape in _paired(one.shape, other.shape))
+    yield from ((operand.shape, operand) for operand in given)
+
+
+def _through_a_layer(data: _Shape, weight: _Shape) -> Iterator[_Shape]:
+    if len(weight) == _DIMENSIONS_BEFORE_THE_SIDES:
+        # A linear layer replaces the last dimension, and an embedding adds one.
+        yield (*data[:-1], weight[0]) if data[-1] == weight[1] else (*data, weight[1])
+        return
+    sides = data[_DIMENSIONS_BEFORE_THE_SIDES:]
+    for channels, factor in product(weight[:_DIMENSIONS_BEFORE_THE_SIDES], _RESIZINGS):
+        yield (data[0], channels, *(math.ceil(side * factor) for side in sides))
+
+
+def _paired(one: _Shape, other: _Shape) -> Iterator[_Shape]:
+    """Yields what a product of two matrices makes, and what comes of setting each row against each other row."""
+    if len(one) == 1 or len(other) == 1:
+        yield (*one, other[0])
+        return
+    if one[-1] == other[-2]:
+        yield (*one[:-1], other[-1])
+    if one[-1] == other[-1]:
+        yield (*one[:-1], other[-2])
+        yield (*one[:-1], other[-2], one[-1])
+
+
+def _dtypes(statement: Statement, failure: Failure, like: Operand) -> list[str | None]:
+    text = statement.text or ""
+    dtypes = [*_NAMED_DTYPE.findall(text), like.dtype or _DEFAULT_DTYPE, failure.autocast]
+    if failure.autocast or ".float()" in text:
+        dtypes.append(_DEFAULT_DTYPE)
+    return [*dtypes, "bool"] if _COMPARING.search(text) else dtypes
+
+
+def _dtype_for(shape: _Shape, size: int, dtypes: Sequence[str | None]) -> str | None:
+    for dtype in dtypes:
+        exact = math.prod(shape) * BYTES_OF_DTYPE.get(dtype or "", 0)
+        if exact and size in (exact, block_for(exact, 0)):
+            return dtype
+    return None

@@ -1,0 +1,75 @@
+"""Who holds the memory: the table under a verdict, and the answer of `tracekit.holders()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tracekit.evidence.walk import Walk
+from tracekit.prose import plural
+from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, unit_for
+from tracekit.summary.holders import Holder, spelled_tensor
+from tracekit.units import format_bytes
+from tracekit.vocabulary import holdings
+from tracekit.vocabulary.notes import on_holders
+
+# These are chosen for the eye. So many holders get a row, each from this share of the total.
+_SHOWN = 5
+_LEAST_SHARE = 0.02
+# Someone who asks for the holders wants more of them.
+_SHOWN_WHEN_ASKED = 15
+_LEAST_SHARE_WHEN_ASKED = 0.002
+_NOUNS = {
+    holdings.GRAPH: "saved tensor",
+    holdings.WEIGHTS: "weight",
+    holdings.BUFFERS: "buffer",
+    holdings.GRADIENTS: "gradient",
+}
+
+
+def blocks(walk: Walk, holders: Sequence[Holder]) -> Iterator[Block]:
+    total = sum(holder.size for holder in holders)
+    yield Headline(f"{format_bytes(total)} of tensors are alive on {walk.device}", "info")
+    yield holders_table(holders, _SHOWN_WHEN_ASKED, _LEAST_SHARE_WHEN_ASKED)
+    found = [holder.found for holder in holders[:_SHOWN_WHEN_ASKED] if holder.found]
+    notes = []
+    if any(one.reach == holdings.GARBAGE for one in found):
+        notes.append(on_holders.COLLECTING_FREES())
+    if any(one.path.startswith("sys.last_") for one in found):
+        notes.append(on_holders.LAST_ERROR_HOLDS())
+    if walk.stopped_by:
+        notes.append(on_holders.STOPPED_EARLY(limit=walk.stopped_by, count=walk.objects))
+    yield Notes([str(note) for note in notes])
+
+
+def holders_table(holders: Sequence[Holder], most: int = _SHOWN, least_share: float = _LEAST_SHARE) -> Table:
+    total = sum(holder.size for holder in holders)
+    unit, name = unit_for(total)
+    units = iter([name])
+
+    def row(label: str, size: int, remark: str = "") -> Row:
+        return Row(label, (f"{size / unit:.2f} {next(units, ''):<{len(name)}}",), remark)
+
+    shown = [holder for holder in holders[:most] if holder.size >= least_share * total]
+    rows = [row(holder.path or "(no Python reference)", holder.size, _remark(holder)) for holder in shown]
+    if (rest := total - sum(holder.size for holder in shown)) >= LEAST_SHOWN * unit:
+        rows.append(row("everything else", rest))
+    return Table(rows)
+
+
+def _remark(holder: Holder) -> str:
+    found = holder.found
+    if found is None:
+        return "" if holder.path else "torch's own, such as workspaces and gradients in flight"
+    noun = "view" if holder.used is not None else _NOUNS.get(found.holds, "tensor")
+    what = plural(holder.count, noun)
+    if holder.shape is not None:
+        what += f", {spelled_tensor(holder.shape, holder.dtype)}"
+    if holder.used is not None:
+        what += f", using {format_bytes(holder.used)}"
+    if found.role == holdings.FROZEN:
+        what += ", frozen"
+    if found.also and 2 * holder.shared > holder.size and found.holds not in holdings.OF_A_MODEL:
+        what += f", also held by {found.also}"
+    if holder.per_pass:
+        what += f", {format_bytes(holder.per_pass)} more each pass"
+    return f"in {found.function}(): {what}" if found.function else what

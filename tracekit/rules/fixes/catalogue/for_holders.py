@@ -1,0 +1,97 @@
+"""Fixes that name the user's own variable. `at` is a line of theirs, with its statement if that is known."""
+
+from tracekit.summary.fix import FixKind
+
+# These make a variable let go.
+KEEP_A_NUMBER = FixKind("keep-a-number", "give {name} no graph: add .detach(), or .item() for a number<, at {at}>")
+KEEP_DETACHED = FixKind("keep-detached", "give {name} tensors without their graphs: add .detach()<, at {at}>")
+KEEP_DETACHED_ON_THE_HOST = FixKind(
+    "keep-detached-on-the-host", "give {name} copies on the host, without their graphs: add .detach().cpu()<, at {at}>"
+)
+CUT_THE_RETAINED_GRAPH = FixKind(
+    "cut-the-retained-graph",
+    "carry only a .detach() of {name} into the next step, and drop retain_graph=True<, at {at}>",
+    cost="gradients that stop at each step's start",
+)
+BACKWARD_EACH_TERM = FixKind(
+    "backward-each-term",
+    "call backward() on each term as it is made, scaled as in the total, and keep only its number in {name}<, at {at}>",
+)
+SHORTER_CHAIN = FixKind(
+    "shorter-chain",
+    "backward needs all that {name} keeps: run it after fewer passes and detach there, or checkpoint each pass"
+    "<, at {at}>",
+)
+NO_GRAPH_OF_GRADIENTS = FixKind(
+    "no-graph-of-gradients",
+    "the gradients in {name} have graphs of their own: drop create_graph=True from backward, or take second "
+    "derivatives with torch.autograd.grad",
+)
+REMOVE_HOOKS = FixKind("remove-hooks", "register each hook in {name} once, or call remove() on its handle after use")
+KEEP_A_COPY = FixKind("keep-a-copy", "give {name} a copy of each slice: add .clone()<, at {at}>")
+KEEP_LESS = FixKind(
+    "keep-less",
+    "keep {name} off the GPU: store a .cpu() copy or only the figure that you need, or empty it once it is used"
+    "<, at {at}>",
+)
+BOUND_THE_CACHE = FixKind(
+    "bound-the-cache", "let the cache {name} keep only its last few entries, or do without it<, at {at}>"
+)
+KEEP_NO_MODELS = FixKind(
+    "keep-no-models",
+    "keep no finished model or optimizer on the GPU in {name}: keep its score, and its weights on the host or on "
+    "disk<, at {at}>",
+)
+COLLECT_GARBAGE = FixKind(
+    "collect-garbage", "call gc.collect() once you have let go of each, before the next is made< at {line}>"
+)
+DELETE_VARIABLES = FixKind(
+    "delete-variables", "let go once you are done with it< and before {line}>: del {names}, or set it to None"
+)
+KEEP_ONLY_THE_MESSAGE = FixKind("keep-only-the-message", "give {name} the error's text, and not the error<, at {at}>")
+RETRY_OUTSIDE_THE_HANDLER = FixKind(
+    "retry-outside-the-handler", "leave the except block before you try again, and keep no variable for the error"
+)
+CLEAR_THE_LAST_ERROR = FixKind(
+    "clear-the-last-error",
+    "let go of the last error's variables: from traceback import clear_frames, and clear_frames(sys.last_traceback)",
+)
+
+# These concern autograd.
+FREEZE = FixKind(
+    "freeze", "freeze {name} with .requires_grad_(False), which spares what a call under no_grad would spare"
+)
+FREEZE_THE_REST = FixKind(
+    "freeze-the-rest", "freeze each weight of {name} that the optimizer was not given, with .requires_grad_(False)"
+)
+TRAIN_MODE = FixKind("train-mode", "call {name}.train() before training< at {line}>, and after each evaluation")
+
+# These concern one batch.
+LIMIT_THE_LONGEST = FixKind(
+    "limit-the-longest", "limit the size of a sample: filter out, split, crop or truncate the longest"
+)
+BATCH_BY_SIZE = FixKind("batch-by-size", "fill each batch up to a total size, so that a long sample comes alone")
+
+USE_32_BITS = FixKind(
+    "use-32-bits", "unless you need its precision, turn the model and its data to 32 bits with float()<, from {line}>"
+)
+
+# These concern one tensor.
+MAKE_SHAPES_AGREE = FixKind(
+    "make-shapes-agree", "make the shapes agree: squeeze or reshape {name} to {shape}<, at {at}>"
+)
+PAIRS_IN_PIECES = FixKind("pairs-in-pieces", "if you do mean every pair, compute some of the rows at a time")
+STORE_ON_THE_HOST = FixKind(
+    "store-on-the-host", "keep {name} on the host, and move only what a step uses to the GPU<; it is made at {at}>"
+)
+SHRINK_THE_LAYER = FixKind(
+    "shrink-the-layer", "make {name} smaller: pool or narrow what goes into it<, at {at}>", cost="another model"
+)
+SHRINK_THE_TABLE = FixKind(
+    "shrink-the-table", "give {name} fewer rows, by hashing rare ids, or fewer columns<, at {at}>", cost="another model"
+)
+SPARSE_GRADIENTS = FixKind(
+    "sparse-gradients",
+    "give {name} sparse gradients with sparse=True, and step it with plain SGD, which keeps no state for it<, at {at}>",
+    cost="another optimizer for it",
+)
