@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Records the jobs side by side on an 80 GB GPU, of which each may use a sixteenth, and prints how each one ended.
+# Records the jobs side by side on a GPU of 80 GB or more, of which each may use 4.95 GiB, and prints how each one ended.
 # With --fixed, first_fixes.patch is applied to a copy of them first.
 set -euo pipefail
 jobs=$(dirname "$(realpath "$0")")
