@@ -110,8 +110,8 @@ class WalkedBlocks:
     """An address names the block that had it when the recorder walked, if the sizes agree too."""
 
     def __init__(self, walks: Sequence[Walk], table: pl.DataFrame, lifetimes: Lifetimes, steps: Steps) -> None:
-        # Where walks disagree about a block, that of a failure says most.
-        self.walks = sorted(walks, key=lambda walk: walk.failure is None)
+        # Where walks disagree about a block, that of the last failure says most.
+        self.walks = sorted(walks, key=lambda walk: -walk.time_ns if walk.failure else 0)
         self._table, self._lifetimes, self._steps = table, lifetimes, steps
         self._found = [holder for walk in self.walks for holder in walk.holders]
 

@@ -70,6 +70,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
         return None
     whole_graphs = _are_whole_graphs(earlier, intervals)
     keeper = memory.walked.keeper_of(earlier)
+    keeper = keeper if keeper and keeper.passes > 1 else None  # A loop's own variable has only the last pass's.
     rows = tuple(earlier["row"])
     return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, keeper=keeper)
 

@@ -50,7 +50,7 @@ def request_of(walk: Walk, failure: Failure, size: int) -> Request:
             shape = _stretched(one, other)
             if shape and (dtype := _dtype_for(shape, size, _dtypes(statement, failure, one))):
                 return Request(own, inner, shape, dtype, (one, other), statement, walk.inputs)
-    for shape, like in _shapes_made_by(inner) if inner else ():
+    for shape, like in _shapes_made_by(inner, results) if inner else ():
         if inner and (dtype := _dtype_for(shape, size, _dtypes(inner, failure, like))):
             return Request(own, inner, shape, dtype, inputs=walk.inputs)
     return Request(own, inner, inputs=walk.inputs)
@@ -65,7 +65,7 @@ def _stretched(one: Operand, other: Operand) -> _Shape | None:
     return shape if math.prod(shape) >= _LEAST_STRETCH * max(math.prod(one.shape), math.prod(other.shape)) else None
 
 
-def _shapes_made_by(statement: Statement) -> Iterator[tuple[_Shape, Operand]]:
+def _shapes_made_by(statement: Statement, results: Sequence[Operand]) -> Iterator[tuple[_Shape, Operand]]:
     """Yields the shapes that a statement may make, the likeliest first, each with the operand that it follows."""
     operands = statement.operands
     yield from ((operand.shape, operand) for operand in operands if operand.is_new)
@@ -75,8 +75,8 @@ def _shapes_made_by(statement: Statement) -> Iterator[tuple[_Shape, Operand]]:
             yield from ((shape, weight) for shape in _through_a_layer(data.shape, weight.shape))
     is_pairing = bool(_PAIRING.search(statement.text or ""))
     for one, other in product(given, repeat=2) if is_pairing else ():
-        yield from ((shape, one) for shape in _paired(one.shape, other.shape))
-    yield from ((operand.shape, operand) for operand in given)
+        yield from product(_paired(one.shape, other.shape), (one, other))
+    yield from ((operand.shape, operand) for operand in (*given, *results))
 
 
 def _through_a_layer(data: _Shape, weight: _Shape) -> Iterator[_Shape]:

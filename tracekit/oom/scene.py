@@ -17,7 +17,7 @@ from tracekit.evidence.walk import Failure, Walk
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
-from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, SIZE, labelled
+from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.graphs import used_by_backward
 from tracekit.memory.holders import LEAST_PASSES
@@ -32,8 +32,10 @@ from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
+from tracekit.vocabulary.labels import Scaling
 
 _TELLING_LINES = 2
+_PASSES = (Activity.TRAINING, Activity.EVALUATION)
 # The recorder notes a failure as soon as it gets Python's lock, and torch's clock is only near Python's.
 _SAME_TIME_NS = 250_000_000
 _BUCKET_SHARE = 0.3  # This is chosen. From here a snapshot would weigh the bucket above the model's state.
@@ -62,8 +64,8 @@ class Scene:
         live = self.memory.live(self.instant)
         # cuBLAS's workspaces, and the gradients that flow through backward, are no Python object's.
         nameable = live.filter(~labelled(categories.WORKSPACE, categories.ACTIVATION_GRADIENT))
-        is_named = 2 * bytes_of(walked.named(live)) >= bytes_of(nameable)
-        return walked.walks[0] if is_named or self._is_about_this(walked.walks[0].failure) else None
+        request = self.account.request if self._is_about_this(walked.walks[0].failure) else 0
+        return walked.walks[0] if 2 * bytes_of(walked.named(live)) + request >= bytes_of(nameable) else None
 
     def _is_about_this(self, failure: Failure) -> bool:
         """Tells whether the recorder noted a failure at this instant, give or take the difference between clocks."""
@@ -83,7 +85,23 @@ class Scene:
 
     @cached_property
     def request(self) -> Request | None:
-        return request_of(self.walk, self.failure, self.account.request) if self.walk and self.failure else None
+        if not (self.walk and self.failure):
+            return None
+        request = request_of(self.walk, self.failure, self.account.request)
+        firsts = {operand.shape[0] for operand in request.inputs if operand.shape}
+        # What a pass makes of the weights, as when it widens quantised ones, is the same for any batch.
+        follows_batch = 2 * bytes_of(self.rows.filter(scales_with(Scaling.BATCH))) >= self.pass_bytes
+        return replace(request, batch=firsts.pop()) if len(firsts) == 1 and follows_batch else request
+
+    @property
+    def activity(self) -> Activity:
+        """What the job was doing. The live process knows better than the history whether a pass is trained on."""
+        activity, failure = self.moment.activity, self.failure
+        if failure is None or self.moment.phase != phases.FORWARD or activity not in _PASSES:
+            return activity
+        if failure.grad_enabled and failure.backward_follows:
+            return Activity.TRAINING
+        return Activity.EVALUATION if not failure.grad_enabled and failure.backward_follows is False else activity
 
     @cached_property
     def passes_begun(self) -> int:

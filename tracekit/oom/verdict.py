@@ -21,6 +21,7 @@ from tracekit.oom.site_ages import site_ages_at
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.oom import Account, Verdict
 from tracekit.vocabulary import causes, culprits, phases
+from tracekit.vocabulary.activities import WHEN
 
 # A request this many times all that is held is itself the cause, whatever it was for. The figure is chosen.
 _DWARFING_RATIO = 2
@@ -55,6 +56,9 @@ def verdict_from_capture(memory: Memory, messages: Sequence[OomMessage]) -> Verd
 
 def _with_culprit_in(memory: Memory, instant: int, verdict: Verdict) -> Verdict:
     scene = Scene(memory.built_in, instant, verdict.account, verdict.moment, verdict.growth)
+    if scene.activity is not verdict.moment.activity:
+        moment = replace(verdict.moment, activity=scene.activity, when=WHEN[scene.activity], layer=None)
+        verdict, scene = replace(verdict, moment=moment), replace(scene, moment=moment)
     verdict = _blaming(verdict, culprit_in_memory(scene))
     if scene.walk:
         moment = replace(verdict.moment, holders=memory.walked.account_at(instant))

@@ -68,12 +68,7 @@ class Request:
     broadcast: tuple[Operand, Operand] | None = None  # These two were stretched to the shape.
     broadcast_at: SourceLine | None = None
     inputs: tuple[Operand, ...] = ()  # The model was called with these.
-
-    @property
-    def batch(self) -> int | None:
-        """The first dimension of the model's inputs, if they all have the same."""
-        firsts = {operand.shape[0] for operand in self.inputs if operand.shape}
-        return firsts.pop() if len(firsts) == 1 else None
+    batch: int | None = None  # Their first dimension, if they share it and the pass's memory follows it.
 
     @property
     def tensor(self) -> str | None:

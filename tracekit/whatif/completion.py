@@ -10,6 +10,8 @@ import polars as pl
 
 from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.batches import batch_ratio
+from tracekit.memory.labelled import Memory
 from tracekit.summary.scenario import Scenario
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
@@ -65,13 +67,13 @@ class CompletedStep:
     scale: float = 1  # of the failed pass's blocks, against the last pass that was trained on
 
 
-def extend(history: BlockHistory, failure: float, setup: Scenario, shape: ModelShape) -> CompletedStep:
+def extend(history: BlockHistory, memory: Memory, failure: float, setup: Scenario, shape: ModelShape) -> CompletedStep:
     """Completes the step that failed at `failure`, from an earlier pass or else from the model's shape."""
     if not history.passes:
         raise CannotExtendError("the job failed before its first forward pass")
     *earlier, last = history.passes
     if trained := [micro_step for micro_step in earlier if micro_step.end is not None]:
-        repeated = _repeat_earlier(history, trained[-1], last)
+        repeated = _repeat_earlier(history, memory, trained[-1], last)
         # ZeRO-3 keeps and prefetches weights only once it has seen a whole pass.
         return replace(repeated, whole_step_seen=False) if setup.zero_stage == 3 and len(trained) == 1 else repeated
     if last.end is not None:
@@ -89,13 +91,16 @@ def extend(history: BlockHistory, failure: float, setup: Scenario, shape: ModelS
     return CompletedStep(history, added, logits, loss_is_unknown)
 
 
-def _repeat_earlier(history: BlockHistory, model: MicroStep, failed: MicroStep) -> CompletedStep:
+def _repeat_earlier(history: BlockHistory, memory: Memory, model: MicroStep, failed: MicroStep) -> CompletedStep:
     """Replaces the pass that failed with an earlier one, made as much larger as the failed one's first blocks were."""
     end = model.step_end or model.end or 0
     template = history.blocks.filter(START.is_between(model.start, end, "left"))
     again = history.blocks.filter(failed.start <= START)
     sizes = [rows.filter(PART == DATA, SIZE > SMALL_BLOCK)["size"].head(_BLOCKS_COMPARED) for rows in (template, again)]
-    ratio = median([later / earlier for earlier, later in zip(*sizes, strict=False)] or [1])
+    before, now = (memory.steps.at(int(one.start))[1] for one in (model, failed))
+    ratio = batch_ratio(memory.table, now, pl.col("micro_step") == before)
+    if ratio is None:  # Without stacks, only their order matches the blocks of two passes.
+        ratio = median([later / earlier for earlier, later in zip(*sizes, strict=False)] or [1])
     shift = failed.start - model.start
     # What the earlier pass made once, or left behind for good, is there already.
     repeated = template.filter(END.is_finite() | (PART == DATA)).with_columns(

@@ -82,7 +82,7 @@ class Predictor:
         try:
             if self.now.framework == FSDP and not any(one.step_end for one in self._history.passes):
                 raise CannotExtendError("FSDP's first step is not modelled")
-            extension = extend(self._history, failure, self.now, self._shape)
+            extension = extend(self._history, self._memory, failure, self.now, self._shape)
         except CannotExtendError as error:
             raise _cannot_complete(self._name, str(error)) from None
         self.notes.append(on_predictions.EXTENDED(added=extension.added))

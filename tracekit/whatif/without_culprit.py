@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 # With no model of the rest of the activity, the peak may lie this far from that of the edited history. They are chosen.
 _BELOW, _ABOVE = 0.95, 1.15
+# With autograd off, a layer's input and its last few results are alive at once.
+_BRIEF_EVENTS = 4
 # After these fixes the job does nothing that its history has not shown already: the next batch, trial or weight is
 # like the last. After any other, more may be to come, and a fit is not promised.
 _REPEATING = (culprits.KEPT_OUTPUTS, culprits.UNUSED_GRAPH, culprits.STALE_MODEL, culprits.WHOLE_MODEL_GATHERED)
@@ -70,7 +72,7 @@ def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
     elif culprit.relief is Relief.HALVED:
         table = memory.table.with_columns(size=pl.when(is_blamed).then(SIZE // 2).otherwise(SIZE))
     else:
-        end = pl.col("born") + 1 if culprit.relief is Relief.BRIEF else _next_model(memory)
+        end = pl.col("born") + _BRIEF_EVENTS if culprit.relief is Relief.BRIEF else _next_model(memory)
         table = memory.table.with_columns(
             pl.when(is_blamed).then(pl.min_horizontal(end, name)).otherwise(name).alias(name)
             for name in ("freed", "released")

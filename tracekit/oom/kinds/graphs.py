@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
+from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, LEAST_PASSES, PASSES
 from tracekit.oom.scene import Scene, blaming
@@ -18,7 +19,8 @@ def no_backward_follows(scene: Scene) -> Culprit | None:
     walk, failure, held = scene.walk, scene.failure, scene.named.filter(IS_GRAPH)
     if not (walk and failure and failure.grad_enabled) or failure.backward_follows is not False or held.is_empty():
         return None
-    line = scene.call_of(held)
+    # The batch is saved too, and was made by another line.
+    line = scene.call_of(held.filter(scene.in_call(registry.patterns().model_calls))) or scene.call_of(held)
     if scene.is_trained(line) or scene.memory.walked.found(held).backward_at:
         return None
     is_piled = held.select(PASSES >= LEAST_PASSES).item()

@@ -68,10 +68,12 @@ def pile(scene: Scene) -> Culprit | None:
     fixes = for_keeper.fixes(keeper, scene.call_of(own), backward_follows)
     if own.select(scene.in_call(registry.patterns().metric_calls).any()).item():
         fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.added_at)]
-    evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also else []
-    useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS
     is_models = keeper.content is Content.MODELS
     is_needed = keeper.content is Content.GRAPHS and for_keeper.may_be_trained_on(keeper, backward_follows)
+    if is_needed:
+        fixes.append(for_culprits.NO_GRAD_IF_NOT_TRAINED(line=scene.call_of(own.filter(IS_GRAPH))))
+    evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also and not is_needed else []
+    useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS
     culprit = Culprit(
         culprits.STALE_MODEL if is_models else culprits.KEPT_OUTPUTS,
         for_keeper.reason(keeper),
@@ -96,6 +98,7 @@ def _growing(scene: Scene, loose: pl.DataFrame) -> pl.DataFrame:
         return data.filter((PASSES >= LEAST_PASSES).over(*_VARIABLE))
     # A job with no model has no passes to count, so there a variable grows if one line has added to it again and again.
     is_added = (_IS_IN_A_CONTAINER | IS_GRAPH) & ~scene.in_call(registry.patterns().model_calls)
+    is_added &= pl.col("passes_before") == scene.passes_begun
     return data.filter((is_added & (pl.len().over(*_VARIABLE, "stack") >= LEAST_PASSES)).any().over(*_VARIABLE))
 
 

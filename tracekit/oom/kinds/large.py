@@ -18,6 +18,10 @@ from tracekit.summary.holders import Request, spelled_shape, spelled_tensor
 from tracekit.vocabulary import categories, causes, holdings, phases
 from tracekit.vocabulary.notes import on_culprits, on_holders
 
+# More tensors of one size than this are those of a model's layers. It is chosen.
+_MOST_OF_A_FORMULA = 6
+# Two equal sides of this length are items set against each other. Shorter ones may be an image's. It is chosen.
+_LEAST_PAIRED = 8192
 _MOVING = re.compile(r"\.(to|cuda)\(|\bdevice=")
 _MAKING_A_WEIGHT = re.compile(r"\bParameter\(")
 
@@ -49,7 +53,9 @@ def one_request(scene: Scene) -> Culprit | None:
     request, held = scene.request, _of_the_requests_size(scene)
     if request is None or request.own is None or scene.moment.phase in (phases.BACKWARD, phases.OPTIMIZER):
         return None
-    if 2 * bytes_of(held) < bytes_of(scene.rows) or not (fixes := _fixes_for(request, scene)):
+    if held.height > _MOST_OF_A_FORMULA or 2 * bytes_of(held) < bytes_of(scene.rows):
+        return None
+    if not (fixes := _fixes_for(request, scene)):
         return None
     reason = on_holders.ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
     return blaming(Culprit(None, reason, tuple(fixes), cause=causes.LARGE_ALLOCATION), held, None)
@@ -64,6 +70,9 @@ def _fixes_for(request: Request, scene: Scene) -> list[Fix]:
     is_new = any(operand.is_new for operand in inner.operands)
     is_in_model = scene.walk.running_model is not None
     is_moved = (is_given or request.shape is None) and _MOVING.search(own.text or "")
+    sides = sorted(request.shape or ())[-2:]
+    if is_new and inner.is_users and len(sides) > 1 and min(sides) >= _LEAST_PAIRED and len(set(sides)) == 1:
+        return [for_holders.SPARSE_OR_PIECES(at=own)]
     if not is_in_model and ((is_new and inner.is_users) or is_moved):
         return [for_holders.STORE_ON_THE_HOST(name="it", at=own), for_culprits.NARROWER_DATA()]
     if is_in_model and (not inner.is_users or is_given):

@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracekit.frameworks.predicates import HAS_STACK, IN_FORWARD, LARGER_THAN_A_SCALAR, RECORDED, SIZE, scales_with
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.batches import batch_ratio
 from tracekit.memory.holders import IS_GRAPH
 from tracekit.oom.scene import Scene, blaming
 from tracekit.rules.fixes.catalogue import for_holders
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes
-from tracekit.vocabulary.labels import Scaling
 from tracekit.vocabulary.notes import on_holders
 
 # Both are chosen. A batch is outsized at this many times the largest before it, of which there must be so many.
@@ -22,19 +21,10 @@ _LEAST_EARLIER_PASSES = 2
 
 
 def outsized_batch(scene: Scene) -> Culprit | None:
-    """Sets what each line made in the pass that failed against the most that it made in any pass before."""
-    made = scene.history.filter(IN_FORWARD, RECORDED, HAS_STACK, LARGER_THAN_A_SCALAR, scales_with(Scaling.BATCH))
-    is_now = pl.col("micro_step") == scene.memory.steps.at(scene.instant)[1]
-    lines = made.group_by("stack").agg(
-        now=SIZE.filter(is_now).max(),
-        before=SIZE.filter(~is_now).max(),
-        passes=pl.col("micro_step").filter(~is_now).n_unique(),
-    )
-    lines = lines.drop_nulls().filter(pl.col("passes") >= _LEAST_EARLIER_PASSES)
-    # A line that copies a weight makes the same size whatever the batch.
-    grown = lines.filter(pl.col("now") != pl.col("before"))
-    ratio = grown.select((pl.col("now") / pl.col("before")).quantile(0.5, "lower")).item()
-    if ratio is None or ratio < _OUTSIZED or 2 * grown["now"].sum() < lines["now"].sum():
+    """Finds a batch far larger than any before it. The stacks prove that, so it needs no holders."""
+    now = scene.memory.steps.at(scene.instant)[1]
+    ratio = batch_ratio(scene.history, now, pl.col("micro_step") < now, _LEAST_EARLIER_PASSES)
+    if ratio is None or ratio < _OUTSIZED:
         return None
     fixes = for_holders.LIMIT_THE_LONGEST(), for_holders.BATCH_BY_SIZE()
     culprit = Culprit(None, on_holders.OUTSIZED(ratio=ratio), fixes, cause=causes.ACTIVATIONS)

@@ -90,12 +90,12 @@ class Sources:
         for file, scope, statement in self._mentioning(files, names[-1]):
             is_in_scope = len(names) > 1 or function is None or function in scope
             if is_in_scope and _adds_to(statement, names):
-                found += self._callers(files, names, scope) or [Line(file, statement.lineno, text_of(statement))]
+                calls = (called_name(node) for node in own_nodes(statement) if isinstance(node, ast.Call))
+                # A method that stores what it is given does so for every object of its class, so its caller says more.
+                only_stores = len(names) > 1 and set(calls) <= set(_ADDING_METHODS)
+                callers = self.calls_on(files, names[-2], scope[-1:]) if only_stores else []
+                found += callers or [Line(file, statement.lineno, text_of(statement))]
         return list(dict.fromkeys(found))[:_MOST_LINES]
-
-    def _callers(self, files: Iterable[str], names: Sequence[str], scope: tuple[str, ...]) -> list[Line]:
-        """A method adds to `self.items` for every object of its class, so the call on this object says more."""
-        return self.calls_on(files, names[-2], scope[-1:]) if len(names) > 1 else []
 
     def calls_on(self, files: Iterable[str], name: str, methods: Sequence[str]) -> list[Line]:
         """Finds the statements that call one of an object's methods. An empty one stands for the object itself."""

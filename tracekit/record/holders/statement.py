@@ -146,7 +146,8 @@ def _differentiates(helper: CodeType, call: ast.Call, running: Place) -> bool:
         return False
     given = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
     has_loop = any(step.opname == "FOR_ITER" for step in dis.get_instructions(helper))
-    return not has_loop or not given.isdisjoint(stored_names(running.statement))
+    is_around = call.lineno <= (running.statement.end_lineno or 0)  # As update is in update(collect()).
+    return not has_loop or is_around or not given.isdisjoint(stored_names(running.statement))
 
 
 def may_be_used(name: str, call: Call, sources: Sources, functions: Iterable[FunctionType]) -> bool:

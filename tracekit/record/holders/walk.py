@@ -184,7 +184,7 @@ class _Walk:
     def _holder(self, holder: Holder) -> dict[str, Any]:
         root = holder.first.root
         return {
-            "path": masked(holder.path),
+            "path": masked(holder.path.replace(tensors.OF_A_VIEW.text + ".", ".")),
             "variable": masked(holder.variable),
             "function": root.function,
             "holds": holder.identity.holds,
@@ -202,7 +202,7 @@ class _Walk:
         is_graph = holder.identity.holds == holdings.GRAPH and holder.first.root.is_users and holder.names
         backward = self._sources.backward_of(self._files_for(holder), holder.names[-1]) if is_graph else None
         return {
-            "also": masked(holder.also.general()) if holder.also else None,
+            "also": masked(holder.also.general(holder.also.inside_from)) if holder.also else None,
             "unused_variables": sorted({root.name for root in dead if root.key in above}),
             "cycle": self._cycle_through(holder.first.root),
             "is_cache": type(self._heap.objects.get(holder.first.edge[0])) is CACHED_FUNCTION,

@@ -181,6 +181,8 @@ def _need(device: Device, verdict: Verdict) -> list[str]:
         return [f"an estimated {format_bytes(to_come)} more of model state, at the least, is due in the first step"]
     if not remedies or not remedies.need or verdict.cause in (causes.LEAK, causes.UNDETERMINED):
         return []
+    if verdict.request and verdict.culprit and verdict.culprit.cause == causes.LARGE_ALLOCATION:
+        return []  # The predictor would take one statement's request for a larger batch.
     line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
     if remedies.largest_micro_batch and remedies.largest_micro_batch < (remedies.need.setup.micro_batch or 0):
         line += f"; a micro-batch of up to {remedies.largest_micro_batch} fits"

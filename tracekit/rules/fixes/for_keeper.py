@@ -16,6 +16,7 @@ _REASONS = {
     Content.MODELS: on_holders.KEEPS_MODELS,
     Content.TENSORS: on_holders.KEEPS_TENSORS,
 }
+_SHOWN_BY_A_CELL = re.compile(r"Out|_oh|_+\d*(\..*)?")
 _NAMED_AS_A_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 
 
@@ -25,11 +26,13 @@ def reason(keeper: Keeper) -> Note:
 
 def fixes(keeper: Keeper, made_at: str | None, backward_follows: bool | None = False) -> list[Fix]:
     """`made_at` is the line that made the tensors. It stands in where the source shows none that stores them."""
+    if _SHOWN_BY_A_CELL.fullmatch(keeper.name):
+        return [for_holders.FORGET_SHOWN()]
     backward = keeper.found.backward_at
     if keeper.content is Content.GRAPHS and backward and "retain_graph=True" in (backward.text or ""):
         return [for_holders.CUT_THE_RETAINED_GRAPH(name=keeper.name, at=backward)]
     at = keeper.added_at or (made_at and f"the line that stores what {made_at} makes")
-    kinds = [_for_graphs(keeper, backward_follows)] if keeper.content is Content.GRAPHS else _for_tensors(keeper)
+    kinds = _for_graphs(keeper, backward_follows) if keeper.content is Content.GRAPHS else _for_tensors(keeper)
     return [kind(name=keeper.name, at=at) for kind in kinds]
 
 
@@ -38,14 +41,15 @@ def may_be_trained_on(keeper: Keeper, backward_follows: bool | None) -> bool:
     return bool(keeper.found.backward_at) or (not keeper.outlived_backward and backward_follows is not False)
 
 
-def _for_graphs(keeper: Keeper, backward_follows: bool | None) -> FixKind:
+def _for_graphs(keeper: Keeper, backward_follows: bool | None) -> list[FixKind]:
     if keeper.found.path.endswith(".grad.grad_fn"):
-        return for_holders.NO_GRAPH_OF_GRADIENTS
+        return [for_holders.NO_GRAPH_OF_GRADIENTS]
     if may_be_trained_on(keeper, backward_follows):
-        return for_holders.BACKWARD_EACH_TERM if keeper.is_scalar else for_holders.SHORTER_CHAIN
+        each_term = [for_holders.BACKWARD_EACH_TERM] if keeper.is_scalar else []
+        return [*each_term, for_holders.CHECKPOINT_THE_LOOP]
     if keeper.is_scalar:
-        return for_holders.KEEP_A_NUMBER
-    return for_holders.KEEP_DETACHED_ON_THE_HOST if keeper.own_tensors_pile_up else for_holders.KEEP_DETACHED
+        return [for_holders.KEEP_A_NUMBER]
+    return [for_holders.KEEP_DETACHED_ON_THE_HOST if keeper.own_tensors_pile_up else for_holders.KEEP_DETACHED]
 
 
 def _for_tensors(keeper: Keeper) -> list[FixKind]:

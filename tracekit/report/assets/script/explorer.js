@@ -23,6 +23,7 @@ export function instantInWords({ timeline, row }) {
 }
 
 function remarkOn({ timeline, by }, holdings) {
+  if (by === "holder") return "A block has a holder if it was alive when the recorder looked, as at a failure.";
   if (by !== "module") return "";
   const inferred = sumOf(holdings, ({ isModuleInferred, size }) => (isModuleInferred ? size : 0));
   if (!inferred) return timeline.moduleRemark;
@@ -124,6 +125,7 @@ export class Explorer {
     this.#find(".blocks").hidden = Boolean(timeline.nodes);
     this.#find("[data-go=failure]").hidden = timeline.failure === null;
     this.#find("[data-switch=culprit]").hidden = !timeline.culprit;
+    this.#find("[data-by=holder]").hidden = !timeline.holders?.some(({ reference }) => reference);
     this.#find(".legend").replaceChildren(...legendOf(timeline, bytes));
     this.#grouping.draw();
     this.#chart.show(scene);

@@ -15,12 +15,14 @@ CUT_THE_RETAINED_GRAPH = FixKind(
 )
 BACKWARD_EACH_TERM = FixKind(
     "backward-each-term",
-    "call backward() on each term as it is made, scaled as in the total, and keep only its number in {name}<, at {at}>",
-)
-SHORTER_CHAIN = FixKind(
-    "shorter-chain",
-    "backward needs all that {name} keeps: run it after fewer passes and detach there, or checkpoint each pass"
+    "if {name} sums losses, call backward() on each as it is made, scaled as in the sum, and keep only its number"
     "<, at {at}>",
+)
+CHECKPOINT_THE_LOOP = FixKind(
+    "checkpoint-the-loop",
+    "recompute what {name} saves: from torch.utils.checkpoint import checkpoint, and run each stretch of the loop as "
+    "checkpoint(stretch, x, use_reentrant=False)<; the loop adds to it at {at}>",
+    cost="about a third more compute",
 )
 NO_GRAPH_OF_GRADIENTS = FixKind(
     "no-graph-of-gradients",
@@ -39,8 +41,11 @@ BOUND_THE_CACHE = FixKind(
 )
 KEEP_NO_MODELS = FixKind(
     "keep-no-models",
-    "keep no finished model or optimizer on the GPU in {name}: keep its score, and its weights on the host or on "
-    "disk<, at {at}>",
+    "keep one model on the GPU, not one for each entry of {name}: share it if they are all the same, and else keep "
+    "only a finished one's score, with its weights on the host or on disk<, at {at}>",
+)
+FORGET_SHOWN = FixKind(
+    "forget-shown", "a notebook keeps whatever a cell has shown: run %reset -f out, and then gc.collect()"
 )
 COLLECT_GARBAGE = FixKind(
     "collect-garbage", "call gc.collect() once you have let go of each, before the next is made< at {line}>"
@@ -81,6 +86,10 @@ MAKE_SHAPES_AGREE = FixKind(
     "make-shapes-agree", "make the shapes agree: squeeze or reshape {name} to {shape}<, at {at}>"
 )
 PAIRS_IN_PIECES = FixKind("pairs-in-pieces", "if you do mean every pair, compute some of the rows at a time")
+SPARSE_OR_PIECES = FixKind(
+    "sparse-or-pieces",
+    "build no entry for every pair: use a sparse tensor if most are zero, and else some rows at a time<, at {at}>",
+)
 STORE_ON_THE_HOST = FixKind(
     "store-on-the-host", "keep {name} on the host, and move only what a step uses to the GPU<; it is made at {at}>"
 )
