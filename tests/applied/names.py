@@ -26,6 +26,7 @@ TAKING_ARGUMENTS = (
 )
 HAVING_MEMBERS = (
     *(torch.Tensor, torch.cuda, torch.nn.Module, torch.nn.functional, torch.autograd.graph),
+    *(torch, torch.utils.hooks.RemovableHandle),
     *(fsdp.FSDPModule, checkpoint_wrapper, transformers.PreTrainedModel, transformers.GenerationConfig()),
     *(diffusers.DiffusionPipeline, diffusers.UNet2DConditionModel),
 )

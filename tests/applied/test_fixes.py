@@ -48,7 +48,7 @@ def run_trials(folder, ranks, *modules, on_gpu=False):
 def results(tmp_path_factory):
     require_libraries()
     alone = run_trials(
-        tmp_path_factory.mktemp("alone"), 1, "of_torch", "of_transformers", "of_diffusers", "of_lightning"
+        tmp_path_factory.mktemp("alone"), 1, "of_torch", "of_holders", "of_transformers", "of_diffusers", "of_lightning"
     )
     return alone + run_trials(tmp_path_factory.mktemp("ranks"), RANKS, "of_ranks", "of_deepspeed")
 

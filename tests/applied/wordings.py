@@ -27,7 +27,7 @@ _CODE = re.compile(
             r"(?:(?:docker run|\w+-smi topo|(?<![\w'])[a-z][\w-]*) | )--?[a-zA-Z][\w=-]*(?: \| grep -i '[^']*')?",
             rf"\w+=lambda [^:]*: (?:{_BRACKETS}|[\w.])+",
             r"(?<![\w.])\.?(?P<call>\w+)\(\)(?!\.\w)",
-            rf"(?:{_NAME}(?:=| = ))?\.?{_NAME}{_BRACKETS}(?:\.\w+{_BRACKETS})*",
+            rf"(?:{_NAME}(?:=| = ))?\.?{_NAME}{_BRACKETS}(?:\.[\w.]+{_BRACKETS})*",
             rf'{_NAME}(?:=| = )(?:"[^"]*"|[\w.:,]*\w)',
             rf'(?:"\w+": |(?=[\w.]*[_.]){_NAME}(?:: | (?:(?:back )?from \S+ )?(?:to |at )?)){_VALUE}',
             rf"(?P<name>\b(?=[\w.]*(?:_|[a-z]\.[a-zA-Z]{{2}})){_NAME})",

@@ -21,8 +21,8 @@ def test_results_kept_in_evaluation(tmp_path):
 def test_an_evaluation_that_keeps_nothing_has_no_culprit_and_no_training_advice(tmp_path):
     job = trained_job()
     job.evaluate(8)
-    job.forward(called_at=80, size=4 * GIB, saves=False)
-    failure = job.fail(tmp_path, EVALUATING, 4 * GIB)
+    job.forward(called_at=90, size=4 * GIB, saves=False)
+    failure = job.fail(tmp_path, in_model(1, LINEAR, called_at=90), 4 * GIB)
     assert failure.blame == ("evaluation", None)
     assert "fewer samples" in failure.first_fix
 
@@ -33,7 +33,10 @@ def test_evaluation_with_autograd_on(tmp_path):
         job.forward(called_at=80, size=100 * MIB)
     failure = job.fail(tmp_path, EVALUATING, 100 * MIB)
     assert failure.blame == ("evaluation", "unused_graph")
-    assert "train.py:80 under torch.no_grad()" in failure.first_fix
+    assert failure.first_fix.startswith("if no gradient has to pass through the call at train.py:80")
+    assert failure.finding["title"].endswith("(a guess)")
+    assert "`tracekit record` would name the holder" in failure.finding["evidence"]
+    assert failure.oom["fixes"][0]["fits"] is None
 
 
 def test_a_cache_is_known_by_its_growth_without_any_name(tmp_path):
@@ -190,8 +193,7 @@ def test_a_widened_weight_for_each_product_is_no_attention(tmp_path):
         job.alloc(WEIGHT, main(10, "~/torch/nn/modules/module.py:_apply"))
     failure = job.fail(tmp_path, layers_with_large_blocks(job, 2 * WEIGHT, others=2), 2 * WEIGHT)
     assert failure.oom["culprit"] is None
-    assert "quantised" in failure.finding["title"]
-    assert "checkpointing" in failure.first_fix
+    assert "attention" not in failure.first_fix
 
 
 def test_a_data_set_on_the_gpu_is_no_batch(tmp_path):
@@ -201,7 +203,9 @@ def test_a_data_set_on_the_gpu_is_no_batch(tmp_path):
     job.forward()
     failure = job.fail(tmp_path, in_model(1, LINEAR), 10 * MIB)
     assert failure.oom["by_category"]["user"] == 10 * GIB
-    assert "on the host at train.py:5" in failure.first_fix
+    assert failure.oom["cause"] == "undetermined"
+    assert failure.first_fix == "look at what is kept from train.py:5"
+    assert "tracekit record" in failure.finding["fix"]
 
 
 def test_a_cause_that_no_rule_knows_shows_the_holder_and_promises_nothing(tmp_path):
@@ -245,7 +249,7 @@ def test_a_copy_of_the_weights_after_each_step(tmp_path):
             job.alloc(WEIGHT + index * 1024, main(70))
         job.update(job.backward(job.forward()))
     job.forward()
-    assert "copy each weight with .cpu() at train.py:70" in job.fail(tmp_path, in_model(1, LINEAR), MIB).first_fix
+    assert "keeping the results from train.py:70" in job.fail(tmp_path, in_model(1, LINEAR), MIB).first_fix
 
 
 def test_idle_cache_does_not_save_a_first_forward_pass_that_has_far_to_go(tmp_path):

@@ -1,4 +1,4 @@
-"""The captures of tests/failing_jobs/. first_fixes.patch applies each expected fix, or the teacher's no_grad()."""
+"""Recordings of tests/failing_jobs/ that name no holders, so that each verdict is a guess or rests on the stacks."""
 
 import pytest
 
@@ -12,7 +12,7 @@ CASES = {
     "duplicate-search": ("evaluation", None, "in pieces, some of its rows at a time, at duplicate_search.py:12"),
     "int8-adapters": ("training", None, "activation checkpointing"),
     "latent-sampling": ("evaluation", None, "vae.enable_slicing()"),
-    "lightning-metric": ("evaluation", "kept_outputs", "lightning_metric.py:24 keeps every prediction"),
+    "lightning-metric": ("evaluation", "kept_outputs", "stop keeping the results"),
     "notebook-trials": ("training", "stale_model", "%reset -f out"),
     "perceptual-hooks": ("training", "kept_outputs", "empty the list"),
     "policy-rollout": (
@@ -21,7 +21,7 @@ CASES = {
         "if no gradient has to pass through the call at policy_rollout.py:29",
     ),
     "replay-buffer": ("training", "kept_outputs", "replay_buffer.py:15"),
-    "resident-dataset": ("training", None, "on the host at resident_dataset.py:8"),
+    "resident-dataset": ("training", None, "what is kept from resident_dataset.py:8"),
     "segmentation": ("training", None, "activation checkpointing"),
 }
 

@@ -35,7 +35,7 @@ def test_a_logs_fix_has_nulls_for_its_figures(tmp_path):
 def test_what_is_known_not_to_fit_never_comes_first(tmp_path, size):
     job = trained_job()
     job.free(job.alloc(MIB, main(59)), main(59))
-    failure = job.fail(tmp_path, in_model(1, LINEAR), size)
+    failure = job.fail(tmp_path, in_model(9, LINEAR), size)
     assert False in [fix["fits"] for fix in failure.oom["fixes"]]
     assert_is_consistent(failure)
 

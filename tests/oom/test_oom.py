@@ -281,5 +281,5 @@ def test_a_batch_far_larger_than_the_one_before_is_named(tmp_path, size, told):
         snapshot.train_step(activation=10 * GIB, weight=GIB)
     snapshot.oom(size * GIB)
     finding = findings(snapshot.analyze(tmp_path))["out-of-memory"]
-    assert ("this batch is 3.0x the size of the one before" in finding["evidence"]) == told
-    assert ("batch by tokens" in finding["fix"]) == told
+    assert ("this batch is 3.0x the size of the largest before it" in finding["title"]) == told
+    assert ("truncate its longest samples" in finding["fix"]) == told

@@ -43,6 +43,11 @@ class Diff:
         return diff_tables.sites(self._comparison)
 
     @cached_property
+    def holders(self) -> pl.DataFrame:
+        """The holders whose bytes changed, where both runs are recordings."""
+        return diff_tables.holders(self._comparison)
+
+    @cached_property
     def parts(self) -> pl.DataFrame:
         """Each run's step time by part."""
         return diff_tables.parts(self._comparison)

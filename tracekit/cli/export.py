@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _TABLES = (
     "allocations",
+    "holders",
     "operators",
     "modules",
     "timeline",

@@ -11,6 +11,7 @@ from tracekit.frameworks.predicates import (
     BETWEEN_STEPS,
     IN_BACKWARD,
     IN_FORWARD,
+    IN_SETUP,
     RECORDED,
     SIZE,
     has_role,
@@ -82,7 +83,9 @@ def _huge(rows: pl.DataFrame) -> pl.DataFrame:
     """Returns the few tensors that tower over the rest. As many as the model has layers would be its activations."""
     total = bytes_of(rows)
     loose = rows.filter(
-        pl.col("group").is_in([causes.ACTIVATIONS, causes.UNDETERMINED]) & RECORDED & ~labelled(categories.WORKSPACE)
+        pl.col("group").is_in([causes.ACTIVATIONS, causes.UNDETERMINED]) & RECORDED & ~labelled(categories.WORKSPACE),
+        # What the user's code has kept since set-up is no part of a step, and does not shrink with the batch.
+        pl.col("failed") | ~(IN_SETUP & labelled(categories.USER)),
     )
     sizes = [*loose["size"].head(_MAX_HUGE + 1), 0]
     counts = [

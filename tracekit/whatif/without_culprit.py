@@ -51,6 +51,10 @@ def fixes_for_culprit(device: Device, memory: Memory) -> list[PredictedFix]:
             predictor = Predictor(job, edited)
             alone = predictor.unchanged
             further = find_remedies(predictor, job).ranked[:1] if alone.fits is False else ()
+            if further and not device.facts.strategy and "zero_stage" in further[0].estimate.changes:
+                # Adopting DeepSpeed is no mere addition to a fix. If only the cache's holes are in the way, try first.
+                further = ()
+                alone = replace(alone, fits=None) if alone.room and alone.peak <= alone.room.least else alone
         except TracekitError as error:
             logger.debug("without %s the step cannot be completed: %s", culprit.name, error.cause)
             if device.oom.moment.phase == phases.FORWARD and not _has_ended_a_pass(edited):

@@ -75,7 +75,7 @@ def keeping_results(kind, detaching):
     assert [result.grad_fn for result in kept] == [None] * len(kept)
 
 
-@trial(PLAIN, "drop-retained-graph")
+@trial(PLAIN, "cut-the-retained-graph")
 def dropping_an_argument(kind, retaining):
     """The job with the argument is the changed one here, since it must train as the job without it does."""
     job = Job(kind)

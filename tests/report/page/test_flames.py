@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.builders import BUILD, CALL, FIXTURES, MIB, Snapshot, stack
+from tests.oom.walks import Walked
 from tests.report.page.captures import layered_trace
 from tests.timed import sides, timed
 
@@ -34,6 +35,26 @@ def test_a_box_is_as_wide_as_what_its_calls_hold(report, tmp_path):
     assert widths(reader)["_call_impl  module.py:1: 16 MiB"] == 0.8
     reader.press("Home", "Shift+ArrowRight", "Shift+ArrowRight")
     assert widths(reader)["allocated: 4.0 MiB"] == 1
+
+
+def test_the_graph_by_holder_follows_each_path(report, tmp_path):
+    job = Walked()
+    job.hold("history['a.b'][*]", [job.alloc(6 * MIB) for _ in range(2)])
+    job.hold("history['<i>'][*]", [job.alloc(4 * MIB)])
+    job.alloc(4 * MIB)
+    job.fail(tmp_path, BUILD, MIB)
+    reader = report("analyze", tmp_path, address="by=holder")
+    shown = widths(reader)
+    assert (shown["history: 16 MiB"], shown["['a.b']: 12 MiB"], shown["(no known reference): 4.0 MiB"]) == (
+        0.8,
+        0.6,
+        0.2,
+    )
+    assert set(reader.names()) == {"history['a.b'][*]", "history['<i>'][*]", "(no known reference)"}
+
+
+def test_a_capture_without_holders_does_not_offer_them(report, tmp_path):
+    assert report("analyze", model(12, 4).save(tmp_path)).page.is_hidden("[data-by=holder]")
 
 
 def test_the_keyboard_walks_the_graph_and_widens_a_box(report, tmp_path):

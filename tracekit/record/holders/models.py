@@ -35,8 +35,8 @@ def is_model_call(call: Call) -> bool:
 
 
 def _values(module: object, register: str) -> list[Any]:
-    found = attributes_of(module).get(register)
-    return [one for one in dict.values(found) if one is not None] if isinstance(found, dict) else []
+    found: Any = attributes_of(module).get(register)
+    return [one for one in dict.values(found) if one is not None] if issubclass(type(found), dict) else []
 
 
 def _parts(model: object) -> list[object]:

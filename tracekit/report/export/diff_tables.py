@@ -29,6 +29,11 @@ def sites(comparison: ComparedRuns) -> pl.DataFrame:
     return _table(rows, ["site", "category"], _BYTES)
 
 
+def holders(comparison: ComparedRuns) -> pl.DataFrame:
+    memory = comparison.change.memory
+    return _table([tuple(change) for change in (memory.holders if memory else ())], ["path"], _BYTES)
+
+
 def parts(comparison: ComparedRuns) -> pl.DataFrame:
     time = comparison.change.time
     return _table([(part, time.before.of(part), time.after.of(part)) for part in PARTS] if time else [], ["part"], _MS)

@@ -21,25 +21,41 @@ _EXPLANATION = """\
 The allocator could not serve a request. The verdict comes from the memory that was alive at that
 request, not from the peak and not from the dump, which may come after the stack has unwound.
 
-It names what the job was doing and, where one thing holds 15% of the memory or more, that culprit:
+It names what the job was doing and, where one thing explains 15% of the memory or more, that thing.
+Of two, the earlier below wins unless the later explains twice as much.
 
-  stale_model           The model and optimizer of an earlier trial, fold or notebook cell.
+A recording says which variable holds each block and which statement failed. These kinds follow, and
+their fixes name your variable and line:
+
+  garbage               A reference cycle that no variable leads to.
+  a caught error        Its traceback keeps the variables of the calls that it ended.
+  a broadcast           Two tensors with the same elements in different shapes make every pair.
+  a needless graph      No backward follows, or no optimizer steps the weights behind it.
+  a variable that grows It gains tensors, views, graphs or models over three or more passes.
+  idle checkpointing    It is switched on, and the model is in eval mode.
+  an outsized batch     It is twice the largest before it, or more.
+  an unused variable    The source never reads it again.
+  one tensor            A weight, a request or your own data is half of the memory.
+  float64               Half of the memory is in it.
+
+Any capture with stacks can show an outsized batch, and these culprits:
+
   graph_pools           Idle memory in the private pools of CUDA graphs.
   checkpoint_copy       Tensors read from a file, which neither the model nor the optimizer took over.
   whole_model_gathered  A sharded model made whole: to save it, or because it is one FSDP unit.
-  unused_graph          Activations that outlive whole passes, and that backward never frees.
   kv_cache              Generation's keys and values.
-  kept_outputs          Results from three or more batches, in a list or joined by cat.
   optimizer_scratch     The temporaries of an optimizer that steps all weights at once.
   attention_scores      Attention's matrix, written out in full.
-  frozen_model          A second model that gets no gradients: a reference, a teacher or an average.
   weights               The weights alone, while they are loaded.
   logits                The output layer's tensors and the loss's copies of them.
 
-Of two culprits, the earlier in this list wins unless the later is twice as large. From a log alone
-the culprit is inferred from the traceback, and the verdict says so. Two more are told in words, with
-no name in the JSON: tensors of your own from set-up that hold half of the memory, such as a whole data
-set, and the wide copies that a quantised layer leaves for backward.
+Without holders the next four are guesses from sizes and lifetimes, as is any culprit from a log's
+traceback. The verdict then says so, and promises no fit.
+
+  stale_model           The model and optimizer of an earlier trial, fold or notebook cell.
+  unused_graph          Activations that no backward pass uses.
+  kept_outputs          Results from three or more batches, in a list or joined by cat.
+  frozen_model          A second model that gets no gradients: a reference, a teacher or an average.
 
 The cause is the first of these that fits:
 
@@ -61,13 +77,13 @@ Otherwise it is the largest of these, with bytes that are cheaper to give up cou
   activations          One step's activations and their gradients (x 2).
   model_state          Weights, masters, gradients and optimizer state. Always the cause when they
                        alone, with what the first step has yet to allocate, cannot fit.
-  undetermined         The cause is not proven. The finding shows who holds the memory, since when and
+  undetermined         The cause is not proven. The finding shows where the memory was made, when, and
                        whether it grows, and promises no fit.
 
 The fixes come in order of what they cost you: first removing what the job does not need, then changing
-an argument, then trading speed, and last another framework or more GPUs. Where the capture supports it,
-each has the peak after it, and one that is known not to fit is never the first. A failure outside
-training gets no advice on training.
+an argument, then trading speed, then a leaner optimizer or adapters, and last another framework or more
+GPUs. Where the capture supports it, each has the peak after it, and one that is known not to fit is
+never the first. A failure outside training gets no advice on training.
 
 An error that the program caught and trained on from is a warning."""
 

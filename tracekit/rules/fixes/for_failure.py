@@ -10,7 +10,7 @@ from tracekit.summary.device import Device
 from tracekit.summary.estimate import PredictedFix
 from tracekit.summary.fix import Fix
 from tracekit.summary.oom import Verdict, is_unreached
-from tracekit.vocabulary import categories, causes, phases
+from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
 
 # All three are chosen. A batch this many times the one before is called large.
@@ -36,7 +36,8 @@ def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
             guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
             fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
     fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.holds_for(device.facts)])
-    if verdict.cause == causes.MODEL_STATE and not culprit and _trains_on_one_gpu(device, verdict):
+    is_state = verdict.cause == causes.MODEL_STATE and (not culprit or culprit.name == culprits.OPTIMIZER_SCRATCH)
+    if is_state and _trains_on_one_gpu(device, verdict):
         fixes = _with_cheap_cures(fixes, for_state.cheap_cures(device, verdict))
     if not culprit and not verdict.request and _may_not_train(device, verdict):
         # It would stop a trained pass from learning, so it never comes first. Of several models one is often frozen.

@@ -28,7 +28,10 @@ def cheap_cures(device: Device, verdict: Verdict) -> list[Fix]:
     activations = footprint.highs.get(categories.ACTIVATION, 0)
     width = _width(device, verdict)
     trained = min(weights, (facts.parameters or 0) * width) or footprint.weights.trained_bytes or weights
-    if 2 * trained < weights:  # Most of it is frozen, so the optimizer is not the trouble.
+    weights += verdict.moment.of(categories.USER, categories.WORKSPACE)  # These stay whatever the optimizer.
+    if 2 * trained < verdict.moment.of(
+        categories.PARAMETER
+    ):  # Most of it is frozen, so the optimizer is not the trouble.
         return [for_culprits.LOAD_IN_16_BITS()] if width == _WIDE_BYTES else [for_room.QUANTISE_FROZEN()]
     # Gradients are made as activations are freed, so the two are never whole at once.
     without_state = weights + max(trained, activations) + min(trained, activations) / 2

@@ -27,8 +27,8 @@ BROADCAST = NoteKind("{one} is {one_shape} and {other} {other_shape}, so they br
 CALLED_WITH = NoteKind("the model was called with {inputs}")
 COLLECTING_FREES = NoteKind("garbage is in a reference cycle that no variable leads to, and gc.collect() frees it")
 LAST_ERROR_HOLDS = NoteKind(
-    "the last error keeps the variables of the calls that it ended, and traceback.clear_frames(sys.last_traceback) "
-    "lets go of them"
+    "the last error keeps the variables of the calls that it ended; to let go of them, run a cell that divides by "
+    "zero, and then gc.collect()"
 )
 STOPPED_EARLY = NoteKind(
     "the recorder stopped its search for holders at its limit on {limit}, after {count:plural object}, so some memory "

@@ -45,7 +45,10 @@ KEEP_NO_MODELS = FixKind(
     "only a finished one's score, with its weights on the host or on disk<, at {at}>",
 )
 FORGET_SHOWN = FixKind(
-    "forget-shown", "a notebook keeps whatever a cell has shown: run %reset -f out, and then gc.collect()"
+    "forget-shown",
+    # %reset leaves the last results that were shown, in a namespace that IPython hides.
+    "a notebook keeps whatever a cell has shown: run %reset -f out, get_ipython().user_ns_hidden.clear() and "
+    "gc.collect(), and end such cells with a semicolon",
 )
 COLLECT_GARBAGE = FixKind(
     "collect-garbage", "call gc.collect() once you have let go of each, before the next is made< at {line}>"
@@ -58,13 +61,14 @@ RETRY_OUTSIDE_THE_HANDLER = FixKind(
     "retry-outside-the-handler", "leave the except block before you try again, and keep no variable for the error"
 )
 CLEAR_THE_LAST_ERROR = FixKind(
+    # Before Python 3.13, clearing the error's frames leaves the copies of their variables that showing it made.
     "clear-the-last-error",
-    "let go of the last error's variables: from traceback import clear_frames, and clear_frames(sys.last_traceback)",
+    "put another error in its place, by running a cell that divides by zero, and then call gc.collect()",
 )
 
 # These concern autograd.
 FREEZE = FixKind(
-    "freeze", "freeze {name} with .requires_grad_(False), which spares what a call under no_grad would spare"
+    "freeze", "freeze {name} with .requires_grad_(False), and autograd saves nothing for it, as under no_grad"
 )
 FREEZE_THE_REST = FixKind(
     "freeze-the-rest", "freeze each weight of {name} that the optimizer was not given, with .requires_grad_(False)"
@@ -73,7 +77,7 @@ TRAIN_MODE = FixKind("train-mode", "call {name}.train() before training< at {lin
 
 # These concern one batch.
 LIMIT_THE_LONGEST = FixKind(
-    "limit-the-longest", "limit the size of a sample: filter out, split, crop or truncate the longest"
+    "limit-the-longest", "limit the size of a batch: split it, or filter out, crop or truncate its longest samples"
 )
 BATCH_BY_SIZE = FixKind("batch-by-size", "fill each batch up to a total size, so that a long sample comes alone")
 
