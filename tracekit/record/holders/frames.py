@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import sys
 import sysconfig
@@ -9,7 +10,7 @@ import threading
 from collections.abc import Container, Iterator
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import NamedTuple
 
 _OWN_FOLDER = str(Path(__file__).parents[2] / "_")[:-1]
@@ -17,6 +18,11 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _TYPED_CODE = ("<ipython-input", "<stdin>", "<string>", "<python-input")
 # A frame's own dictionary of locals is referred to by the frame, by `variables_of`, and by getrefcount's argument.
 _UNSHARED = 3
+# Before Python 3.13, reading a frame's variables rewrites a dictionary that the frame keeps and locals() returns.
+_FRAMES_KEEP_A_COPY = sys.version_info < (3, 13)
+_CALLS = ("CALL", "CALL_FUNCTION")
+# These instructions only read what locals() gave, as in `f(**locals())`, `"x" in locals()` and `locals().get("x")`.
+_PASSING_USES = ("DICT_MERGE", "DICT_UPDATE", "CONTAINS_OP", "LOAD_METHOD", "LOAD_ATTR", "BINARY_OP", "BINARY_MODULO")
 
 
 class Call(NamedTuple):
@@ -61,14 +67,30 @@ def variables_of(frame: FrameType, is_being_traced: bool = False, held: Containe
     is emptied unless the job is using it: through locals(), or in a debugger, which writes it back to the variables.
     `held` has the ids of the objects that the walk itself refers to.
     """
-    found, code = frame.f_locals, frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
+    code = frame.f_code
+    is_function = code.co_flags & inspect.CO_OPTIMIZED
+    if is_function and _FRAMES_KEEP_A_COPY and _may_keep_its_locals(code):
+        return {}  # After `settings = locals()`, reading would add every later variable to the job's settings.
+    found = frame.f_locals
+    if not is_function:
         return dict(found) if type(found) is dict else {}  # The body of a class may run in a mapping of the user's.
     variables = dict(found)
+    # A debugger may stop this frame's thread at any moment, and write an emptied copy back.
+    is_being_traced = is_being_traced or type(frame.f_trace) is FunctionType or type(frame.f_trace) is MethodType
     if type(found) is dict and sys.getrefcount(found) <= _UNSHARED + (id(found) in held) and not is_being_traced:
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             found.pop(name, None)
     return variables
+
+
+def _may_keep_its_locals(code: CodeType) -> bool:
+    steps = dis.get_instructions(code) if "locals" in code.co_names else iter(())
+    for step in steps:
+        if step.opname == "LOAD_GLOBAL" and step.argval == "locals":
+            next((later for later in steps if later.opname in _CALLS), None)
+            if next(steps, step).opname not in _PASSING_USES:
+                return True
+    return False
 
 
 def running_calls() -> dict[int, list[Call]]:
@@ -82,11 +104,16 @@ def _calls_from(frame: FrameType | None) -> list[Call]:
     calls: list[Call] = []
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
-            # A tracing function is handed the frame that it interrupts.
-            is_being_traced = bool(calls) and any(value is frame for value in calls[-1].variables.values())
+            is_being_traced = bool(calls) and _was_handed(frame, calls[-1])
             calls.append(Call(frame, frame.f_lineno or 0, variables_of(frame, is_being_traced)))
         frame = frame.f_back
     return calls[::-1]
+
+
+def _was_handed(frame: FrameType, callee: Call) -> bool:
+    """A tracing or profiling function is handed the frame that it interrupts, by name or first among its `*args`."""
+    values = callee.variables.values()
+    return any(value is frame or (type(value) is tuple and value and value[0] is frame) for value in values)
 
 
 def unwound_frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:

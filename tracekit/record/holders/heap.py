@@ -8,7 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, compress, islice, repeat, starmap
+from operator import is_not
 from types import FrameType
 from typing import Any
 
@@ -20,7 +21,11 @@ Reader = Callable[[Any], list[object]]
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
 # A container this long is a data set more often than not. It is entered last, so that it cannot use up the limits.
 _LONG_CONTAINER = 20_000
-_OBJECTS_BETWEEN_CHECKS = 2048
+# Looking through so many items for those that refer to others takes about a second, and no memory.
+_MOST_SCANNED = 50_000_000
+_REFERENCES_BETWEEN_CHECKS = 10_000
+# A walk leaves this key in the metadata of some of autograd's nodes, and later walks pass over those dictionaries.
+EARLIER_NODES = "tracekit_earlier_nodes"
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,23 @@ class Limits:
     seconds: float = 10
 
 
+def tracked_objects() -> list[object]:
+    """Returns all that the collector knows, except for tuples. Those are found through what refers to them.
+
+    While `tuple(generator)` runs, its tuple has empty places, and reading one would crash the process. The call also
+    fails if anything else refers to the tuple. So they are dropped within one call to C, when no other thread can run.
+    """
+    everything: list[Any] = []
+    # These three steps are lazy, and `list` runs one after the other.
+    fill = map(everything.extend, starmap(gc.get_objects, [()]))
+    sift = compress(everything, map(is_not, map(type, everything), repeat(tuple)))
+    empty = starmap(everything.clear, [()])
+    found = list(chain(fill, sift, empty))
+    others = [thing for thing in found if thing is not found and not (type(thing) is dict and EARLIER_NODES in thing)]
+    found.clear()  # It is among its own items, and would be left as garbage that holds everything.
+    return others
+
+
 class Heap:
     """Objects are known by their ids. They are kept alive until this is dropped, so that no id is reused."""
 
@@ -39,6 +61,7 @@ class Heap:
         """`closed` objects are never entered. They are modules and running frames, whose variables are roots."""
         self.objects: dict[int, object] = {}
         self.referrers: dict[int, Any] = {id(thing): deque(maxlen=0) for thing in closed}
+        self.long_containers: dict[int, list[object]] = {}  # This has the items that were followed in each.
         self.stopped_by: str | None = None  # This names the limit that ended the walk early.
         self.limits = limits
         self.allow(limits.seconds)
@@ -76,26 +99,28 @@ class Heap:
                     break
                 objects[id(root)], referrers[id(root)] = root, []
                 queue.append(root)
-        entered = 0
+        until_check = 0
         while queue or long_ones:
+            if until_check <= 0 or not queue:
+                until_check = _REFERENCES_BETWEEN_CHECKS
+                if self._is_at_a_limit():
+                    return
             is_postponed = not queue
             thing = long_ones.popitem()[1] if is_postponed else queue.popleft()
-            if (is_postponed or entered % _OBJECTS_BETWEEN_CHECKS == 0) and self._is_at_a_limit():
-                return
-            entered += 1
             parent = id(thing)
             _, reader, container = kinds.get(id(type(thing))) or self._learn(type(thing))
             if container and container.__len__(thing) > _LONG_CONTAINER:
                 if not is_postponed:
                     long_ones[parent] = thing
                     continue
-                children = self._some_of(thing, container)
+                children = self.long_containers[parent] = self._some_of(thing, container)
             else:
                 children = reader(thing) if reader else gc.get_referents(thing)
-            self._references += len(children)
+            until_check -= 1 + len(children)
             # An autograd graph is thousands of nodes deep, and would otherwise be finished last.
             add = queue.appendleft if reader else queue.append
             for child in filter(gc.is_tracked, children):
+                self._references += 1
                 key = id(child)
                 if key in referrers:
                     referrers[key].append(parent)
@@ -113,15 +138,21 @@ class Heap:
         return [thing for thing in self.objects.values() if id(type(thing)) in wanted]
 
     def _some_of(self, thing: Any, container: Any) -> list[object]:
-        """Returns a long container's items, or as many of them as half of the remaining objects allow."""
-        room = (self.limits.objects - len(self.objects)) // 2
-        if container.__len__(thing) <= room:
-            return gc.get_referents(thing)
-        items = list(islice(dict.values(thing) if container is dict else container.__iter__(thing), room))
-        # A list of numbers or strings leads nowhere, so nothing is lost with its rest.
-        if not items or any(map(gc.is_tracked, items)):
+        """Returns the items that may lead on, or as many of them as half of the remaining objects allow."""
+        room, length = (self.limits.objects - len(self.objects)) // 2, container.__len__(thing)
+        if length <= room:
+            return list(filter(gc.is_tracked, gc.get_referents(thing)))
+        every = chain(dict.values(thing), dict.keys(thing)) if container is dict else container.__iter__(thing)
+        # Numbers and strings lead nowhere, so they take no room.
+        items = list(islice(filter(gc.is_tracked, islice(every, _MOST_SCANNED)), room))
+        if len(items) == room or length > _MOST_SCANNED:
             self.stopped_by = "objects"
         return items
+
+    def has_items_to_name(self, thing: object) -> bool:
+        """Tells whether an object is short enough to be copied, which it takes to spell its keys or its indices."""
+        _, _, container = self._kinds.get(id(type(thing))) or self._learn(type(thing))
+        return not container or container.__len__(thing) <= _LONG_CONTAINER
 
     def _is_at_a_limit(self) -> bool:
         if len(self.objects) >= self.limits.objects or self._references >= self.limits.references:

@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -19,6 +19,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from tracekit.privacy import masked
 from tracekit.record.holders.frames import unwound_frames
 from tracekit.record.holders.heap import Heap
 
@@ -26,10 +27,14 @@ ANY_ITEM = "[*]"
 CACHED_FUNCTION = type(lru_cache(len))
 # A key is stored only if it looks like a name. Any other string may be the user's data.
 _SHORT_NAME = re.compile(r"[\w.-]{1,40}", re.ASCII)
+_LONGEST_IDENTIFIER = 100
 # A tuple or a dictionary with up to so many items that lead to tensors is a record, and each item is a holder.
 _FIELDS_OF_A_RECORD = 4
 _SUSPENDED_FRAMES = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
-_MRO, _CLASS_DICT, _CLASS_NAME = (vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__"))
+_MRO, _CLASS_DICT, _CLASS_NAME, _CLASS_FLAGS = (
+    vars(type)[name].__get__ for name in ("__mro__", "__dict__", "__name__", "__flags__")
+)
+_IS_BUILT_IN = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE, which only a class written in C has.
 
 
 class Via(Enum):
@@ -62,7 +67,7 @@ def class_name(thing: object) -> str:
     return str(_CLASS_NAME(type(thing)))
 
 
-def _instance_dict(thing: object) -> dict[Any, Any]:
+def instance_dict(thing: object) -> dict[Any, Any]:
     if issubclass(type(thing), type):
         namespace: dict[str, Any] = gc.get_referents(_CLASS_DICT(thing))[0]
         return namespace
@@ -76,15 +81,29 @@ def _instance_dict(thing: object) -> dict[Any, Any]:
 
 def attributes_of(thing: object) -> dict[str, Any]:
     """Returns what an object stores in its slots and its `__dict__`. Properties and `__getattr__` are not asked."""
-    found = {name: value for name, value in list(dict.items(_instance_dict(thing))) if type(name) is str}
+    found = {name: value for name, value in list(dict.items(instance_dict(thing))) if type(name) is str}
     for base in () if issubclass(type(thing), type) else _MRO(type(thing)):
-        for name, slot in list(_CLASS_DICT(base).items()):
-            if type(slot) is MemberDescriptorType:
-                try:
-                    found.setdefault(name, slot.__get__(thing))
-                except (AttributeError, TypeError):  # The slot is empty, or was borrowed from another class.
-                    continue
+        for name, slot in _slots_of(base):
+            try:
+                found.setdefault(name, slot.__get__(thing))
+            except (AttributeError, TypeError):  # The slot is empty, or was borrowed from another class.
+                continue
     return found
+
+
+def _slots_of(kind: type) -> list[tuple[str, Any]]:
+    """A tensor's classes have a thousand attributes, which are too many to search again for each tensor."""
+    if _CLASS_FLAGS(kind) & _IS_BUILT_IN:
+        return _remembered_slots(kind)
+    return _search_for_slots(kind) if "__slots__" in _CLASS_DICT(kind) else []
+
+
+def _search_for_slots(kind: type) -> list[tuple[str, Any]]:
+    return [(name, slot) for name, slot in list(_CLASS_DICT(kind).items()) if type(slot) is MemberDescriptorType]
+
+
+# A class of the user's is never remembered, since that would hash it and keep it alive.
+_remembered_slots = cache(_search_for_slots)
 
 
 def members_of(thing: object) -> dict[str, Any]:
@@ -100,22 +119,35 @@ def links_of(thing: Any, heap: Heap, leads_on: Collection[int], native: list[Lin
     """Returns an object's references to those in `leads_on`. `native` has the ones that torch keeps in C++."""
     kind = type(thing)
     # These only stand between an object and what it holds, and get no place in a path.
-    passed_over = {id(kind), id(_instance_dict(thing))}
-    links = [*native, *_items(thing, leads_on), *_captured(thing, heap, passed_over)]
+    passed_over = {id(kind), id(instance_dict(thing))}
+    is_short = heap.has_items_to_name(thing)
+    links = [*native, *(_items(thing, leads_on) if is_short else ()), *_captured(thing, heap, passed_over)]
     for name, value in attributes_of(thing).items():
         if name in _MODULE_REGISTERS and issubclass(type(value), dict):
             passed_over.add(id(value))
             links += [(Link(_MODULE_REGISTERS[name], _member(key)), one) for key, one in list(dict.items(value))]
-        elif id(value) not in passed_over:
+        elif id(value) in leads_on and id(value) not in passed_over:
             links.append((Link(Via.ATTRIBUTE, _member(name)), value))
     passed_over.update(id(child) for _, child in links)
-    unnamed = Link(Via.ITEM, ANY_ITEM) if kind is CACHED_FUNCTION else Link(Via.HIDDEN, "")
-    links += [(unnamed, child) for child in gc.get_referents(thing) if id(child) not in passed_over]
+    unnamed = Link(Via.HIDDEN, "") if is_short and kind is not CACHED_FUNCTION else Link(Via.ITEM, ANY_ITEM)
+    rest = gc.get_referents(thing) if is_short else heap.long_containers.get(id(thing), [])
+    links += [(unnamed, child) for child in rest if id(child) in leads_on and id(child) not in passed_over]
     return [(link, child) for link, child in links if id(child) in leads_on]
 
 
-def _member(name: object) -> str:
-    if type(name) is not str or not _SHORT_NAME.fullmatch(name[:40]):
+def is_name(text: object) -> bool:
+    """Tells whether a variable's or an attribute's name may be stored. `setattr` takes any string for one."""
+    if type(text) is str and text.isidentifier():
+        return len(text) <= _LONGEST_IDENTIFIER and masked(text) == text
+    return _is_short_key(text)
+
+
+def _is_short_key(key: object) -> bool:
+    return type(key) is str and bool(_SHORT_NAME.fullmatch(key)) and masked(key) == key
+
+
+def _member(name: Any) -> str:
+    if not is_name(name):
         return ANY_ITEM
     return f"[{name}]" if name.isdecimal() else f".{name}"
 
@@ -127,7 +159,7 @@ def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
         yield from ((A_KEY, key) for key, _ in pairs if id(key) in leads_on)
         entries = [(key, value) for key, value in pairs if id(value) in leads_on]
         for key, value in entries:
-            if type(key) is str and _SHORT_NAME.fullmatch(key):
+            if _is_short_key(key):
                 yield Link(Via.FIELD if len(entries) <= _FIELDS_OF_A_RECORD else Via.ITEM, f"[{key!r}]"), value
             else:
                 yield Link(Via.ITEM, ANY_ITEM), value
@@ -152,6 +184,7 @@ def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]
             yield from _variables(Via.TRACEBACK, ".__traceback__", heap.variables_in(frame))
         for name in ("__cause__", "__context__"):
             yield Link(Via.TRACEBACK, f".{name}"), vars(BaseException)[name].__get__(thing)
+        yield Link(Via.ATTRIBUTE, ".args"), vars(BaseException)["args"].__get__(thing)
     elif kind is FrameType:
         yield from _variables(Via.TRACEBACK, "", heap.variables_in(thing))
     elif type(kind) is type and kind in _SUSPENDED_FRAMES and (frame := getattr(thing, _SUSPENDED_FRAMES[kind])):
@@ -160,5 +193,5 @@ def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]
 
 def _variables(via: Via, prefix: str, variables: dict[str, object]) -> Iterator[Linked]:
     for name, value in variables.items():
-        if type(name) is str:
+        if is_name(name):
             yield Link(via, f"{prefix}.f_locals[{name!r}]"), value

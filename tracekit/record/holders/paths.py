@@ -85,18 +85,19 @@ class PathFinder:
                     heapq.heappush(queue, (cost, next(order), child, path))
                     continue
                 enters_graph = link.via is Via.GRAPH
-                further = self._graph_cost(path.root, child) if enters_graph else so_far + _cost_of(link)
+                further = self._graph_cost(path.root, (key, child)) if enters_graph else so_far + _cost_of(link)
                 longer = _extended(path, link, (key, child))
                 heapq.heappush(queue, ((reach, enters_graph, further), next(order), child, longer))
         return paths
 
-    def _graph_cost(self, root: Root, node: int) -> int:
+    def _graph_cost(self, root: Root, edge: Edge) -> int:
         """Decides which of the tensors that lead to a node of the graph gets it.
 
         Of the user's own it is the oldest, since a newer one only keeps the node by way of that one. Among the
         variables of a model's calls it is the newest, so that the pass is one holder and not dozens.
         """
-        age = self._age(self._heap.objects[node])
+        # The edge leads from a tensor to its node, or from a node that a variable has to what that node holds.
+        age = max(self._age(self._heap.objects[key]) for key in edge)
         return age if root.is_users and not root.is_in_model else (1 << 65) - age
 
     def reached_from(self, keys: Iterable[int], avoiding: Collection[int] = ()) -> set[int]:

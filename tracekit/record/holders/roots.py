@@ -11,7 +11,7 @@ from typing import Any
 
 from tracekit.record.holders.frames import Call, is_users_file
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import attributes_of, class_name
+from tracekit.record.holders.links import ANY_ITEM, attributes_of, class_name, is_name
 
 # A path is the cheapest way to a block. These costs are chosen so that a name which the user wrote beats a library's,
 # and a caller's variable, which lives longer, beats that of the function which it called.
@@ -24,6 +24,8 @@ _LIBRARY_CALL_COST = 100
 _LIBRARY_DEPTH_COST = 10
 _LIBRARY_MODULE_COST = 5000
 _LAST_ERROR = ("last_value", "last_exc", "last_traceback")
+# IPython puts these among the user's variables, and they lead to all that its shell keeps.
+_SHELLS_OWN = ("get_ipython", "exit", "quit")
 
 
 class Reach(IntEnum):
@@ -85,22 +87,23 @@ def named_roots(
 
 def global_roots(namespace: dict[str, Any], top_level: Mapping[int, Call], keys: set[int]) -> Iterator[Root]:
     """Yields those of a module's variables whose objects are among `keys`."""
-    variables = dict.copy(namespace)
+    variables = {name: value for name, value in list(dict.items(namespace)) if type(name) is str}
     module, file, call = variables.get("__name__"), variables.get("__file__"), top_level.get(id(namespace))
     is_script = type(module) is not str or module in ("__main__", "__mp_main__", "<run_path>")
     is_users = is_users_file(file) if type(file) is str else is_script
     is_users = is_users or (call is not None and is_users_file(call.file))
     for name, value in variables.items():
-        if id(value) not in keys or type(name) is not str or name == "__builtins__":
+        if id(value) not in keys or name == "__builtins__":
             continue
         cost = _PRIVATE_COST * name.startswith("_")
         if namespace is vars(sys) and name in _LAST_ERROR:
             cost += _LAST_ERROR_COST + _LAST_ERROR.index(name)
-        elif not is_users:
+        elif not is_users or name in _SHELLS_OWN:
             cost += _LIBRARY_MODULE_COST
         elif not is_script:
             cost += _SELF_COST
-        yield Root(name if is_script else f"{module}.{name}", id(value), cost, is_users=is_users, call=call)
+        shown = name if is_name(name) else f"globals(){ANY_ITEM}"
+        yield Root(shown if is_script else f"{module}.{shown}", id(value), cost, is_users=is_users, call=call)
 
 
 def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
@@ -110,18 +113,20 @@ def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
     gc.collect() is sure to free it.
     """
     within = set(unreached)
-    outside = {key for key in heap.held_from_outside(unreached) if not heap.is_native(key)}
+    # What a tensor or a node leads to has references in C++ and in the walk's own links, so its count says nothing.
+    countable = [key for key in unreached if not any(map(heap.is_native, heap.referrers[key]))]
+    outside = heap.held_from_outside(countable)
     referents: dict[int, list[int]] = {key: [] for key in unreached}
     for key in unreached:
         for parent in heap.referrers[key]:
             if parent in within:
                 referents[parent].append(key)
-    covered: set[int] = set()
+    uncovered = set(unreached)
     for start in reversed(unreached):
-        if start in covered or heap.is_out_of_time():
+        if start not in uncovered or heap.is_out_of_time():
             continue
-        group, below = _topmost_group(heap, start, within, referents)
-        covered |= below
+        group = _topmost_group(heap, start, within, referents)
+        uncovered -= _below(group[0], referents, uncovered)
         is_cycle = any(parent in within for parent in heap.referrers[group[0]])
         is_garbage = is_cycle and outside.isdisjoint(group) and not any(map(heap.is_native, group))
         key = min(group, key=lambda key: _obscurity(heap.objects[key]))
@@ -129,20 +134,25 @@ def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
     yield from (_nameless(heap, key, Reach.UNNAMED, _PRIVATE_COST) for key in outside)
 
 
-def _topmost_group(
-    heap: Heap, start: int, within: set[int], referents: Mapping[int, list[int]]
-) -> tuple[list[int], set[int]]:
-    """Returns objects above `start` that all lead to each other and have nothing above them, and all below them."""
+def _topmost_group(heap: Heap, start: int, within: set[int], referents: Mapping[int, list[int]]) -> list[int]:
+    """Returns objects above `start` that all lead to each other and have nothing above them."""
     while True:
-        above, below, queue = heap.leading_to([start], within), {start}, [start]
-        for key in queue:
-            fresh = set(referents[key]) - below
-            below |= fresh
-            queue += fresh
-        higher = [key for key in above if key not in below]
+        above = heap.leading_to([start], within)
+        in_cycle = _below(start, referents, set(above))
+        higher = [key for key in above if key not in in_cycle]
         if not higher:
-            return above, below
+            return above
         start = higher[-1]
+
+
+def _below(start: int, referents: Mapping[int, list[int]], within: set[int]) -> set[int]:
+    """Stays `within` some objects, so that a large graph is not searched again for each that leads into it."""
+    found, queue = {start}, [start]
+    for key in queue:
+        fresh = within.intersection(referents[key]) - found
+        found |= fresh
+        queue += fresh
+    return found
 
 
 def _obscurity(thing: object) -> tuple[bool, bool, bool]:

@@ -9,16 +9,24 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils.checkpoint
 
-from tracekit.record.holders.heap import Reader
-from tracekit.record.holders.links import Link, Linked, Via, attributes_of, class_name
+from tracekit.record.holders.heap import EARLIER_NODES, Reader
+from tracekit.record.holders.links import Link, Linked, Via, class_name, instance_dict
 
 _BASE = torch.Tensor.__mro__[1]
 OF_A_VIEW = Link(Via.HIDDEN, "._base")
 _IN_GRAPH = Link(Via.GRAPH, ".grad_fn")
 # Reading `_saved_x` would unpack it, which runs a checkpointed function again or copies a tensor back to the GPU.
 _PACKED = "_raw_saved_"
-_PARTS_OF_SPARSE = {torch.sparse_coo: ("_indices", "_values"), torch.sparse_csr: ("col_indices", "values")}
+_PARTS_OF_SPARSE = {
+    torch.sparse_coo: ("_indices", "_values"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), ("crow_indices", "col_indices", "values")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), ("ccol_indices", "row_indices", "values")),
+}
+# Freeing a chain of this many nodes by recursion takes up to 2 MB of the stack.
+_NODES_FREED_BY_RECURSION = 5000
+_CHECKPOINT_FRAME = torch.utils.checkpoint._CheckpointFrame
 
 
 class Block(NamedTuple):
@@ -49,7 +57,9 @@ def is_tensor(thing: object) -> bool:
 
 
 def is_weight(thing: object) -> bool:
-    return issubclass(type(thing), torch.nn.Parameter) or (is_tensor(thing) and "_is_param" in attributes_of(thing))
+    return issubclass(type(thing), torch.nn.Parameter) or (
+        is_tensor(thing) and "_is_param" in dict.keys(instance_dict(thing))
+    )
 
 
 def has_storage(kind: type) -> bool:
@@ -70,7 +80,10 @@ def block_of(thing: object) -> Block | None:
         device, size = torch._C.StorageBase.device.__get__(storage), torch._C.StorageBase.nbytes(storage)
         if not size or device.type == "meta":
             return None
-        return Block(str(device), torch._C.StorageBase.data_ptr(storage), size)
+        # Asking a lazy clone's storage for its address would make the copy that it has put off.
+        is_lazy = is_tensor(thing) and torch._C._is_cow_tensor(thing)
+        address = torch._C._data_address(thing) if is_lazy else torch._C.StorageBase.data_ptr(storage)
+        return Block(str(device), address, size) if address else None
     except RuntimeError:
         return None
 
@@ -91,12 +104,9 @@ def _has_own_sizes(tensor: object) -> bool:
 
 
 def age_of(node: Any) -> int:
-    return int(node._sequence_nr()) if not issubclass(type(node), torch._C._FunctionBase) else _custom_age(node)
-
-
-def _custom_age(node: object) -> int:
+    """Returns a node's number, which is higher for a newer one. Anything else has 0."""
     with suppress(RuntimeError):  # Its half in C++ may be gone.
-        return int(torch._C._FunctionBase._sequence_nr(node))
+        return int(vars(_base_of(node))["_sequence_nr"](node)) if is_node(type(node)) else 0
     return 0
 
 
@@ -132,16 +142,17 @@ class NativeReferences:
 
     def __init__(self, follows_graphs: bool) -> None:
         self._follows_graphs = follows_graphs
+        self._nodes = 0
         self._links: dict[int, list[Linked]] = {}
 
     def reader_for(self, kind: type) -> Reader | None:
-        return self._referents if has_storage(kind) or is_node(kind) else None
+        return self._referents if has_storage(kind) or is_node(kind) or kind is _CHECKPOINT_FRAME else None
 
     def links(self, thing: object) -> list[Linked]:
         return self._links.get(id(thing), [])
 
     def asked(self) -> list[int]:
-        """Returns the ids of all the tensors, storages and nodes that were met."""
+        """Returns the ids of all the tensors, storages, nodes and checkpoints that were met."""
         return list(self._links)
 
     def _referents(self, thing: object) -> list[object]:
@@ -151,9 +162,11 @@ class NativeReferences:
                 links += self._of_tensor(thing)
             elif is_node(type(thing)):
                 links += self._of_node(thing)
+            elif type(thing) is _CHECKPOINT_FRAME:
+                links += self._of_checkpoint(thing)
         self._links[id(thing)] = links = [(link, child) for link, child in links if child is not None]
         # While C++ holds a tensor, some releases of torch hide its attributes from the collector.
-        seen = [*gc.get_referents(thing), *attributes_of(thing).values(), *(child for _, child in links)]
+        seen = [*gc.get_referents(thing), *dict.values(instance_dict(thing)), *(child for _, child in links)]
         return list({id(child): child for child in seen}.values())
 
     def _of_tensor(self, tensor: object) -> Iterator[Linked]:
@@ -162,13 +175,27 @@ class NativeReferences:
         yield OF_A_VIEW, read(tensor, "_base")
         if not _has_own_sizes(tensor):
             for part in _PARTS_OF_SPARSE.get(read(tensor, "layout"), ()):
-                yield Link(Via.HIDDEN, ""), getattr(_BASE, part)(_BASE.detach(tensor))
+                # A part is a view. Unless it is detached too, it leads to a new sparse tensor, and so on without end.
+                yield Link(Via.HIDDEN, ""), _BASE.detach(getattr(_BASE, part)(_BASE.detach(tensor)))
         if self._follows_graphs:
             yield _IN_GRAPH, read(tensor, "grad_fn")
 
     def _of_node(self, node: object) -> Iterator[Linked]:
         if self._follows_graphs:
+            earlier = vars(_base_of(node))["next_functions"].__get__(node)
+            self._nodes += 1
+            if self._nodes > _NODES_FREED_BY_RECURSION:
+                # Newer releases of torch free nodes by recursion once Python has seen them, so that a chain of 40,000
+                # would crash the job later. Python frees dictionaries without deep recursion, so one gets the last
+                # reference. It holds nothing that the node does not hold already.
+                vars(_base_of(node))["metadata"].__get__(node)[EARLIER_NODES] = earlier
+            yield from ((_IN_GRAPH, other) for other, _ in earlier)
+            # The last to be given is entered first, so a walk that is cut short has these of each node that it met.
             yield from ((_IN_GRAPH, saved) for _, saved in saved_by(node))
             yield _IN_GRAPH, weight_of(node)
-            earlier = vars(_base_of(node))["next_functions"].__get__(node)
-            yield from ((_IN_GRAPH, other) for other, _ in earlier)
+
+    def _of_checkpoint(self, frame: object) -> Iterator[Linked]:
+        """Newer releases of torch keep a checkpoint's inputs in objects that the collector does not know."""
+        for saved in instance_dict(frame).get("saved_args", ()) if self._follows_graphs else ():
+            if type(saved) is torch._C._autograd.SavedTensor:
+                yield _IN_GRAPH, saved.data
