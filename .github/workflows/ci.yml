@@ -17,8 +17,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The oldest that pyproject.toml allows, and the newest that the pinned torch has a wheel for.
-        python: ["3.10", "3.14"]
+        # These run from the oldest that pyproject.toml allows to the newest that the pinned torch has a wheel for.
+        # None is left out, since the recorder reads frames, which change with each release.
+        python: ["3.10", "3.11", "3.12", "3.13", "3.14"]
     runs-on: ubuntu-latest
     # Debian packages Chromium, which Ubuntu offers only as a snap.
     container: python:${{ matrix.python }}-bookworm
