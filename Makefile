@@ -27,13 +27,14 @@ check: lint test
 docs: .venv/.runtime
 	$(BIN)/python -m tools.write_docs
 
-# The speed benchmark is last because a missed mark makes it exit with 1, which would stop the others.
-bench: .venv/.runtime
+# The benchmarks with marks for speed are last because a miss makes them exit with 1, which would stop the others.
+bench: .venv/.dev
 	$(BIN)/python -m benchmarks.logs
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.whatif
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.diff
+	$(BIN)/python -m benchmarks.walk
 	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:
