@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tracekit.record.holders.heap import tracked_objects
 from tracekit.vocabulary import categories
 
 # These attributes of DeepSpeed's optimizer wrappers hold their buffers, in one release or another.
@@ -72,7 +72,7 @@ def find_holdings() -> Holdings:
     holdings = Holdings(time.time_ns())
     # isinstance() would wake lazy proxies, so the types are compared. This search runs only when files are written.
     wanted = (torch.nn.Module, torch.optim.Optimizer)
-    found = [item for item in gc.get_objects() if issubclass(type(item), wanted)]
+    found = [item for item in tracked_objects() if issubclass(type(item), wanted)]
     modules = [item for item in found if isinstance(item, torch.nn.Module) and "_modules" in vars(item)]
     optimizers = [item for item in found if isinstance(item, torch.optim.Optimizer) and "state" in vars(item)]
     engine_type = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", ())

@@ -62,7 +62,7 @@ class Recorder:
         self._launcher = launcher_of(os.environ)
         self._holdings: Holdings | None = None
         self._walks: dict[str, dict[str, Any]] = {}  # The latest of each occasion is kept.
-        self._unwalked_failure: Failure | None = None
+        self._unsaved: tuple[Occasion, Failure] | None = None  # The last failure, until it is saved.
         self._steps = 0
         self._failures = 0
         self._saved_at = 0.0
@@ -175,19 +175,22 @@ class Recorder:
 
     def _is_at_saved_failure(self) -> bool:
         """What was saved at a failure that the job never got past shows more than the unwound stack does."""
-        return self._allocations_at_failure is not None and gpu.allocation_count() <= self._allocations_at_failure
+        return self._unsaved is None and gpu.allocation_count() == self._allocations_at_failure
 
     def _on_failure(self, gpu_index: int, request_bytes: int, *_: int) -> None:
         if not self._running:
             return
-        self._failures += 1
-        is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_LATER_FAILURES
-        with harmless("save the error"), collector_paused():
-            self._unwalked_failure = Failure.now()
+        with harmless("note the error"):
+            self._unsaved = Occasion("oom", gpu_index, request_bytes), Failure.now()
+        with harmless("save the error"):
+            # cuDNN tries one workspace after another, and those failures all show the same memory.
+            if gpu.allocation_count() == self._allocations_at_failure:
+                return
+            self._failures += 1
+            is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_LATER_FAILURES
             if self._failures <= _FAILURES_ALWAYS_SAVED or is_due:
                 self._holdings = None
                 self._save(Occasion("oom", gpu_index, request_bytes))
-                self._allocations_at_failure = gpu.allocation_count()
 
     def _find_holdings(self) -> None:
         with harmless("find the model's and the optimizer's tensors"):
@@ -215,13 +218,17 @@ class Recorder:
             self._lock.release()
 
     def _write(self, occasion: Occasion) -> None:
+        # The failure that ends a job may have come too soon after caught ones to be saved.
+        error = last_memory_error() if self._unsaved and occasion.name != "oom" else None
+        if self._unsaved and error is not None:
+            occasion, _ = self._unsaved
         peaks = {}
         if occasion.gpu_index is not None:
             self._files.write_snapshot(self._place.rank)
             self._start_is_saved = True
             peaks = self._new_peaks(occasion.gpu_index)
         with harmless("find what holds the memory"):
-            self._walk(occasion)
+            self._walk(occasion, error)
         if self._holdings is None:
             self._find_holdings()
         given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
@@ -229,12 +236,14 @@ class Recorder:
         text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
         self._files.write_sidecar(self._place.rank, text)
 
-    def _walk(self, occasion: Occasion) -> None:
-        error = last_memory_error() if occasion.name != "oom" else None
-        if occasion.name == "oom" or (error is not None and self._unwalked_failure):
-            # cuDNN catches many failures, and the fatal one may have come too soon after them to be walked.
-            self._walks["oom"] = walk(occasion.device, self._unwalked_failure, error)
-            self._unwalked_failure = None
+    def _walk(self, occasion: Occasion, error: BaseException | None) -> None:
+        if occasion.name == "oom":
+            failure, self._unsaved = self._unsaved[1] if self._unsaved else None, None
+            if error is not None and "oom" in self._walks:
+                # A library may have moved its tensors off the GPU as the error passed, as Lightning does.
+                self._walks["caught"] = self._walks["oom"]
+            self._allocations_at_failure = gpu.allocation_count()
+            self._walks["oom"] = walk(occasion.device, failure, error)
         elif occasion.gpu_index is not None or not self._walks:
             # SIGTERM may come during backward, whose thread frees saved tensors without waiting for Python.
             self._walks[occasion.name] = walk(occasion.device, follows_graphs=occasion.name != "sigterm")

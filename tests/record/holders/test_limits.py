@@ -67,7 +67,6 @@ def test_a_data_set_of_numbers_uses_up_no_limit():
     assert explored([list(range(1000)) for _ in range(100)], Limits(references=1000)).stopped_by is None
 
 
-@pytest.mark.xfail(reason="A graph that was cut short is said to train nothing.", strict=False)
 def test_a_graph_that_was_cut_short_is_not_said_to_train_nothing():
     planted, nodes = Planted(), 20_000
     loss = torch.ones(1, requires_grad=True)
@@ -104,7 +103,6 @@ def test_a_very_deep_graph_is_followed_to_its_end_in_little_memory_and_can_then_
     assert found["bytes"] < nodes * bytes_for_a_node
 
 
-@pytest.mark.xfail(reason="The walk takes its objects from gc.get_objects.", strict=False)
 def test_a_walk_leaves_no_holder_of_its_own_for_the_next_to_find():
     planted = Planted()
     with collector_off():
@@ -118,7 +116,6 @@ def test_a_walk_leaves_no_holder_of_its_own_for_the_next_to_find():
     assert reaches == ["garbage", "garbage"]
 
 
-@pytest.mark.xfail(reason="The walk takes its objects from gc.get_objects.", strict=False)
 def test_a_tuple_that_is_still_being_built_is_left_alone():
     (found,) = reports_of("""
         def load(number):

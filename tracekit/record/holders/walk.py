@@ -19,7 +19,7 @@ from tracekit.record.guard import quietly
 from tracekit.record.holders import frames, models, statement, tensors
 from tracekit.record.holders.frames import Call
 from tracekit.record.holders.grouping import Holder, Holders
-from tracekit.record.holders.heap import Heap, Limits
+from tracekit.record.holders.heap import Heap, Limits, tracked_objects
 from tracekit.record.holders.links import CACHED_FUNCTION, Via
 from tracekit.record.holders.paths import PathFinder
 from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, nameless_roots, namespaces
@@ -90,7 +90,7 @@ def walk(
         threads = list(frames.running_calls().values())
         calls = frames.unwound_calls(error) if error is not None else _with_caller_of_backward(threads)
         threads = [calls, *threads] if error is not None else threads
-        tracked = gc.get_objects()  # It is taken before the walk has objects of its own.
+        tracked = tracked_objects()  # It is taken before the walk has objects of its own.
         found = _Walk(device, threads, tracked, follows_graphs, limits).result(calls, failure)
     ended = time.time_ns()
     # The job's thread allocates nothing in between, so the middle is safe from any difference between clocks.
@@ -258,6 +258,8 @@ class _Walk:
     def _saved_for_training(self) -> set[int]:
         """Returns all that hangs from the nodes through which a gradient would flow to a leaf that wants one."""
         objects, nodes = self._heap.objects, self._nodes
+        if self._heap.stopped_by:  # The weights may lie beyond the last node that was met.
+            return set(objects)
         leaves = ((key, tensors.weight_of(objects[key])) for key in nodes)
         wanted = [key for key, leaf in leaves if leaf is not None and self._models.wants_gradient(leaf)]
         needed = self._heap.leading_to(wanted, nodes)
