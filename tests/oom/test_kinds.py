@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.builders import GIB, MIB, STEP, findings, notes
-from tests.oom.scenes import LINEAR, in_model, main
+from tests.oom.scenes import LAYERS, LINEAR, in_model, main
 from tests.oom.walks import Walked, line, operand, statement
 
 IN_A_LAYER = in_model(1, LINEAR)
@@ -194,10 +194,45 @@ def test_a_large_request_gets_its_shape(tmp_path, failing, shape, fix):
     size = 4
     for side in shape:
         size *= side
-    failure = Walked().with_model(is_running=False).fail(tmp_path, main(60), size, failing)
+    failure = Walked().with_model(is_running=False).fail(tmp_path, main(60), size, failing, grad_enabled=False)
     assert (failure.oom["request_shape"], failure.oom["request_dtype"]) == (shape, "float32")
     assert failure.oom["statement"] == {"site": "train.py:60", "text": failing["text"]}
     assert fix in failure.first_fix
+
+
+def test_pieces_that_are_trained_on_are_checkpointed(tmp_path):
+    failing = statement("s = a @ b.T", operand("a", N, 64), operand("b", N, 64))
+    assert "checkpoint(piece" in Walked().with_model().fail(tmp_path, main(60), 4 * N * N, failing).first_fix
+
+
+@pytest.mark.parametrize(("text", "culprit"), [("s = q @ k.mT", "attention_scores"), ("d = q[:, None] - k", None)])
+def test_attention_is_known_by_its_statement_and_its_shape(tmp_path, text, culprit):
+    job = Walked().with_model()
+    job.walk["inputs"] = [operand("input", 8, 4096)]
+    failing = statement(text, operand("q", 8, 8, 4096, 32), operand("k", 8, 8, 4096, 32))
+    assert job.fail(tmp_path, in_model(3), 4 * GIB, failing).oom["culprit"] == culprit
+
+
+@pytest.mark.parametrize(("batch", "fix"), [(1, "windows or tiles"), (2, "fewer samples")])
+def test_a_batch_of_one_is_not_made_smaller(tmp_path, batch, fix):
+    job = Walked().with_model(training=False)
+    job.walk["inputs"] = [operand("input", batch, 1, 512, 512, 512)]
+    job.hold("x", job.forward(size=4 * GIB, saves=False), is_in_model=True)
+    failure = job.fail(tmp_path, IN_A_LAYER, 4 * GIB, grad_enabled=False, backward_follows=False)
+    assert failure.oom["during"] == "evaluation"
+    assert fix in failure.first_fix
+
+
+def test_a_longer_batch_is_measured_by_its_lines_though_it_makes_a_block_more(tmp_path):
+    job = Walked().with_model()
+    job.train(3)
+    job.free(job.alloc(MIB, main(59)), main(59))
+    job.alloc(MIB, in_model(20))  # Only this batch needs a mask.
+    for number in (1, 2):
+        job.alloc(200 * MIB, in_model(number, LINEAR))
+    failure = job.fail(tmp_path, in_model(3, LINEAR), 200 * MIB)
+    assert "this batch is 20.0x" in failure.finding["title"]
+    assert failure.oom["need"]["bytes"] >= LAYERS * 6 * 200 * MIB
 
 
 def test_a_size_that_no_operand_explains_gets_no_shape(tmp_path):

@@ -1,7 +1,10 @@
 """What a walk stores of a failure. The scripts call `fail()` where the allocator would call the recorder."""
 
 import runpy
+import sys
 import textwrap
+import types
+from unittest import mock
 
 import pytest
 
@@ -99,3 +102,17 @@ def test_the_jobs_state_and_what_it_does_not_need(tmp_path):
 
     assert (flags("raw", "is_unused"), flags("needed", "is_unused")) == ({True}, {False})
     assert (flags("target.grad_fn", "trains_nothing"), flags("own.grad_fn", "trains_nothing")) == ({True}, {False})
+
+
+def test_an_object_of_the_users_class_inside_a_library_is_named_by_its_class(tmp_path):
+    source = """
+    import types
+    class Task:
+        __module__ = "__main__"
+    trainer = types.SimpleNamespace(_loop=types.SimpleNamespace(source=Task()))
+    trainer._loop.source.scores = [torch.zeros(1 << 22)]
+    fail()
+    """
+    with mock.patch.dict(sys.modules, __main__=types.ModuleType("__main__")):
+        found = run(tmp_path, source, lambda: walk("cpu"))
+    assert "(Task).scores[*]" in [holder["path"] for holder in found["holders"]]

@@ -48,6 +48,7 @@ _WITH_HOLDERS = (
     large.one_weight,
     optimizer_scratch.in_memory,
     attention_scores.in_memory,
+    large.own_attention,
     frozen_model.in_memory,
     logits.in_memory,
     large.one_request,

@@ -29,10 +29,10 @@ def keeping_outputs(kind, detaching):
     assert torch.equal(kept, output)
 
 
-@trial(PLAIN, "checkpoint-the-loop")
+@trial(PLAIN, "checkpoint-the-loop", "checkpointed-pieces")
 def checkpointing_a_loop(kind, importing, call):
     job, checkpoint = Job(kind), importing.run()["checkpoint"]
-    job.model.call = lambda layer, x: call.run(checkpoint=checkpoint, stretch=layer, x=x)
+    job.model.call = lambda layer, x: call.run(checkpoint=checkpoint, stretch=layer, piece=layer, x=x)
     assert_recomputes_and_resumes(job)
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from tests.record.jobs import HANG_SECONDS, record, sidecar
 from tests.record.test_deepspeed import ADAM, needs, record_one_rank
 
@@ -106,11 +108,15 @@ def test_a_job_that_retries_with_a_smaller_batch_behaves_as_it_does_unrecorded(t
     assert [22, 8] in [block["shape"] for block in walk_at_failure(tmp_path)["blocks"]]
 
 
-def test_a_failure_too_soon_after_others_is_walked_from_its_traceback_at_exit(tmp_path):
+@pytest.mark.parametrize(
+    "reason", ["recorder._FAILURES_ALWAYS_SAVED = 1", "gpu.allocation_count = lambda: 7"], ids=["many", "no allocation"]
+)
+def test_a_failure_too_soon_after_others_is_walked_from_its_traceback_at_exit(tmp_path, reason):
     script = f"""
+        {reason}
         model = torch.nn.Linear(8, 8)
         torch.optim.SGD(model.parameters()).step()
-        recorder._FAILURES_ALWAYS_SAVED, recorder._SECONDS_BETWEEN_LATER_FAILURES = 1, {HANG_SECONDS}
+        recorder._SECONDS_BETWEEN_LATER_FAILURES = {HANG_SECONDS}
         try:
             run_out_of_memory()
         except torch.cuda.OutOfMemoryError:
@@ -126,6 +132,8 @@ def test_a_failure_too_soon_after_others_is_walked_from_its_traceback_at_exit(tm
     found = walk_at_failure(tmp_path)
     assert (found["holders"][0]["path"], found["holders"][0]["function"]) == ("outputs[*]", "evaluate")
     assert found["failure"]["grad_enabled"] is False
+    assert sidecar(tmp_path)["written_at"] == "oom"
+    assert "caught" in [walk["occasion"] for walk in sidecar(tmp_path)["walks"]]
     assert [one["function"] for one in found["failure"]["statements"]] == ["run_out_of_memory", "evaluate", "<module>"]
 
 

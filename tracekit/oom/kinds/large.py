@@ -15,13 +15,14 @@ from tracekit.rules.fixes.catalogue import for_culprits, for_holders
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.fix import Fix
 from tracekit.summary.holders import Request, spelled_shape, spelled_tensor
-from tracekit.vocabulary import categories, causes, holdings, phases
+from tracekit.vocabulary import categories, causes, culprits, holdings, phases
 from tracekit.vocabulary.notes import on_culprits, on_holders
 
 # More tensors of one size than this are those of a model's layers. It is chosen.
 _MOST_OF_A_FORMULA = 6
 # Two equal sides of this length are items set against each other. Shorter ones may be an image's. It is chosen.
 _LEAST_PAIRED = 8192
+_ATTENDING = re.compile(r"\bq\w* @ k|(matmul|bmm)\(q|einsum\(.*\bq\w*, k|softmax\(")
 _MOVING = re.compile(r"\.(to|cuda)\(|\bdevice=")
 _MAKING_A_WEIGHT = re.compile(r"\bParameter\(")
 
@@ -79,7 +80,23 @@ def _fixes_for(request: Request, scene: Scene) -> list[Fix]:
         return []
     if not is_in_model and not scene.moment.is_outside_the_model:
         return []
+    if scene.failure and scene.failure.grad_enabled and scene.failure.backward_follows is not False:
+        return [for_holders.CHECKPOINTED_PIECES(at=own)]
     return [for_culprits.COMPUTE_IN_PIECES(line=own)]
+
+
+def own_attention(scene: Scene) -> Culprit | None:
+    """Finds a square matrix for each sample and head, which a statement in the user's own model makes or works on."""
+    request = scene.request
+    if not (request and request.shape and request.own and request.inner is request.own and request.inputs):
+        return None
+    is_square = len(request.shape) > len(sides := request.shape[-2:]) and len(set(sides)) == 1
+    if not is_square or not _ATTENDING.search(request.own.text or ""):
+        return None
+    held = _of_the_requests_size(scene)
+    evidence = on_culprits.SCORES_HELD(size=bytes_of(held), each=scene.account.request)
+    fix = for_culprits.FUSE_ATTENTION(line=request.own)
+    return blaming(Culprit(culprits.ATTENTION_SCORES, on_culprits.ATTENTION_SCORES(), (fix,), (evidence,)), held, None)
 
 
 def one_weight(scene: Scene) -> Culprit | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tracekit.privacy import masked
 from tracekit.record.holders import tensors
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import ANY_ITEM, Via
+from tracekit.record.holders.links import ANY_ITEM, OF_A_VIEW, Via
 from tracekit.record.holders.models import Models
 from tracekit.record.holders.paths import Path, PathFinder
 from tracekit.record.holders.roots import Root
@@ -24,7 +24,7 @@ _OWN_PATH_SHARE = 0.1
 # What letting go would free takes a search for each holder, so it is worked out for holders of this share or more.
 _SEARCHED_SHARE = 0.05
 _REGISTERS = {Via.PARAMETER: ".parameters()", Via.BUFFER: ".buffers()"}
-_NAME = re.compile(r"(?:^|\.)([A-Za-z_]\w*)")
+_NAME = re.compile(r"(?:^|[.(])([A-Za-z_]\w*)")
 
 
 class _Identity(NamedTuple):
@@ -153,7 +153,7 @@ class Holders:
                 keys = self.tensors[block]
                 shape, dtype, _ = tensors.describe(self._heap.objects[keys[0]])
                 row = {"address": block.address, "bytes": block.size, "holder": number, "shape": shape, "dtype": dtype}
-                in_hand = [key for key in keys if tensors.OF_A_VIEW not in self._paths[key].links[-1:]]
+                in_hand = [key for key in keys if OF_A_VIEW not in self._paths[key].links[-1:]]
                 used = sum(tensors.describe(self._heap.objects[key]).used for key in in_hand)
                 is_large = block.size >= _OWN_PATH_SHARE * self.total
                 optional = {

@@ -60,6 +60,7 @@ class Link(NamedTuple):
 
 
 A_KEY = Link(Via.ITEM, f".keys(){ANY_ITEM}")
+OF_A_VIEW = Link(Via.HIDDEN, "._base")
 Linked = tuple[Link, object]
 
 

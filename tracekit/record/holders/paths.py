@@ -5,11 +5,12 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import A_KEY, ANY_ITEM, Link, Linked, Via, links_of
-from tracekit.record.holders.roots import Root
+from tracekit.record.holders.links import A_KEY, ANY_ITEM, OF_A_VIEW, Link, Linked, Via, class_name, links_of
+from tracekit.record.holders.roots import Reach, Root, has_users_class
 
 # These are chosen, on the scale of the roots' costs. A model leads to its own weights for nothing, so it names them.
 _COSTS = {Via.SUBMODULE: 0, Via.PARAMETER: 0, Via.BUFFER: 0, Via.GRADIENT: 0, Via.CLOSURE: 8, Via.TRACEBACK: 20}
@@ -86,9 +87,18 @@ class PathFinder:
                     continue
                 enters_graph = link.via is Via.GRAPH
                 further = self._graph_cost(path.root, (key, child)) if enters_graph else so_far + _cost_of(link)
-                longer = _extended(path, link, (key, child))
+                longer = self._shortened(_extended(path, link, (key, child)), child)
                 heapq.heappush(queue, ((reach, enters_graph, further), next(order), child, longer))
         return paths
+
+    def _shortened(self, path: Path, key: int) -> Path:
+        """Begins anew at an object of the user's class that only a library's insides lead to, such as a trainer's."""
+        if path.inside_from is not None or path.root.reach is not Reach.NAMED:
+            return path
+        is_obscure = not path.root.is_users or any(link.text.startswith("._") for link in path.links[:-1])
+        if not is_obscure or not has_users_class(thing := self._heap.objects[key]):
+            return path
+        return Path(replace(path.root, name=f"({class_name(thing)})", is_users=True, call=None), (), path.edge)
 
     def _graph_cost(self, root: Root, edge: Edge) -> int:
         """Decides which of the tensors that lead to a node of the graph gets it.
@@ -121,6 +131,8 @@ def _extended(path: Path, link: Link, edge: Edge) -> Path:
     if link.via is Via.ATTRIBUTE and link in links:
         # A linked list or a tree repeats an attribute, and all its nodes are one holder.
         links = links[: links.index(link)]
+    if link.via is Via.GRAPH and OF_A_VIEW in links[-1:]:
+        links = links[:-1]  # A view's own graph leads to that of its base.
     if link.text and len(links) < _LONGEST_PATH:
         links = (*links, link)
     if path.inside_from is not None:

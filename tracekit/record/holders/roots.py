@@ -11,7 +11,7 @@ from typing import Any
 
 from tracekit.record.holders.frames import Call, is_users_file
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import ANY_ITEM, attributes_of, class_name, is_name
+from tracekit.record.holders.links import ANY_ITEM, class_name, instance_dict, is_name
 
 # A path is the cheapest way to a block. These costs are chosen so that a name which the user wrote beats a library's,
 # and a caller's variable, which lives longer, beats that of the function which it called.
@@ -157,11 +157,14 @@ def _below(start: int, referents: Mapping[int, list[int]], within: set[int]) -> 
 
 def _obscurity(thing: object) -> tuple[bool, bool, bool]:
     """Ranks the members of a cycle. The user would recognise an error, or an object of a class of their own."""
-    module = attributes_of(type(thing)).get("__module__")
-    file = attributes_of(sys.modules.get(module)).get("__file__") if type(module) is str else None
-    is_users = is_users_file(file) if type(file) is str else module == "__main__"
-    is_plain = module is None and type(thing) is not FrameType
-    return not issubclass(type(thing), BaseException), not is_users, is_plain
+    is_plain = "__module__" not in instance_dict(type(thing)) and type(thing) is not FrameType
+    return not issubclass(type(thing), BaseException), not has_users_class(thing), is_plain
+
+
+def has_users_class(thing: object) -> bool:
+    module = instance_dict(type(thing)).get("__module__")
+    file = instance_dict(sys.modules.get(module)).get("__file__") if type(module) is str else None
+    return is_users_file(file) if type(file) is str else type(module) is str and module == "__main__"
 
 
 def _nameless(heap: Heap, key: int, reach: Reach, cost: int = 0) -> Root:

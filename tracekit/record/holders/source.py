@@ -75,14 +75,16 @@ class Sources:
     def backward_of(self, files: Iterable[str], name: str) -> Line | None:
         """Finds a backward pass that a variable's or an attribute's value flows into, within one function."""
         flows: dict[tuple[str, ...], set[str]] = {}
+        found = []
         for file, scope, statement in self._mentioning(files, name):
             carriers = flows.setdefault((file, *scope), {name})
             if carriers.isdisjoint(_names_with_graphs(statement)):
                 continue
             if any(runs_backward(called_name(node)) for node in own_nodes(statement) if isinstance(node, ast.Call)):
-                return Line(file, statement.lineno, text_of(statement))
+                found.append(Line(file, statement.lineno, text_of(statement)))
             carriers |= stored_names(statement)
-        return None
+        # Of several, one that retains the graph is why it is still there.
+        return min(found, key=lambda line: "retain_graph" not in line.text, default=None)
 
     def lines_that_add(self, files: Iterable[str], names: Sequence[str], function: str | None) -> list[Line]:
         """Finds where the holder `a.b.c`, given as its names, gains items. A variable is sought in its `function`."""

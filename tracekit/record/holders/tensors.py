@@ -12,10 +12,9 @@ import torch
 import torch.utils.checkpoint
 
 from tracekit.record.holders.heap import EARLIER_NODES, Reader
-from tracekit.record.holders.links import Link, Linked, Via, class_name, instance_dict
+from tracekit.record.holders.links import OF_A_VIEW, Link, Linked, Via, class_name, instance_dict
 
 _BASE = torch.Tensor.__mro__[1]
-OF_A_VIEW = Link(Via.HIDDEN, "._base")
 _IN_GRAPH = Link(Via.GRAPH, ".grad_fn")
 # Reading `_saved_x` would unpack it, which runs a checkpointed function again or copies a tensor back to the GPU.
 _PACKED = "_raw_saved_"

@@ -184,7 +184,7 @@ class _Walk:
     def _holder(self, holder: Holder) -> dict[str, Any]:
         root = holder.first.root
         return {
-            "path": masked(holder.path.replace(tensors.OF_A_VIEW.text + ".", ".")),
+            "path": masked(holder.path),
             "variable": masked(holder.variable),
             "function": root.function,
             "holds": holder.identity.holds,

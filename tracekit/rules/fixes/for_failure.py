@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.frameworks.names import TRAINER
 from tracekit.rules.fixes import advice, for_message, for_state
-from tracekit.rules.fixes.catalogue import for_culprits, for_evidence, for_room
+from tracekit.rules.fixes.catalogue import for_culprits, for_evidence, for_holders, for_room
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.device import Device
 from tracekit.summary.estimate import PredictedFix
@@ -149,9 +149,8 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
         smaller = [fix for fix in advice.for_group(group, device, moment) if fix.holds_for(facts)]
         return [*fixes, for_evidence.LOOK_IN_NVIDIA_SMI(), *smaller[:1]]
     fixes = advice.for_group(verdict.cause, device, moment)
-    if verdict.request and verdict.request.batch and verdict.request.batch > 1:
-        # A batch can be divided until it fits, where checkpointing saves a fixed share.
-        fixes.sort(key=lambda fix: fix.kind != for_room.SMALLER_MICRO_BATCH)
+    if verdict.request and verdict.request.batch:
+        fixes = _for_a_batch_of(verdict.request.batch, fixes, moment.call)
     if not fixes and moment.of(categories.BEFORE_CAPTURE) > _SITE_SHARE * moment.size:
         fixes.append(for_evidence.RECORD_FROM_THE_START())
     elif not fixes or not (verdict.composition or verdict.culprit):
@@ -159,3 +158,10 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
     if verdict.cause == causes.UNDETERMINED and moment.sites and moment.sites[0].size > _SITE_SHARE * moment.size:
         fixes.insert(0, for_evidence.LOOK_AT_HOLDER(site=moment.sites[0].place))
     return fixes
+
+
+def _for_a_batch_of(batch: int, fixes: list[Fix], line: str | None) -> list[Fix]:
+    if batch > 1:  # A batch can be divided until it fits, where checkpointing saves a fixed share.
+        return sorted(fixes, key=lambda fix: fix.kind != for_room.SMALLER_MICRO_BATCH)
+    dividing = (for_room.SMALLER_MICRO_BATCH, for_culprits.SMALLER_EVALUATION_BATCH)
+    return [for_holders.CUT_THE_SAMPLE(line=line) if fix.kind in dividing else fix for fix in fixes]

@@ -16,6 +16,7 @@ _REASONS = {
     Content.MODELS: on_holders.KEEPS_MODELS,
     Content.TENSORS: on_holders.KEEPS_TENSORS,
 }
+_RETAINING = re.compile(r"retain_graph=(?!False)")
 _SHOWN_BY_A_CELL = re.compile(r"Out|_oh|_+\d*(\..*)?")
 _NAMED_AS_A_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 
@@ -29,7 +30,12 @@ def fixes(keeper: Keeper, made_at: str | None, backward_follows: bool | None = F
     if _SHOWN_BY_A_CELL.fullmatch(keeper.name):
         return [for_holders.FORGET_SHOWN()]
     backward = keeper.found.backward_at
-    if keeper.content is Content.GRAPHS and backward and "retain_graph=True" in (backward.text or ""):
+    if (
+        keeper.content is Content.GRAPHS
+        and backward
+        and _RETAINING.search(backward.text or "")
+        and keeper.outlived_backward
+    ):
         return [for_holders.CUT_THE_RETAINED_GRAPH(name=keeper.name, at=backward)]
     at = keeper.added_at or (made_at and f"the line that stores what {made_at} makes")
     kinds = _for_graphs(keeper, backward_follows) if keeper.content is Content.GRAPHS else _for_tensors(keeper)

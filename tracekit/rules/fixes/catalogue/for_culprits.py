@@ -57,7 +57,9 @@ EVALUATE_IN_16_BITS = FixKind(
     "evaluate-in-16-bits", 'run it in 16 bits, if it is not<: torch.autocast("{cuda}", torch.bfloat16)>'
 )
 FEWER_PROMPTS = FixKind(
-    "fewer-prompts", "generate for fewer prompts at once: half of the batch<, at {line}>", cost="more calls"
+    "fewer-prompts",
+    "generate for fewer prompts at once<, at {line}>: half of the batch goes twice as far",
+    cost="more calls",
 )
 SHORTER_GENERATIONS = FixKind("shorter-generations", "generate fewer tokens, or shorten the prompts")
 SMALLER_CACHE = FixKind("smaller-cache", "keep the cache in 8 bits, or on the host")

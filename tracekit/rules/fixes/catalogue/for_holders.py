@@ -81,6 +81,10 @@ LIMIT_THE_LONGEST = FixKind(
 )
 BATCH_BY_SIZE = FixKind("batch-by-size", "fill each batch up to a total size, so that a long sample comes alone")
 
+CUT_THE_SAMPLE = FixKind(
+    "cut-the-sample",
+    "the batch is one sample already: run it in overlapping windows or tiles, and join the results<, at {line}>",
+)
 USE_32_BITS = FixKind(
     "use-32-bits", "unless you need its precision, turn the model and its data to 32 bits with float()<, from {line}>"
 )
@@ -90,6 +94,12 @@ MAKE_SHAPES_AGREE = FixKind(
     "make-shapes-agree", "make the shapes agree: squeeze or reshape {name} to {shape}<, at {at}>"
 )
 PAIRS_IN_PIECES = FixKind("pairs-in-pieces", "if you do mean every pair, compute some of the rows at a time")
+CHECKPOINTED_PIECES = FixKind(
+    "checkpointed-pieces",
+    "compute and reduce it some rows at a time, each piece under a checkpoint, or autograd keeps them all: from "
+    "torch.utils.checkpoint import checkpoint, and checkpoint(piece, x, use_reentrant=False)<, at {at}>",
+    cost="computing it twice",
+)
 SPARSE_OR_PIECES = FixKind(
     "sparse-or-pieces",
     "build no entry for every pair: use a sparse tensor if most are zero, and else some rows at a time<, at {at}>",
