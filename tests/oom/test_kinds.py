@@ -186,6 +186,7 @@ WEIGHT = operand("weight", 4096, 512, is_weight=True)
             [N * 99, 4, 84],
             "on the host",
         ),
+        (statement("u, s, v = svd(m)", operand("m", N, 240)), [N, N], "reduced or a sparse result"),
         (statement("a = x.to(device)", operand("x", N, 9999)), [N, 9999], "on the host"),
         (statement("y = linear(x, weight)", operand("x", 9, N, 512), WEIGHT), [9, N, 4096], "in pieces"),
     ],
@@ -237,7 +238,9 @@ def test_a_longer_batch_is_measured_by_its_lines_though_it_makes_a_block_more(tm
 
 def test_a_size_that_no_operand_explains_gets_no_shape(tmp_path):
     failing = statement("y = f(x)", operand("x", 4096, 4096))
-    assert Walked().with_model().fail(tmp_path, main(60), 7 * GIB, failing).oom["request_shape"] is None
+    failure = Walked().with_model(is_running=False).fail(tmp_path, main(60), 7 * GIB, failing)
+    assert failure.oom["request_shape"] is None
+    assert "at a time" not in failure.first_fix
 
 
 def test_the_statement_of_an_earlier_failure_is_not_taken_for_this_one(tmp_path):

@@ -49,10 +49,15 @@ def request_of(walk: Walk, failure: Failure, size: int) -> Request:
         for one, other in product(statement.operands, (*statement.operands, *results)):
             shape = _stretched(one, other)
             if shape and (dtype := _dtype_for(shape, size, _dtypes(statement, failure, one))):
-                return Request(own, inner, shape, dtype, (one, other), statement, walk.inputs)
+                return Request(own, inner, shape, dtype, True, (one, other), statement, walk.inputs)
     for shape, like in _shapes_made_by(inner, results) if inner else ():
         if inner and (dtype := _dtype_for(shape, size, _dtypes(inner, failure, like))):
-            return Request(own, inner, shape, dtype, inputs=walk.inputs)
+            return Request(own, inner, shape, dtype, not like.is_new, inputs=walk.inputs)
+    # A decomposition or a dense form of a matrix may be square, though nothing in the statement pairs its rows.
+    for like in inner.operands if inner else ():
+        side = max(like.shape, default=0)
+        if dtype := _dtype_for((side, side), size, [like.dtype]):
+            return Request(own, inner, (side, side), dtype, inputs=walk.inputs)
     return Request(own, inner, inputs=walk.inputs)
 
 

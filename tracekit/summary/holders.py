@@ -65,6 +65,7 @@ class Request:
     inner: Statement | None  # The innermost that names a tensor, or the node that backward was running.
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
+    is_by_rows: bool = False  # Each of its rows comes from one row of an operand, so it can be made in pieces.
     broadcast: tuple[Operand, Operand] | None = None  # These two were stretched to the shape.
     broadcast_at: SourceLine | None = None
     inputs: tuple[Operand, ...] = ()  # The model was called with these.

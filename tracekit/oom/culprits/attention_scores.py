@@ -23,7 +23,7 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.rules.fixes.catalogue import for_culprits, for_logs
+from tracekit.rules.fixes.catalogue import for_culprits, for_holders, for_logs
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind
@@ -45,6 +45,7 @@ _LEAST_FALLBACK_SHARE = 0.08
 _LAYERS_OF_TORCH = (
     r"torch/nn/modules/(linear|conv|sparse|\w*norm\w*|pooling|upsampling|rnn)\.py:|functional\.py:\w+_norm$"
 )
+_FUSED_CALL = "scaled_dot_product_attention"
 _MULTIHEAD = r"torch/nn/functional\.py:multi_head_attention_forward$"
 _SCORES_IN_CODE = r"softmax|scores|attn_weights|attention_probs|baddbmm|\bq\w* @ k|matmul\(\s*q"
 
@@ -73,9 +74,12 @@ def in_memory(scene: Scene) -> Culprit | None:
     if held.is_empty():
         return None
     evidence = on_culprits.SCORES_HELD(size=bytes_of(held), each=max(sizes))
-    culprit = replace(
-        _culprit(scene.frames_of(loose.filter(is_scores))), evidence=(evidence,), is_inferred=not is_named
-    )
+    inner = scene.request.inner if scene.request else None
+    has_fallen_back = inner is not None and _FUSED_CALL in (inner.text or "")
+    culprit = _culprit(scene.frames_of(loose.filter(is_scores)), has_fallen_back)
+    if has_fallen_back and scene.request and scene.request.dtype == "float64":  # No fused kernel takes that type.
+        culprit = replace(culprit, fixes=(for_holders.USE_32_BITS(), *culprit.fixes))
+    culprit = replace(culprit, evidence=(evidence,), is_inferred=not is_named)
     return blaming(culprit, held, Relief.GONE, passes.filter(is_scores))
 
 
@@ -90,7 +94,7 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
     heads = traceback.facts.shapes.heads if traceback.facts.shapes else None
     sizes = traceback.batches_and_lengths() if heads and traceback.phase != phases.OPTIMIZER else []
     shape = traceback.shape_of_request((batch, heads or 0, length, length) for batch, length in sizes)
-    calls_fused = traceback.quotes("scaled_dot_product_attention")
+    calls_fused = traceback.quotes(_FUSED_CALL)
     in_attention = traceback.passes(registry.patterns().attention_calls) or re.search(
         "attn|attention", " ".join(traceback.code)
     )

@@ -80,9 +80,10 @@ def _fixes_for(request: Request, scene: Scene) -> list[Fix]:
         return []
     if not is_in_model and not scene.moment.is_outside_the_model:
         return []
-    if scene.failure and scene.failure.grad_enabled and scene.failure.backward_follows is not False:
-        return [for_holders.CHECKPOINTED_PIECES(at=own)]
-    return [for_culprits.COMPUTE_IN_PIECES(line=own)]
+    is_trained = scene.failure and scene.failure.grad_enabled and scene.failure.backward_follows is not False
+    if not request.is_by_rows:  # Pieces of an unknown computation may not add up to it.
+        return [for_holders.ASK_FOR_LESS(at=own), for_holders.PIECES_IF_INDEPENDENT()]
+    return [for_holders.CHECKPOINTED_PIECES(at=own) if is_trained else for_culprits.COMPUTE_IN_PIECES(line=own)]
 
 
 def own_attention(scene: Scene) -> Culprit | None:

@@ -100,6 +100,13 @@ CHECKPOINTED_PIECES = FixKind(
     "torch.utils.checkpoint import checkpoint, and checkpoint(piece, x, use_reentrant=False)<, at {at}>",
     cost="computing it twice",
 )
+ASK_FOR_LESS = FixKind(
+    "ask-for-less", "look for an argument or another call that makes a reduced or a sparse result<, at {at}>"
+)
+PIECES_IF_INDEPENDENT = FixKind(
+    "pieces-if-independent",
+    "if its rows do not depend on each other, compute some at a time, and checkpoint each piece that is trained on",
+)
 SPARSE_OR_PIECES = FixKind(
     "sparse-or-pieces",
     "build no entry for every pair: use a sparse tensor if most are zero, and else some rows at a time<, at {at}>",
