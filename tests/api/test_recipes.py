@@ -19,7 +19,7 @@ BLOCKS = [(title, block) for title, text in SECTIONS.items() for block in re.fin
 OFFLOAD = {"before": "time-zero2", "after": "time-zero2-offload"}
 INPUTS = {
     "I have only a log": {"job.log": "oom-logits/rank0.log"},
-    "It failed in evaluation": {"run": "failing-lightning-metric"},
+    "It failed in evaluation": {"run": "walked-lightning-metric"},
     "Offload made it slow": OFFLOAD,
     "Find the fastest config": {"run": "opt-offload"},
     "One rank is late": {"run": "ranks-pauses"},

@@ -66,11 +66,13 @@ def pile(scene: Scene) -> Culprit | None:
     own = held.filter(pl.col("variable") == keeper.name)
     backward_follows = scene.failure.backward_follows if scene.failure else None
     fixes = for_keeper.fixes(keeper, scene.call_of(own), backward_follows)
-    if own.select(scene.in_call(registry.patterns().metric_calls).any()).item():
+    # A metric keeps the targets too, which the loader made, so its other attributes count.
+    beside = held.filter(pl.col("variable").str.starts_with(keeper.name.rpartition(".")[0] or keeper.name))
+    if beside.select(scene.in_call(registry.patterns().metric_calls).any()).item():
         fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.added_at)]
     is_models = keeper.content is Content.MODELS
     is_needed = keeper.content is Content.GRAPHS and for_keeper.may_be_trained_on(keeper, backward_follows)
-    if is_needed:
+    if is_needed and not keeper.outlived_backward:
         fixes.append(for_culprits.NO_GRAD_IF_NOT_TRAINED(line=scene.call_of(own.filter(IS_GRAPH))))
     evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also and not is_needed else []
     useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS

@@ -1,0 +1,50 @@
+"""Real recordings with holders. Each script has one planted fault, which gives the expected holder and fix."""
+
+import pytest
+
+import tracekit
+from tests.builders import FIXTURES, MIB
+from tests.oom.scenes import Failure
+
+CASES = {
+    "running-metric": ("ssim_meter.sum.grad_fn", ".item() for a number, at train.py:46: ssim_meter.update(score)"),
+    "views": ("vectors[*]", "add .clone(), at train.py:28"),
+    "retained-graph": ("state[1].grad_fn", "drop retain_graph=True"),
+    "cycle": ("(garbage Experiment).model.parameters()[*]", "gc.collect()"),
+    "zero3": ("history['outputs'][*]", "keep history['outputs'] off the GPU"),
+    "lightning-metric": ("self.precision.target[*]", "thresholds=100"),
+    "notebook-trials": ("Out[*].model.parameters()[*]", "%reset -f out"),
+    "resident-dataset": ("spectrograms", "keep spectrograms on the host"),
+    "distillation": ("teacher.parameters()[*]", "freeze teacher"),
+    "adam-state": ("model.parameters()[*]", "Adafactor"),
+    "eval-mode": ("model.parameters()[*]", "model.train()"),
+    "int8-adapters": ("model.buffers()[*]", "activation checkpointing"),
+    "broadcast": ("features", "reshape prediction to [65536]"),
+    "duplicate-search": ("embeddings", "in pieces"),
+}
+REQUESTS = {"broadcast": [65536, 65536], "duplicate-search": [60000, 60000]}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_holder_and_the_first_fix(name):
+    holder, fix = CASES[name]
+    failure = Failure(tracekit.analyze(FIXTURES / f"walked-{name}"))
+    holders, live = failure.oom["holders"], failure.oom["live_bytes"]
+    assert holder in [one["path"] for one in holders[:4]]
+    assert fix in failure.first_fix
+    assert not failure.oom["inferred"]
+    assert sum(one["bytes"] for one in holders) == live
+    # What no Python object has is cuBLAS's workspaces, and the gradients that backward is passing on.
+    unnamed = sum(one["bytes"] for one in holders if one["path"] is None)
+    assert unnamed <= max(0.1 * live, 100 * MIB)
+    assert name not in REQUESTS or failure.oom["request_shape"] == REQUESTS[name]
+
+
+def test_the_cheap_cures_come_before_deepspeed_and_promise_nothing():
+    fixes = Failure(tracekit.analyze(FIXTURES / "walked-adam-state")).oom["fixes"]
+    words = ("Adafactor", "LoRA", "DeepSpeed")
+    positions = [next(index for index, fix in enumerate(fixes) if word in fix["fix"]) for word in words]
+    assert positions == sorted(positions)
+    assert [fixes[position]["fits"] for position in positions[:2]] == [None, None]
+    # The weights, their gradients and two more bytes for each are 8.6 GiB, and the cap is 8.
+    assert not [fix for fix in fixes if "8-bit" in fix["fix"]]
