@@ -284,6 +284,15 @@ def test_a_healthy_run_names_what_grows_in_the_finding_the_tables_and_a_diff(tmp
     assert "kept[*]" in str(change)
 
 
+def test_with_no_known_cause_the_largest_holder_is_named_and_no_recording_is_asked_for(tmp_path):
+    job = Walked()
+    job.hold("library.pool[*]", [job.alloc(GIB, main(number)) for number in range(9)], is_users=False)
+    failure = job.fail(tmp_path, main(60), MIB)
+    assert failure.oom["cause"] == "undetermined"
+    assert failure.first_fix.startswith("see whether library.pool[*]")
+    assert "tracekit record" not in failure.finding["fix"]
+
+
 def test_a_walk_that_stopped_early_says_so(tmp_path):
     job = Walked().with_model()
     analysis = tracekit.analyze(job.write(tmp_path, stopped_by="seconds", objects=7))

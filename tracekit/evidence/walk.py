@@ -83,6 +83,10 @@ class WalkedHolder(Struct, frozen=True):
     added_at: tuple[SourceLine, ...] = ()
     backward_at: SourceLine | None = None
 
+    @property
+    def adding_lines(self) -> str | None:
+        return "; or ".join(map(str, self.added_at)) or None
+
 
 class WalkedBlock(Struct, frozen=True):
     address: _Large

@@ -20,6 +20,7 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.holders import LEAST_PASSES
 from tracekit.memory.labelled import Memory
 from tracekit.summary.memory import Growth
 from tracekit.units import MIB
@@ -28,8 +29,6 @@ from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.labels import Role
 
 # All of these thresholds are chosen, not measured.
-# A loop's variables keep the previous pass's outputs beside the current ones, so two passes prove nothing.
-_MIN_PASSES = 3
 # A list of loss scalars grows too, and harms nobody.
 _MIN_BYTES_PER_PASS = MIB // 4
 _MADE_ONCE = (
@@ -54,7 +53,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     recorded = live.filter(RECORDED & ((micro_step >= 0) | (AFTER_BACKWARD & HAS_STACK)))
     older = _from_passes_before(live, recorded) if current > 0 else recorded.clear()
     live = pl.concat([older, recorded])
-    piled = live.filter(micro_step.n_unique().over("stack", "category") >= _MIN_PASSES)
+    piled = live.filter(micro_step.n_unique().over("stack", "category") >= LEAST_PASSES)
     earlier = piled.filter(micro_step < current)
     if earlier.is_empty():
         return None
@@ -64,7 +63,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     starts = intervals.filter(pl.col("phase") == phases.FORWARD)["start"]
     levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]
     seen = bytes_of(earlier.filter(RECORDED))
-    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < (_MIN_PASSES if seen == kept else 1):
+    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < (LEAST_PASSES if seen == kept else 1):
         return None
     if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < seen / _STILL_RISING_DIVISOR:
         return None
@@ -95,7 +94,7 @@ def _from_passes_before(live: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFr
 def find_lasting_growth(memory: Memory) -> Growth | None:
     """Returns the growth in a run that did not fail: at its last pass, or else piled up at its peak."""
     starts = memory.steps.starts(phases.FORWARD)
-    if len(starts) < _MIN_PASSES or _has_settled(memory):
+    if len(starts) < LEAST_PASSES or _has_settled(memory):
         return None
     end = memory.lifetimes.events.height - 1
     found = find_growth(memory, end) or find_growth(memory, starts[-1])
@@ -137,7 +136,7 @@ def growth_in_readings(readings: Sequence[Reading]) -> Growth | None:
     series = [reading for reading in readings if reading.label == label][1:]
     rises = [later.allocated - earlier.allocated for earlier, later in pairwise(series)]
     if (
-        len(rises) < _MIN_PASSES
+        len(rises) < LEAST_PASSES
         or min(rises) < 0
         or sum(rise > 0 for rise in rises[len(rises) // 2 :]) < _MIN_LATE_RISES
     ):

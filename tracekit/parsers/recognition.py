@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import codecs
-import gc
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from tracekit.collector import collector_paused
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
@@ -90,7 +89,8 @@ def read(path: Path, bounds: Bounds, progress: Progress | None = None) -> Conten
 def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
     """Tries each kind in turn, from the surest signature to the log, which has none."""
     other_json = UnrelatedFileError(path, "JSON with neither trace events nor DeepSpeed settings", WHAT_IS_READ)
-    with open_source(path, bounds, progress) as file, _collector_paused():
+    # Parsing makes millions of objects and no cycles, and scanning them again and again would double its time.
+    with open_source(path, bounds, progress) as file, collector_paused():
         if _PICKLE.match(_head(path, file)):
             from tracekit.parsers.snapshot.reader import read_snapshot
 
@@ -169,18 +169,3 @@ def _head(path: Path, file: io.BufferedReader[Source]) -> bytes:
         raise EmptyFileError(path, "the file is empty", "Check that the job lived long enough to write it")
     refuse_by_signature(path, head, file.raw.opening)
     return head
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector.
-
-    Parsing makes millions of objects and no cycles, and scanning them again and again doubles its time.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

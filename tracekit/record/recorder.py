@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from tracekit.collector import collector_paused
 from tracekit.errors import TracekitError
 from tracekit.record import facts, gpu, termination
 from tracekit.record.environment import launcher_of
@@ -22,7 +23,7 @@ from tracekit.record.facts import Occasion
 from tracekit.record.folder import prepare_folder
 from tracekit.record.given_config import GivenConfigs
 from tracekit.record.guard import harmless
-from tracekit.record.holders.walk import Failure, collector_paused, last_memory_error, walk
+from tracekit.record.holders.walk import Failure, last_memory_error, walk
 from tracekit.record.options import RecorderOptions
 from tracekit.record.owners import Holdings, find_holdings
 from tracekit.record.patches import Patches

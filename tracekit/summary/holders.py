@@ -52,10 +52,6 @@ class Keeper:
     def name(self) -> str:
         return self.found.variable
 
-    @property
-    def added_at(self) -> str | None:
-        return "; or ".join(map(str, self.found.added_at)) or None
-
 
 @dataclass(frozen=True)
 class Request:

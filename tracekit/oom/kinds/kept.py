@@ -46,7 +46,7 @@ def caught_error(scene: Scene) -> Culprit | None:
     if held.is_empty():
         return None
     found = scene.memory.walked.found(held)
-    fix = for_holders.KEEP_ONLY_THE_MESSAGE(name=found.variable, at="; or ".join(map(str, found.added_at)) or None)
+    fix = for_holders.KEEP_ONLY_THE_MESSAGE(name=found.variable, at=found.adding_lines)
     if found.variable.startswith("sys.last_"):
         fix = for_holders.CLEAR_THE_LAST_ERROR()
     elif not found.added_at and "[" not in found.path.partition(".__traceback__")[0]:
@@ -69,7 +69,7 @@ def pile(scene: Scene) -> Culprit | None:
     # A metric keeps the targets too, which the loader made, so its other attributes count.
     beside = held.filter(pl.col("variable").str.starts_with(keeper.name.rpartition(".")[0] or keeper.name))
     if beside.select(scene.in_call(registry.patterns().metric_calls).any()).item():
-        fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.added_at)]
+        fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.found.adding_lines)]
     is_models = keeper.content is Content.MODELS
     is_needed = keeper.content is Content.GRAPHS and for_keeper.may_be_trained_on(keeper, backward_follows)
     if is_needed and not keeper.outlived_backward:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import torch
 
+from tracekit.collector import collector_paused
 from tracekit.privacy import masked
 from tracekit.record import gpu
 from tracekit.record.guard import quietly
@@ -50,18 +49,6 @@ class Failure:
             return Failure(time.time_ns(), models.modes(), None if node is None else statement.node_statement(node))
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A collection would run the job's finalizers, and free garbage that the job would still have had."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def last_memory_error() -> BaseException | None:
     """Returns the out-of-memory error that is ending the job, or that ended a notebook's last cell."""
     error, seen = sys.exc_info()[1] or getattr(sys, "last_value", None), set()
@@ -86,6 +73,7 @@ def walk(
     calls in progress. Without `follows_graphs`, no graph is read, which is for when backward may be running.
     """
     began = time.time_ns()
+    # A collection would run the job's finalizers, and free garbage that the job would still have had.
     with collector_paused(), quietly(), tensors.without_overrides():
         threads = list(frames.running_calls().values())
         calls = frames.unwound_calls(error) if error is not None else _with_caller_of_backward(threads)

@@ -54,7 +54,7 @@ traceback. The verdict then says so, and promises no fit.
 
   stale_model           The model and optimizer of an earlier trial, fold or notebook cell.
   unused_graph          Activations that no backward pass uses.
-  kept_outputs          Results from three or more batches, in a list or joined by cat.
+  kept_outputs          Results from three or more batches. Stacks prove it where cat joins them.
   frozen_model          A second model that gets no gradients: a reference, a teacher or an average.
 
 The cause is the first of these that fits:

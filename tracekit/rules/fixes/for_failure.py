@@ -151,12 +151,14 @@ def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
     fixes = advice.for_group(verdict.cause, device, moment)
     if verdict.request and verdict.request.batch:
         fixes = _for_a_batch_of(verdict.request.batch, fixes, moment.call)
+    if not fixes and (holder := next((one.path for one in moment.holders if one.path), None)):
+        return [for_holders.LOOK_AT_HOLDER(name=holder)]  # The job has been recorded already.
     if not fixes and moment.of(categories.BEFORE_CAPTURE) > _SITE_SHARE * moment.size:
         fixes.append(for_evidence.RECORD_FROM_THE_START())
     elif not fixes or not (verdict.composition or verdict.culprit):
         fixes.append(for_evidence.RECORD_THE_FAILURE())
     if verdict.cause == causes.UNDETERMINED and moment.sites and moment.sites[0].size > _SITE_SHARE * moment.size:
-        fixes.insert(0, for_evidence.LOOK_AT_HOLDER(site=moment.sites[0].place))
+        fixes.insert(0, for_evidence.LOOK_AT_SITE(site=moment.sites[0].place))
     return fixes
 
 

@@ -37,7 +37,7 @@ def fixes(keeper: Keeper, made_at: str | None, backward_follows: bool | None = F
         and keeper.outlived_backward
     ):
         return [for_holders.CUT_THE_RETAINED_GRAPH(name=keeper.name, at=backward)]
-    at = keeper.added_at or (made_at and f"the line that stores what {made_at} makes")
+    at = keeper.found.adding_lines or (made_at and f"the line that stores what {made_at} makes")
     kinds = _for_graphs(keeper, backward_follows) if keeper.content is Content.GRAPHS else _for_tensors(keeper)
     return [kind(name=keeper.name, at=at) for kind in kinds]
 

@@ -50,7 +50,7 @@ COMPARE_THROUGHPUT = FixKind(
 GIVE_THE_LOG = FixKind("give-the-log", "give the job's log too: torch's message names a memory cap and other processes")
 GIVE_ALL_TRACES = FixKind("give-all-traces", "analyse all ranks' traces, to rule out a straggler")
 LOOK_IN_NVIDIA_SMI = FixKind("look-in-nvidia-smi", "look in {monitor} for what holds the rest", (needs.NOT_ON_MPS,))
-LOOK_AT_HOLDER = FixKind("look-at-holder", "look at what is kept from {site}")
+LOOK_AT_SITE = FixKind("look-at-site", "look at what is kept from {site}")
 LOOK_AT_NODES = FixKind(
     "look-at-nodes", "start with the nodes that add the most; `tracekit export --table operators` gives them all"
 )

@@ -56,6 +56,7 @@ COLLECT_GARBAGE = FixKind(
 DELETE_VARIABLES = FixKind(
     "delete-variables", "let go once you are done with it< and before {line}>: del {names}, or set it to None"
 )
+LOOK_AT_HOLDER = FixKind("look-at-holder", "see whether {name}, the largest holder, can be smaller or on the host")
 KEEP_ONLY_THE_MESSAGE = FixKind("keep-only-the-message", "give {name} the error's text, and not the error<, at {at}>")
 RETRY_OUTSIDE_THE_HANDLER = FixKind(
     "retry-outside-the-handler", "leave the except block before you try again, and keep no variable for the error"
