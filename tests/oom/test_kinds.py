@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracekit
-from tests.builders import GIB, MIB, STEP, findings, notes
-from tests.oom.scenes import LAYERS, LINEAR, in_model, main
+from tests.builders import BACKWARD, GIB, MIB, STEP, findings, notes, stack
+from tests.oom.scenes import LAYERS, LINEAR, Job, in_model, main
 from tests.oom.walks import Walked, line, operand, statement
 
 IN_A_LAYER = in_model(1, LINEAR)
@@ -167,6 +167,23 @@ def test_one_huge_weight(tmp_path, layer, fix):
     failure = job.fail(tmp_path, STEP, 4 * GIB)
     assert "model.big.weight, is float32 [1048576, 1024]" in failure.finding["title"]
     assert fix in failure.first_fix
+
+
+@pytest.mark.parametrize(("pieces", "is_offered"), [(40, True), (1, False)])
+def test_adafactor_is_offered_only_if_its_copies_of_the_largest_weight_have_room(tmp_path, pieces, is_offered):
+    job = Job()
+    sizes = [4 * GIB // pieces] * pieces
+    for size in sizes:
+        job.alloc(size, main(10, "~/torch/nn/modules/module.py:_apply"))
+    saved = job.forward(size=MIB)
+    for size in sizes:
+        job.alloc(size, BACKWARD)
+    for block in saved:
+        job.free(block, BACKWARD)
+    job.alloc(2 * GIB, stack("~/torch/optim/adam.py:_init_group") + STEP)
+    fixes = job.fail(tmp_path, stack("~/torch/optim/adam.py:_init_group") + STEP, GIB // 10).finding["fix"]
+    assert "LoRA" in fixes
+    assert ("Adafactor" in fixes) == is_offered
 
 
 N = 1 << 16

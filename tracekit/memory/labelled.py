@@ -107,6 +107,7 @@ class Memory:
             when=self.when(instant),
             layer=layers.name_at(reached) if layers else None,
             bytes_per_layer=layers.bytes_each if layers else None,
+            largest_weight=max(live.filter(labelled(categories.PARAMETER))["size"], default=0),
             site=stacks.site(stack),
             call=call,
             is_outside_the_model=call is not None and not in_model,

@@ -48,6 +48,7 @@ class Moment:
     when: str = ""  # "in the first forward pass"
     layer: str | None = None
     bytes_per_layer: int | None = None
+    largest_weight: int = 0
     site: str | None = None
     call: str | None = None  # the user's innermost line outside the model
     is_outside_the_model: bool = False  # The request has a stack, and no model's call is in it.
