@@ -172,15 +172,14 @@ class WalkedBlocks:
         content = next((kind for kind, test in contents.items() if 2 * bytes_of(own.filter(test)) > size), None)
         # A sum that is carried along was made anew in the last pass, and so is not among the rows.
         in_hand = self.names.filter(is_own, pl.col("holds") == holdings.TENSORS)["shape"].drop_nulls()
-        found, tensors = self.found(own), own.filter(~IS_GRAPH)
+        found, tensors, oldest = self.found(own), own.filter(~IS_GRAPH), min(own["born"])
         return Keeper(
             found=found,
             size=size,
-            count=own.height,
             passes=own.select(PASSES).item(),
             content=content or Content.TENSORS,
             is_scalar=len(in_hand) > 0 and all(set(shape) <= {1} for shape in in_hand.to_list()),
             own_tensors_pile_up=_OWN_TENSORS_DIVISOR * bytes_of(tensors) > size and tensors.select(PASSES).item() > 1,
-            outlived_backward=any(start > min(own["born"]) for start in self._steps.starts(phases.BACKWARD)),
+            outlived_backward=any(start > oldest for start in self._steps.starts(phases.BACKWARD)),
             also=found.also if 2 * bytes_of(own.filter("is_shared")) > size else None,
         )

@@ -22,6 +22,7 @@ _PAIRING = re.compile(r"@|None|unsqueeze|matmul|mm\(|cdist|einsum|outer|attentio
 _COMPARING = re.compile(r" (?:[<>]=?|[=!]=) ")
 # A padded convolution, a pooling or an upsampling multiplies the sides of an image by one of these.
 _RESIZINGS = (1, 0.5, 2, 0.25, 4)
+_DIMENSIONS_OF_A_MATRIX = 2
 _DIMENSIONS_BEFORE_THE_SIDES = 2
 # A broadcast is worth telling if it makes this many times the elements of either tensor. It is chosen.
 _LEAST_STRETCH = 8
@@ -50,11 +51,13 @@ def request_of(walk: Walk, failure: Failure, size: int) -> Request:
             shape = _stretched(one, other)
             if shape and (dtype := _dtype_for(shape, size, _dtypes(statement, failure, one))):
                 return Request(own, inner, shape, dtype, True, (one, other), statement, walk.inputs)
-    for shape, like in _shapes_made_by(inner, results) if inner else ():
-        if inner and (dtype := _dtype_for(shape, size, _dtypes(inner, failure, like))):
+    if inner is None:
+        return Request(own, inner, inputs=walk.inputs)
+    for shape, like in _shapes_made_by(inner, results):
+        if dtype := _dtype_for(shape, size, _dtypes(inner, failure, like)):
             return Request(own, inner, shape, dtype, not like.is_new, inputs=walk.inputs)
     # A decomposition or a dense form of a matrix may be square, though nothing in the statement pairs its rows.
-    for like in inner.operands if inner else ():
+    for like in inner.operands:
         side = max(like.shape, default=0)
         if dtype := _dtype_for((side, side), size, [like.dtype]):
             return Request(own, inner, (side, side), dtype, inputs=walk.inputs)
@@ -85,7 +88,7 @@ def _shapes_made_by(statement: Statement, results: Sequence[Operand]) -> Iterato
 
 
 def _through_a_layer(data: _Shape, weight: _Shape) -> Iterator[_Shape]:
-    if len(weight) == _DIMENSIONS_BEFORE_THE_SIDES:
+    if len(weight) == _DIMENSIONS_OF_A_MATRIX:
         # A linear layer replaces the last dimension, and an embedding adds one.
         yield (*data[:-1], weight[0]) if data[-1] == weight[1] else (*data, weight[1])
         return

@@ -40,7 +40,6 @@ class Keeper:
 
     found: WalkedHolder
     size: int
-    count: int
     passes: int  # So many forward passes added to it.
     content: Content
     is_scalar: bool  # The tensors in it, as against those in the graphs behind them, have one element each.

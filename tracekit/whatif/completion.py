@@ -95,11 +95,11 @@ def _repeat_earlier(history: BlockHistory, memory: Memory, model: MicroStep, fai
     """Replaces the pass that failed with an earlier one, made as much larger as the failed one's first blocks were."""
     end = model.step_end or model.end or 0
     template = history.blocks.filter(START.is_between(model.start, end, "left"))
-    again = history.blocks.filter(failed.start <= START)
-    sizes = [rows.filter(PART == DATA, SIZE > SMALL_BLOCK)["size"].head(_BLOCKS_COMPARED) for rows in (template, again)]
     before, now = (memory.steps.at(int(one.start))[1] for one in (model, failed))
     ratio = batch_ratio(memory.table, now, pl.col("micro_step") == before)
     if ratio is None:  # Without stacks, only their order matches the blocks of two passes.
+        both = template, history.blocks.filter(failed.start <= START)
+        sizes = [rows.filter(PART == DATA, SIZE > SMALL_BLOCK)["size"].head(_BLOCKS_COMPARED) for rows in both]
         ratio = median([later / earlier for earlier, later in zip(*sizes, strict=False)] or [1])
     shift = failed.start - model.start
     # What the earlier pass made once, or left behind for good, is there already.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import polars as pl
 
 from tracekit.frameworks import registry
@@ -52,8 +50,8 @@ def caught_error(scene: Scene) -> Culprit | None:
     elif not found.added_at and "[" not in found.path.partition(".__traceback__")[0]:
         fix = for_holders.RETRY_OUTSIDE_THE_HANDLER()
     reason = on_holders.CAUGHT_ERROR(name=found.variable, size=bytes_of(held))
-    culprit = Culprit(culprits.KEPT_OUTPUTS, reason, (fix,), wont_help=(on_culprits.STILL_REFERENCED(),))
-    return blaming(replace(culprit, cause=causes.LEAK), held, None)
+    useless = (on_culprits.STILL_REFERENCED(),)
+    return blaming(Culprit(culprits.KEPT_OUTPUTS, reason, (fix,), wont_help=useless, cause=causes.LEAK), held, None)
 
 
 def pile(scene: Scene) -> Culprit | None:

@@ -7,6 +7,7 @@ import re
 
 import polars as pl
 
+from tracekit.allocator.sizes import MIN_BLOCK
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
@@ -106,7 +107,7 @@ def one_weight(scene: Scene) -> Culprit | None:
     if weights.is_empty() or 2 * weights["size"][-1] < bytes_of(weights):
         return None
     weight = weights.row(-1, named=True)
-    alike = scene.rows.filter((SIZE - weight["size"]).abs() < 512)
+    alike = scene.rows.filter((SIZE - weight["size"]).abs() < MIN_BLOCK)  # A failed request is rounded up to this.
     if weight["layer"] is None or weight["shape"] is None or 2 * bytes_of(alike) < bytes_of(scene.rows):
         return None
     name, line = weight["holder"], scene.line_of(weights.tail(1))
