@@ -158,6 +158,20 @@ def test_a_teacher_is_frozen_only_if_no_trained_weight_lies_behind_its_graph(tmp
     assert job.fail(tmp_path, IN_A_LAYER, GIB).first_fix.startswith("freeze teacher") == trains_nothing
 
 
+@pytest.mark.parametrize(("trained", "idle"), [("model", "model.encoder"), ("model.head", "model")])
+def test_a_module_that_may_have_trained_weights_is_not_frozen_whole(tmp_path, trained, idle):
+    job = Walked().with_model(trained).with_model(idle, "unstepped", line=11)
+    job.hold("x.grad_fn", job.forward(size=GIB), {"trains_nothing": True}, is_in_model=True)
+    assert "that the optimizer was not given" in job.fail(tmp_path, IN_A_LAYER, GIB).first_fix
+
+
+def test_a_small_needless_graph_is_not_blamed_for_a_huge_request(tmp_path):
+    job = Walked().with_model(training=False)
+    job.hold("x.grad_fn", job.forward(size=MIB), is_in_model=True)
+    failure = job.fail(tmp_path, IN_A_LAYER, 50 * GIB, backward_follows=False)
+    assert failure.oom["culprit"] != "unused_graph"
+
+
 @pytest.mark.parametrize(("layer", "fix"), [("Linear", "make model.big.weight smaller"), ("Embedding", "sparse=True")])
 def test_one_huge_weight(tmp_path, layer, fix):
     job = Walked().with_model()

@@ -116,3 +116,9 @@ def test_an_object_of_the_users_class_inside_a_library_is_named_by_its_class(tmp
     with mock.patch.dict(sys.modules, __main__=types.ModuleType("__main__")):
         found = run(tmp_path, source, lambda: walk("cpu"))
     assert "(Task).scores[*]" in [holder["path"] for holder in found["holders"]]
+
+
+def test_a_new_tensor_has_a_name_even_where_its_call_begins_with_no_variable(tmp_path):
+    source = "fail((torch.ones(1) + 1).new_zeros(2, 3))"
+    inner = run(tmp_path, source, lambda: statement.failing_statements(calls_of_the_job(), Sources()))[0]
+    assert {"name": "new_zeros", "shape": [2, 3], "is_new": True} in inner["operands"]

@@ -40,7 +40,7 @@ def no_backward_follows(scene: Scene) -> Culprit | None:
         cause=causes.LEAK if is_piled else causes.ACTIVATIONS,
         is_inferred=not is_sure,
     )
-    return blaming(culprit, held, Relief.BRIEF, weight=scene.pass_bytes)
+    return blaming(culprit, held, Relief.BRIEF, weight=_explained_by(held, scene))
 
 
 def untrained_weights(scene: Scene) -> Culprit | None:
@@ -56,8 +56,17 @@ def untrained_weights(scene: Scene) -> Culprit | None:
     name = scene.memory.walked.found(weights).variable
     # A model of which only a part is trained cannot be frozen whole.
     trained = scene.named.filter(weight_role=holdings.TRAINED, holds=holdings.WEIGHTS)["variable"]
-    is_part = any(f"{other}.".startswith((f"{name}.", f"{name}[")) for other in trained.unique())
+    is_part = any(_is_within(other, name) or _is_within(name, other) for other in trained.unique())
     fix = for_holders.FREEZE_THE_REST(name=name) if is_part else for_holders.FREEZE(name=name)
     reason = on_holders.UNTRAINED(name=name, size=bytes_of(held))
     culprit = Culprit(culprits.UNUSED_GRAPH, reason, (fix,), wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),))
-    return blaming(culprit, held, None, weight=scene.pass_bytes if 2 * bytes_of(graphs) > scene.pass_bytes else 0)
+    return blaming(culprit, held, None, weight=_explained_by(graphs, scene))
+
+
+def _is_within(path: str, outer: str) -> bool:
+    return f"{path}.".startswith((f"{outer}.", f"{outer}["))
+
+
+def _explained_by(graphs: pl.DataFrame, scene: Scene) -> int:
+    """Graphs explain a whole pass only if they are most of it. One huge request would fail without them too."""
+    return scene.pass_bytes if 2 * bytes_of(graphs) > scene.pass_bytes else 0

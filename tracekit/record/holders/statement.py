@@ -70,7 +70,7 @@ def _operands(statement: ast.stmt, call: Call) -> Iterator[dict[str, Any]]:
     ):
         if isinstance(node, ast.Call) and called_name(node) in _FACTORIES:
             if shape := _shape_in(node.args, call):
-                yield {"name": dotted(node.func), "shape": shape, "is_new": True}
+                yield {"name": dotted(node.func) or called_name(node), "shape": shape, "is_new": True}
         elif isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Load):
             value = _value_of(node, call)
             if tensors.is_tensor(value) and id(value) not in seen:
