@@ -122,3 +122,13 @@ def test_a_new_tensor_has_a_name_even_where_its_call_begins_with_no_variable(tmp
     source = "fail((torch.ones(1) + 1).new_zeros(2, 3))"
     inner = run(tmp_path, source, lambda: statement.failing_statements(calls_of_the_job(), Sources()))[0]
     assert {"name": "new_zeros", "shape": [2, 3], "is_new": True} in inner["operands"]
+
+
+@pytest.mark.parametrize(("index", "shapes"), [(-3, []), (-2, [(4,)]), (1, [(5,)]), (2, [])])
+def test_an_item_in_a_branch_that_did_not_run_may_be_out_of_range(tmp_path, index, shapes):
+    source = f"""
+    states, back, is_warm = [torch.zeros(4), torch.zeros(5)], {index}, False
+    fail(states[back] if is_warm else None)
+    """
+    inner = run(tmp_path, source, lambda: statement.failing_statements(calls_of_the_job(), Sources()))[0]
+    assert [operand["shape"] for operand in inner["operands"]] == shapes

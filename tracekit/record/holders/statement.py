@@ -109,7 +109,7 @@ def _value_of(node: ast.AST, call: Call) -> Any:
         if issubclass(type(owner), dict) and type(key) is str:
             # Looking the key up would compare it with keys that may have an __eq__ of their own.
             return next((item for name, item in list(dict.items(owner)) if type(name) is str and name == key), _UNKNOWN)
-        if (type(owner) is list or type(owner) is tuple) and type(key) is int and key < len(owner):
+        if (type(owner) is list or type(owner) is tuple) and type(key) is int and -len(owner) <= key < len(owner):
             return owner[key]
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult | ast.Add):
         sides = _value_of(node.left, call), _value_of(node.right, call)
