@@ -65,6 +65,10 @@ def references():
     registry = type("Registry", (), {"shared": new("class attribute")})
     closure = (lambda captured: lambda: captured)(new("closure"))
     bound = functools.partial(print, new("partial"))
+
+    def with_defaults(history=[new("default")], *, mask=new("keyword's default")):  # noqa: B006, B008
+        pass
+
     tagged = torch.ones(1)
     tagged.extra = new("tensor's attribute")
     A_GLOBAL.append(new("global"))
@@ -129,6 +133,8 @@ PATHS = {
     "class attribute": "registry.shared",
     "closure": "closure.__closure__['captured']",
     "partial": "bound.args[0]",
+    "default": "with_defaults.__defaults__[0][*]",
+    "keyword's default": "with_defaults.__kwdefaults__['mask']",
     "tensor's attribute": "tagged.extra",
     "global": f"{__name__}.A_GLOBAL[*]",
     "hook": "hooked._forward_hooks[*].__closure__['outputs'][*]",

@@ -180,6 +180,7 @@ def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]
         for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
             yield from ((Link(Via.CLOSURE, f".__closure__[{name!r}]"), value) for value in gc.get_referents(cell))
         yield Link(Via.CLOSURE, ".__defaults__"), thing.__defaults__
+        yield Link(Via.CLOSURE, ".__kwdefaults__"), thing.__kwdefaults__
     elif issubclass(kind, BaseException):
         for frame, _ in unwound_frames(thing):
             yield from _variables(Via.TRACEBACK, ".__traceback__", heap.variables_in(frame))
