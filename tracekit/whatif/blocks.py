@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf
 
 import polars as pl
@@ -56,6 +57,8 @@ SCHEMA = pl.Schema(
     }
 )
 Row = tuple[float, float, float, str]
+# Blocks up to this size are passed over as biases, statistics and scalars. The size is chosen.
+SMALL_BLOCK = 1 << 16
 START, END, SIZE, PART = pl.col("start"), pl.col("end"), pl.col("size"), pl.col("part")
 
 # Steps repeat, so a long history is predicted from its first passes, its last, and those at its peak.
@@ -104,6 +107,12 @@ class BlockHistory:
     def changed(self, drop: pl.Expr, new: Iterable[pl.DataFrame] = ()) -> BlockHistory:
         return replace(self, blocks=pl.concat([self.blocks.filter(~drop), *new]))
 
+    @cached_property
+    def last_free_of_setup(self) -> float:
+        """The instant at which set-up lets go of the last block that it does not keep, small ones aside."""
+        passing = self.blocks.filter(self.passes[0].start > END, SIZE > SMALL_BLOCK)["end"]
+        return max(passing, default=-1.0)
+
     def in_backward(self) -> pl.Expr:
         spans = [
             START.is_between(micro_step.backward, micro_step.end or inf, "left")
@@ -121,15 +130,23 @@ class BlockHistory:
 
     def peak(self) -> tuple[float, dict[str, int]]:
         """Returns the peak's first instant, and its bytes by category."""
-        blocks = self.blocks.filter(END > START)
-        ends = blocks.filter(END.is_finite()).select(at=END, change=-SIZE)
-        changes = pl.concat([ends, blocks.select(at=START, change=SIZE)]).sort("at", maintain_order=True)
-        at = changes["at"][changes["change"].cum_sum().arg_max() or 0] if changes.height else 0
-        sums = blocks.filter(at >= START, at < END).group_by("category").agg(SIZE.sum()).filter(SIZE > 0)
+        at, _ = self._highest
+        sums = self.blocks.filter(at >= START, at < END).group_by("category").agg(SIZE.sum()).filter(SIZE > 0)
         return at, dict(sums.sort(-SIZE, "category").iter_rows())
 
     def peak_bytes(self) -> int:
-        return sum(self.peak()[1].values())
+        return self._highest[1]
+
+    @cached_property
+    def _highest(self) -> tuple[float, int]:
+        blocks = self.blocks.select("start", "end", "size").filter(END > START)
+        if blocks.is_empty():
+            return 0, 0
+        ends = blocks.filter(END.is_finite()).select(at=END, change=-SIZE)
+        changes = pl.concat([ends, blocks.select(at=START, change=SIZE)]).sort("at", maintain_order=True)
+        totals = changes["change"].cum_sum()
+        position = totals.arg_max() or 0
+        return changes["at"][position], totals[position]
 
     def phase_at(self, instant: float) -> str:
         for micro_step in reversed(self.passes):

@@ -15,9 +15,9 @@ from tracekit.memory.labelled import Memory
 from tracekit.summary.scenario import Scenario
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import DATA, END, FIXED, PART, START, BlockHistory, MicroStep, Row, made_blocks
+from tracekit.whatif.blocks import DATA, END, FIXED, PART, SMALL_BLOCK, START, BlockHistory, MicroStep, Row, made_blocks
 from tracekit.whatif.shape import ModelShape
-from tracekit.whatif.state.margins import FP32_BYTES, HALF_BYTES, SMALL_BLOCK
+from tracekit.whatif.state.margins import FP32_BYTES, HALF_BYTES
 
 # Each invented phase is given this length. Only the order of its instants matters.
 _PHASE = 1e6

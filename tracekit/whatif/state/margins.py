@@ -7,8 +7,6 @@ A recorded event happens at a whole instant. An invented block gets a fraction, 
 TICK = 0.01
 # A block that lives this long is gone before the next recorded event.
 BRIEFLY = 0.5
-# Blocks up to this size are passed over as biases, statistics and scalars. The size is chosen.
-SMALL_BLOCK = 1 << 16
 
 # These are the bytes of one element.
 HALF_BYTES, FP32_BYTES, FP64_BYTES = 2, 4, 8

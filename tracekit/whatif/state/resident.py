@@ -7,11 +7,10 @@ from math import inf
 
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.frameworks.predicates import SIZE
 from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import END, PART, RESIDENT, BlockHistory, Row
-from tracekit.whatif.state.margins import FP32_BYTES, SMALL_BLOCK, TICK
+from tracekit.whatif.blocks import PART, RESIDENT, BlockHistory, Row
+from tracekit.whatif.state.margins import FP32_BYTES, TICK
 from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
 
 # Set-up's requests come this many ticks after it has `settled`. Their order decides which of them reuse a segment.
@@ -25,10 +24,7 @@ _STATE_BLOCKS = 2
 
 
 def settled(history: BlockHistory) -> float:
-    """Returns the instant at which set-up has let go of the last block that it does not keep."""
-    first = history.passes[0].start
-    passing = history.blocks.filter(first > END, SIZE > SMALL_BLOCK)["end"]
-    return max(passing, default=-1.0) + _SETTLING
+    return history.last_free_of_setup + _SETTLING
 
 
 def after_masters(history: BlockHistory) -> float:
