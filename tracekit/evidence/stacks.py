@@ -70,6 +70,9 @@ class Stacks:
         self.frames: list[Frame] = []
         self.stacks: list[tuple[int, ...]] = [()]
         self._passed: dict[Callable[[Frame], bool], set[int]] = {}
+        # Rules ask the same of every device, and many rows share a stack, so these answers are kept.
+        self._containing: dict[Callable[[Frame], bool], list[int]] = {}
+        self._site_frames: dict[int, tuple[Frame | None, Frame | None]] = {}
         self._frame_ids: dict[Frame, int] = {}
         self._stack_ids: dict[tuple[int, ...], int] = {(): NO_STACK}
 
@@ -84,6 +87,7 @@ class Stacks:
         stack = tuple(frame_ids)
         number = self._stack_ids.setdefault(stack, len(self.stacks))
         if number == len(self.stacks):
+            self._containing.clear()
             self.stacks.append(stack)
         return number
 
@@ -103,7 +107,10 @@ class Stacks:
         wanted = self._passing(test)
         if not wanted:
             return []
-        return [number for number, stack in enumerate(self.stacks) if not wanted.isdisjoint(stack)]
+        if test not in self._containing:
+            found = [number for number, stack in enumerate(self.stacks) if not wanted.isdisjoint(stack)]
+            self._containing[test] = found
+        return self._containing[test].copy()
 
     def ending_in(self, test: Callable[[Frame], bool]) -> list[int]:
         """Returns the stacks whose innermost Python frame, wrappers aside, passes `test`."""
@@ -126,6 +133,11 @@ class Stacks:
 
     def site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
         """Returns the frame that best says what ran, and the innermost frame of the user's own code."""
+        if stack not in self._site_frames:
+            self._site_frames[stack] = self._find_site_frames(stack)
+        return self._site_frames[stack]
+
+    def _find_site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
         python = self.frames_of(stack, _is_telling)
         user = next(filter(is_user_code, python), None)
         inner = next((frame for frame in python if not _is_plumbing(frame)), python[0] if python else None)
@@ -139,7 +151,7 @@ class Stacks:
         return self._passed[test]
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_passed": {}}  # its keys are closures
+        return {**vars(self), "_passed": {}, "_containing": {}}  # Their keys are closures.
 
     @cached_property
     def _innermost(self) -> list[int | None]:
