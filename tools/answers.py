@@ -25,6 +25,14 @@ _QUESTIONS: tuple[dict[str, Any], ...] = (
     {"micro_batch": "2x", "checkpointing": True},
     {"zero_stage": 3, "world_size": 4, "gradient_accumulation_steps": 2},
     {"zero_stage": 2, "offload_optimizer": "cpu", "offload_param": "none", "reduce_bucket_size": 10**7},
+    {
+        "zero_stage": 3,
+        "offload_optimizer": "nvme",
+        "offload_param": "cpu",
+        "pin_memory": False,
+        "sub_group_size": 10**8,
+    },
+    {"zero_stage": 3, "stage3_max_reuse_distance": 0, "overlap_comm": False, "expandable_segments": True},
 )
 # Sums of floats depend on the order in which threads add them up.
 _DECIMALS_COMPARED = 6
@@ -50,7 +58,7 @@ def _digest(table: pl.DataFrame) -> dict[str, str]:
 
 
 def answers_on(paths: list[str], analyses: dict[tuple[str, ...], tracekit.Analysis], against: list[list[str]]) -> Any:
-    """Analyses one run, asks it each question, and compares it in both directions with the runs in `against`."""
+    """Analyses and tunes one run, asks it each question, and diffs it both ways with the runs in `against`."""
 
     def analysis_of(files: list[str]) -> tracekit.Analysis:
         if tuple(files) not in analyses:
@@ -64,6 +72,7 @@ def answers_on(paths: list[str], analyses: dict[tuple[str, ...], tracekit.Analys
         for question in _QUESTIONS:
             name = " ".join(f"{key}={value}" for key, value in question.items())
             answers[f"whatif {name}"] = answer(lambda: analysis.whatif(**question))  # noqa: B023
+        answers["tune"] = answer(lambda: analysis.tune(capacity="24GiB", host_ram="120GiB"))
         for other in against:
             answers[f"diff from {other[0]}"] = answer(lambda: tracekit.diff(analysis_of(other), analysis), _DIFF_TABLES)  # noqa: B023
             answers[f"diff to {other[0]}"] = answer(lambda: tracekit.diff(analysis, analysis_of(other)), _DIFF_TABLES)  # noqa: B023
