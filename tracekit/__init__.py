@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tracekit.api.tuning import Tuning
     from tracekit.record.graph_profile import GraphProfile
     from tracekit.record.public import profile_graph, recording
-    from tracekit.rules.categories.custom import Rule
+    from tracekit.rules.custom import Rule
 
 __all__ = [
     "Analysis",

@@ -7,8 +7,8 @@ from tests.applied.launch import require_libraries, run_cases
 from tests.configs import with_zero, write
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import for_room
 from tracekit.frameworks import experts, pipelines
-from tracekit.rules.fixes.catalogue import for_room
 
 WRITTEN = written_cases()
 RESUMED = resumed_cases()

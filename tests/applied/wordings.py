@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import all_kinds
+from tracekit.fixes.job_details import job_details
+from tracekit.fixes.wording import speller_of, worded
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.rules.fixes.catalogue import all_kinds
-from tracekit.rules.fixes.job_details import job_details
-from tracekit.rules.fixes.wording import speller_of, worded
 
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _VALUE = r'(?:"[^"]*"|true\b|false\b|\d[\de.]*\b)'

@@ -13,8 +13,8 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, FORWARD, Snapshot, oom_log, stack
+from tracekit.findings import catalogue
 from tracekit.report.export.json_text import to_json
-from tracekit.rules.findings import catalogue
 
 ROOT = Path(__file__).parents[2]
 CAPTURE = FIXTURES / "mlp-plain/rank0.snapshot.pickle.gz"

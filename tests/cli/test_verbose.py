@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.builders import FIXTURES
-from tracekit.whatif import failure
+from tracekit.fixes import failure
 
 FAILED = FIXTURES / "oom-buckets"
 

@@ -10,8 +10,8 @@ from tests.files import parse, write
 from tests.parsers.test_oom_messages import MODERN, PREFIXES
 from tracekit.evidence.log import Log
 from tracekit.frameworks.deepspeed import config_keys
+from tracekit.inputs.by_rank import sort_inputs
 from tracekit.parsers.bounds import Bounds
-from tracekit.runs.inputs import sort_inputs
 
 DOCUMENT = {
     "train_batch_size": 8,

@@ -7,8 +7,8 @@ import pytest
 import tracekit
 from tests.builders import FIXTURES
 from tests.files import parse
-from tracekit.rules.fixes.catalogue import for_room
-from tracekit.rules.fixes.wording import offered
+from tracekit.fix_catalogue import for_room
+from tracekit.fixes.wording import offered
 
 CUDA, HIP, UNIFIED = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 SPLIT = "max_split_size_mb:64"

@@ -16,7 +16,7 @@ from tests.builders import (
     forward_at,
     stack,
 )
-from tracekit.rules.categories.labelling import built_in_rules
+from tracekit.rules.labelling import built_in_rules
 from tracekit.vocabulary.categories import MEANINGS
 
 INITIALIZE = stack("~/deepspeed/__init__.py:initialize") + MAIN

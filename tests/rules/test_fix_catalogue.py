@@ -6,11 +6,11 @@ from string import Formatter
 import pytest
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import all_kinds, for_room, for_speed
+from tracekit.fixes.job_details import job_details
+from tracekit.fixes.wording import offered
 from tracekit.frameworks import registry
 from tracekit.prose import fill
-from tracekit.rules.fixes.catalogue import all_kinds, for_room, for_speed
-from tracekit.rules.fixes.job_details import job_details
-from tracekit.rules.fixes.wording import offered
 
 KINDS = {kind.identity: kind for kind in all_kinds()}
 DEEPSPEEDS_WORDS = re.compile(r"(?i)deepspeed|zero_optimization|stage3_|overlap_comm|offload_(optimizer|param)|_bucket")

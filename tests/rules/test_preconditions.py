@@ -9,10 +9,10 @@ import tracekit
 from tests.applied.wordings import example_of
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import all_kinds, for_culprits, for_room, for_speed
+from tracekit.fixes.wording import offered
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.rules.fixes.catalogue import all_kinds, for_culprits, for_room, for_speed
-from tracekit.rules.fixes.wording import offered
 
 EXPANDABLE = [for_room.EXPANDABLE_SEGMENTS()]
 

@@ -12,8 +12,8 @@ import pytest
 
 import tracekit
 from tests.builders import BUILD, FIXTURES, GIB, MIB, Snapshot, config, first_device, notes, oom_log
+from tracekit.inputs.by_rank import sort_inputs
 from tracekit.parsers.bounds import Bounds
-from tracekit.runs.inputs import sort_inputs
 
 MESSAGE = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.00 GiB. GPU 0 has a total capacity of 8 GiB"
 SHELL = "#!/bin/bash\n#SBATCH --time=01:00:00\n# exit code 137 means no RAM\ndeepspeed train.py\n"

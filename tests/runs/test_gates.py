@@ -14,8 +14,8 @@ import yaml
 from tests.builders import Trace, oom_log
 from tests.changes.test_diff import trained
 from tests.timed import Timed, sides, timed, timer_log
-from tracekit.rules.findings import catalogue, needs
-from tracekit.rules.findings.finding import Check, needs_of
+from tracekit.findings import catalogue, needs
+from tracekit.findings.finding import Check, needs_of
 
 KILLED = "[ERROR] ['python', 'train.py'] exits with return code = -9"
 

@@ -10,12 +10,12 @@ import polars as pl
 
 from tracekit.api.analysis import Analysis, PathLike, analyze
 from tracekit.errors import TracekitError
+from tracekit.inputs.rule_files import Rules
+from tracekit.inputs.workspace import check_sides
 from tracekit.report import terminal
 from tracekit.report.export import diff_tables, json_documents
 from tracekit.report.screens import diff as diff_screen
 from tracekit.runs.compare import ComparedRuns, compare
-from tracekit.runs.rule_files import Rules
-from tracekit.runs.workspace import check_sides
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,9 +12,9 @@ from tracekit.cli.common import json_option, load, paths_argument, reading_optio
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
 from tracekit.cli.verbose import verbose_option
+from tracekit.inputs.sources import Given
 from tracekit.parsers.snapshot.head_start import SNAPSHOT_HEAD_START
 from tracekit.parsers.trace.head_start import TRACE_HEAD_START
-from tracekit.runs.sources import Given
 
 _DEMO = Path(__file__).parent.parent / "demo"
 
@@ -58,10 +58,10 @@ def _show(
     paths: Sequence[Given], output: Output, gate_texts: Sequence[str], pictures: Pictures, reading: dict[str, Any]
 ) -> None:
     """Reads a run, writes its pictures, prints its report and judges its gates."""
+    from tracekit.gates.gate import gate_for_run
+    from tracekit.gates.on_run import judge_run
     from tracekit.report.export.json_documents import run_document
     from tracekit.report.screens import run as run_screen
-    from tracekit.runs.gates.gate import gate_for_run
-    from tracekit.runs.gates.on_run import judge_run
 
     gates = [gate_for_run(text) for text in gate_texts]
     pictures.check([*paths, *reading.get("rules", ())])

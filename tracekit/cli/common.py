@@ -13,13 +13,13 @@ import click
 from tracekit.cli.progress import download_bar, progress_bar
 from tracekit.cli.signals import exiting_on_signals
 from tracekit.cli.verbose import verbose_option
+from tracekit.inputs.sources import Given, local_path, path_or_url
 from tracekit.prose import printable
-from tracekit.runs.sources import Given, local_path, path_or_url
 
 if TYPE_CHECKING:
+    from tracekit.inputs.workspace import Workspace
     from tracekit.report.blocks import Block
     from tracekit.runs.run import Run
-    from tracekit.runs.workspace import Workspace
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -76,12 +76,12 @@ def load(
     paths: Sequence[Given], rules: Sequence[Path] = (), jobs: int | None = None, scheduler: str | None = None
 ) -> Run:
     """Reads a run, with a progress bar if that takes a while."""
+    from tracekit.inputs.folders import list_files
+    from tracekit.inputs.rule_files import load_rules
+    from tracekit.inputs.workspace import STANDARD_INPUT
     from tracekit.parsers.bounds import Bounds
-    from tracekit.runs.folders import list_files
     from tracekit.runs.load import load_run
-    from tracekit.runs.rule_files import load_rules
     from tracekit.runs.workers import Workers
-    from tracekit.runs.workspace import STANDARD_INPUT
 
     own_rules, workspace, bounds = load_rules(rules), _workspace(), Bounds.from_environment()
     if STANDARD_INPUT in paths and sys.stdin is not None and sys.stdin.isatty():
@@ -92,7 +92,7 @@ def load(
 
 def _workspace() -> Workspace:
     """Returns the command's workspace, which is removed however the command ends."""
-    from tracekit.runs.workspace import Workspace
+    from tracekit.inputs.workspace import Workspace
 
     context = click.get_current_context()
     if WORKSPACE not in context.meta:

@@ -9,8 +9,8 @@ import click
 
 def gates(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Offers the gates that the command takes."""
-    from tracekit.rules.findings import catalogue
-    from tracekit.runs.gates.gate import MEASURES, REGRESSION, is_about_one_run
+    from tracekit.findings import catalogue
+    from tracekit.gates.gate import MEASURES, REGRESSION, is_about_one_run
 
     limits = [f"{name}=" for name in MEASURES]
     if context.command.name == "diff":

@@ -11,7 +11,7 @@ import click
 from tracekit.cli.common import INPUT, json_option, load, reading_options
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
-from tracekit.runs.sources import Given
+from tracekit.inputs.sources import Given
 
 
 @click.command()
@@ -32,12 +32,12 @@ def diff(
     **reading: Any,
 ) -> None:
     """Explain what changed from run A to run B. Each is a file, folder, archive or URL, or - for standard input."""
+    from tracekit.gates.gate import gate_for_diff
+    from tracekit.gates.on_diff import judge_diff
+    from tracekit.inputs.workspace import check_sides
     from tracekit.report.export.json_documents import diff_document
     from tracekit.report.screens import diff as diff_screen
     from tracekit.runs.compare import compare
-    from tracekit.runs.gates.gate import gate_for_diff
-    from tracekit.runs.gates.on_diff import judge_diff
-    from tracekit.runs.workspace import check_sides
 
     output, parsed_gates = Output(as_json, markdown), [gate_for_diff(text) for text in gates]
     check_sides(a, b)

@@ -10,9 +10,9 @@ import click
 
 from tracekit.cli.common import PATH, load, paths_argument, reading_options
 from tracekit.errors import TracekitError
+from tracekit.inputs.sources import Given
 from tracekit.prose import printable
 from tracekit.report.files import PERFETTO_TRACE, TABLE, check_destination
-from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
     from tracekit.runs.run import Run

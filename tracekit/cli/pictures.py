@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from tracekit.cli.common import PATH
+from tracekit.inputs.sources import Given
 from tracekit.report.files import PAGE, PLOT, check_destination
-from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
     from tracekit.runs.compare import ComparedRuns

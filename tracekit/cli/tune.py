@@ -13,8 +13,8 @@ from tracekit.cli.common import PATH, echo, for_terminal, json_option, load, pat
 from tracekit.cli.pictures import Pictures
 from tracekit.cli.whatif import room_options
 from tracekit.cli.write_config import write_config
+from tracekit.inputs.sources import Given
 from tracekit.report.files import PLOT, check_destination
-from tracekit.runs.sources import Given
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer

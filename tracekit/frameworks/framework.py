@@ -106,7 +106,7 @@ class Framework:
     rules: tuple[CategoryRule, ...] = ()
     # These guess by size and order, and are tried once the weights have their labels.
     late_rules: tuple[CategoryRule, ...] = ()
-    # Its own words for fixes, by their identities in rules/fixes/catalogue/.
+    # Its own words for fixes, by their identities in fix_catalogue/.
     spellings: Mapping[str, str] = field(default_factory=dict)
     renamings: tuple[Renaming, ...] = ()  # They apply to its own spellings only.
     # The predictor has no model of what these `whatif` keys do under it, and refuses them.

@@ -1,4 +1,4 @@
-"""PyTorch itself. Its rules hold for every job, and so are among the general ones in rules/categories/."""
+"""PyTorch itself. Its rules hold for every job, and so are among the general ones in rules/."""
 
 from __future__ import annotations
 

@@ -33,8 +33,8 @@ from tracekit.memory.job_facts import facts_from_memory
 from tracekit.memory.layers import find_layers
 from tracekit.memory.model_size import weigh
 from tracekit.memory.opening_total import split_opening_total
-from tracekit.rules.categories.labelling import label, with_own_categories
-from tracekit.rules.categories.owned import with_owners
+from tracekit.rules.labelling import label, with_own_categories
+from tracekit.rules.owned import with_owners
 from tracekit.summary.memory import Moment, Site, Weights
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity

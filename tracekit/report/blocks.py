@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tracekit.rules.findings.finding import Raised
+from tracekit.findings.finding import Raised
 from tracekit.units import GIB, KIB, MIB
 
 # These are chosen so that the parts of a step keep about three digits.

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tracekit.errors import TracekitError
+from tracekit.inputs.sources import Given
 from tracekit.parsers import signatures
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import open_source
-from tracekit.runs.sources import Given
 
 # A partial file keeps this much of the real name. At four bytes a character it stays under the usual limit of 255.
 _NAME_CHARACTERS = 50

@@ -1,1 +1,1 @@
-"""Rules that name memory (`categories`) and rules that draw conclusions (`findings`)."""
+"""The rules that give each allocation its category, where they belong to no one framework."""

@@ -13,8 +13,8 @@ from tracekit.changes.settings import SettingChange, compare_settings
 from tracekit.changes.throughput import RateChange, logged_rates
 from tracekit.changes.trade import describe_trade
 from tracekit.errors import TracekitError
-from tracekit.rules.findings import explain_change
-from tracekit.rules.findings.finding import Raised
+from tracekit.findings import explain_change
+from tracekit.findings.finding import Raised
 from tracekit.runs.run import ENDINGS, Run
 from tracekit.summary.device import Device
 from tracekit.summary.step_time import Timing

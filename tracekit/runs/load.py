@@ -9,24 +9,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
+from tracekit.findings import raise_findings
+from tracekit.inputs import subfolders
+from tracekit.inputs.by_rank import Inputs, sort_inputs
+from tracekit.inputs.folders import rank_in_name
+from tracekit.inputs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
+from tracekit.inputs.sources import Given
+from tracekit.inputs.workspace import Workspace, name_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.signatures import NotEvidenceError
 from tracekit.parsers.source import Progress
 from tracekit.prose import listed
-from tracekit.rules.categories.custom import Rule, compile_rule
-from tracekit.rules.findings import raise_findings
-from tracekit.runs import subfolders
-from tracekit.runs.folders import rank_in_name
+from tracekit.rules.custom import Rule, compile_rule
 from tracekit.runs.graph_devices import devices_from_graphs
-from tracekit.runs.inputs import Inputs, sort_inputs
 from tracekit.runs.log_devices import with_logs
-from tracekit.runs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
 from tracekit.runs.per_rank import RankSummary, RankTask, examine
 from tracekit.runs.run import Run
-from tracekit.runs.sources import Given
 from tracekit.runs.workers import Workers
-from tracekit.runs.workspace import Workspace, name_of
 from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note

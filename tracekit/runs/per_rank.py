@@ -25,7 +25,7 @@ from tracekit.oom.verdict import verdict_from_capture, verdict_from_dump
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import read
 from tracekit.parsers.source import Progress
-from tracekit.rules.categories.custom import Rule, compile_rule
+from tracekit.rules.custom import Rule, compile_rule
 from tracekit.runs.caveats import notes_on
 from tracekit.runs.decisions import Decision
 from tracekit.runs.rank_captures import choose_captures, with_other_end, with_sidecar
@@ -185,7 +185,7 @@ def _log_findings(device: Device, memory: Memory | None) -> None:
 
 
 def _with_remedies(device: Device, memory: Memory) -> Device:
-    from tracekit.whatif.failure import ranked_fixes
+    from tracekit.fixes.failure import ranked_fixes
 
     try:
         return replace(device, remedies=ranked_fixes(device, memory.built_in))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracekit.errors import TracekitError
+from tracekit.fixes.remedies import find_remedies, largest_micro_batch
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
 from tracekit.summary.device import Device
@@ -18,7 +19,6 @@ from tracekit.units import GIB, parse_bytes
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.remedies import find_remedies, largest_micro_batch
 from tracekit.whatif.step_time.clock import StepClock, step_clock
 
 _SMALLEST_MEMORY = GIB

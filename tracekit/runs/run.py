@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracekit.errors import TracekitError
+from tracekit.findings import host_oom_kill, job_error
+from tracekit.findings.finding import Raised
+from tracekit.inputs.missing_ranks import Coverage
+from tracekit.inputs.workspace import Workspace
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.timeline import MemoryTimeline
 from tracekit.prose import listed
-from tracekit.rules.findings import host_oom_kill, job_error
-from tracekit.rules.findings.finding import Raised
-from tracekit.runs.missing_ranks import Coverage
 from tracekit.runs.per_rank import RankTask, examine
-from tracekit.runs.workspace import Workspace
 from tracekit.summary.device import Device
 from tracekit.summary.ranks import shown_devices
 from tracekit.vocabulary.notes.note import Note

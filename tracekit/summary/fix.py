@@ -1,4 +1,4 @@
-"""What a fix is. The catalogue in rules/fixes/ has the entries, and words them."""
+"""What a fix is. The catalogue in fixes/ has the entries, and words them."""
 
 from __future__ import annotations
 

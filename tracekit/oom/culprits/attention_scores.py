@@ -9,6 +9,7 @@ from dataclasses import replace
 import polars as pl
 
 from tracekit.evidence.stacks import call_test, is_user_code
+from tracekit.fix_catalogue import for_culprits, for_holders, for_logs
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import (
     IN_BACKWARD,
@@ -23,7 +24,6 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.rules.fixes.catalogue import for_culprits, for_holders, for_logs
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind

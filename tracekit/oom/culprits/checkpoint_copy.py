@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity

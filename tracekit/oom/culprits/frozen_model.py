@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.summary.models import ModelRole
 from tracekit.vocabulary import culprits

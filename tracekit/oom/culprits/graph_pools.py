@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks.names import CUDA_GRAPHS
 from tracekit.oom.scene import Scene, Traceback
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.notes import on_culprits

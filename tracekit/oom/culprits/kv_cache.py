@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, IN_FORWARD, LARGER_THAN_A_SCALAR, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity

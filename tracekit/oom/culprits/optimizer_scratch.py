@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracekit.fix_catalogue import for_room
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.rules.fixes.catalogue import for_room
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.labels import Role

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.summary.models import ModelRole
 from tracekit.vocabulary import categories, causes, culprits

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import (
     FREED_IN_BACKWARD,
@@ -21,7 +22,6 @@ from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes.catalogue import for_culprits
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_user_code
+from tracekit.fix_catalogue import for_culprits, for_room
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DEEPSPEED, FSDP
@@ -15,7 +16,6 @@ from tracekit.frameworks.predicates import has_role
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.model_size import width_by_squares
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.rules.fixes.catalogue import for_culprits, for_room
 from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity

@@ -9,12 +9,12 @@ import polars as pl
 
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_model_code
+from tracekit.fix_catalogue import for_culprits, for_room
 from tracekit.frameworks import registry
 from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.rules.fixes.catalogue import for_culprits, for_room
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity

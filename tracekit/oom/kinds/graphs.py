@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits, for_holders
 from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, LEAST_PASSES, PASSES
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes.catalogue import for_culprits, for_holders
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits, holdings
 from tracekit.vocabulary.notes import on_culprits, on_holders

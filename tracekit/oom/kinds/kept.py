@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import polars as pl
 
+from tracekit.fix_catalogue import for_culprits, for_holders
+from tracekit.fixes import for_keeper
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, LEAST_PASSES, PASSES
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes import for_keeper
-from tracekit.rules.fixes.catalogue import for_culprits, for_holders
 from tracekit.summary.culprit import Culprit, Relief
 from tracekit.summary.holders import Content
 from tracekit.summary.models import ModelRole

@@ -8,11 +8,11 @@ import re
 import polars as pl
 
 from tracekit.allocator.sizes import MIN_BLOCK
+from tracekit.fix_catalogue import for_culprits, for_holders
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
 from tracekit.oom.scene import Scene, blaming
-from tracekit.rules.fixes.catalogue import for_culprits, for_holders
 from tracekit.summary.culprit import Culprit
 from tracekit.summary.fix import Fix
 from tracekit.summary.holders import Request, spelled_shape, spelled_tensor

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tracekit.changes.deltas import MemoryChange
+from tracekit.findings.finding import Raised
+from tracekit.fixes.for_failure import fixes_for
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export.json_predictions import remedy_document
 from tracekit.report.export.json_text import SCHEMA
 from tracekit.report.export.json_time import time_change_document, time_document
-from tracekit.rules.findings.finding import Raised
-from tracekit.rules.fixes.for_failure import fixes_for
 from tracekit.runs.run import Run
 from tracekit.summary.buckets import BucketSetting
 from tracekit.summary.device import Device

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fixes.wording import cost_of, how_to, worded
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export.json_text import SCHEMA
-from tracekit.rules.fixes.wording import cost_of, how_to, worded
 from tracekit.summary.estimate import PredictedFix, StepEstimate
 from tracekit.summary.fix import Fix
 from tracekit.summary.host_memory import HostMemory

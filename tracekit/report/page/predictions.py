@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tracekit.fixes.for_host import offloaded_job
 from tracekit.memory.levels import in_stacking_order
 from tracekit.prose import plural
 from tracekit.report.page.bars import BETTER, NEUTRAL, WORSE, Bar, Chart, Piece, stacked
 from tracekit.report.page.sections import Charts, Section, chart_section
 from tracekit.report.palette import themed_colour_of
 from tracekit.report.screens import tune as tune_screen
-from tracekit.rules.fixes.for_host import offloaded_job
 from tracekit.runs.run import Run
 from tracekit.runs.tuning import TuneAnswer
 from tracekit.summary import host_memory

@@ -7,13 +7,13 @@ from posixpath import commonpath
 
 from tracekit.changes.deltas import MemoryChange, TimeChange, differences
 from tracekit.changes.lateness import added_waiting
+from tracekit.findings import wording
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.privacy import short_path
 from tracekit.prose import signed
 from tracekit.report.blocks import Block, Headline, Notes, Row, Table, advice_of, ms_places, unit_for
 from tracekit.report.screens.step_time import timer_meaning
-from tracekit.rules.findings import wording
 from tracekit.runs.compare import ComparedRuns
 from tracekit.units import format_bytes, format_ms, scientific
 from tracekit.vocabulary import step_parts

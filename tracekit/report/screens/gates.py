@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracekit.gates.outcome import Outcome, Result
 from tracekit.report.blocks import Block, Headline
-from tracekit.runs.gates.outcome import Outcome, Result
 
 _HEADLINES = {
     Result.FAILED: ("Failed the gate", "error"),

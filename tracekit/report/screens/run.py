@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracekit.findings.finding import Raised
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.prose import plural
@@ -12,7 +13,6 @@ from tracekit.report.screens.graph import node_tables
 from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table
-from tracekit.rules.findings.finding import Raised
 from tracekit.runs.run import Run
 from tracekit.summary.device import Device
 from tracekit.summary.memory import Footprint, Moment

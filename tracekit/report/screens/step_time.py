@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tracekit.findings import wording
 from tracekit.prose import plural
 from tracekit.report.blocks import Row, Table, ms_places
-from tracekit.rules.findings import wording
 from tracekit.summary.device import Device
 from tracekit.summary.step_time import Timing
 from tracekit.units import format_ms

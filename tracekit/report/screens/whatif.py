@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from tracekit.fixes.wording import offered
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
-from tracekit.rules.fixes.wording import offered
 from tracekit.summary.estimate import VERDICTS, StepEstimate
 from tracekit.summary.host_memory import HostMemory
 from tracekit.summary.setting_edits import spelled

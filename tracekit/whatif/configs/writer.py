@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
-from tracekit.rules.fixes.catalogue import for_room
-from tracekit.rules.fixes.wording import worded
+from tracekit.fix_catalogue import for_room
+from tracekit.fixes.wording import worded
 from tracekit.summary.estimate import PeakEstimate
 from tracekit.summary.scenario import Scenario
 from tracekit.summary.setting_edits import spelled

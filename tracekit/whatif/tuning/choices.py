@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
+from tracekit.fixes import advice
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.host_buffers import SMALL_SUB_GROUP
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.rules.fixes import advice
 from tracekit.summary.scenario import Scenario
 from tracekit.summary.setting_edits import NVME, SettingEdits, Times
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tracekit.errors import TracekitError
+from tracekit.fix_catalogue import for_room
 from tracekit.frameworks.names import TRAINER
-from tracekit.rules.fixes.catalogue import for_room
 from tracekit.summary.device import Device
 from tracekit.summary.estimate import PeakEstimate, StepEstimate
 from tracekit.summary.scenario import Scenario

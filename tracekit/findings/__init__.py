@@ -1,0 +1,107 @@
+"""Findings. Each is a module of this package that defines `CHECK`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+
+from tracekit.changes.deltas import DevicePair
+from tracekit.findings import not_proven
+from tracekit.findings.finding import Check, Claim, Raised
+from tracekit.summary.device import Device
+
+logger = logging.getLogger(__name__)
+
+_SEVERITIES = ("error", "warning", "info")
+# A share between these two is called "all". They are chosen so that the first would round to 100%.
+_NEARLY_ALL, _MORE_THAN_ALL = 0.995, 1.1
+
+
+@cache
+def catalogue() -> dict[str, Check]:
+    modules = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
+    return {module.CHECK.code: module.CHECK for module in modules if hasattr(module, "CHECK")}
+
+
+def raised_by(check: Check, devices: Sequence[Device]) -> list[Raised]:
+    """Returns all that one check finds in a run, even what the report leaves to another finding."""
+    raised = []
+    if check.on_device:
+        raised += [Raised(check.code, device, claim) for device in devices if (claim := check.on_device(device))]
+    if check.across_devices:
+        raised += [Raised(check.code, device, claim) for device, claim in check.across_devices(devices)]
+    return raised
+
+
+def raise_findings(devices: Sequence[Device]) -> list[Raised]:
+    """Returns the findings on a run: most severe first, then in the devices' order, then the largest."""
+    raised = [finding for check in catalogue().values() for finding in raised_by(check, devices)]
+    raised = [finding for finding in raised if not finding.claim.is_told_elsewhere]
+    raised = [finding for finding in raised if not catalogue()[finding.code].is_last_resort] or raised
+    order = {id(device): index for index, device in enumerate(devices)}
+
+    def importance(finding: Raised) -> tuple[tuple[int, bool], int, float]:
+        return _precedence(finding), order[id(finding.device)], -_share(finding)
+
+    return sorted((finding for finding in raised if not _is_a_symptom(finding, raised)), key=importance)
+
+
+def _precedence(finding: Raised) -> tuple[int, bool]:
+    return _SEVERITIES.index(finding.claim.severity), not catalogue()[finding.code].leads
+
+
+def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
+    """Tells whether another finding names the cause of at least half of this one's time, and of its bytes."""
+    for other in raised:
+        covers = other.claim.ms >= finding.claim.ms / 2 and other.claim.size >= finding.claim.size / 2
+        if covers and finding.code in (*catalogue()[other.code].symptoms, *other.claim.symptoms):
+            logger.debug("%s on %s is dropped: %s explains it", finding.code, finding.device.label(), other.code)
+            return True
+    return False
+
+
+def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | None) -> list[Raised]:
+    """Returns the causes of a change, largest first, and then says what they leave unexplained."""
+    found = list(_causes(explicable))
+    longest = max((cause.claim.ms for cause in found), default=0)
+
+    def importance(cause: Raised) -> tuple[int, bool, float]:
+        """A cause goes before larger ones only where it could account for most of them."""
+        severity, follows = _precedence(cause)
+        return severity, follows or 0 < cause.claim.ms < longest / 2, -_share(cause)
+
+    found.sort(key=importance)
+    causes = [cause for cause in found if not _is_a_symptom(cause, found)]
+    unproven = not_proven.claims(
+        change, [cause.claim for cause in causes], obstacle, None if explicable.memory else obstacle
+    )
+    return [*causes, *(Raised(not_proven.CHECK.code, change.b, claim) for claim in unproven)]
+
+
+def _causes(change: DevicePair) -> Iterator[Raised]:
+    time, memory = change.time, change.memory
+    for code, check in catalogue().items():
+        if check.on_change and (claim := check.on_change(change)):
+            yield Raised(code, change.b, claim)
+        if time and check.on_time_change and (claim := check.on_time_change(time)):
+            yield Raised(code, time.b, _with_share(claim, claim.ms / time.delta))
+        if memory and check.on_memory_change and (claim := check.on_memory_change(memory)):
+            yield Raised(code, memory.b, _with_share(claim, claim.size / memory.delta) if memory.worse else claim)
+
+
+def _with_share(claim: Claim, share: float) -> Claim:
+    """Adds a cause's share of the change to its title. Where something else fell, that can be more than all."""
+    how_much = f"{share:.0%} of"
+    if share >= _NEARLY_ALL:
+        how_much = "all of" if share < _MORE_THAN_ALL else "more than all of"
+    return replace(claim, title=f"{claim.title} ({how_much} the change)")
+
+
+def _share(finding: Raised) -> float:
+    claim, device = finding.claim, finding.device
+    step, peak = device.time.step if device.time else 0, device.peak.size if device.peak else 0
+    return max(claim.ms / step if step else 0, claim.size / peak if peak else 0)

@@ -1,0 +1,74 @@
+"""The GPU runs dry, because the host cannot launch kernels as fast as they finish."""
+
+from __future__ import annotations
+
+from tracekit.evidence.job import JobFacts
+from tracekit.findings import needs, wording
+from tracekit.findings.finding import Check, Claim, winning
+from tracekit.fix_catalogue import for_speed
+from tracekit.summary.device import Device
+from tracekit.summary.fix import Fix
+from tracekit.summary.step_time import Timing
+from tracekit.units import format_ms
+from tracekit.vocabulary import step_parts
+
+_EXPLANATION = """\
+Each kernel is followed back to its launch. Where the GPU has nothing queued while the host is busy
+with operators, or with the Python between them, the step waits for the host. One run raises this when
+that is 30% of a step of at least 20 kernels. A faster GPU would not help; fewer and larger kernels do.
+
+The profiler itself slows the host: by about 7 microseconds an operator with shapes and memory, and
+by far more with stacks. Where that could account for the gaps, the finding is only a remark, and
+first asks for a step timed without the profiler."""
+
+# The finding is raised from this share of a step, and this many kernels. They are chosen, and the page states them.
+_SHARE = 0.3
+_LEAST_KERNELS = 20
+# The profiler's cost is mentioned, and a fused optimizer advised, from this share of the gaps. It is chosen.
+_WORTH_NAMING = 0.15
+
+
+def _profilers_part(time: Timing, gaps: float) -> str | None:
+    if time.with_stacks:
+        return "the trace has stacks, which slow Python severalfold: the profiler may be the whole cause"
+    if time.profiler_cost > _WORTH_NAMING * gaps:
+        return f"the profiler itself may cause {format_ms(min(gaps, time.profiler_cost))} of it (estimated)"
+    return None
+
+
+def _fixes(time: Timing, gaps: float, facts: JobFacts) -> list[Fix]:
+    # What the profiler causes is not there to be won in the real job.
+    real = 0 if time.with_stacks else max(0, gaps - time.profiler_cost)
+    fixes = [winning(for_speed.FEWER_LAUNCHES(), real), for_speed.LARGER_KERNELS()]
+    if facts.zero_stage == 3:
+        fixes.insert(0, for_speed.FEWER_GATHERS())
+    if time.optimizer_gaps > _WORTH_NAMING * gaps:
+        position = 0 if time.optimizer_gaps > gaps / 2 else 1
+        fixes.insert(position, winning(for_speed.FUSE_THE_OPTIMIZER(), time.optimizer_gaps * real / gaps))
+    return fixes
+
+
+def _on_device(device: Device) -> Claim | None:
+    time = device.steady_time
+    if not time or time.kernels < _LEAST_KERNELS:
+        return None
+    if (gaps := time.other_by_cause[step_parts.LAUNCH]) <= _SHARE * time.step:
+        return None
+    compute = time.of(step_parts.COMPUTE)
+    evidence = [
+        f"{time.kernels:,.0f} kernels a step run for {format_ms(compute)} in all, and the GPU runs dry between them",
+        f"meanwhile the host is in {wording.lengths(time.gaps_of(step_parts.LAUNCH), 3)}",
+    ]
+    if time.launch_lines:
+        evidence.append(f"by line: {wording.lengths(time.launch_lines, 2)}")
+    evidence += filter(None, [_profilers_part(time, gaps)])
+    title = f"The GPU waits for the host to launch kernels: {wording.of_step(gaps, time)}"
+    fixes = _fixes(time, gaps, device.facts)
+    if time.with_stacks or gaps - time.profiler_cost <= _SHARE * (time.step - time.profiler_cost):
+        check = for_speed.TIME_WITHOUT_PROFILER(length=time.step - gaps)
+        return Claim("info", f"{title}, perhaps only under the profiler", evidence, (check, *fixes), ms=gaps)
+    # A trace without steps may be mostly warm-up.
+    return Claim("warning" if time.marked else "info", title, evidence, fixes, ms=gaps)
+
+
+CHECK = Check("host-bound", "The GPU waits for the host to launch kernels", _EXPLANATION, _on_device, needs=needs.TRACE)

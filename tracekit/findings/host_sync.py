@@ -1,0 +1,117 @@
+"""The host stops to read from the GPU, which then has nothing queued."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tracekit.changes.deltas import TimeChange
+from tracekit.findings import wording
+from tracekit.findings.exposed_parameter_fetch import stalls
+from tracekit.findings.finding import Check, Claim, Severity, winning
+from tracekit.fix_catalogue import for_speed
+from tracekit.summary.device import Device
+from tracekit.summary.fix import Fix
+from tracekit.summary.step_time import Stop, Timing
+from tracekit.units import format_ms
+from tracekit.vocabulary import step_parts
+
+_EXPLANATION = """\
+.item(), .cpu(), an `if` on a tensor, nonzero() and torch.cuda.synchronize() all wait until the GPU has
+finished everything before them. The GPU then idles until the host has launched something again. One
+run raises this when those gaps are a tenth of a step. A diff raises it when the host stops more often,
+and the gaps grew. Waits for copies of a mebibyte or more belong to the findings on copies.
+
+A stop also costs the host its lead over the GPU. So the gain of a fix includes the later gaps for
+want of launches, as far as the time that the host was blocked would have covered them."""
+
+# The finding is raised from this share of a step. It is chosen, and the page above states it.
+_SHARE = 0.1
+# Stops are means per step, and this many more would be shown as one.
+_ONE_MORE = 0.5
+_STOPS_NAMED = 2
+# What a program writes, for the operators that stop most often.
+_AS_WRITTEN = {
+    "aten::item": ".item()",
+    "aten::_local_scalar_dense": ".item()",
+    "aten::is_nonzero": "an `if` on a tensor",
+    "aten::to": ".cpu(), .tolist() or .to()",
+    "aten::index": "indexing by a mask",
+    "aten::index_put_": "assigning through a mask",
+    "cudaDeviceSynchronize": "torch.cuda.synchronize()",
+    "hipDeviceSynchronize": "torch.cuda.synchronize()",
+}
+_COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
+_READS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")
+
+
+def _reads(time: Timing) -> list[Stop]:
+    return [stop for stop in time.stops if not stop.bulk]
+
+
+def _totals(time: Timing) -> Stop:
+    reads = _reads(time)
+    count, gap, blocked = (sum(getattr(stop, name) for stop in reads) for name in ("count", "gap", "blocked"))
+    return Stop("", None, False, count, gap, blocked)
+
+
+def _describe(stop: Stop) -> str:
+    what = f"{_AS_WRITTEN[stop.operator]} ({stop.operator})" if stop.operator in _AS_WRITTEN else stop.operator
+    where = f" in {stop.place}" if stop.place else ""
+    return f"{what}{where}: {round(stop.count, 1):,g} a step, leaving {format_ms(stop.gap)} of gaps"
+
+
+def _fixes(stop: Stop, time: Timing, gain: float) -> list[Fix]:
+    if stop.operator in _READS:
+        fix = for_speed.READ_ONCE()
+    elif stop.operator in _COPIES:
+        fix = for_speed.COPY_WITHOUT_BLOCKING()
+    elif stop.operator.startswith("aten::"):
+        fix = for_speed.KEEP_SHAPES_FIXED(operator=stop.operator)
+    else:
+        fix = for_speed.NO_SYNCHRONIZE()
+    return [winning(fix, gain)] if time.with_stacks else [winning(fix, gain), for_speed.FIND_THE_STOPS()]
+
+
+def _on_device(device: Device) -> Claim | None:
+    time = device.steady_time
+    if not time or (total := _totals(time)).gap <= _SHARE * time.step:
+        return None
+    reads = _reads(time)
+    gain = total.gap + min(total.blocked, time.other_by_cause[step_parts.LAUNCH])
+    title = f"The host stops to read from the GPU, which then idles: {wording.of_step(total.gap, time)}"
+    evidence = [_describe(stop) for stop in reads[:_STOPS_NAMED]]
+    severity: Severity = "warning" if time.marked and not time.with_stacks else "info"
+    return Claim(severity, title, evidence, _fixes(reads[0], time, gain), ms=total.gap)
+
+
+def _grown(time: TimeChange) -> Sequence[Stop]:
+    """Returns B's stops by the operators that stop more often than in A. Lines move, so they are not compared."""
+
+    def count(one: Timing, operator: str) -> float:
+        return sum(stop.count for stop in _reads(one) if stop.operator == operator)
+
+    reads = _reads(time.after)
+    return [stop for stop in reads if count(time.after, stop.operator) - count(time.before, stop.operator) >= _ONE_MORE]
+
+
+def _on_change(time: TimeChange) -> Claim | None:
+    before, after, grown = _totals(time.before), _totals(time.after), _grown(time)
+    if not grown or stalls(time) or time.after.with_stacks != time.before.with_stacks:
+        return None
+    # The host's wait may only have moved, from the end of the step to the new stops, and there it costs the lead.
+    lost_lead = min(max(0, time.rise_in_gaps(step_parts.LAUNCH)), sum(stop.blocked for stop in grown))
+    if not time.matters(rise := min(after.gap - before.gap + lost_lead, time.rise(step_parts.OTHER))):
+        return None
+    title = f"The host now stops for the GPU {after.count:,.0f} times a step, against {before.count:,.0f}"
+    evidence = [_describe(stop) for stop in grown[:_STOPS_NAMED]]
+    return Claim("warning", title, evidence, _fixes(grown[0], time.after, rise), ms=rise)
+
+
+CHECK = Check(
+    "host-sync",
+    "Blocking reads leave the GPU idle",
+    _EXPLANATION,
+    _on_device,
+    on_time_change=_on_change,
+    symptoms=("host-slowdown",),
+)

@@ -1,0 +1,43 @@
+"""A log that shows neither a failure nor anything to measure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tracekit.findings import needs
+from tracekit.findings.finding import Check, Claim
+from tracekit.fix_catalogue import for_evidence, for_logs
+from tracekit.summary.device import Device
+from tracekit.units import format_bytes
+
+_EXPLANATION = """\
+The input is a job's output, and holds no out-of-memory error, no kill and no other error that ended
+it. It gives no peak and no step time either. A job that fails says so on standard error, which
+schedulers often keep in a file of its own."""
+
+
+def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+    if not all(map(_is_quiet, devices)):
+        return
+    device = devices[0]
+    evidence = "it has no reading of allocated memory, and no step times"
+    if device.log and device.log.reserved:
+        evidence = f"the allocator reserved up to {format_bytes(device.log.reserved)}"
+    fixes = for_logs.GIVE_STANDARD_ERROR(), for_evidence.RECORD_HISTORY(), for_logs.LOG_THE_FIGURES()
+    yield device, Claim("info", "The log shows no failure", (evidence,), fixes)
+
+
+def _is_quiet(device: Device) -> bool:
+    if device.log is None or device.log.is_cut_short:
+        return False
+    return not (device.oom or device.peak or device.time or device.holds.operators or device.lacks_history)
+
+
+CHECK = Check(
+    "no-failure",
+    "A log shows no failure, and no figures",
+    _EXPLANATION,
+    across_devices=_across,
+    is_last_resort=True,
+    needs=needs.LOG,
+)

@@ -1,0 +1,42 @@
+"""A capture made without memory recording."""
+
+from __future__ import annotations
+
+from tracekit.findings import needs
+from tracekit.findings.finding import Check, Claim
+from tracekit.fix_catalogue import for_evidence
+from tracekit.fixes import advice
+from tracekit.summary.device import Device
+from tracekit.vocabulary.notes import on_time
+
+_EXPLANATION = """\
+The capture holds no allocation events, so there is no timeline to rebuild. A trace has them only with
+
+    torch.profiler.profile(..., profile_memory=True, record_shapes=True, with_stack=True)
+
+and a snapshot only while its history is recorded. This records both, with a bounded history:
+
+    tracekit record -o DIR -- python train.py
+
+A snapshot without them still shows the blocks that were in use when it was dumped."""
+
+
+def _check(device: Device) -> Claim | None:
+    if not device.lacks_history:
+        return None
+    if on_time.NO_WORK() in device.notes and not device.peak:
+        evidence = ("it shows neither memory nor a step",)
+        return Claim("warning", "The trace recorded nothing of the job", evidence, (for_evidence.RECORD_HISTORY(),))
+    shown = "only the state at the dump is known" if device.peak else "there is nothing to say about memory"
+    # Many traces are made for their timings alone.
+    return Claim(
+        "info" if device.time and device.time.kernels and len(device.time.steps) > 1 else "warning",
+        "Allocations were not recorded",
+        (shown,),
+        (advice.for_missing_history(device.holds),),
+    )
+
+
+CHECK = Check(
+    "no-memory-events", "The capture was made without memory recording", _EXPLANATION, _check, needs=needs.CAPTURE
+)

@@ -1,0 +1,82 @@
+"""A change that the evidence does not account for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
+from tracekit.findings import needs, wording
+from tracekit.findings.finding import Check, Claim
+from tracekit.fix_catalogue import for_evidence
+from tracekit.prose import signed
+from tracekit.units import format_bytes, format_ms
+from tracekit.vocabulary import categories
+
+_EXPLANATION = """\
+Raised by `tracekit diff` in place of a guess: when a change is within the spread of the runs' own
+steps, when the causes found account for less than half of it, or when the runs are of different
+models, are on different GPUs, or do not both show an optimizer step.
+
+Step time counts as changed if the difference of the means is outside Welch's 95% interval, or if one
+part makes up three quarters of it and is outside twice its own, or if half of it is in a part that
+only the slower run has and all its steps are longer. It must also exceed 3%, or 10% if each run has
+a single step. Peak memory counts as changed beyond 1% (5% from a trace to a snapshot),
+and beyond half of the usual difference between neighbouring steps."""
+
+
+# A better recording is advised if this share of the unexplained bytes has no name. It is chosen.
+_UNNAMED_SHARE = 0.25
+
+
+def claims(
+    change: DevicePair, causes: Sequence[Claim], obstacle: str | None, memory_obstacle: str | None
+) -> list[Claim]:
+    time, memory = change.time, change.memory
+    found = []
+    if time and time.delta > time.floor and (claim := _time(time, sum(cause.ms for cause in causes), obstacle)):
+        found.append(claim)
+    if memory and memory.worse and sum(cause.size for cause in causes) < memory.delta / 2:
+        found.append(_memory(memory, memory.delta - sum(cause.size for cause in causes), memory_obstacle))
+    # One obstacle to both is told once.
+    if len(found) == 2 and time and time.worse and obstacle and obstacle == memory_obstacle:
+        return [replace(found[0], evidence=(*found[0].evidence, *found[1].evidence), size=found[1].size)]
+    return found
+
+
+def _time(time: TimeChange, explained: float, obstacle: str | None) -> Claim | None:
+    parts = wording.lengths(time.breakdown, 3, change=True)
+    if not time.worse:
+        title = f"Not proven: the change is within the runs' own spread of {format_ms(time.noise)}"
+        return Claim(
+            "info", title, (f"largest differences: {parts}",), (for_evidence.RECORD_MORE_STEPS(),), ms=time.delta
+        )
+    if explained >= time.delta / 2:
+        return None
+    rest = time.delta - explained
+    title = f"Not proven: {obstacle or f'no known cause accounts for {format_ms(rest)} of the change'}"
+    more = for_evidence.RECORD_TRACES() if time.after.from_log else for_evidence.RECORD_MORE_STEPS()
+    if time.after.with_stacks:
+        more = for_evidence.RECORD_WITHOUT_STACKS()
+    return Claim(
+        "warning",
+        title,
+        (f"largest differences: {parts}",),
+        (for_evidence.CHANGE_ONE_THING() if obstacle else more,),
+        ms=rest,
+    )
+
+
+def _memory(memory: MemoryChange, rest: int, obstacle: str | None) -> Claim:
+    largest = [f"{name} {signed(format_bytes(delta))}" for name, delta in list(memory.by_category.items())[:3]]
+    evidence = [f"largest differences: {', '.join(largest)}"]
+    evidence += [f"{signed(format_bytes(site.delta))} from {site.site}" for site in memory.sites[:2] if site.site]
+    unnamed = (
+        abs(memory.at_peak(categories.BEFORE_CAPTURE, categories.UNKNOWN)) > _UNNAMED_SHARE * rest or not memory.sites
+    )
+    record = for_evidence.RECORD_SNAPSHOTS() if unnamed else for_evidence.CHANGE_ONE_THING()
+    title = f"Not proven: {obstacle or f'no known cause accounts for {format_bytes(rest)} of the change'}"
+    return Claim("warning", title, evidence, (for_evidence.CHANGE_ONE_THING() if obstacle else record,), size=rest)
+
+
+CHECK = Check("not-proven", "The evidence does not account for a change", _EXPLANATION, needs=needs.MEMORY_OR_TIME)

@@ -1,0 +1,82 @@
+"""Weights are kept on the host, and the GPU waits for them in every forward pass."""
+
+from __future__ import annotations
+
+from tracekit.changes.deltas import TimeChange
+from tracekit.findings import needs, wording
+from tracekit.findings.finding import Check, Claim, winning
+from tracekit.fix_catalogue import for_placement
+from tracekit.summary.device import Device
+from tracekit.summary.fix import Fix
+from tracekit.summary.step_time import WEIGHTS, Timing, Traffic
+from tracekit.units import format_ms
+from tracekit.vocabulary import step_parts
+
+_EXPLANATION = """\
+A device_map with "cpu" or "disk" in it, accelerate's cpu_offload and diffusers' CPU offload keep
+weights off the GPU, and upload them for each forward pass. One run raises this when the GPU waits on
+those copies for a tenth of a step, and a diff when that wait grew, together with the gaps around them.
+Pinning the batch does not shorten them.
+
+They are known by uploads that have the shape of a layer's weight, or that come before each of four or
+more layers in a row. A model that is moved whole shows only in a trace with shapes. The fetches of
+ZeRO-3 and FSDP have a finding of their own."""
+
+# The finding is raised from this share of a step. It is chosen, and the page above states it.
+_SHARE = 0.1
+
+
+def _trips(time: Timing) -> Traffic:
+    return time.moved_for(WEIGHTS, step_parts.TO_DEVICE, step_parts.TO_HOST)
+
+
+def _evidence(time: Timing) -> list[str]:
+    up, back = (time.moved_for(WEIGHTS, part) for part in (step_parts.TO_DEVICE, step_parts.TO_HOST))
+    returning = f", and {wording.volume(back)} go back" if back.count else ""
+    return [
+        f"{wording.volume(up)} a step come to the GPU in {up.count:,.0f} copies at {wording.rate(up)}{returning}",
+        "that they are weights is inferred from the layers that run after them",
+    ]
+
+
+def _fixes(gain: float) -> list[Fix]:
+    return [
+        winning(for_placement.KEEP_WEIGHTS_ON_THE_GPU(), gain),
+        for_placement.MAKE_THE_WEIGHTS_FIT(),
+        for_placement.SHARE_THE_UPLOADS(),
+    ]
+
+
+def _on_device(device: Device) -> Claim | None:
+    time = device.steady_time
+    if not time or (trips := _trips(time)).exposed <= _SHARE * time.step:
+        return None
+    title = f"The GPU waits for weights that are offloaded to the host: {wording.of_step(trips.exposed, time)}"
+    return Claim("warning", title, _evidence(time), _fixes(trips.critical), ms=trips.exposed)
+
+
+def _on_change(time: TimeChange) -> Claim | None:
+    before, after = _trips(time.before), _trips(time.after)
+    rise, evidence = after.exposed - before.exposed, _evidence(time.after)
+    if rise <= time.floor:
+        return None
+    # For each weight the host also runs a hook, waits for the copy, and may empty the allocator's cache.
+    gaps = min(time.rise(step_parts.OTHER, step_parts.ALLOCATOR), time.delta - rise)
+    if after.count > before.count and gaps > time.floor:
+        rise += gaps
+        evidence.append(f"the gaps between kernels grew by {format_ms(gaps)}")
+    if not time.matters(rise):
+        return None
+    title = "The GPU waits longer for offloaded weights" if before.count else "Weights are now offloaded to the host"
+    return Claim("warning", title, evidence, _fixes(min(rise, time.delta)), ms=rise)
+
+
+CHECK = Check(
+    "weight-offload",
+    "The GPU waits for weights offloaded to the host",
+    _EXPLANATION,
+    _on_device,
+    on_time_change=_on_change,
+    symptoms=("host-slowdown", "host-sync", "host-bound", "allocator-churn"),
+    needs=needs.TRACE,
+)

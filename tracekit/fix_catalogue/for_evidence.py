@@ -1,0 +1,70 @@
+"""What to record or look at next, where the input does not settle the matter."""
+
+from tracekit.fix_catalogue import needs
+from tracekit.summary.fix import FixKind
+
+PROFILE_MEMORY = FixKind(
+    "profile-memory", "have the profiler record memory: torch.profiler.profile(..., profile_memory=True)"
+)
+RECORD_HISTORY = FixKind(
+    "record-history",
+    "run the job under `tracekit record -o DIR -- COMMAND`, which records from before the model is built",
+)
+RECORD_THE_FAILURE = FixKind(
+    "record-the-failure",
+    "run the job under `tracekit record -o DIR -- COMMAND`, which keeps what was alive at the failure",
+    (needs.ON_CUDA_OR_ROCM,),
+)
+RECORD_FROM_THE_START = FixKind(
+    "record-from-the-start", "to name all of it, run the job under `tracekit record -o DIR -- COMMAND`"
+)
+RECORD_THE_PEAK = FixKind(
+    "record-the-peak", "to see what it is made of, run the job under `tracekit record -o DIR -- COMMAND`"
+)
+READ_IN_THE_LOOP = FixKind(
+    "read-in-the-loop",
+    'call see_memory_usage("end of step", force=True) in the training loop: from deepspeed.runtime.utils import '
+    "see_memory_usage",
+    (needs.USES_DEEPSPEED,),
+)
+RECORD_SNAPSHOTS = FixKind(
+    "record-snapshots", "run both jobs under `tracekit record`, which records from before the model is built"
+)
+RECORD_TRACES = FixKind("record-traces", "record a profiler trace of each run")
+RECORD_MORE_STEPS = FixKind(
+    "record-more-steps",
+    "record more steps of each run, on an otherwise idle machine: schedule(wait=2, warmup=1, active=10)",
+)
+RECORD_WITHOUT_STACKS = FixKind(
+    "record-without-stacks",
+    "record several steps of each run with with_stack=False, which leaves Python at its own speed",
+)
+RECORD_ALIKE = FixKind(
+    "record-alike", "record both runs alike: only B has with_stack=True, which itself slows the host"
+)
+PROFILE_LATER_STEPS = FixKind("profile-later-steps", "profile later steps, or keep shapes steady")
+CHANGE_ONE_THING = FixKind("change-one-thing", "compare runs that differ in one setting")
+COMPARE_THROUGHPUT = FixKind(
+    "compare-throughput", "compare by samples per second: each step does more work<, unless {doubt}>"
+)
+GIVE_THE_LOG = FixKind("give-the-log", "give the job's log too: torch's message names a memory cap and other processes")
+GIVE_ALL_TRACES = FixKind("give-all-traces", "analyse all ranks' traces, to rule out a straggler")
+LOOK_IN_NVIDIA_SMI = FixKind("look-in-nvidia-smi", "look in {monitor} for what holds the rest", (needs.NOT_ON_MPS,))
+LOOK_AT_SITE = FixKind("look-at-site", "look at what is kept from {site}")
+LOOK_AT_NODES = FixKind(
+    "look-at-nodes", "start with the nodes that add the most; `tracekit export --table operators` gives them all"
+)
+LOOK_AT_SETUP = FixKind(
+    "look-at-setup", "look for what only this rank makes in set-up; snapshots of the ranks would name the line"
+)
+LOOK_FOR_OWN_MEMORY = FixKind(
+    "look-for-own-memory", "look for work that only this rank does, such as evaluation, logging or saving"
+)
+LOOK_FOR_OWN_WORK = FixKind(
+    "look-for-own-work", "look for work that only this rank does, such as logging, and for other load on its host"
+)
+LOOK_FOR_HOOKS = FixKind(
+    "look-for-hooks",
+    "look for new hooks, logging or .item() calls, or record both runs with with_stack=True to see the Python",
+)
+CONFIRM_THE_KILL = FixKind("confirm-the-kill", "confirm it on that machine: dmesg -T | grep -i 'killed process'")

@@ -1,0 +1,87 @@
+"""Fixes for failures that a log words in a way of their own."""
+
+from tracekit.fix_catalogue import needs
+from tracekit.summary.fix import FixKind
+
+# These are for libraries that allocate by themselves.
+EMPTY_CACHE_FIRST = FixKind(
+    "empty-cache-first",
+    "release PyTorch's cache before that call, so that {library} can use it<: torch.{cuda}.empty_cache()>",
+)
+WARM_UP_COLLECTIVES = FixKind(
+    "warm-up-collectives",
+    "run one collective of that kind at start-up, so that NCCL makes its buffers while there is room",
+)
+SHORTER_CONTEXT = FixKind("shorter-context", "lower max_model_len< to {held} or less>")
+RAISE_VLLMS_SHARE = FixKind("raise-vllms-share", "raise gpu_memory_utilization, if nothing else needs that GPU")
+LOWER_VLLMS_SHARE = FixKind("lower-vllms-share", "lower gpu_memory_utilization")
+SPREAD_VLLM = FixKind("spread-vllm", "raise tensor_parallel_size, or load quantised weights", cost="more GPUs")
+OFFLOAD_THE_TRAINER = FixKind(
+    "offload-the-trainer", "move the trainer's weights and optimizer state to the host while vLLM generates"
+)
+ROCM_FUSED_ATTENTION = FixKind(
+    "rocm-fused-attention",
+    "if torch warns that its fused kernels are experimental on this GPU, set TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1",
+    (needs.ON_ROCM,),
+    sets_a_variable=True,
+)
+SMALLER_INPUTS = FixKind("smaller-inputs", "lower the batch size, the sequence length or the images' size")
+ROOM_FOR_SAVING = FixKind(
+    "room-for-saving",
+    "make room first: optimizer.zero_grad(set_to_none=True) after the step, or "
+    "move the model to the host to take its state_dict()",
+)
+LIMIT_SPLITTING = FixKind(
+    "limit-splitting",
+    "set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512, which keeps larger blocks whole",
+    (needs.ON_CUDA_OR_ROCM, needs.LACKS_EXPANDABLE_SEGMENTS),
+    sets_a_variable=True,
+)
+
+# These are for the host.
+UNPIN_OFFLOAD = FixKind(
+    "unpin-offload",
+    "set pin_memory to false under offload_optimizer and offload_param",
+    (needs.USES_DEEPSPEED,),
+    cost="slower copies",
+)
+UNPIN = FixKind("unpin", "pass pin_memory=False to the DataLoader, or pin less<, at {line}>", cost="slower copies")
+ALLOW_MORE_PINNING = FixKind(
+    "allow-more-pinning", "give the job more RAM, or run it outside WSL 2, which lets little memory be pinned"
+)
+RULE_OUT_A_FULL_GPU = FixKind(
+    "rule-out-a-full-gpu", "check in {monitor} that the GPU has room for a context, which the first pinning makes"
+)
+MORE_SHARED_MEMORY = FixKind(
+    "more-shared-memory",
+    "enlarge /dev/shm: docker run --shm-size=16g, or in Kubernetes mount an emptyDir with medium: Memory there",
+)
+FEWER_WORKERS = FixKind("fewer-workers", "lower the DataLoader's num_workers or prefetch_factor")
+LARGER_PAGING_FILE = FixKind("larger-paging-file", "enlarge Windows' paging file")
+LOAD_WITHOUT_A_COPY = FixKind(
+    "load-without-a-copy",
+    "load the weights in 16 bits and straight to the GPU: from_pretrained takes a device_map",
+)
+
+# These are for failures that are not of memory.
+FIX_THE_ERROR = FixKind("fix-the-error", "fix that error<, at {site}>: any later ones follow from it")
+CHECK_THE_INDEXES = FixKind(
+    "check-the-indexes",
+    "look for an index that is out of range: token ids against the embedding's size, positions against the "
+    "model's length, labels against the classes",
+)
+FIND_THE_KERNEL = FixKind(
+    "find-the-kernel",
+    "rerun< with {blocking_launches}, or> on the CPU, so that the traceback shows the call that failed",
+)
+TRY_WITH_ROOM = FixKind(
+    "try-with-room", "rerun with a much smaller batch on an empty GPU: if that passes, the cause is memory"
+)
+GIVE_EVERY_LOG = FixKind("give-every-log", "give the standard error of every rank and machine: one holds the cause")
+GIVE_THE_WHOLE_LOG = FixKind("give-the-whole-log", "copy the log again, with its last lines")
+GIVE_STANDARD_ERROR = FixKind("give-standard-error", "if the job did fail, give its standard error too (2>&1)")
+LOG_THE_FIGURES = FixKind(
+    "log-the-figures",
+    'for figures in the log, set "wall_clock_breakdown": true, and from DeepSpeed 0.17.6 "log_level": "INFO"',
+    (needs.USES_DEEPSPEED,),
+)

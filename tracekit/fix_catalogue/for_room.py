@@ -1,0 +1,289 @@
+"""Fixes that make room on the GPU or on the host."""
+
+from tracekit.fix_catalogue import needs
+from tracekit.summary.fix import FixKind
+
+# Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
+_BUILD_SHARDED = (
+    "build the model under deepspeed.zero.Init(config_dict_or_path=config), after the process group exists (with "
+    "Hugging Face, create TrainingArguments before from_pretrained instead)"
+)
+
+# These shrink what follows the batch.
+CHECKPOINTING = FixKind(
+    "checkpointing",
+    # The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
+    "turn on activation checkpointing: from torch.utils.checkpoint import checkpoint, and call each layer as "
+    "checkpoint(layer, x, use_reentrant=False)",
+    (needs.is_off("checkpointing"), needs.CAN_RECOMPUTE),
+    cost="about a third more compute",
+)
+SMALLER_MICRO_BATCH = FixKind(
+    "smaller-micro-batch",
+    "lower the micro-batch< from {present}>, and accumulate gradients to keep the global batch",
+    cost="more micro-steps",
+)
+DIVIDE_MICRO_BATCH = FixKind(
+    "divide-micro-batch",
+    "lower the micro-batch from {present} to {size}, with {factor}x the accumulation",
+    cost="more micro-steps",
+)
+HALVE_MICRO_BATCH = FixKind(
+    "halve-micro-batch", "halve the micro-batch, with 2x the accumulation", cost="more micro-steps"
+)
+SHORTER_SEQUENCES = FixKind(
+    "shorter-sequences", "shorten the sequences, or split them over GPUs: the micro-batch is already 1"
+)
+CAP_LONG_BATCHES = FixKind(
+    "cap-long-batches", "if only a few batches are this large, truncate the sequences or batch by tokens"
+)
+FUSE_ATTENTION_IF_SCORES = FixKind(
+    "fuse-attention-if-scores", "if they are attention scores, use scaled_dot_product_attention or flash attention"
+)
+CHUNK_LOSS_IF_LOGITS = FixKind(
+    "chunk-loss-if-logits", "if they are logits, compute the loss in chunks or with a fused cross-entropy"
+)
+CHECK_THE_SHAPE = FixKind(
+    "check-the-shape", "check the shape of the tensor made there; build it in pieces, or keep it on the host"
+)
+SHRINK_THE_JOB = FixKind(
+    "shrink-the-job",
+    "shrink the model or its inputs, or use GPUs with more memory: no setting that was tried is enough",
+)
+
+# These shrink the model's state.
+FUSED_OPTIMIZER = FixKind(
+    "fused-optimizer",
+    "give the optimizer fused=True if it takes that, or else foreach=False<: its scratch is {scratch:bytes}>",
+)
+SMALLER_OPTIMIZER = FixKind("smaller-optimizer", "on one GPU: use an 8-bit optimizer, or train LoRA adapters only")
+EIGHT_BIT_OPTIMIZER = FixKind(
+    "eight-bit-optimizer", "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight"
+)
+ADAFACTOR = FixKind(
+    "adafactor",
+    "use an optimizer with next to no state: torch.optim.Adafactor(model.parameters(), foreach=False)",
+    cost="another learning rate",
+)
+TRAIN_ADAPTERS = FixKind(
+    "train-adapters",
+    "if you are fine-tuning, train LoRA adapters and freeze the weights, which then need no gradients or state",
+    cost="fewer trained weights",
+)
+QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights")
+SHARD_OR_OFFLOAD = FixKind(
+    "shard-or-offload",
+    "shard the model's state over GPUs with ZeRO-3 or FSDP, or offload it with DeepSpeed",
+    (needs.NOT_FSDP,),
+)
+MORE_GPUS_OR_FSDP_OFFLOAD = FixKind(
+    "more-gpus-or-fsdp-offload", "shard over more GPUs, or use FSDP's CPU offload", (needs.USES_FSDP,)
+)
+OFFLOAD_OPTIMIZER = FixKind(
+    "offload-optimizer",
+    'set zero_optimization.offload_optimizer.device to "cpu"<; {host_optimizer}>',
+    (needs.USES_DEEPSPEED, needs.is_off("offload_optimizer"), needs.config_allows(offload_optimizer=True)),
+    cost="a much slower step",
+)
+OFFLOAD_WEIGHTS = FixKind(
+    "offload-weights",
+    'set zero_optimization.offload_param.device to "cpu"',
+    (needs.USES_DEEPSPEED, needs.zero_stage(3), needs.is_off("offload_param"), needs.config_allows(offload_param=True)),
+    cost="a slower step",
+)
+ADOPT_OFFLOAD = FixKind(
+    "adopt-offload",
+    'use DeepSpeed ZeRO-2< with reduce_bucket_size {bucket:elements}>, and set offload_optimizer.device to "cpu"'
+    "<; {host_optimizer}>",
+    (needs.NOT_FSDP,),
+    cost="a much slower step",
+)
+ADOPT_FULL_OFFLOAD = FixKind(
+    "adopt-full-offload",
+    "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size {bucket:elements}, and offload both optimizer and"
+    " weights<; {host_optimizer}>",
+    (needs.NOT_FSDP, needs.TAKES_STAGE_3),
+    cost="a much slower step",
+)
+ZERO_STAGE_3 = FixKind(
+    "zero-stage-3",
+    "set zero_optimization.stage to 3 and stage3_gather_16bit_weights_on_model_save to true",
+    (needs.USES_DEEPSPEED, needs.zero_stage(0, 1, 2), needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
+    cost="more communication",
+    reshards=True,
+)
+MORE_GPUS = FixKind(
+    "more-gpus", "run on more GPUs: each rank's shard shrinks in proportion", cost="more GPUs", reshards=True
+)
+SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs", reshards=True)
+ADOPT_SHARDING = FixKind(
+    "adopt-sharding", "shard it over {count} GPUs with ZeRO-3 or FSDP", (needs.NOT_FSDP,), cost="more GPUs"
+)
+BUILD_SHARDED = FixKind(
+    "build-sharded",
+    _BUILD_SHARDED,
+    (needs.USES_DEEPSPEED,),
+)
+ONE_LAUNCHER = FixKind(
+    "one-launcher",
+    "start every rank from one launcher, and call deepspeed.init_distributed() first",
+    (needs.USES_DEEPSPEED,),
+)
+AVOID_FLATTENING = FixKind(
+    "avoid-flattening",
+    "ZeRO-1/2 holds the weights twice while it flattens them; only ZeRO-3 with zero.Init avoids that",
+    (needs.USES_DEEPSPEED,),
+)
+SMALLER_SUB_GROUPS = FixKind(
+    "smaller-sub-groups",
+    "lower zero_optimization.sub_group_size, which sizes the pieces that are stepped",
+    (needs.USES_DEEPSPEED,),
+    reshards=True,
+)
+UPGRADE_PAST_SPIKE = FixKind(
+    "upgrade-past-spike",
+    "use DeepSpeed 0.17.0 or later, which copies offloaded weights back without a 32-bit spike",
+    (needs.USES_DEEPSPEED,),
+)
+SMALLER_PARAMETER_GROUPS = FixKind(
+    "smaller-parameter-groups", "split the optimizer's parameters into smaller groups", reshards=True
+)
+
+# These shrink buffers and gathered weights.
+SMALLER_BUCKET = FixKind(
+    "smaller-bucket",
+    "lower zero_optimization.reduce_bucket_size< from {present:elements}> to {size:elements} (elements, not bytes)",
+    (needs.USES_DEEPSPEED,),
+)
+ONE_BUCKET = FixKind(
+    "one-bucket",
+    "set overlap_comm to false, which drops the second bucket",
+    (needs.USES_DEEPSPEED, needs.config_allows(overlap_comm=False)),
+)
+BUCKET_VIEWS = FixKind(
+    "bucket-views", "pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set", (needs.USES_DDP,)
+)
+SMALLER_UNITS = FixKind(
+    "smaller-units", "wrap smaller units with FSDP: its buffers are as large as the largest unit", (needs.USES_FSDP,)
+)
+UNIT_FOR_EACH_LAYER = FixKind(
+    "unit-for-each-layer",
+    "wrap each layer as its own FSDP unit, and reshard after forward<, at {line}>",
+    (needs.USES_FSDP,),
+)
+DEFAULT_GATHERING_LIMITS = FixKind(
+    "default-gathering-limits",
+    "lower {limits} to the default, 1e9, or less",
+    (needs.USES_DEEPSPEED,),
+    cost="more gathers",
+)
+NO_GATHERED_WEIGHTS_KEPT = FixKind(
+    "no-gathered-weights-kept",
+    "lower {limits} to 0, which releases each weight as soon as it has been used",
+    (needs.USES_DEEPSPEED,),
+    cost="more gathers",
+)
+SMALLER_PREFETCH = FixKind(
+    "smaller-prefetch",
+    "lower stage3_prefetch_bucket_size from {present:elements}, which is what is gathered ahead",
+    (needs.USES_DEEPSPEED,),
+    cost="less overlap",
+)
+SPLIT_LARGEST_MODULE = FixKind(
+    "split-largest-module",
+    "split the largest module: ZeRO-3 gathers all of a module's own weights at once",
+    (needs.USES_DEEPSPEED,),
+)
+
+# These let go of what the job's own code keeps.
+EVALUATE_WITHOUT_GRAPHS = FixKind(
+    "evaluate-without-graphs",
+    "run evaluation under torch.no_grad(), and keep loss.item(), not the loss, which holds its whole graph",
+)
+FIND_THE_KEEPER = FixKind(
+    "find-the-keeper",
+    "find what keeps the tensors< made at {site}> (a list, a metric, a cache); keep .item() or .cpu() copies instead",
+)
+KEEP_ON_HOST = FixKind("keep-on-host", "keep those tensors on the host, or free them before the step")
+
+# These help the allocator.
+EXPANDABLE_SEGMENTS = FixKind(
+    "expandable-segments",
+    "set {expandable_setting}",
+    (needs.HAS_EXPANDABLE_SEGMENTS, needs.is_off("expandable_segments")),
+    sets_a_variable=True,
+)
+UPGRADE_FOR_EXPANDABLE_SEGMENTS = FixKind(
+    "upgrade-for-expandable-segments",
+    "move to torch 2.1 or later, and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    (needs.HAS_EXPANDABLE_SEGMENTS,),
+    sets_a_variable=True,
+)
+STEADY_SHAPES = FixKind(
+    "steady-shapes", "keep tensor shapes steady (pad to a few lengths), or run the largest batch first"
+)
+FEWER_STREAMS = FixKind("fewer-streams", "use fewer CUDA streams: each has a cache of its own")
+LIFT_CAP = FixKind("lift-cap", "raise or remove the memory cap (set_per_process_memory_fraction)")
+
+# These concern other processes and other ranks.
+STOP_OTHERS = FixKind("stop-others", "stop {who}, or choose a free GPU< with {visible_devices}>")
+SET_DEVICE_IF_OWN_RANKS = FixKind(
+    "set-device-if-own-ranks",
+    "if they are this job's own ranks, have each choose its GPU before any work<: torch.{cuda}.set_device(local_rank)>",
+)
+SET_DEVICE_FIRST = FixKind(
+    "set-device-first",
+    "have each rank choose its GPU before anything else touches one, barriers and pinning included"
+    "<: torch.{cuda}.set_device(local_rank)>",
+)
+KEEP_OFF_OTHER_GPUS = FixKind(
+    "keep-off-other-gpus", 'pass map_location="cpu" to torch.load, and broadcast no CUDA tensors inside Python objects'
+)
+SAME_COLLECTIVES = FixKind(
+    "same-collectives",
+    "check that all ranks call the same collectives in the same order: one has read another's data as a size",
+)
+ROOM_OUTSIDE_THE_ALLOCATOR = FixKind(
+    "room-outside-the-allocator",
+    "look in {monitor} for other users of the GPU, and lower the peak",
+)
+SHARE_AMONG_RANKS = FixKind("share-among-ranks", "move it to the host, or share it among the ranks")
+EVEN_BATCHES = FixKind(
+    "even-batches", "even out the batches: group samples by length, or give each rank the same number of tokens"
+)
+
+# These make room on the host.
+WEIGHTS_OFF_THE_HOST = FixKind(
+    "weights-off-the-host",
+    'keep the weights on the GPU: set offload_param.device to "none"; or offload them to NVMe, with an nvme_path',
+    (needs.USES_DEEPSPEED,),
+)
+OPTIMIZER_OFF_THE_HOST = FixKind(
+    "optimizer-off-the-host",
+    "set offload_optimizer.pin_memory to false; or under ZeRO-3 offload to NVMe, with an nvme_path",
+    (needs.USES_DEEPSPEED,),
+)
+WEIGHTS_BACK_ON_THE_GPU = FixKind(
+    "weights-back-on-the-gpu",
+    'if the GPU has room for its shard of the weights, set offload_param.device to "none" ({outcome})',
+    (needs.USES_DEEPSPEED,),
+)
+UNPIN_OFFLOAD = FixKind(
+    "unpin-offload-for-room",
+    "set pin_memory to false under each offload block ({outcome}; costs slower copies)",
+    (needs.USES_DEEPSPEED,),
+)
+OPTIMIZER_ON_NVME = FixKind(
+    "optimizer-on-nvme",
+    'under ZeRO-3, set offload_optimizer.device to "nvme" with an nvme_path, and sub_group_size to 1e8 or less'
+    " ({outcome}; costs a far slower step)",
+    (needs.USES_DEEPSPEED, needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
+    reshards=True,
+)
+LOAD_SHARDED = FixKind(
+    "load-sharded",
+    f"if every rank loads the whole model, {_BUILD_SHARDED}",
+    (needs.USES_DEEPSPEED,),
+)
+MORE_RAM = FixKind("more-ram", "give the job more RAM, or run fewer ranks or loader workers on each machine")
+RAISE_THE_LIMIT = FixKind("raise-the-limit", "if it was a limit, raise the job's (Slurm's --mem, or the container's)")

@@ -1,0 +1,169 @@
+"""The fixes that a verdict offers, in order."""
+
+from __future__ import annotations
+
+from tracekit.fix_catalogue import for_culprits, for_evidence, for_holders, for_room
+from tracekit.fixes import advice, for_message, for_state
+from tracekit.frameworks.names import TRAINER
+from tracekit.summary.culprit import Culprit
+from tracekit.summary.device import Device
+from tracekit.summary.estimate import PredictedFix
+from tracekit.summary.fix import Fix
+from tracekit.summary.oom import Verdict, is_unreached
+from tracekit.vocabulary import categories, causes, culprits, phases
+from tracekit.vocabulary.activities import Activity
+
+# All three are chosen. A batch this many times the one before is called large.
+OUTSIZED = 1.25
+# With no known cause, a site is named if it holds this share of the memory.
+_SITE_SHARE = 0.25
+# Where a culprit's own fix may not be enough, so many changes of settings follow it.
+_SETTINGS_BESIDE_A_CULPRIT = 1
+_ADOPTING = (for_room.ADOPT_OFFLOAD, for_room.ADOPT_FULL_OFFLOAD, for_room.ADOPT_SHARDING, for_room.SHARD_OR_OFFLOAD)
+# These say vaguely what the cures say with figures behind them.
+_GIVING_WAY_TO_CURES = (for_room.SMALLER_OPTIMIZER, for_room.QUANTISE_FROZEN, for_room.SHRINK_THE_JOB)
+
+
+def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
+    """First comes removing what the job does not need, then changing an argument, then trading speed or hardware."""
+    culprit = verdict.culprit
+    fixes: list[Fix | PredictedFix]
+    if culprit and culprit.is_waste:
+        fixes = _removing(culprit, device)
+    else:
+        fixes = _ranked_fixes(device, verdict) or [*_fixes(device, verdict)]
+        if culprit:
+            guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
+            fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
+    fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.holds_for(device.facts)])
+    is_state = verdict.cause == causes.MODEL_STATE and (not culprit or culprit.name == culprits.OPTIMIZER_SCRATCH)
+    if is_state and _trains_on_one_gpu(device, verdict):
+        fixes = _with_cheap_cures(fixes, for_state.cheap_cures(device, verdict))
+    if not culprit and not verdict.request and _may_not_train(device, verdict):
+        # It would stop a trained pass from learning, so it never comes first. Of several models one is often frozen.
+        has_several_models = device.footprint is not None and len(device.footprint.models) > 1
+        fixes.insert(
+            1 if has_several_models else len(fixes), for_culprits.NO_GRAD_IF_NOT_TRAINED(line=verdict.moment.call)
+        )
+    if verdict.account.capped and verdict.cause not in (causes.LEAK, causes.OTHER_PROCESS):
+        fixes.append(for_room.LIFT_CAP())
+    return fixes
+
+
+def _trains_on_one_gpu(device: Device, verdict: Verdict) -> bool:
+    is_alone = device.facts.strategy is None and (device.facts.world_size or 1) == 1
+    return is_alone and verdict.moment.activity is Activity.TRAINING
+
+
+def _with_cheap_cures(fixes: list[Fix | PredictedFix], cures: list[Fix]) -> list[Fix | PredictedFix]:
+    """Puts the cures before the first fix that needs another framework, or that is known not to be enough."""
+    if not cures:
+        return fixes
+    fixes = [fix for fix in fixes if isinstance(fix, PredictedFix) or fix.kind not in _GIVING_WAY_TO_CURES]
+
+    def is_dearer(fix: Fix | PredictedFix) -> bool:
+        if isinstance(fix, Fix):
+            return fix.kind in _ADOPTING
+        return fix.estimate.fits is False or any(map(fix.includes, _ADOPTING))
+
+    position = next((index for index, fix in enumerate(fixes) if is_dearer(fix)), len(fixes))
+    return [*fixes[:position], *cures, *fixes[position:]]
+
+
+def _hopeless_last(fixes: list[Fix | PredictedFix]) -> list[Fix | PredictedFix]:
+    """What is known not to fit still shows how far off the job is, but it is never what to do."""
+    hopeless = [fix for fix in fixes if isinstance(fix, PredictedFix) and fix.estimate.fits is False]
+    hopeful = [
+        fix
+        for fix in fixes
+        if (fix.estimate.fits is not False if isinstance(fix, PredictedFix) else not _is_among(fix, hopeless))
+    ]
+    if hopeless and not hopeful:
+        hopeful = [for_room.SHRINK_THE_JOB()]
+    return [*hopeful, *hopeless]
+
+
+def _is_among(fix: Fix, predicted: list[PredictedFix]) -> bool:
+    return any(other.includes(fix.kind) for other in predicted)
+
+
+def _removing(culprit: Culprit, device: Device) -> list[Fix | PredictedFix]:
+    ranked = device.remedies.ranked if device.remedies else ()
+    first = next((fix for fix in ranked if fix.includes(culprit.fixes[0].kind)), None)
+    settings = [fix for fix in ranked if fix is not first and fix.estimate.fits is not False]
+    own: list[Fix | PredictedFix] = [first or culprit.fixes[0], *culprit.fixes[1:]]
+    if first and first.estimate.fits is False:
+        return [*settings, *own]
+    return own if first and first.estimate.fits else [*own, *settings[:_SETTINGS_BESIDE_A_CULPRIT]]
+
+
+def _may_not_train(device: Device, verdict: Verdict) -> bool:
+    """A first forward pass that saves its activations may be training's, or may have forgotten torch.no_grad()."""
+    is_first_forward = verdict.moment.phase == phases.FORWARD and verdict.moment.activity is Activity.TRAINING
+    has_trained = device.footprint is None or device.footprint.optimizer_steps or device.footprint.weights.trained_bytes
+    is_set_up_to_train = device.facts.strategy or TRAINER in device.facts.frameworks
+    evaluates_elsewhere = device.footprint is not None and Activity.EVALUATION in device.footprint.activity_peaks
+    is_for_training = has_trained or is_set_up_to_train or evaluates_elsewhere
+    return verdict.cause == causes.ACTIVATIONS and is_first_forward and not is_for_training
+
+
+def _ranked_fixes(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
+    """Returns the fixes that have figures, and then those that no prediction covers."""
+    if not device.remedies or not device.remedies.ranked or verdict.cause == causes.UNDETERMINED:
+        return []
+    ranked, expandable = device.remedies.ranked, for_room.EXPANDABLE_SEGMENTS
+    fixes: list[Fix | PredictedFix] = [*ranked]
+    if verdict.cause == causes.FRAGMENTATION and not ranked[0].includes(expandable):
+        fixes = [advice.for_fragmentation(device.facts)[0], *(fix for fix in ranked if not fix.includes(expandable))]
+    if device.remedies.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
+        fixes.append(for_room.CAP_LONG_BATCHES())
+    if verdict.cause == causes.LARGE_ALLOCATION:
+        guess = advice.for_large_tensors(device.facts, verdict.moment)[-1]
+        # Where no setting is enough, the tensor itself has to change, whatever it is.
+        is_beyond_settings = all(fix.estimate.fits is False for fix in ranked)
+        if is_beyond_settings and not verdict.culprit and guess.kind != for_room.CHECK_THE_SHAPE:
+            fixes.append(for_room.CHECK_THE_SHAPE())
+        fixes.append(guess)
+    return fixes
+
+
+def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
+    """Returns the fixes for a failure that the predictor cannot follow."""
+    account, facts, moment = verdict.account, device.facts, verdict.moment
+    if by_the_message := for_message.fixes(device, verdict):
+        return by_the_message
+    if not device.is_gpu and verdict.cause != causes.LARGE_ALLOCATION:
+        return advice.for_host(facts)
+    if verdict.cause == causes.OTHER_PROCESS:
+        pids = ", ".join(map(str, account.other_pids))
+        who = f"process {pids}" if pids else "the other processes, which only the host may list"
+        fixes = [for_room.STOP_OTHERS(who=who), for_room.SET_DEVICE_IF_OWN_RANKS()]
+        return fixes[::-1] if account.among_equals else fixes
+    if verdict.cause == causes.LEAK and verdict.growth:
+        return advice.for_growth(verdict.growth)
+    if verdict.cause == causes.FRAGMENTATION:
+        return advice.for_fragmentation(facts, bool(verdict.message and verdict.message.old_wording))
+    if verdict.cause == causes.UNDETERMINED and is_unreached(account):
+        fixes = [] if verdict.message else [for_evidence.GIVE_THE_LOG()]
+        group = verdict.composition.heaviest() if verdict.composition else causes.UNDETERMINED
+        smaller = [fix for fix in advice.for_group(group, device, moment) if fix.holds_for(facts)]
+        return [*fixes, for_evidence.LOOK_IN_NVIDIA_SMI(), *smaller[:1]]
+    fixes = advice.for_group(verdict.cause, device, moment)
+    if verdict.request and verdict.request.batch:
+        fixes = _for_a_batch_of(verdict.request.batch, fixes, moment.call)
+    if not fixes and (holder := next((one.path for one in moment.holders if one.path), None)):
+        return [for_holders.LOOK_AT_HOLDER(name=holder)]  # The job has been recorded already.
+    if not fixes and moment.of(categories.BEFORE_CAPTURE) > _SITE_SHARE * moment.size:
+        fixes.append(for_evidence.RECORD_FROM_THE_START())
+    elif not fixes or not (verdict.composition or verdict.culprit):
+        fixes.append(for_evidence.RECORD_THE_FAILURE())
+    if verdict.cause == causes.UNDETERMINED and moment.sites and moment.sites[0].size > _SITE_SHARE * moment.size:
+        fixes.insert(0, for_evidence.LOOK_AT_SITE(site=moment.sites[0].place))
+    return fixes
+
+
+def _for_a_batch_of(batch: int, fixes: list[Fix], line: str | None) -> list[Fix]:
+    if batch > 1:  # A batch can be divided until it fits, where checkpointing saves a fixed share.
+        return sorted(fixes, key=lambda fix: fix.kind != for_room.SMALLER_MICRO_BATCH)
+    dividing = (for_room.SMALLER_MICRO_BATCH, for_culprits.SMALLER_EVALUATION_BATCH)
+    return [for_holders.CUT_THE_SAMPLE(line=line) if fix.kind in dividing else fix for fix in fixes]

@@ -1,0 +1,113 @@
+"""The changes that would let a failed job run, cheapest first, each with what it would save."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+
+from tracekit.errors import TracekitError
+from tracekit.fix_catalogue import for_room
+from tracekit.fixes.candidates import candidates
+from tracekit.frameworks.deepspeed import config_keys
+from tracekit.summary.device import Device
+from tracekit.summary.estimate import PeakEstimate, PredictedFix, RankedFixes
+from tracekit.summary.fix import Fix
+from tracekit.summary.setting_edits import SettingEdits
+from tracekit.vocabulary import causes
+from tracekit.whatif.coverage import not_modelled
+from tracekit.whatif.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+# All four are chosen. A fix that does not make the job fit is told only if it saves this share of the peak.
+_WORTH_TELLING = 0.05
+_SHOWN = 4
+# Once so many fixes fit, the dearer ones are not tried.
+_ENOUGH = 3
+# The search for the largest micro-batch stops at this many times the present one.
+_MOST_GROWTH = 64
+# No setting cures these.
+_BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
+_BEST_VERDICT_FIRST = (True, None, False)
+
+
+def find_remedies(predictor: Predictor, device: Device) -> RankedFixes:
+    need, cause = predictor.unchanged, device.oom.cause if device.oom else None
+    if cause in _BEYOND_SETTINGS or need.room is None or not_modelled(device):
+        return RankedFixes(need, (), None)
+    largest = largest_micro_batch(predictor, {})
+    useful = [fix for fix in _each_alone(predictor, device, largest) if _helps(fix, need)]
+    enough = (True, None) if predictor.room.has_unknown_cap else (True,)
+    if useful and not any(fix.estimate.fits in enough for fix in useful):
+        useful += _combined(predictor, device, useful)
+    # The sorts are stable, so within each verdict the fixes stay in order of cost.
+    useful.sort(key=lambda fix: _BEST_VERDICT_FIRST.index(fix.estimate.fits))
+    if cause == causes.FRAGMENTATION:
+        useful.sort(key=lambda fix: not fix.includes(for_room.EXPANDABLE_SEGMENTS) or fix.estimate.fits is False)
+    hopeful = [fix for fix in useful if fix.estimate.fits is not False] or useful
+    return RankedFixes(need, tuple(hopeful[:_SHOWN]), largest, predictor.failed_pass_scale)
+
+
+def largest_micro_batch(predictor: Predictor, changes: SettingEdits) -> int | None:
+    """Returns the largest that is sure to fit, with the other `changes` and the accumulation that it needs."""
+    present = predictor.now.micro_batch
+    if present is None or predictor.unchanged.room is None:
+        return None
+
+    def fits(batch: int) -> bool:
+        steps = predictor.now.gradient_accumulation_steps * math.ceil(present / batch)
+        return predictor.predict({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}).fits is True
+
+    low, high = 0, present
+    while high < _MOST_GROWTH * present and fits(high):
+        low, high = high, 2 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _each_alone(predictor: Predictor, device: Device, largest: int | None) -> Iterator[PredictedFix]:
+    fitting = 0
+    for fix in candidates(predictor, largest):
+        if fix.holds_for(device.facts) and (predicted := _tried(predictor, device, (fix,))):
+            yield predicted
+            if predicted.estimate.fits:
+                fitting += 1
+        if fitting == _ENOUGH:
+            return
+
+
+def _tried(predictor: Predictor, device: Device, parts: tuple[Fix, ...]) -> PredictedFix | None:
+    """Predicts the job with all of `parts` made, or returns None if the capture cannot support that."""
+    try:
+        estimate = predictor.predict({key: value for part in parts for key, value in part.changes.items()})
+    except TracekitError as error:
+        logger.debug("%s is not offered: %s", " with ".join(part.kind.identity for part in parts), error.cause)
+        return None
+    # A fix that leaves the peak as it is wins back the idle cache.
+    need = predictor.unchanged
+    cached = device.oom.account.usable_cache if device.oom else max(0, (need.reserved or 0) - need.peak)
+    return PredictedFix(parts, need.peak - estimate.peak or cached, estimate)
+
+
+def _helps(fix: PredictedFix, need: PeakEstimate) -> bool:
+    if fix.includes(for_room.EXPANDABLE_SEGMENTS):
+        return fix.estimate.fits is not False and need.fits is False
+    return need.peak - fix.estimate.peak > (0 if fix.estimate.fits else _WORTH_TELLING * need.peak)
+
+
+def _combined(predictor: Predictor, device: Device, useful: list[PredictedFix]) -> list[PredictedFix]:
+    """Returns the cheapest few together, for a job that none of them is sure to save alone."""
+    parts, may_fit = useful[0].parts, []
+    for fix in useful[1:]:
+        if any(key in fix.estimate.changes for part in parts for key in part.changes):
+            continue
+        parts += fix.parts
+        together = _tried(predictor, device, parts)
+        if together and together.estimate.fits:
+            return [together]
+        if together and together.estimate.fits is None:
+            may_fit.append(together)
+    return may_fit[:1]

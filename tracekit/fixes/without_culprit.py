@@ -1,0 +1,145 @@
+"""Predicts a failed job once its culprit's first fix is made, by editing the culprit's blocks out of its history."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+import polars as pl
+
+from tracekit.errors import TracekitError
+from tracekit.evidence.job import FactSource
+from tracekit.fixes.remedies import find_remedies
+from tracekit.frameworks import notebooks
+from tracekit.frameworks.predicates import SIZE
+from tracekit.lifetimes.replay import live_at
+from tracekit.memory.footprint import changes, take_footprint
+from tracekit.memory.labelled import Memory
+from tracekit.memory.model_size import weigh
+from tracekit.summary.culprit import Culprit, Relief
+from tracekit.summary.device import Device
+from tracekit.summary.estimate import PeakEstimate, PredictedFix
+from tracekit.vocabulary import categories, causes, culprits, phases
+from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.instants import NEVER
+from tracekit.whatif.predictor import Predictor
+from tracekit.whatif.present import present_scenario
+from tracekit.whatif.room import GpuRoom
+from tracekit.whatif.shape import model_shape
+
+logger = logging.getLogger(__name__)
+
+# With no model of the rest of the activity, the peak may lie this far from that of the edited history. They are chosen.
+_BELOW, _ABOVE = 0.95, 1.15
+# With autograd off, a layer's input and its last few results are alive at once.
+_BRIEF_EVENTS = 4
+# After these fixes the job does nothing that its history has not shown already: the next batch, trial or weight is
+# like the last. After any other, more may be to come, and a fit is not promised.
+_REPEATING = (culprits.KEPT_OUTPUTS, culprits.UNUSED_GRAPH, culprits.STALE_MODEL, culprits.WHOLE_MODEL_GATHERED)
+
+
+def fixes_for_culprit(device: Device, memory: Memory) -> list[PredictedFix]:
+    """Returns the culprit's first fix with its figures; or if that is not enough, with the best that is."""
+    culprit = device.oom.culprit if device.oom else None
+    if culprit is None or culprit.relief is None or not culprit.fixes[0].holds_for(device.facts):
+        return []
+    edited = _edited_memory(memory, culprit)
+    job, alone = _edited_device(device, edited, culprit), _by_history(device, edited, culprit)
+    further: tuple[PredictedFix, ...] = ()
+    if device.oom and device.oom.moment.activity is Activity.TRAINING and culprit.name != culprits.STALE_MODEL:
+        try:
+            predictor = Predictor(job, edited)
+            alone = predictor.unchanged
+            further = find_remedies(predictor, job).ranked[:1] if alone.fits is False else ()
+            if further and not device.facts.strategy and "zero_stage" in further[0].estimate.changes:
+                # Adopting DeepSpeed is no mere addition to a fix. If only the cache's holes are in the way, try first.
+                further = ()
+                alone = replace(alone, fits=None) if alone.room and alone.peak <= alone.room.least else alone
+        except TracekitError as error:
+            logger.debug("without %s the step cannot be completed: %s", culprit.name, error.cause)
+            if device.oom.moment.phase == phases.FORWARD and not _has_ended_a_pass(edited):
+                return []  # The peak of half a forward pass says nothing of the step's.
+    # A notebook may hold on to one trial whatever its user deletes, as IPython does with a process's first optimizer.
+    may_stay = culprit.name == culprits.STALE_MODEL and notebooks.FRAMEWORK.name in device.facts.frameworks
+    if (culprit.is_inferred or may_stay) and alone.fits:
+        alone = replace(alone, fits=None)
+    saving = culprit.size // 2 if culprit.relief is Relief.HALVED else culprit.size
+    first = culprit.fixes[0]
+    together = [PredictedFix((first, *fix.parts), saving + fix.saving, fix.estimate) for fix in further]
+    return [fix for fix in together if fix.estimate.fits is not False] or [PredictedFix((first,), saving, alone)]
+
+
+def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
+    is_blamed = pl.col("row").is_in(culprit.rows)
+    if culprit.relief is Relief.GONE:
+        table = memory.table.filter(~is_blamed)
+    elif culprit.relief is Relief.HALVED:
+        table = memory.table.with_columns(size=pl.when(is_blamed).then(SIZE // 2).otherwise(SIZE))
+    else:
+        end = pl.col("born") + _BRIEF_EVENTS if culprit.relief is Relief.BRIEF else _next_model(memory)
+        table = memory.table.with_columns(
+            pl.when(is_blamed).then(pl.min_horizontal(end, name)).otherwise(name).alias(name)
+            for name in ("freed", "released")
+        )
+        if culprit.relief is Relief.BRIEF:
+            table = table.with_columns(
+                category=pl.when(is_blamed).then(pl.lit(categories.TEMPORARY)).otherwise("category")
+            )
+    weights = weigh(table, memory.capture.spans, memory.capture.stacks)
+    return replace(memory, table=table, weights=weights)
+
+
+def _next_model(memory: Memory) -> pl.Expr:
+    """Gives the instant at which the job next begins to build a model, after each block was made."""
+    starts = [stretch.start for stretch in memory.activities.stretches if stretch.activity is Activity.SETUP]
+    instants = pl.lit(pl.Series([*starts, NEVER], dtype=pl.Int64))
+    return instants.gather(instants.search_sorted(pl.col("born"), "right"))
+
+
+def _edited_device(device: Device, edited: Memory, culprit: Culprit) -> Device:
+    """Returns the device as it would have been at the failure, with the same room."""
+    assert device.oom and edited.steps.fatal_oom is not None
+    by_category = dict(edited.live(edited.steps.fatal_oom).group_by("category").agg(SIZE.sum()).iter_rows())
+    moment = replace(device.oom.moment, size=sum(by_category.values()), by_category=by_category)
+    account = device.oom.account
+    if edited.request_at(edited.steps.fatal_oom).is_empty():
+        # The request was the culprit's own. A cap holds the room as it was, since the request no longer bounds it.
+        account = replace(account, request=0, cap=account.reserved + (account.headroom or 0))
+    verdict = replace(device.oom, moment=moment, account=account, cause=causes.ACTIVATIONS, culprit=None, growth=None)
+    facts = device.facts.overruled(
+        FactSource.CHANGE, fused_optimizer=culprit.name == culprits.OPTIMIZER_SCRATCH or None
+    )
+    return replace(device, oom=verdict, footprint=take_footprint(edited), growth=None, facts=facts)
+
+
+def _by_history(device: Device, edited: Memory, culprit: Culprit) -> PeakEstimate:
+    """Takes the peak of the edited history, up to and including the request that failed."""
+    failure = edited.steps.fatal_oom
+    assert failure is not None
+    rows = edited.table.filter(pl.col("born") <= failure, ~pl.col("failed") | (pl.col("born") == failure))
+    rows = rows.with_columns(released=pl.when("failed").then(NEVER).otherwise("released"))
+    levels = changes(rows).select("at", level=pl.col("change").cum_sum()).collect()
+    instant = levels["at"][levels["level"].arg_max() or 0]
+    by_category = dict(
+        rows.filter(live_at(instant)).group_by("category").agg(SIZE.sum()).sort(-SIZE, "category").rows()
+    )
+    peak = sum(by_category.values())
+    now = present_scenario(device, edited, model_shape(edited))
+    room, high = GpuRoom(device, now, None).of(now), round(_ABOVE * peak)
+    fits = None
+    if room and peak > room.most:
+        fits = False
+    elif room and high <= room.least and culprit.name in _REPEATING and _has_ended_a_pass(edited):
+        fits = True
+    phase = edited.steps.at(instant)[0]
+    return PeakEstimate({}, now, peak, by_category, phase, round(_BELOW * peak), high, None, room, fits, None)
+
+
+def _has_ended_a_pass(memory: Memory) -> bool:
+    """Tells whether the activity that failed had got through a whole pass, or else has none, as saving does."""
+    assert memory.steps.fatal_oom is not None
+    activity = memory.activities.at(memory.steps.fatal_oom)
+    if activity is Activity.GENERATION:  # Its passes go on growing.
+        return False
+    activity = activity if activity is Activity.EVALUATION else Activity.TRAINING
+    return sum(memory.activities.at(start) is activity for start in memory.steps.starts(phases.FORWARD)) > 1

@@ -1,0 +1,121 @@
+"""What a gate is, and how one is written."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from tracekit.errors import TracekitError
+from tracekit.findings import catalogue, needs
+from tracekit.findings.finding import Check
+from tracekit.findings.needs import Need
+from tracekit.summary.device import Device
+from tracekit.units import format_bytes, format_ms, parse_bytes
+
+REGRESSION = "regression"
+_FORMS_FOR_RUN = "peak=70GiB, reserved=75GiB, host-peak=100GiB, step-time=800ms"
+_FORMS_FOR_DIFF = "regression, peak=5%, peak=500MiB, reserved=5%, host-peak=5%, step-time=10%, step-time=20ms"
+_LIMIT = re.compile(r"([a-z-]+)\s*=\s*(\d{1,15}(?:\.\d+)?)\s*(%|[A-Za-z]+)")
+_MS_PER_UNIT = {"ms": 1, "s": 1000}
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A figure that a limit can be put on."""
+
+    name: str
+    need: Need
+    of: Callable[[Device], float | None]  # Where the need is not met, this is the least that the figure can be.
+    is_time: bool = False
+
+    def shown(self, amount: float) -> str:
+        return format_ms(amount) if self.is_time else format_bytes(amount)
+
+
+def _highest_allocated(device: Device) -> int | None:
+    moments = (device.peak, device.oom.moment if device.oom else None)
+    return max([device.counted_peak, *(moment.size for moment in moments if moment)]) or None
+
+
+def _highest_reserved(device: Device) -> int | None:
+    return max(device.counted_reserved, device.peak_reserved or 0) or None
+
+
+def _longest_step(device: Device) -> float | None:
+    return max((time.step for time in (device.steady_time, device.logged_time) if time), default=None)
+
+
+PEAK = Measure("peak", needs.PEAK, _highest_allocated)
+RESERVED = Measure("reserved", needs.RESERVED, _highest_reserved)
+HOST_PEAK = Measure("host-peak", needs.HOST_PEAK, lambda device: device.facts.host_resident)
+STEP_TIME = Measure("step-time", needs.STEP_TIME, _longest_step, is_time=True)
+MEASURES = {measure.name: measure for measure in (PEAK, RESERVED, HOST_PEAK, STEP_TIME)}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that a measure may be, or in a diff rise by: bytes, milliseconds, or a share if `relative`."""
+
+    measure: Measure
+    amount: float
+    relative: bool = False
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A limit or a finding. A gate with neither is `regression`."""
+
+    text: str
+    limit: Limit | None = None
+    check: Check | None = None
+
+    def refusal(self, cause: str, remedy: str) -> TracekitError:
+        return TracekitError(f"--fail-on {self.text}", cause, remedy)
+
+
+def gate_for_diff(text: str) -> Gate:
+    """Reads a gate on the change between two runs."""
+    return _parse(text, _FORMS_FOR_DIFF)
+
+
+def gate_for_run(text: str) -> Gate:
+    """Reads a gate on one run, and refuses those that have a meaning only between two."""
+    gate = _parse(text, _FORMS_FOR_RUN)
+    is_absolute = gate.limit and not gate.limit.relative
+    if not (is_absolute or (gate.check and is_about_one_run(gate.check))):
+        raise gate.refusal("this gate compares two runs", f"Use it with `tracekit diff`, or give {_FORMS_FOR_RUN}")
+    return gate
+
+
+def is_about_one_run(check: Check) -> bool:
+    return bool(check.on_device or check.across_devices)
+
+
+def _parse(text: str, forms: str) -> Gate:
+    text = text.strip()
+    if text == REGRESSION:
+        return Gate(text)
+    if text in catalogue():
+        return Gate(text, check=catalogue()[text])
+    if limit := _limit(text):
+        return Gate(text, limit)
+    near = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(text, [*catalogue(), REGRESSION], 1))
+    remedy = f"{near}Give one such as {forms}, or a code that `tracekit explain` lists"
+    raise Gate(text).refusal("there is no such gate", remedy)
+
+
+def _limit(text: str) -> Limit | None:
+    match = _LIMIT.fullmatch(text)
+    if not match or match[1] not in MEASURES:
+        return None
+    measure, number, unit = MEASURES[match[1]], match[2], match[3]
+    if unit == "%":
+        return Limit(measure, float(number) / 100, relative=True)
+    if measure.is_time:
+        return Limit(measure, float(number) * _MS_PER_UNIT[unit]) if unit in _MS_PER_UNIT else None
+    with suppress(ValueError):
+        return Limit(measure, parse_bytes(number + unit))
+    return None

@@ -1,0 +1,74 @@
+"""Judges a gate on one run. What trips it stands whatever else is missing, but a pass takes all the evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from tracekit.findings import raised_by
+from tracekit.findings.finding import Check, Raised, needs_of
+from tracekit.findings.needs import Need
+from tracekit.gates import doubts
+from tracekit.gates.gate import PEAK, Gate, Limit, Measure
+from tracekit.gates.outcome import Doubt, Outcome, Result
+from tracekit.runs.run import Run
+from tracekit.summary.device import Device
+from tracekit.summary.ranks import shown_devices
+from tracekit.vocabulary.notes import on_captures
+
+
+def judge_run(gate: Gate, run: Run) -> Outcome:
+    """Judges a gate that `gate_for_run` has read."""
+    if gate.limit:
+        return _limit(gate, gate.limit, run)
+    assert gate.check
+    return _finding(gate, gate.check, run)
+
+
+def highest(measure: Measure, run: Run) -> tuple[float, Device] | None:
+    """Returns the run's highest figure, with the device that has it."""
+    figures = [(figure, device) for device in shown_devices(run.devices) if (figure := measure.of(device)) is not None]
+    return max(figures, key=lambda found: found[0], default=None)
+
+
+def first_with(code: str, findings: Sequence[Raised]) -> Raised | None:
+    return next((finding for finding in findings if finding.code == code), None)
+
+
+def found_in(run: Run, check: Check) -> Raised | None:
+    """Returns the check's finding, also where the report leaves it out because another one explains it."""
+    shown = first_with(check.code, run.findings)
+    return shown if shown or check.is_last_resort else first_with(check.code, raised_by(check, run.devices))
+
+
+def _limit(gate: Gate, limit: Limit, run: Run) -> Outcome:
+    measure, reason = limit.measure, ""
+    if found := highest(measure, run):
+        figure, device = found
+        reason = f"{measure.name} is {measure.shown(figure)} on {device.label()}"
+        if figure > limit.amount:
+            return Outcome(gate, Result.FAILED, f"{reason}, {measure.shown(figure - limit.amount)} over the limit")
+    if doubt := next(chain(_doubts(run, [measure.need]), doubts.on_gaps(run)), None) or _undercount(measure, run):
+        return doubt.about(gate)
+    return Outcome(gate, Result.PASSED, reason + doubts.scope(run))
+
+
+def _finding(gate: Gate, check: Check, run: Run) -> Outcome:
+    if finding := found_in(run, check):
+        return Outcome(gate, Result.FAILED, finding.claim.title)
+    if doubt := next(_doubts(run, needs_of(check)), None):
+        return doubt.about(gate)
+    return Outcome(gate, Result.PASSED, "not found" + doubts.scope(run))
+
+
+def _doubts(run: Run, needs: Sequence[Need]) -> Iterator[Doubt]:
+    yield from doubts.on_files(run)
+    yield from doubts.on_ending(run)
+    yield from doubts.on_evidence(run, needs)
+
+
+def _undercount(measure: Measure, run: Run) -> Doubt | None:
+    """Returns a doubt if the peak leaves out older memory. Such a peak can be compared, but is no absolute figure."""
+    if measure is PEAK and any(note.kind == on_captures.OLDER_NOT_COUNTED for note in run.notes):
+        return Doubt(f"{run.name} does not count memory that is older than the capture", "Record a snapshot")
+    return None

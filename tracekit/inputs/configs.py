@@ -1,0 +1,89 @@
+"""Which of several DeepSpeed configs is the job's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from tracekit.errors import TracekitError
+from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.inputs.folders import is_clearly_later
+from tracekit.vocabulary.notes import on_inputs
+from tracekit.vocabulary.notes.note import Note
+
+logger = logging.getLogger(__name__)
+
+
+def choose_config(
+    configs: Sequence[DeepSpeedConfig],
+    named: Collection[Path],
+    ran: DeepSpeedConfig | None,
+    evidence: Sequence[Path],
+    notes: list[Note],
+) -> DeepSpeedConfig | None:
+    """Returns the job's config file, and adds to `notes` which were not used. It refuses to guess between two.
+
+    `ran` is the config that the job itself reported, in its log or to the recorder. The file closest to it is taken.
+    Failing that, a file that was named goes before one that was found in a folder, and one that the job can have
+    read before one that is later than its `evidence`.
+    """
+    candidates = list(configs)
+    if ran and candidates:
+        fewest = min(len(_contradictions(config, ran)) for config in candidates)
+        candidates = [config for config in candidates if len(_contradictions(config, ran)) == fewest]
+    candidates = [config for config in candidates if config.path in named] or candidates
+    if ran and candidates and candidates[0].path not in named and (keys := _that_matter(candidates[0], ran)):
+        notes += [on_inputs.CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
+        return None
+    if not ran and (in_time := [one for one in candidates if one.path in named or not _is_later(one.path, evidence)]):
+        notes += [on_inputs.CONFIG_IS_LATER(name=one.path.name) for one in candidates if one not in in_time]
+        candidates, configs = in_time, [one for one in configs if one in in_time or one not in candidates]
+    chosen = candidates[0] if candidates else None
+    if chosen is None:
+        return None
+    logger.debug("the DeepSpeed config is %s, of %d given", chosen.path.name, len(configs))
+    for other in configs:
+        key = next((key for key in config_keys.KEYS_THAT_MATTER if chosen.get(key) != other.get(key)), None)
+        if key and other in candidates and (ran is None or ran.get(key) is None):
+            raise _disagreement(chosen, other, key)
+        if other.given != chosen.given:
+            names = _names(chosen.path, other.path)
+            notes.append(on_inputs.CONFIG_CHOSEN(chosen=names[0], other=names[1], key=key))
+    return chosen
+
+
+def _contradictions(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
+    known_to_both = [
+        key for key in {*ran.given, *config_keys.KEYS_THAT_MATTER} if None not in (ran.get(key), config.get(key))
+    ]
+    return [key for key in known_to_both if ran.get(key) != config.get(key)]
+
+
+def _that_matter(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
+    contradictions = _contradictions(config, ran)
+    return [key for key in config_keys.KEYS_THAT_MATTER if key in contradictions]
+
+
+def _is_later(config: Path, evidence: Sequence[Path]) -> bool:
+    return bool(evidence) and all(is_clearly_later(config, path) for path in evidence)
+
+
+def _names(first: Path, second: Path) -> tuple[str, str]:
+    if first.name != second.name:
+        return first.name, second.name
+    return str(Path(*first.parts[-2:])), str(Path(*second.parts[-2:]))
+
+
+def _disagreement(first: DeepSpeedConfig, second: DeepSpeedConfig, key: str) -> TracekitError:
+    ours, theirs = (_setting(config, key) for config in (first, second))
+    return TracekitError(
+        first.path,
+        f"{key} is {ours} here and {theirs} in {second.path}, and nothing shows which config the job ran with",
+        "Name that one as well as its folder, or move the other away",
+    )
+
+
+def _setting(config: DeepSpeedConfig, key: str) -> str:
+    return str(config.given.get(key, "unset")).lower()

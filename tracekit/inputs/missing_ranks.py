@@ -1,0 +1,105 @@
+"""Ranks that the run had, and of which no capture was given or could be read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
+from tracekit.inputs.by_rank import Inputs
+from tracekit.inputs.folders import name_without_rank, rank_in_name
+from tracekit.parsers.recognition import SIDECAR
+from tracekit.summary.device import Device
+from tracekit.vocabulary.notes import on_inputs
+from tracekit.vocabulary.notes.note import Note, NoteKind
+
+_LOGS = (".log", ".out", ".err", ".txt")  # An empty file has only its name to go by.
+_CAPTURES = {".pickle", ".pkl", ".json"}
+_RANKS_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the job the input covers. A gate passes only on what was seen."""
+
+    damaged: tuple[TracekitError, ...]  # These files may have been evidence, and could not be read.
+    partial: tuple[Note, ...]  # Each says that a rank or the end of a file is missing.
+    logged_ranks: frozenset[int | None]  # Their logs show how they ended. None stands for the whole job.
+    remarks: frozenset[NoteKind]  # These are the kinds of note that the captures' files have.
+
+
+def as_damage(error: TracekitError, inputs: Inputs) -> TracekitError:
+    """Makes damage of a file that seems to be of another kind, but is named as the other ranks' captures are."""
+    path = Path(error.path)
+    if not isinstance(error, UnrelatedFileError) or rank_in_name(path) is None or path in inputs.captures:
+        return error
+    if any(name_without_rank(path) == name_without_rank(capture) for capture in inputs.captures):
+        return TracekitError(path, error.cause, error.remedy)
+    return error
+
+
+def lost_ranks(errors: Sequence[TracekitError], inputs: Inputs, devices: Sequence[Device]) -> dict[int, TracekitError]:
+    """Returns the ranks that have captures, none of which could be read."""
+    read = {device.rank for device in devices}
+    broken = {Path(error.path): error for error in errors if not isinstance(error, UnrelatedFileError)}
+    captures = {path: error for path, error in broken.items() if path in inputs.captures or path.suffix not in _LOGS}
+    ranks = {inputs.captures.get(path, rank_in_name(path)): error for path, error in captures.items()}
+    return {rank: error for rank, error in ranks.items() if rank is not None and rank not in read and read}
+
+
+def notes_on_missing(inputs: Inputs, devices: Sequence[Device], lost: Sequence[int]) -> Iterator[Note]:
+    """Yields a note if the ranks' numbers have gaps, or stop short of the number of ranks that the job states."""
+    stated = {*lost, *(rank for rank in inputs.captures.values() if rank is not None)}
+    present = {*lost, *(device.rank for device in devices if device.rank is not None)}
+    # People record rank 0 alone on purpose, and know what they do when they name one rank's files.
+    is_one_by_choice = len(stated) == 1 and (stated == {0} or inputs.named.issuperset(inputs.captures))
+    if not stated or not present or is_one_by_choice:
+        return
+    expected = max(max(stated) + 1, *(device.facts.certain.world_size or 0 for device in devices))
+    count = expected - sum(rank < expected for rank in present)
+    if count:
+        first = islice((str(rank) for rank in range(expected) if rank not in present), _RANKS_NAMED)
+        yield on_inputs.RANKS_MISSING(
+            noun="rank" if count == 1 else "ranks",
+            ranks=", ".join(first),
+            more=count - _RANKS_NAMED if count > _RANKS_NAMED else None,
+        )
+
+
+def coverage_of(
+    inputs: Inputs,
+    devices: Sequence[Device],
+    errors: Sequence[TracekitError],
+    file_notes: Sequence[tuple[Path | None, Note]],
+) -> Coverage:
+    """Returns what is known to be missing from the input, and which ranks have a log."""
+    partial = [note for note in inputs.notes if note.kind.hides_evidence]
+    partial += [
+        on_inputs.OF_FILES(names=(path.name,), note=note) if path else note
+        for path, note in file_notes
+        if note.kind.hides_evidence
+    ]
+    partial += inputs.doubts
+    partial += _unrecorded_neighbours(inputs, devices)
+    remarks = frozenset(note.kind for _, note in file_notes)
+    return Coverage(
+        tuple(filter(_may_be_evidence, errors)), tuple(partial), frozenset(inputs.ranks_with_an_ending), remarks
+    )
+
+
+def _may_be_evidence(error: TracekitError) -> bool:
+    """Tells a damaged file from one of another kind, and from the empty logs and markers that jobs leave."""
+    if isinstance(error, EmptyFileError):
+        return not _CAPTURES.isdisjoint(Path(error.path).suffixes)
+    return not isinstance(error, UnrelatedFileError)
+
+
+def _unrecorded_neighbours(inputs: Inputs, devices: Sequence[Device]) -> Iterator[Note]:
+    """Yields a note if a recording has rank 0 alone. The recorder takes every rank, so it is no choice."""
+    if SIDECAR not in inputs.kinds or inputs.named.issuperset(inputs.captures):
+        return
+    started = max((one.facts.certain.world_size or one.facts.ranks_per_host or 1 for one in devices), default=1)
+    if started > 1 and {device.rank for device in devices} == {0}:
+        yield on_inputs.RANKS_MISSING(noun="rank", ranks="1", more=started - 2 or None)

@@ -1,0 +1,87 @@
+"""What the subfolders of a run hold that is not read with it. A gate must not pass for want of a look at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from tracekit.errors import TracekitError
+from tracekit.evidence.log import Log
+from tracekit.inputs.by_rank import Inputs
+from tracekit.inputs.folders import (
+    has_a_logs_name,
+    is_clearly_later,
+    is_earlier_attempt,
+    list_files,
+    may_be_a_log,
+    other_subfolders,
+    walk,
+)
+from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.recognition import peek, read
+from tracekit.vocabulary.notes import on_inputs
+from tracekit.vocabulary.notes.note import Note
+
+# These are chosen, so that a look into the subfolders takes milliseconds even beside many checkpoints.
+_SUBFOLDERS_LOOKED_INTO = 32
+_FILES_LOOKED_AT = 8
+# A subfolder may be a dataset. These bound the names that are listed, and the text that only may be a log.
+_NAMES_LISTED = 5000
+_TEXTS_READ = 32
+_TEXT_BYTES = 16 << 20
+
+
+def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:
+    """Returns the subfolders that are not read although they hold captures, as far as a quick look shows."""
+    found = []
+    for subfolder in _unread(inputs)[:_SUBFOLDERS_LOOKED_INTO]:
+        with suppress(OSError, TracekitError):
+            files = list(list_files([subfolder]))[:_FILES_LOOKED_AT]
+            if any(_is_capture(path, bounds) for path in files):
+                found.append(subfolder)
+    return found
+
+
+def notes_on_subfolders(
+    inputs: Inputs, holding_captures: list[Path], bounds: Bounds, shown: Callable[[str], str]
+) -> Iterator[Note]:
+    if holding_captures:
+        yield on_inputs.SUBFOLDERS_UNREAD(names=tuple(shown(str(folder)) for folder in holding_captures))
+    others = [folder for folder in _unread(inputs) if folder not in holding_captures]
+    logs = (path for folder in others for path in _logs_in(folder, inputs))
+    if failed := next((path for path in logs if _shows_a_failure(path, bounds)), None):
+        yield on_inputs.FAILURE_IN_A_SUBFOLDER(name=shown(str(failed)))
+    attempts = [folder for path in inputs.paths for folder in other_subfolders(path) if is_earlier_attempt(folder)]
+    if attempts:
+        yield on_inputs.EARLIER_ATTEMPTS(names=tuple(folder.name for folder in attempts))
+
+
+def _logs_in(folder: Path, inputs: Inputs) -> Iterator[Path]:
+    """Yields the logs that can be this run's. One that ended before the run wrote anything is an older run's."""
+    names = [path for path in islice(walk(folder), _NAMES_LISTED) if may_be_a_log(path) and path not in inputs.named]
+    texts = [path for path in names if not has_a_logs_name(path)][:_TEXTS_READ]
+    for path in [*filter(has_a_logs_name, names), *texts]:
+        with suppress(OSError):
+            is_small = path not in texts or path.stat().st_size <= _TEXT_BYTES
+            if is_small and not (inputs.files and all(is_clearly_later(own, path) for own in inputs.files)):
+                yield path
+
+
+def _unread(inputs: Inputs) -> list[Path]:
+    subfolders = (folder for path in inputs.paths for folder in other_subfolders(path))
+    return [folder for folder in subfolders if folder not in inputs.paths and not is_earlier_attempt(folder)]
+
+
+def _is_capture(path: Path, bounds: Bounds) -> bool:
+    with suppress(TracekitError):
+        return peek(path, bounds).capture is not None
+    return False
+
+
+def _shows_a_failure(path: Path, bounds: Bounds) -> bool:
+    with suppress(TracekitError):
+        log = read(path, bounds)
+        return isinstance(log, Log) and bool(log.messages or log.kill or (log.error and log.error.is_uncaught))
+    return False
