@@ -7,11 +7,10 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.memory.job_facts import stated_facts
 from tracekit.parsers.deepspeed_config import settings_of
-from tracekit.summary.estimate import PeakEstimate
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import parse_changes
+from tracekit.settings import parse_changes
 from tracekit.whatif.configs.writer import changed_config
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.estimate import PeakEstimate
+from tracekit.whatif.scenario import Scenario, changed_scenario
 
 MICRO, STEPS, TOTAL = config_keys.BATCH_KEYS
 TRAINER = ("transformers", "accelerate", "trainer")

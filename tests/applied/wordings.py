@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds
-from tracekit.fixes.job_details import job_details
-from tracekit.fixes.wording import speller_of, worded
+from tracekit.fix_catalogue.wording import job_details, speller_of, worded
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 

@@ -8,7 +8,7 @@ import tracekit
 from tests.builders import FIXTURES
 from tests.files import parse
 from tracekit.fix_catalogue import for_room
-from tracekit.fixes.wording import offered
+from tracekit.fixes.priced import offered
 
 CUDA, HIP, UNIFIED = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 SPLIT = "max_split_size_mb:64"

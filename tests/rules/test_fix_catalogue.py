@@ -7,8 +7,8 @@ import pytest
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_room, for_speed
-from tracekit.fixes.job_details import job_details
-from tracekit.fixes.wording import offered
+from tracekit.fix_catalogue.wording import job_details
+from tracekit.fixes.priced import offered
 from tracekit.frameworks import registry
 from tracekit.prose import fill
 

@@ -10,7 +10,7 @@ from tests.applied.wordings import example_of
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_culprits, for_room, for_speed
-from tracekit.fixes.wording import offered
+from tracekit.fixes.priced import offered
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 

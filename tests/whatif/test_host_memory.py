@@ -15,8 +15,8 @@ from tracekit.frameworks.deepspeed.host_buffers import HostBuffer, Offload, host
 from tracekit.frameworks.deepspeed.sizing import Plan
 from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.parsers.snapshot.pinned import pinned_peak
-from tracekit.summary.host_memory import buffers_of, host_memory, ranks_on_a_machine
 from tracekit.units import GIB
+from tracekit.whatif.host import buffers_of, host_memory, ranks_on_a_machine
 
 RECORDING = FIXTURES / "opt-offload"
 # The masters of this many elements are 3 GiB, and 4 once they are pinned.

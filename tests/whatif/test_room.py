@@ -4,7 +4,7 @@ import pytest
 
 import tracekit
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, notes, oom_log
-from tracekit.summary.gpus import GPU_NAMES, usable_bytes
+from tracekit.gpus import GPU_NAMES, usable_bytes
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,9 @@ import tracekit
 from benchmarks.whatif import FIXTURES
 from tests.timed import Timed
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import parse_changes
+from tracekit.settings import parse_changes
 from tracekit.vocabulary.notes import on_predictions
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.scenario import Scenario, changed_scenario
 from tracekit.whatif.step_time import volumes
 from tracekit.whatif.step_time.clock import step_clock
 

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import polars as pl
 
+from tracekit.device import shown_devices
 from tracekit.errors import TracekitError
-from tracekit.inputs.rule_files import Rules, load_rules
 from tracekit.inputs.sources import path_or_url
 from tracekit.memory.segments import segments_at
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.report import terminal
 from tracekit.report.export import json_documents, run_tables, time_tables
 from tracekit.report.screens import run as run_screen
+from tracekit.rules.rule_files import Rules, load_rules
 from tracekit.runs.load import load_run
 from tracekit.runs.run import Run, choose_devices, history_of
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.runs.workers import Workers
-from tracekit.summary.ranks import shown_devices
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from tracekit.changes import noise
 from tracekit.changes.sites import HolderChange, SiteChange, compare_holders, compare_sites
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Moment
-from tracekit.summary.step_time import THE_REST, KernelTime, Timing
+from tracekit.device import Device
+from tracekit.memory.labelled import Moment
+from tracekit.timing.step_time import THE_REST, KernelTime, Timing
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.step_parts import PARTS
 

@@ -8,9 +8,8 @@ from statistics import fmean, median_low
 
 from tracekit.changes import noise
 from tracekit.changes.deltas import Ranks, TimeChange, differences
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import main_devices
-from tracekit.summary.step_time import Timing
+from tracekit.device import Device, main_devices
+from tracekit.timing.step_time import Timing
 from tracekit.vocabulary.step_parts import COMMUNICATION, OTHER
 
 # Gaps of no part differ by chance: by up to 6.1 ms a step between four even ranks that shared an H100.

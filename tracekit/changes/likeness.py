@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
+from tracekit.device import Device
 from tracekit.frameworks.names import FSDP
-from tracekit.summary.device import Device
 
 # All of these thresholds are chosen, not measured.
 # Runs of one model share this part of their operators. A run with fewer operators than the second says too little.

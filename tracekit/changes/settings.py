@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from tracekit.device import Device
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.privacy import MASK
 from tracekit.prose import plural
-from tracekit.summary.device import Device
 
 
 class SettingChange(NamedTuple):

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tracekit.summary.holders import Holder
-from tracekit.summary.memory import BytesByLine
+from tracekit.memory.footprint import BytesByLine
+from tracekit.memory.holders import Holder
 
 
 class SiteChange(NamedTuple):

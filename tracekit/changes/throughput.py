@@ -7,9 +7,9 @@ from statistics import fmean
 
 from tracekit.changes import noise
 from tracekit.changes.deltas import TimeChange
+from tracekit.device import Device
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.summary.device import Device
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,9 @@ def load(
 ) -> Run:
     """Reads a run, with a progress bar if that takes a while."""
     from tracekit.inputs.folders import list_files
-    from tracekit.inputs.rule_files import load_rules
     from tracekit.inputs.workspace import STANDARD_INPUT
     from tracekit.parsers.bounds import Bounds
+    from tracekit.rules.rule_files import load_rules
     from tracekit.runs.load import load_run
     from tracekit.runs.workers import Workers
 

@@ -27,14 +27,14 @@ def topics(_context: click.Context, _: click.Parameter, typed: str) -> list[str]
 
 def settings(_context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Offers the keys of --set."""
-    from tracekit.summary.setting_edits import KEYS
+    from tracekit.settings import KEYS
 
     return _starting_with(typed, (f"{key}=" for key in KEYS))
 
 
 def gpus(_context: click.Context, _: click.Parameter, typed: str) -> list[str]:
     """Offers the cards of --gpu."""
-    from tracekit.summary.gpus import GPU_NAMES
+    from tracekit.gpus import GPU_NAMES
 
     return _starting_with(typed, GPU_NAMES)
 

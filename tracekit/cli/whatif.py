@@ -11,9 +11,9 @@ import click
 from tracekit.cli import completion
 from tracekit.cli.common import PATH, Refusal, echo, for_terminal, json_option, load, paths_argument, reading_options
 from tracekit.cli.write_config import with_config_written
+from tracekit.gpus import GPU_NAMES
 from tracekit.inputs.sources import Given
-from tracekit.summary.gpus import GPU_NAMES
-from tracekit.summary.setting_edits import KEYS, parse_changes
+from tracekit.settings import KEYS, parse_changes
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 

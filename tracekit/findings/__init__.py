@@ -10,9 +10,9 @@ from importlib import import_module
 from pkgutil import iter_modules
 
 from tracekit.changes.deltas import DevicePair
+from tracekit.device import Device
 from tracekit.findings import not_proven
 from tracekit.findings.finding import Check, Claim, Raised
-from tracekit.summary.device import Device
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 
 from tracekit.changes.deltas import DevicePair, TimeChange
+from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_evidence, for_room, for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
 from tracekit.vocabulary import step_parts
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tracekit.changes.deltas import TimeChange, differences
+from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_placement
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.step_parts import CPU_OPERATOR, OTHER
 
 _EXPLANATION = """\

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
+from tracekit.device import Device
 from tracekit.findings import exposed_copies, wording
 from tracekit.findings.exposed_parameter_fetch import uploads_of_new_offload
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

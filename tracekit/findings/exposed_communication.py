@@ -6,12 +6,12 @@ from math import isclose
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.changes.lateness import without_waiting
+from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_evidence, for_speed
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import ACTIVATIONS, GRADIENTS, UPDATE, Timing, Traffic
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.step_time import ACTIVATIONS, GRADIENTS, UPDATE, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import collectives, phases, step_parts
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
+from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.exposed_parameter_fetch import weight_uploads
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
 from tracekit.fixes import advice
-from tracekit.summary.device import Device
-from tracekit.summary.step_time import Timing, Traffic
+from tracekit.timing.step_time import Timing, Traffic
 from tracekit.vocabulary import step_parts
 
 _EXPLANATION = """\

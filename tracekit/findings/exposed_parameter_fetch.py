@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.changes.lateness import without_waiting
+from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.exposed_communication import WORTH_HIDING
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.names import FSDP
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing, Traffic
+from tracekit.timing.step_time import Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

@@ -8,11 +8,10 @@ from functools import cached_property
 from typing import Literal
 
 from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
+from tracekit.device import Device
 from tracekit.findings.needs import HISTORY, TRACE, Need
-from tracekit.fixes.wording import offered
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PredictedFix
-from tracekit.summary.fix import Fix
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.fixes.priced import PredictedFix, offered
 from tracekit.units import format_ms
 
 Severity = Literal["error", "warning", "info"]

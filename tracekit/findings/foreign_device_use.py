@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from tracekit.device import Device, computes, main_devices
 from tracekit.evidence.log import GpuProcess
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_room
 from tracekit.prose import listed, plural
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import computes, main_devices
 from tracekit.units import format_bytes
 
 _EXPLANATION = """\

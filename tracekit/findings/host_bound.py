@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from tracekit.device import Device
 from tracekit.evidence.job import JobFacts
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice
 from tracekit.fixes.for_host import OffloadedJob, offloaded_job
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.host_memory import HostMemory
 from tracekit.units import format_bytes
+from tracekit.whatif.host import HostMemory
 
 _EXPLANATION = """\
 A launcher reports exit code -9, with no Python error, and the GPUs may have had room. The usual sender

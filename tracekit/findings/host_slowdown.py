@@ -7,8 +7,8 @@ from tracekit.findings import wording
 from tracekit.findings.exposed_parameter_fetch import stalls
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed.config import release
-from tracekit.summary.fix import Fix
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

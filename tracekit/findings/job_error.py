@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tracekit.device import Device
 from tracekit.evidence.log import ErrorKind, JobError
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim, Severity
 from tracekit.fix_catalogue import for_logs
-from tracekit.summary.device import Device
 
 _EXPLANATION = """\
 The log ends in a failure, and memory is not what it reports. The finding names the first real error:

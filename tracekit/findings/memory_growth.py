@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracekit.changes.deltas import MemoryChange
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
-from tracekit.fixes import advice, for_keeper
+from tracekit.fixes import advice
+from tracekit.memory.leaks import Growth
+from tracekit.oom import keepers
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Growth
 from tracekit.units import format_bytes
 from tracekit.vocabulary import causes
 
@@ -41,7 +42,7 @@ def _claim(growth: Growth) -> Claim:
     evidence += [f"{format_bytes(site.size)} of {site.category} from {site.place}" for site in growth.sites[:2]]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
     if growth.keeper:
-        title += f": {for_keeper.reason(growth.keeper)}"
+        title += f": {keepers.reason(growth.keeper)}"
     return Claim("warning", title, evidence, advice.for_growth(growth), size=growth.kept)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tracekit.changes.deltas import DevicePair
+from tracekit.device import Device
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import NoteKind
 

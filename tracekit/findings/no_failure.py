@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_logs
-from tracekit.summary.device import Device
 from tracekit.units import format_bytes
 
 _EXPLANATION = """\

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence
 from tracekit.fixes import advice
-from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_time
 
 _EXPLANATION = """\

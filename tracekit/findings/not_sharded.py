@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_room
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.summary.device import Device
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories, phases
 

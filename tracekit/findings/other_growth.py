@@ -6,8 +6,8 @@ from tracekit.changes.deltas import MemoryChange
 from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed.config import release
-from tracekit.summary.fix import Fix
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories, phases
 

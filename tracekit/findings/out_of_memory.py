@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import DevicePair
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import OUTSIZED, fixes_for
 from tracekit.fixes.wont_help import wont_help
+from tracekit.oom.accounting import is_unreached
+from tracekit.oom.request import Request, spelled_shape
+from tracekit.oom.verdict import SiteAge, Verdict
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.holders import Request, spelled_shape
-from tracekit.summary.oom import SiteAge, Verdict, is_unreached
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
@@ -95,13 +96,13 @@ def _check(device: Device) -> Claim | None:
     opening = " ".join(
         filter(None, ["Out of memory", verdict.moment.place(), "(caught)" if verdict.survived else None])
     )
-    fixes = fixes_for(device, verdict)
+    fixes = fixes_for(device, verdict, device.ranked_fixes)
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
         evidence=(*_evidence(verdict), *_need(device, verdict), *map(str, for_message.proof(device, verdict))),
         fixes=fixes,
-        wont_help=tuple(wont_help(device, verdict, fixes)) if device.is_gpu else (),
+        wont_help=tuple(wont_help(device, verdict, device.ranked_fixes, fixes)) if device.is_gpu else (),
     )
 
 
@@ -188,7 +189,7 @@ def _site_age(age: SiteAge) -> str:
 
 def _need(device: Device, verdict: Verdict) -> list[str]:
     """Says how much the job would need as it is."""
-    remedies, to_come = device.remedies, verdict.composition.state_to_come if verdict.composition else 0
+    remedies, to_come = device.ranked_fixes, verdict.composition.state_to_come if verdict.composition else 0
     training_peak = device.footprint.activity_peaks.get(Activity.TRAINING) if device.footprint else None
     has_stepped = device.footprint is not None and device.footprint.optimizer_steps > 0
     if verdict.moment.activity in OUTSIDE_TRAINING and training_peak and has_stepped:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from tracekit.changes.deltas import MemoryChange
 from tracekit.changes.trade import CANCELLING_DIVISOR
+from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import categories
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
+from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing, Traffic
+from tracekit.timing.step_time import Timing, Traffic
 from tracekit.vocabulary import step_parts
 
 _EXPLANATION = """\

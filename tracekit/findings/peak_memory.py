@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_room
 from tracekit.fixes import advice
+from tracekit.memory.composition import Composition
+from tracekit.memory.labelled import Moment
 from tracekit.prose import listed, plural
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Composition, Moment
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories, causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING

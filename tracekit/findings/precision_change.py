@@ -7,9 +7,9 @@ from tracekit.changes.throughput import samples_ratio
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary import step_parts
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tracekit.changes.deltas import MemoryChange
+from tracekit.device import Device, main_devices
 from tracekit.evidence.capture import Holds
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_room
 from tracekit.frameworks import registry
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import main_devices
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import categories
 

@@ -6,7 +6,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.changes.throughput import samples_ratio
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_speed
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import phases, step_parts
 

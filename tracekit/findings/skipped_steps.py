@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_speed
 from tracekit.prose import plural
-from tracekit.summary.device import Device
-from tracekit.summary.step_time import SKIPPED
+from tracekit.timing.step_time import SKIPPED
 from tracekit.units import format_ms
 
 _EXPLANATION = """\

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.changes.lateness import LateStep, added_lateness, count_shared_steps, late_steps, timed_ranks
+from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_evidence, for_speed
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.prose import listed, plural
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
+from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
 from tracekit.fix_catalogue import for_placement
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.step_time import WEIGHTS, Timing, Traffic
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.step_time import WEIGHTS, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tracekit.changes.deltas import MemoryChange, TimeChange
 from tracekit.prose import signed
-from tracekit.summary.step_time import Timing, Traffic
+from tracekit.timing.step_time import Timing, Traffic
 from tracekit.units import format_bytes, format_ms
 
 # These are chosen. From this many bytes a volume is given in GB.

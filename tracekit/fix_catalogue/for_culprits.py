@@ -1,7 +1,7 @@
 """Fixes that remove or shrink the one thing that a verdict blames. A `line` is the user's own."""
 
 from tracekit.fix_catalogue import needs
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 # These are for logits and attention.
 CHUNK_LOSS = FixKind("chunk-loss", "compute the loss in chunks, or with a fused cross-entropy<, at {line}>")

@@ -1,7 +1,7 @@
 """What to record or look at next, where the input does not settle the matter."""
 
 from tracekit.fix_catalogue import needs
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 PROFILE_MEMORY = FixKind(
     "profile-memory", "have the profiler record memory: torch.profiler.profile(..., profile_memory=True)"

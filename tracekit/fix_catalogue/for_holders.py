@@ -1,6 +1,6 @@
 """Fixes that name the user's own variable. `at` is a line of theirs, with its statement if that is known."""
 
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 # These make a variable let go.
 KEEP_A_NUMBER = FixKind("keep-a-number", "give {name} no graph: add .detach(), or .item() for a number<, at {at}>")

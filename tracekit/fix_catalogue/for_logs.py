@@ -1,7 +1,7 @@
 """Fixes for failures that a log words in a way of their own."""
 
 from tracekit.fix_catalogue import needs
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 # These are for libraries that allocate by themselves.
 EMPTY_CACHE_FIRST = FixKind(

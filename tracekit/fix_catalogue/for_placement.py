@@ -1,6 +1,6 @@
 """Fixes for work and weights that are on the host, while the GPU waits for them."""
 
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 COMPUTE_ON_THE_GPU = FixKind(
     "compute-on-the-gpu",

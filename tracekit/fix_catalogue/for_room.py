@@ -1,7 +1,7 @@
 """Fixes that make room on the GPU or on the host."""
 
 from tracekit.fix_catalogue import needs
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 # Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
 _BUILD_SHARDED = (

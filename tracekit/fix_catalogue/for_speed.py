@@ -1,7 +1,7 @@
 """Fixes that shorten a step."""
 
 from tracekit.fix_catalogue import needs
-from tracekit.summary.fix import FixKind
+from tracekit.fix_catalogue.fix import FixKind
 
 # These concern the allocator.
 NO_EMPTY_CACHE = FixKind(

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue.fix import Need
 from tracekit.frameworks import experts, pipelines, registry
 from tracekit.frameworks.deepspeed.config import release
 from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
-from tracekit.summary.fix import Need
 
 
 def _uses(name: str, facts: JobFacts) -> bool | None:

@@ -5,30 +5,28 @@ from __future__ import annotations
 from tracekit.evidence.capture import Holds
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_culprits, for_evidence, for_logs, for_room, for_speed
-from tracekit.fixes import for_keeper
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import release
+from tracekit.frameworks.deepspeed.sizing import (
+    small_bucket_elements,
+)
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.memory import Growth, Moment
+from tracekit.measured_device import MeasuredDevice
+from tracekit.memory.labelled import Moment
+from tracekit.memory.leaks import Growth
+from tracekit.oom import keepers
 from tracekit.units import scientific
 from tracekit.vocabulary import categories, causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 
-# All of these are chosen. A bucket of the first size still lets a collective run at full speed.
-_SMALL_BUCKET_ELEMENTS = 50_000_000
-# A smaller bucket is at most the present one, or the model, divided by this. The model counts as at least the next.
-_BUCKET_DIVISOR = 4
-_SMALLEST_MODEL = 4_000_000
 # Weights that are this share of all memory leave nothing for an optimizer's offload to gain.
 _ONLY_WEIGHTS_SHARE = 0.8
 # An optimizer's scratch is worth a fix from this share.
 _SCRATCH_SHARE = 0.05
-_ROUND_SIZES = [step * 10**power for power in range(8) for step in (1, 2, 5)]
 
 
-def for_group(group: str, device: Device, moment: Moment) -> list[Fix]:
+def for_group(group: str, device: MeasuredDevice, moment: Moment) -> list[Fix]:
     """Returns the fixes for one of the groups that `memory.composition` sorts memory into."""
     if moment.activity in OUTSIDE_TRAINING:
         return _outside_training(group, moment)
@@ -121,16 +119,6 @@ def smaller_bucket(elements: int | None, model: int | None) -> Fix:
     return for_room.SMALLER_BUCKET({"reduce_bucket_size": size}, present=elements, size=size)
 
 
-def small_bucket_elements(elements: int | None, model: int | None) -> int:
-    """Returns a round size that is well below the present one and the model's."""
-    limits = [_SMALL_BUCKET_ELEMENTS]
-    if elements:
-        limits.append(elements // _BUCKET_DIVISOR)
-    if model:
-        limits.append(max(model, _SMALLEST_MODEL) // _BUCKET_DIVISOR)
-    return max((size for size in _ROUND_SIZES if size <= min(limits)), default=1)
-
-
 def for_host(facts: JobFacts) -> list[Fix]:
     fixes = []
     if facts.offload_param:
@@ -164,7 +152,7 @@ def for_gathered(facts: JobFacts) -> list[Fix]:
 
 def for_growth(growth: Growth) -> list[Fix]:
     if growth.keeper:
-        return for_keeper.fixes(growth.keeper, growth.sites[0].place if growth.sites else None)
+        return keepers.fixes(growth.keeper, growth.sites[0].place if growth.sites else None)
     if growth.whole_graphs:
         return [for_room.EVALUATE_WITHOUT_GRAPHS()]
     return [for_room.FIND_THE_KEEPER(site=growth.sites[0].place if growth.sites else None)]

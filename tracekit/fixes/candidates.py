@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tracekit.fix_catalogue import for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice
-from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.deepspeed import config_keys, sizing
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.summary.fix import Fix
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import SettingEdits, Times
+from tracekit.settings import SettingEdits, Times
 from tracekit.vocabulary import categories
 from tracekit.whatif.predictor import Predictor
+from tracekit.whatif.scenario import Scenario
 
 # A bucket up to this many elements is too small to be worth shrinking. It is chosen.
 _SMALL_BUCKET = 10_000_000
@@ -66,7 +66,7 @@ def _offloading(now: Scenario) -> Iterator[Fix]:
         if now.offload_optimizer:
             yield for_room.OFFLOAD_WEIGHTS({"offload_param": True})
         return
-    bucket = advice.small_bucket_elements(now.reduce_bucket_size, now.parameters)
+    bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
     adopted: SettingEdits = {"reduce_bucket_size": bucket, "offload_optimizer": True}
     yield for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}, bucket=bucket)
     yield for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}, bucket=bucket)
@@ -75,7 +75,7 @@ def _offloading(now: Scenario) -> Iterator[Fix]:
 def _more_gpus(now: Scenario) -> Iterator[Fix]:
     if not now.zero_stage and now.framework != FSDP:
         ranks = max(_GPUS_OF_A_MACHINE, now.world_size)
-        bucket = advice.small_bucket_elements(now.reduce_bucket_size, now.parameters)
+        bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
         yield for_room.ADOPT_SHARDING({"zero_stage": 3, "world_size": ranks, "reduce_bucket_size": bucket}, count=ranks)
     elif now.world_size_known:
         yield for_room.SO_MANY_GPUS({"world_size": 2 * now.world_size}, count=2 * now.world_size)

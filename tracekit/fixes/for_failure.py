@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from tracekit.fix_catalogue import for_culprits, for_evidence, for_holders, for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice, for_message, for_state
+from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks.names import TRAINER
-from tracekit.summary.culprit import Culprit
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PredictedFix
-from tracekit.summary.fix import Fix
-from tracekit.summary.oom import Verdict, is_unreached
+from tracekit.measured_device import MeasuredDevice
+from tracekit.oom.accounting import is_unreached
+from tracekit.oom.culprit import Culprit
+from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
 
@@ -24,14 +25,14 @@ _ADOPTING = (for_room.ADOPT_OFFLOAD, for_room.ADOPT_FULL_OFFLOAD, for_room.ADOPT
 _GIVING_WAY_TO_CURES = (for_room.SMALLER_OPTIMIZER, for_room.QUANTISE_FROZEN, for_room.SHRINK_THE_JOB)
 
 
-def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
+def fixes_for(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None) -> list[Fix | PredictedFix]:
     """First comes removing what the job does not need, then changing an argument, then trading speed or hardware."""
     culprit = verdict.culprit
     fixes: list[Fix | PredictedFix]
     if culprit and culprit.is_waste:
-        fixes = _removing(culprit, device)
+        fixes = _removing(culprit, priced)
     else:
-        fixes = _ranked_fixes(device, verdict) or [*_fixes(device, verdict)]
+        fixes = _ranked_fixes(device, verdict, priced) or [*_fixes(device, verdict)]
         if culprit:
             guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
             fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
@@ -50,7 +51,7 @@ def fixes_for(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
     return fixes
 
 
-def _trains_on_one_gpu(device: Device, verdict: Verdict) -> bool:
+def _trains_on_one_gpu(device: MeasuredDevice, verdict: Verdict) -> bool:
     is_alone = device.facts.strategy is None and (device.facts.world_size or 1) == 1
     return is_alone and verdict.moment.activity is Activity.TRAINING
 
@@ -87,8 +88,8 @@ def _is_among(fix: Fix, predicted: list[PredictedFix]) -> bool:
     return any(other.includes(fix.kind) for other in predicted)
 
 
-def _removing(culprit: Culprit, device: Device) -> list[Fix | PredictedFix]:
-    ranked = device.remedies.ranked if device.remedies else ()
+def _removing(culprit: Culprit, priced: RankedFixes | None) -> list[Fix | PredictedFix]:
+    ranked = priced.ranked if priced else ()
     first = next((fix for fix in ranked if fix.includes(culprit.fixes[0].kind)), None)
     settings = [fix for fix in ranked if fix is not first and fix.estimate.fits is not False]
     own: list[Fix | PredictedFix] = [first or culprit.fixes[0], *culprit.fixes[1:]]
@@ -97,7 +98,7 @@ def _removing(culprit: Culprit, device: Device) -> list[Fix | PredictedFix]:
     return own if first and first.estimate.fits else [*own, *settings[:_SETTINGS_BESIDE_A_CULPRIT]]
 
 
-def _may_not_train(device: Device, verdict: Verdict) -> bool:
+def _may_not_train(device: MeasuredDevice, verdict: Verdict) -> bool:
     """A first forward pass that saves its activations may be training's, or may have forgotten torch.no_grad()."""
     is_first_forward = verdict.moment.phase == phases.FORWARD and verdict.moment.activity is Activity.TRAINING
     has_trained = device.footprint is None or device.footprint.optimizer_steps or device.footprint.weights.trained_bytes
@@ -107,15 +108,15 @@ def _may_not_train(device: Device, verdict: Verdict) -> bool:
     return verdict.cause == causes.ACTIVATIONS and is_first_forward and not is_for_training
 
 
-def _ranked_fixes(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
+def _ranked_fixes(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None) -> list[Fix | PredictedFix]:
     """Returns the fixes that have figures, and then those that no prediction covers."""
-    if not device.remedies or not device.remedies.ranked or verdict.cause == causes.UNDETERMINED:
+    if not priced or not priced.ranked or verdict.cause == causes.UNDETERMINED:
         return []
-    ranked, expandable = device.remedies.ranked, for_room.EXPANDABLE_SEGMENTS
+    ranked, expandable = priced.ranked, for_room.EXPANDABLE_SEGMENTS
     fixes: list[Fix | PredictedFix] = [*ranked]
     if verdict.cause == causes.FRAGMENTATION and not ranked[0].includes(expandable):
         fixes = [advice.for_fragmentation(device.facts)[0], *(fix for fix in ranked if not fix.includes(expandable))]
-    if device.remedies.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
+    if priced.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
         fixes.append(for_room.CAP_LONG_BATCHES())
     if verdict.cause == causes.LARGE_ALLOCATION:
         guess = advice.for_large_tensors(device.facts, verdict.moment)[-1]
@@ -127,7 +128,7 @@ def _ranked_fixes(device: Device, verdict: Verdict) -> list[Fix | PredictedFix]:
     return fixes
 
 
-def _fixes(device: Device, verdict: Verdict) -> list[Fix]:
+def _fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     """Returns the fixes for a failure that the predictor cannot follow."""
     account, facts, moment = verdict.account, device.facts, verdict.moment
     if by_the_message := for_message.fixes(device, verdict):

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
+from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.frameworks.deepspeed.host_buffers import SMALL_SUB_GROUP, Offload
 from tracekit.frameworks.deepspeed.sizing import Plan
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import VERDICTS
-from tracekit.summary.fix import Fix, FixKind
-from tracekit.summary.host_memory import HostMemory, buffers_of, host_memory, offload_of, ranks_on_a_machine
+from tracekit.measured_device import MeasuredDevice
 from tracekit.units import format_bytes
+from tracekit.whatif.estimate import VERDICTS
+from tracekit.whatif.host import HostMemory, buffers_of, host_memory, offload_of, ranks_on_a_machine
 
 # A fix that does not make the job fit is told only if it saves this share. It is chosen.
 _WORTH_TELLING = 0.05
@@ -61,7 +61,7 @@ class OffloadedJob:
         return host_memory(facts, held, wanted, ranks, facts.host_total)
 
 
-def offloaded_job(device: Device) -> OffloadedJob | None:
+def offloaded_job(device: MeasuredDevice) -> OffloadedJob | None:
     """Returns None unless DeepSpeed offloads a model whose size is known."""
     plan = device.expectation.plan if device.expectation else None
     if plan is None or not (plan.offload_optimizer or plan.offload_param):

@@ -9,12 +9,13 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.log import Form, OomMessage
 from tracekit.evidence.stacks import call_test
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
+from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.fixes import advice
 from tracekit.frameworks import registry
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix, FixKind
-from tracekit.summary.oom import Verdict, is_unreached
+from tracekit.measured_device import MeasuredDevice
+from tracekit.oom.accounting import is_unreached
+from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.notes import on_culprits, on_logs
@@ -92,14 +93,14 @@ def evidence(verdict: Verdict) -> Note | None:
     return None
 
 
-def proof(device: Device, verdict: Verdict) -> list[Note]:
+def proof(device: MeasuredDevice, verdict: Verdict) -> list[Note]:
     """Says what would prove a culprit that was inferred, on a device that can be recorded."""
     if _lone_message(verdict) and verdict.culprit and for_evidence.RECORD_THE_FAILURE().holds_for(device.facts):
         return [on_culprits.RECORDING_WOULD_PROVE_IT()]
     return []
 
 
-def fixes(device: Device, verdict: Verdict) -> list[Fix]:
+def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     """Returns the fixes that follow from the wording or the phase, or none where the general ones apply."""
     message, facts, moment = _lone_message(verdict), device.facts, verdict.moment
     if message is None:
@@ -131,7 +132,7 @@ def wont_help(verdict: Verdict) -> list[Note]:
     return []
 
 
-def _worth_a_try(device: Device, verdict: Verdict) -> list[Fix]:
+def _worth_a_try(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     """Returns what makes room in the part of the job that failed, whatever it is that fills the device."""
     moment = verdict.moment
     if moment.activity is Activity.SAVING:
@@ -145,7 +146,7 @@ def _worth_a_try(device: Device, verdict: Verdict) -> list[Fix]:
     return [for_logs.SMALLER_INPUTS()]
 
 
-def _if_gathering(device: Device, verdict: Verdict) -> list[Fix]:
+def _if_gathering(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     stacks = verdict.message.traceback if verdict.message else None
     is_gathering = stacks is not None and stacks.has(call_test(registry.patterns().weight_handling_calls))
     is_sharded = device.facts.zero_stage == 3 or device.facts.strategy == FSDP

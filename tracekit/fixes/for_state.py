@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tracekit.fix_catalogue import for_culprits, for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks import optimizers
-from tracekit.summary.device import Device
-from tracekit.summary.fix import Fix
-from tracekit.summary.oom import Verdict
+from tracekit.measured_device import MeasuredDevice
+from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, holdings
 from tracekit.vocabulary.elements import BYTES_OF_DTYPE
 
@@ -18,7 +18,7 @@ _EIGHT_BIT_STATE_BYTES = 2
 _ADAFACTOR_SCRATCH = 2
 
 
-def cheap_cures(device: Device, verdict: Verdict) -> list[Fix]:
+def cheap_cures(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     """Returns those whose arithmetic leaves room, the mildest first. None is promised to fit."""
     facts, footprint, account = device.facts, device.footprint, verdict.account
     weights = verdict.moment.of(categories.PARAMETER)
@@ -46,7 +46,7 @@ def cheap_cures(device: Device, verdict: Verdict) -> list[Fix]:
     return cures
 
 
-def _stated_width(device: Device, verdict: Verdict) -> int | None:
+def _stated_width(device: MeasuredDevice, verdict: Verdict) -> int | None:
     """Returns the bytes of a weight's element, if the recorder or the job's facts give them."""
     weights = (one for one in verdict.moment.holders if one.found and one.found.holds == holdings.WEIGHTS)
     return next((BYTES_OF_DTYPE.get(one.dtype) for one in weights if one.dtype), None) or device.facts.weight_bytes

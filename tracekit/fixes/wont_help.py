@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tracekit.fix_catalogue import for_culprits, for_logs, for_room
+from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.fixes import for_message
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PredictedFix
-from tracekit.summary.fix import Fix, FixKind
-from tracekit.summary.oom import Verdict, shortfall_of
+from tracekit.fixes.priced import PredictedFix, RankedFixes
+from tracekit.measured_device import MeasuredDevice
+from tracekit.oom.accounting import shortfall_of
+from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.notes import on_culprits, on_holders
@@ -39,21 +40,23 @@ _AGAINST = {
 }
 
 
-def wont_help(device: Device, verdict: Verdict, fixes: Sequence[Fix | PredictedFix]) -> list[str]:
+def wont_help(
+    device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None, fixes: Sequence[Fix | PredictedFix]
+) -> list[str]:
     """A warning rests on the instant of the failure alone, so it gives way to any fix that is offered."""
     offered: set[FixKind] = set()
     for fix in fixes:
         offered |= {part.kind for part in fix.parts} if isinstance(fix, PredictedFix) else {fix.kind}
-    return [str(note) for note in _warnings(device, verdict) if offered.isdisjoint(_AGAINST[note.kind])]
+    return [str(note) for note in _warnings(device, verdict, priced) if offered.isdisjoint(_AGAINST[note.kind])]
 
 
-def _warnings(device: Device, verdict: Verdict) -> list[Note]:
+def _warnings(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None) -> list[Note]:
     """Lists popular remedies, where the most they could free is less than what is missing."""
     if verdict.culprit and verdict.culprit.wont_help:
         return list(verdict.culprit.wont_help)
     account, moment, facts, cause = verdict.account, verdict.moment, device.facts, verdict.cause
     needed = shortfall_of(account, moment, verdict.composition)
-    need = device.remedies.need if device.remedies else None
+    need = priced.need if priced else None
     if need and need.room and cause != causes.OTHER_PROCESS:
         needed = max(needed, need.low - need.room.most)
     if cause == causes.LEAK:

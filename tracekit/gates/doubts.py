@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+from tracekit.device import Device, main_devices, shown_devices
 from tracekit.findings.needs import Need
 from tracekit.gates.outcome import Doubt
 from tracekit.prose import listed, plural
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import main_devices, shown_devices
 from tracekit.vocabulary.notes import on_inputs
 
 _GIVE_ALL = "Give the whole run, or name one rank's files to judge that rank alone"

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.findings import catalogue, needs
 from tracekit.findings.finding import Check
 from tracekit.findings.needs import Need
-from tracekit.summary.device import Device
 from tracekit.units import format_bytes, format_ms, parse_bytes
 
 REGRESSION = "regression"

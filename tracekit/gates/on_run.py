@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from tracekit.device import Device, shown_devices
 from tracekit.findings import raised_by
 from tracekit.findings.finding import Check, Raised, needs_of
 from tracekit.findings.needs import Need
@@ -12,8 +13,6 @@ from tracekit.gates import doubts
 from tracekit.gates.gate import PEAK, Gate, Limit, Measure
 from tracekit.gates.outcome import Doubt, Outcome, Result
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import shown_devices
 from tracekit.vocabulary.notes import on_captures
 
 

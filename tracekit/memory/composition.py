@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import polars as pl
 
 from tracekit.frameworks import optimizers
@@ -20,7 +22,6 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.labelled import Memory
-from tracekit.summary.memory import CAUSE_WEIGHTS, Composition
 from tracekit.vocabulary import categories, causes, holdings, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Role, Scaling
@@ -34,6 +35,37 @@ _MAX_HUGE = 6
 _MOST_OF_A_STEP = 0.9
 # A forward pass that holds more activations than this is saving them for backward.
 _MAX_BLOCKS_OF_INFERENCE = 20
+
+# Bytes count for more the cheaper they are to give up: a bucket is one setting, weights need more GPUs.
+# The factors are chosen, not measured.
+CAUSE_WEIGHTS = {
+    causes.COMM_BUFFERS: 2.5,
+    causes.GATHERED_PARAMETERS: 2,
+    causes.LARGE_ALLOCATION: 2,
+    causes.ACTIVATIONS: 2,
+    causes.KV_CACHE: 2,
+    causes.MODEL_STATE: 1,
+    causes.UNDETERMINED: 1,
+}
+
+
+@dataclass(frozen=True)
+class Composition:
+    """What was held and wanted, grouped by the cause that each part would be."""
+
+    groups: dict[str, int]
+    huge: tuple[int, ...]  # the sizes that make up `groups[causes.LARGE_ALLOCATION]`
+    state_to_come: int  # model state that the first step has yet to allocate, at the least
+    # It is the job's first forward pass, which saves for backward, and nothing shows how much of it is left.
+    is_first_forward: bool = False
+
+    @property
+    def total(self) -> int:
+        return sum(self.groups.values())
+
+    def heaviest(self) -> str:
+        """Returns the cause with the most bytes, once each is weighted by how cheap it is to give up."""
+        return max(self.groups, key=lambda group: self.groups[group] * CAUSE_WEIGHTS[group])
 
 
 def compose(memory: Memory, instant: int) -> Composition:

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import polars as pl
 
+from tracekit.evidence.capture import Holds
 from tracekit.evidence.stacks import is_model_code
 from tracekit.frameworks.predicates import IN_FORWARD, IN_OPTIMIZER, RECORDED, SIZE, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of, live_at
-from tracekit.memory.composition import compose
+from tracekit.memory.composition import Composition, compose
+from tracekit.memory.holders import Holder
 from tracekit.memory.labelled import Memory
-from tracekit.memory.models import summarise_models
-from tracekit.summary.memory import BytesByLine, Footprint, MeasuredBuckets
+from tracekit.memory.model_size import Weights
+from tracekit.memory.models import Model, summarise_models
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frames import Kind
@@ -25,6 +29,48 @@ _STEPS_KEPT = 50
 # People write round bucket sizes, and buckets of one setting are nearly equal. Both figures are chosen.
 _ROUND_BYTES = 1_000_000
 _SAME_BUCKET_SHARE = 0.9
+
+
+class BytesByLine(NamedTuple):
+    category: str
+    file: str  # its name without its folder; empty for an operator, or where nothing is known
+    function: str
+    line: int
+    label: str
+    size: int
+
+
+@dataclass(frozen=True)
+class MeasuredBuckets:
+    """DeepSpeed's reduction buckets."""
+
+    each: int
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.each * self.count
+
+
+@dataclass(frozen=True)
+class Footprint:
+    composition: Composition  # of the peak
+    sites: tuple[BytesByLine, ...]  # likewise; the largest
+    highs: dict[str, int]  # the most of each category at any time
+    after_backward: dict[str, int]  # as the last backward pass ends
+    kept_gradients: int  # of those, without the ones that only wait for another stream to be done with them
+    most_gradients: int  # whole ones, before ZeRO-1 reduces them
+    step_peaks: tuple[int, ...]
+    micro_steps: int
+    optimizer_steps: int
+    buckets: MeasuredBuckets | None
+    weights: Weights
+    model_files: frozenset[str]
+    activity_peaks: dict[Activity, int]  # in the order that the activities first occur
+    models: tuple[Model, ...]  # at the failure, or else at the peak
+    holds: Holds
+    inferred: bool  # no stacks or operators stand behind the categories
+    holders: tuple[Holder, ...] = ()  # at the recorder's fullest walk
 
 
 def take_footprint(memory: Memory) -> Footprint:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import polars as pl
@@ -11,8 +13,10 @@ from tracekit.evidence.walk import Walk, WalkedHolder
 from tracekit.frameworks.predicates import RECORDED, SIZE
 from tracekit.lifetimes.replay import Lifetimes, bytes_of, instant_of, live_at
 from tracekit.lifetimes.steps.intervals import Steps
-from tracekit.summary.holders import OTHERS, Content, Holder, Keeper
 from tracekit.vocabulary import holdings, phases
+
+OTHERS = "(other holders)"
+
 
 _OF_A_BLOCK = {
     "address": pl.UInt64(),
@@ -51,6 +55,48 @@ IS_OF_A_MODEL = pl.col("holds").is_in(holdings.OF_A_MODEL)
 _IS_VIEW = (2 * pl.col("used_bytes") <= SIZE).fill_null(False) & (pl.col("holds") == holdings.TENSORS)
 # The forward passes that had begun when a block was made. Blocks that are older than the history have none.
 PASSES = pl.col("passes_before").drop_nulls().n_unique()
+
+
+@dataclass(frozen=True)
+class Holder:
+    """One row of an account. Its `path` is None for what no reference leads to."""
+
+    path: str | None
+    size: int
+    count: int
+    shape: tuple[int, ...] | None = None  # This and the type are given where all its tensors have the same.
+    dtype: str | None = None
+    found: WalkedHolder | None = None
+    used: int | None = None  # Where its tensors are views, the bytes that they cover.
+    shared: int = 0  # The bytes that another reference would still keep.
+    per_pass: int | None = None  # What it gains with each forward pass, if it grows.
+
+
+class Content(Enum):
+    """What most of a keeper's bytes are. It decides the fix."""
+
+    GRAPHS = auto()
+    VIEWS = auto()
+    MODELS = auto()
+    TENSORS = auto()
+
+
+@dataclass(frozen=True)
+class Keeper:
+    """A variable, an attribute or a container that keeps blocks from one pass to the next."""
+
+    found: WalkedHolder
+    size: int
+    passes: int  # So many forward passes added to it.
+    content: Content
+    is_scalar: bool  # The tensors in it, as against those in the graphs behind them, have one element each.
+    own_tensors_pile_up: bool  # Those tensors take much room by themselves, and it gains more of them.
+    outlived_backward: bool  # A backward pass has come and gone since its oldest block was made.
+    also: str | None  # Another reference, if that keeps most of the same blocks.
+
+    @property
+    def name(self) -> str:
+        return self.found.variable
 
 
 def blocks_of(walk: Walk, first_number: int = 0) -> pl.DataFrame:

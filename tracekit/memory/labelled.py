@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import polars as pl
@@ -28,14 +28,13 @@ from tracekit.lifetimes.replay import Lifetimes, live_at, replay
 from tracekit.lifetimes.steps.activities import Activities, find_activities
 from tracekit.lifetimes.steps.hints import read_hints
 from tracekit.lifetimes.steps.intervals import Steps, find_steps
-from tracekit.memory.holders import WalkedBlocks
+from tracekit.memory.holders import Holder, WalkedBlocks
 from tracekit.memory.job_facts import facts_from_memory
 from tracekit.memory.layers import find_layers
-from tracekit.memory.model_size import weigh
+from tracekit.memory.model_size import Weights, weigh
 from tracekit.memory.opening_total import split_opening_total
 from tracekit.rules.labelling import label, with_own_categories
 from tracekit.rules.owned import with_owners
-from tracekit.summary.memory import Moment, Site, Weights
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK
@@ -47,6 +46,45 @@ _TOP_SITES = 5
 _PHASE_NOUNS = {phases.FORWARD: "forward pass", phases.BACKWARD: "backward pass", phases.OPTIMIZER: "optimizer step"}
 # A block smaller than a layer's bytes divided by this may outlast its layer, and does not place backward. It is chosen.
 _MINOR_ACTIVATION_DIVISOR = 100
+
+
+@dataclass(frozen=True)
+class Site:
+    """The live blocks of one category that came from one place."""
+
+    place: str
+    category: str
+    size: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Moment:
+    """A device at one instant. `by_category` sums to `size`, largest first."""
+
+    size: int
+    by_category: dict[str, int]
+    inferred: dict[str, int]
+    phase: str | None = None
+    activity: Activity = Activity.UNKNOWN
+    when: str = ""  # "in the first forward pass"
+    layer: str | None = None
+    bytes_per_layer: int | None = None
+    largest_weight: int = 0
+    site: str | None = None
+    call: str | None = None  # the user's innermost line outside the model
+    is_outside_the_model: bool = False  # The request has a stack, and no model's call is in it.
+    sites: tuple[Site, ...] = ()
+    siteless: tuple[Site, ...] = ()  # These are the blocks that `sites` cannot place, by category.
+    holders: tuple[Holder, ...] = ()  # Given at a failure that the recorder walked. They sum to `size`.
+    # The part of `inferred` whose blocks have no stack, and therefore no site.
+    unaided: dict[str, int] = field(default_factory=dict)
+
+    def of(self, *categories: str) -> int:
+        return sum(self.by_category.get(category, 0) for category in categories)
+
+    def place(self) -> str:
+        return ", ".join(filter(None, [self.when, self.layer]))
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import polars as pl
@@ -20,9 +21,8 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.holders import LEAST_PASSES
-from tracekit.memory.labelled import Memory
-from tracekit.summary.memory import Growth
+from tracekit.memory.holders import LEAST_PASSES, Keeper
+from tracekit.memory.labelled import Memory, Site
 from tracekit.units import MIB
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
@@ -44,6 +44,19 @@ _STILL_RISING_DIVISOR = 4
 _MAX_OUTPUTS_PER_PASS = 5
 # The later half of a log's readings must rise this often, since one rise may be a longer batch.
 _MIN_LATE_RISES = 2
+
+
+@dataclass(frozen=True)
+class Growth:
+    kept: int  # bytes that earlier passes left behind
+    per_pass: int
+    passes: int
+    sites: tuple[Site, ...]
+    # No backward pass freed these graphs: evaluation with autograd on, or losses summed for later.
+    whole_graphs: bool
+    rows: tuple[int, ...] = ()  # These number the kept blocks in the device's table, where there is one.
+    unit: str = "forward pass"  # What `passes` counts. A log's readings are some steps apart, or an unknown number.
+    keeper: Keeper | None = None  # The variable that has most of the kept bytes, if the recorder saw it.
 
 
 def find_growth(memory: Memory, instant: int) -> Growth | None:

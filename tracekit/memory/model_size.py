@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -21,7 +22,6 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.rank_count import count_shards
-from tracekit.summary.memory import Weights
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.labels import Role, Scaling
 
@@ -47,6 +47,30 @@ _ABSURD_ELEMENTS = 1 << 44
 _FROZEN_RATIO = 1.2
 # A norm's or a bias's vector has between these bytes. They are chosen.
 _VECTOR_BYTES = 64, 1 << 16
+
+# Weights built in 32 bits and trained in 16 are twice the size of their gradients. More than that is frozen.
+_MOST_BUILT_PER_TRAINED = 2.1
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Holds what the capture shows of the model's size. A field is zero where it does not say."""
+
+    trained_bytes: int = 0
+    largest_bytes: int = 0
+    trained_elements: int = 0  # from operators' shapes
+    frozen_elements: int = 0  # likewise: those that forward used, beyond the trained ones
+    built_bytes: int = 0  # all that the model's constructors made, frozen weights included
+    shard_elements: int = 0  # this rank's share of the trained ones, where an offloaded optimizer shows it
+    flat_bytes: int = 0  # the trained ones, which ZeRO-1/2 joins in set-up
+    shards: int = 0  # the number of pieces that set-up cut each weight into, under ZeRO-3 or FSDP
+
+    def element_bytes(self) -> int | None:
+        size = round(self.trained_bytes / self.trained_elements) if self.trained_elements else None
+        return size if size in (2, 4) else None
+
+    def shows_frozen_ones(self, trained_bytes: int) -> bool:
+        return bool(self.frozen_elements) or 0 < _MOST_BUILT_PER_TRAINED * trained_bytes < self.built_bytes
 
 
 def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from itertools import takewhile
 
@@ -26,7 +27,6 @@ from tracekit.frameworks.predicates import (
 from tracekit.lifetimes.replay import bytes_of, live_at
 from tracekit.memory.graphs import unused_graphs
 from tracekit.memory.labelled import Memory
-from tracekit.summary.models import Model, ModelRole
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import Frame
 from tracekit.vocabulary.labels import Role
@@ -40,6 +40,23 @@ _LEAST_SHARE = 0.01
 _ADAM_MOMENTS = 2
 _is_moving = call_test(r"torch/nn/modules/module\.py:(to|cuda)$")
 _is_shell = call_test(notebooks.FILES)
+
+
+class ModelRole(Enum):
+    """The values are those in the JSON."""
+
+    TRAINED = "trained"
+    FROZEN = "frozen"  # It runs, and no optimizer trains it: a reference, a reward model or a teacher.
+    AVERAGED = "averaged"  # It is a copy that training never runs.
+    STALE = "stale"  # It was built for an earlier trial, fold or notebook cell.
+    UNKNOWN = "unknown"  # No backward pass shows which, or it is the frozen base under trained adapters.
+
+
+@dataclass(frozen=True)
+class Model:
+    role: ModelRole
+    size: int  # The bytes of its weights on this device.
+    line: str | None  # The user's line that built it, or moved it here.
 
 
 @dataclass(frozen=True, eq=False)

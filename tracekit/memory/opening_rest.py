@@ -8,7 +8,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.spans import named
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.names import FSDP
-from tracekit.summary.memory import Weights
+from tracekit.memory.model_size import Weights
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
 

@@ -33,8 +33,8 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.model_size import Weights
 from tracekit.memory.opening_rest import explain_rest
-from tracekit.summary.memory import Weights
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.labels import Basis, Label, Role, Scaling

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from tracekit.summary.memory import Composition, Growth
-from tracekit.summary.oom import FRAGMENTATION_SHARE, Account, is_unreached
+from tracekit.memory.composition import Composition
+from tracekit.memory.leaks import Growth
+from tracekit.oom.accounting import FRAGMENTATION_SHARE, Account, is_unreached
 from tracekit.units import GIB
 from tracekit.vocabulary import causes
 

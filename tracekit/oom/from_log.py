@@ -9,15 +9,16 @@ from tracekit.evidence.log import Form, OomMessage
 from tracekit.evidence.stacks import call_test
 from tracekit.frameworks import registry
 from tracekit.memory.job_facts import facts_from_failure
-from tracekit.oom.accounting import with_message
+from tracekit.memory.labelled import Moment
+from tracekit.memory.leaks import Growth
+from tracekit.oom.accounting import Account, is_unreached, with_message
 from tracekit.oom.cause import judge
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Traceback
 from tracekit.oom.search import culprit_in_traceback
 from tracekit.oom.traceback_activity import activity_in, frames_of, phase_in
 from tracekit.oom.traceback_cause import SETTLED_STEPS, cause_in
-from tracekit.summary.culprit import Culprit
-from tracekit.summary.memory import Growth, Moment
-from tracekit.summary.oom import Account, Verdict, is_unreached
+from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.notes import on_culprits, on_logs

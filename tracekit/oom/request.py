@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import permutations, product, zip_longest
 
 from tracekit.allocator.sizes import block_for
-from tracekit.evidence.walk import Failure, Operand, Statement, Walk
-from tracekit.summary.holders import Request
+from tracekit.evidence.walk import Failure, Operand, SourceLine, Statement, Walk
 from tracekit.vocabulary import holdings
 from tracekit.vocabulary.elements import BYTES_OF_DTYPE
 
@@ -29,6 +29,33 @@ _LEAST_STRETCH = 8
 _MOST_RESULTS = 8
 # Smaller requests are rounded by so much of their size that many shapes would match.
 _LEAST_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """The statement whose request failed."""
+
+    own: Statement | None  # The innermost of the user's own.
+    inner: Statement | None  # The innermost that names a tensor, or the node that backward was running.
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    is_by_rows: bool = False  # Each of its rows comes from one row of an operand, so it can be made in pieces.
+    broadcast: tuple[Operand, Operand] | None = None  # These two were stretched to the shape.
+    broadcast_at: SourceLine | None = None
+    inputs: tuple[Operand, ...] = ()  # The model was called with these.
+    batch: int | None = None  # Their first dimension, if they share it and the pass's memory follows it.
+
+    @property
+    def tensor(self) -> str | None:
+        return None if self.shape is None else spelled_tensor(self.shape, self.dtype)
+
+
+def spelled_shape(shape: tuple[int, ...]) -> str:
+    return str(list(shape))
+
+
+def spelled_tensor(shape: tuple[int, ...], dtype: str | None) -> str:
+    return f"{dtype} {spelled_shape(shape)}" if dtype else spelled_shape(shape)
 
 
 def request_of(walk: Walk, failure: Failure, size: int) -> Request:

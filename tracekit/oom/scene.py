@@ -21,13 +21,12 @@ from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, S
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.graphs import used_by_backward
 from tracekit.memory.holders import LEAST_PASSES
-from tracekit.memory.labelled import Memory
+from tracekit.memory.labelled import Memory, Moment
+from tracekit.memory.leaks import Growth
 from tracekit.memory.models import BuiltModel, find_models
-from tracekit.oom.request import request_of
-from tracekit.summary.culprit import Culprit, Relief
-from tracekit.summary.holders import Request
-from tracekit.summary.memory import Growth, Moment
-from tracekit.summary.oom import Account
+from tracekit.oom.accounting import Account
+from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.request import Request, request_of
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import Activity

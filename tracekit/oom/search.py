@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.culprits import (
     attention_scores,
     checkpoint_copy,
@@ -22,7 +23,6 @@ from tracekit.oom.culprits import (
 )
 from tracekit.oom.kinds import graphs, kept, large, step
 from tracekit.oom.scene import Scene, Traceback
-from tracekit.summary.culprit import Culprit
 from tracekit.units import format_bytes
 from tracekit.vocabulary.notes import on_culprits
 

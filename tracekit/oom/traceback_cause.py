@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED
+from tracekit.memory.model_state import expect
 from tracekit.oom.scene import Traceback
-from tracekit.summary.model_state import expect
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.notes import on_logs

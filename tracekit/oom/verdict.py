@@ -3,28 +3,84 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from tracekit.evidence.capture import OOM
 from tracekit.evidence.log import OomMessage
-from tracekit.memory.composition import compose
-from tracekit.memory.labelled import Memory
-from tracekit.memory.leaks import find_growth
+from tracekit.frameworks.predicates import RECORDED
+from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.composition import Composition, compose
+from tracekit.memory.labelled import Memory, Moment, Site
+from tracekit.memory.leaks import Growth, find_growth
 from tracekit.memory.segments import segments_at
-from tracekit.oom.accounting import ROUNDING_SHARE, account_at, describes, rounding_at, with_message
+from tracekit.oom.accounting import ROUNDING_SHARE, Account, account_at, describes, rounding_at, with_message
 from tracekit.oom.cause import judge
+from tracekit.oom.culprit import Culprit
+from tracekit.oom.request import Request
 from tracekit.oom.scene import Scene
 from tracekit.oom.search import culprit_in_memory
-from tracekit.oom.site_ages import site_ages_at
-from tracekit.summary.culprit import Culprit
-from tracekit.summary.oom import Account, Verdict
-from tracekit.vocabulary import causes, culprits, phases
+from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import WHEN
+from tracekit.vocabulary.instants import BEFORE
+from tracekit.vocabulary.notes.note import Note
+
+# All three are chosen. So many places are listed, each from this share of the memory.
+_LISTED = 3
+_LEAST_SHARE = 0.05
+# A place is growing if it has made and kept blocks at this many separate times.
+_LEAST_TIMES = 3
+
 
 # A request this many times all that is held is itself the cause, whatever it was for. The figure is chosen.
 _DWARFING_RATIO = 2
+
+
+@dataclass(frozen=True)
+class SiteAge:
+    """What one place in the code holds at a failure."""
+
+    site: Site
+    since: str  # This says when the oldest of its blocks was made, as `Moment.when` does.
+    is_growing: bool
+
+
+def site_ages_at(memory: Memory, instant: int) -> tuple[SiteAge, ...]:
+    live, stacks = memory.live(instant), memory.capture.stacks
+    site_ages = []
+    for site in memory.sites(live)[:_LISTED]:
+        if site.size < _LEAST_SHARE * bytes_of(live):
+            break
+        own = [stack for stack in live["stack"].unique() if stacks.site(stack) == site.place]
+        blocks = live.filter(pl.col("stack").is_in(own), category=site.category)
+        oldest = min(blocks["born"])
+        since = "before the capture" if oldest == BEFORE else memory.when(oldest)
+        # With no passes to count, a time is a run of its requests with no other code's in between.
+        requests = memory.table.filter(RECORDED, pl.col("born") <= instant).with_columns(time=pl.col("stack").rle_id())
+        times = requests.filter(pl.col("row").is_in(blocks["row"].implode()))
+        has_passes = len(memory.steps.starts(phases.FORWARD)) >= _LEAST_TIMES
+        is_growing = times["micro_step" if has_passes else "time"].n_unique() >= _LEAST_TIMES
+        site_ages.append(SiteAge(site, since, is_growing and site.category not in categories.MODEL_STATE))
+    return tuple(site_ages)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The cause of an out-of-memory error, with the evidence for it."""
+
+    cause: str
+    account: Account
+    moment: Moment
+    composition: Composition | None = None
+    growth: Growth | None = None
+    message: OomMessage | None = None
+    failures: int = 1
+    culprit: Culprit | None = None
+    site_ages: tuple[SiteAge, ...] = ()  # These are given where no cause is known.
+    evidence: tuple[Note, ...] = ()  # This is what a cause without a culprit was inferred from.
+    request: Request | None = None  # This is the statement that failed, if the recorder saw it.
+    survived: bool = False  # the program caught the error and trained on
 
 
 def verdict_from_capture(memory: Memory, messages: Sequence[OomMessage]) -> Verdict | None:

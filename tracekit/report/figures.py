@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tracekit.oom.accounting import Account
 from tracekit.report.blocks import ms_places
-from tracekit.summary.oom import Account
 
 
 def account_figures(account: Account) -> dict[str, int]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tracekit.device import Device
+from tracekit.fix_catalogue.wording import worded
 from tracekit.fixes import advice
-from tracekit.fixes.wording import worded
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.labelled import Memory
-from tracekit.summary.device import Device
 from tracekit.timing.measure import holds_work, timed_devices
 from tracekit.timing.steps import cut_at
 from tracekit.vocabulary import categories, phases

@@ -12,12 +12,12 @@ from tracekit.changes.likeness import other_gpu, other_model
 from tracekit.changes.settings import SettingChange, compare_settings
 from tracekit.changes.throughput import RateChange, logged_rates
 from tracekit.changes.trade import describe_trade
+from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.findings import explain_change
 from tracekit.findings.finding import Raised
 from tracekit.runs.run import ENDINGS, Run
-from tracekit.summary.device import Device
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.vocabulary.notes import on_diffs, on_logs
 from tracekit.vocabulary.notes.note import Note
 

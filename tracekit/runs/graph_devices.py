@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tracekit.device import Device
 from tracekit.evidence.graph_profile import Graph
 from tracekit.evidence.job import JobFacts
 from tracekit.memory.graph_nodes import with_categories
 from tracekit.memory.job_facts import stated_facts
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Moment
-from tracekit.summary.step_time import Timing
+from tracekit.memory.labelled import Moment
+from tracekit.timing.step_time import Timing
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.notes import on_captures, on_inputs
 

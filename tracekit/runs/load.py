@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from tracekit.device import Device
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.findings import raise_findings
 from tracekit.inputs import subfolders
 from tracekit.inputs.by_rank import Inputs, sort_inputs
 from tracekit.inputs.folders import rank_in_name
-from tracekit.inputs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
 from tracekit.inputs.sources import Given
 from tracekit.inputs.workspace import Workspace, name_of
 from tracekit.memory.device_tables import DeviceTables
@@ -24,10 +24,10 @@ from tracekit.prose import listed
 from tracekit.rules.custom import Rule, compile_rule
 from tracekit.runs.graph_devices import devices_from_graphs
 from tracekit.runs.log_devices import with_logs
+from tracekit.runs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
 from tracekit.runs.per_rank import RankSummary, RankTask, examine
 from tracekit.runs.run import Run
 from tracekit.runs.workers import Workers
-from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
 

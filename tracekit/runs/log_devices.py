@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
+from tracekit.device import Device
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import Form, Log, OomMessage, Reading, Timers
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.inputs.log_endings import with_one_ending
 from tracekit.memory.job_facts import facts_from_failure, stated_facts
+from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import growth_in_readings
 from tracekit.oom.from_log import placed, verdict_from_message
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Moment
-from tracekit.summary.step_time import SKIPPED, Timing
 from tracekit.timing import steady_steps
+from tracekit.timing.step_time import SKIPPED, Timing
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.notes import on_captures, on_inputs, on_logs

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import polars as pl
 
+from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import FactSource, JobFacts
@@ -29,9 +30,8 @@ from tracekit.rules.custom import Rule, compile_rule
 from tracekit.runs.caveats import notes_on
 from tracekit.runs.decisions import Decision
 from tracekit.runs.rank_captures import choose_captures, with_other_end, with_sidecar
-from tracekit.summary.device import Device
-from tracekit.summary.step_time import Timing
 from tracekit.timing.measure import measure_steps, timed_devices
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
 from tracekit.vocabulary.notes import on_inputs, on_predictions
 from tracekit.vocabulary.notes.note import Note
@@ -166,7 +166,7 @@ def _device(
     _log_findings(device, memory)
     device = replace(device, notes=tuple(notes_on(device, detail)))
     if memory and memory.steps.fatal_oom is not None and device.failed and device.is_gpu:
-        return _with_remedies(device, memory)
+        return _with_ranked_fixes(device, memory)
     return device
 
 
@@ -184,11 +184,11 @@ def _log_findings(device: Device, memory: Memory | None) -> None:
         logger.debug("%s: the cause is %s, by %s", device.label(), device.oom.cause, device.oom.account)
 
 
-def _with_remedies(device: Device, memory: Memory) -> Device:
-    from tracekit.fixes.failure import ranked_fixes
+def _with_ranked_fixes(device: Device, memory: Memory) -> Device:
+    from tracekit.fixes.pricing import ranked_fixes
 
     try:
-        return replace(device, remedies=ranked_fixes(device, memory.built_in))
+        return replace(device, ranked_fixes=ranked_fixes(device, memory.built_in))
     except (ArithmeticError, LookupError, pl.exceptions.PolarsError) as error:
         # A history of a shape that the model did not foresee must not cost the verdict.
         logger.debug("%s: the predictor failed", device.label(), exc_info=True)

@@ -6,19 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.fixes.remedies import find_remedies, largest_micro_batch
+from tracekit.fixes.by_settings import find_remedies, largest_micro_batch
+from tracekit.fixes.priced import PredictedFix
+from tracekit.gpus import usable_bytes
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PeakEstimate, PredictedFix, StepEstimate
-from tracekit.summary.gpus import usable_bytes
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import Times, Value, parse_changes
+from tracekit.settings import Times, Value, parse_changes
 from tracekit.units import GIB, parse_bytes
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time.clock import StepClock, step_clock
 
 _SMALLEST_MEMORY = GIB
@@ -117,8 +118,8 @@ def look_ahead(
     if after.room is None:
         notes.append(on_predictions.NO_CAPACITY())
     remedies: tuple[PredictedFix, ...] = ()
-    if not changes and capacity is None and device.remedies and device.remedies.ranked:
-        remedies = device.remedies.ranked  # These are the ones that `analyze` gives, the culprit's among them.
+    if not changes and capacity is None and device.ranked_fixes and device.ranked_fixes.ranked:
+        remedies = device.ranked_fixes.ranked  # These are the ones that `analyze` gives, the culprit's among them.
     elif not changes and after.fits_gpu is False:
         remedies = find_remedies(predictor, device).ranked
     largest = largest_micro_batch(predictor, others)

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tracekit.device import Device
 from tracekit.evidence.capture import ALLOC, OOM, Capture
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.lifetimes.replay import replay
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.leaks import find_lasting_growth
-from tracekit.summary.device import Device
 from tracekit.vocabulary.instants import BEFORE
 from tracekit.vocabulary.notes import on_captures
 

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tracekit.device import Device, shown_devices
 from tracekit.errors import TracekitError
 from tracekit.findings import host_oom_kill, job_error
 from tracekit.findings.finding import Raised
-from tracekit.inputs.missing_ranks import Coverage
 from tracekit.inputs.workspace import Workspace
 from tracekit.memory.device_tables import DeviceTables
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.prose import listed
+from tracekit.runs.missing_ranks import Coverage
 from tracekit.runs.per_rank import RankTask, examine
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import shown_devices
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.vocabulary.notes.note import Note
 
 ENDINGS = {host_oom_kill.CHECK.code: "a kill by signal 9", job_error.CHECK.code: "another error"}

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.runs.predict import subject_of
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.notes import on_predictions, on_tuning
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
 from tracekit.whatif.coverage import not_modelled
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.tuning.search import Candidate, Search
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from tracekit.errors import TracekitError
-from tracekit.fixes.wording import how_to
+from tracekit.fixes.priced import how_to
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.runs.predict import WhatIfAnswer
 from tracekit.vocabulary.notes import on_configs

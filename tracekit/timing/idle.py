@@ -19,9 +19,9 @@ from tracekit.evidence.spans import (
     within,
 )
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.summary.step_time import ACTIVATIONS, Stop
 from tracekit.timing.lines import lines_at
 from tracekit.timing.ownership import TimeOwners
+from tracekit.timing.step_time import ACTIVATIONS, Stop
 from tracekit.timing.steps import Steps
 from tracekit.units import MIB
 from tracekit.vocabulary import step_parts

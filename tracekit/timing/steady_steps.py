@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from tracekit.evidence.spans import NS_PER_MS
-from tracekit.summary.step_time import NO_TRAINING, NOTHING_RAN, PARTIAL, SKIPPED, WARM_UP, LeftOut
+from tracekit.timing.step_time import NO_TRAINING, NOTHING_RAN, PARTIAL, SKIPPED, WARM_UP, LeftOut
 
 # A step this many times as long as the later ones is warm-up whatever the cause; by the smaller figure, only with a
 # cause. Both are chosen: the first to lie beyond a steady job's jitter, and the second at about its edge.

@@ -20,9 +20,9 @@ from tracekit.evidence.spans import (
     named,
 )
 from tracekit.formats import TRACE_CUT
-from tracekit.summary.step_time import CUT_SHORT, LeftOut
 from tracekit.timing.ownership import ALLOCATOR_CALL
 from tracekit.timing.steady_steps import Window, choose_baseline
+from tracekit.timing.step_time import CUT_SHORT, LeftOut
 
 logger = logging.getLogger(__name__)
 

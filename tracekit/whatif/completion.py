@@ -12,10 +12,10 @@ from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.batches import batch_ratio
 from tracekit.memory.labelled import Memory
-from tracekit.summary.scenario import Scenario
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import DATA, END, FIXED, PART, SMALL_BLOCK, START, BlockHistory, MicroStep, Row, made_blocks
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.shape import ModelShape
 from tracekit.whatif.state.margins import FP32_BYTES, HALF_BYTES
 

@@ -11,8 +11,8 @@ from tracekit.errors import TracekitError
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import during
 from tracekit.lifetimes.steps.intervals import INTERVALS
+from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
-from tracekit.summary.device import Device
 from tracekit.vocabulary import culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.notes import on_coverage
@@ -23,7 +23,7 @@ _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRA
 _STATE_KEYS = frozenset({"world_size", "zero_stage", "offload_optimizer", "offload_param"})
 
 
-def not_modelled(device: Device) -> str | None:
+def not_modelled(device: MeasuredDevice) -> str | None:
     """Says why no change of settings can be predicted to cure the device's failure, if that is so."""
     if device.oom is None or not device.failed:
         return None
@@ -58,7 +58,7 @@ def training_of(memory: Memory) -> Memory:
     return replace(memory, table=table, steps=replace(steps, intervals=intervals, fatal_oom=fatal_oom))
 
 
-def check_covered(device: Device, changed: Collection[str]) -> None:
+def check_covered(device: MeasuredDevice, changed: Collection[str]) -> None:
     """Refuses a change that the predictor has no model of for this job."""
     peaks = device.footprint.activity_peaks if device.footprint else {}
     if (gap := not_modelled(device)) and Activity.TRAINING not in peaks:
@@ -70,7 +70,7 @@ def check_covered(device: Device, changed: Collection[str]) -> None:
             raise TracekitError(key, cause, "Record a short run with the change")
 
 
-def left_out(device: Device, changed: Collection[str]) -> tuple[list[Note], bool]:
+def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Note], bool]:
     """Returns notes on what a prediction leaves out, and whether that could be what decides if the job fits."""
     peaks = device.footprint.activity_peaks if device.footprint else {}
     models = device.footprint.models if device.footprint else ()

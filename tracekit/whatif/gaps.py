@@ -14,12 +14,12 @@ from typing import Any
 from tracekit.frameworks import optimizers
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
+from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.size_facts import has_frozen_weights
-from tracekit.summary.device import Device
-from tracekit.summary.host_memory import GPUS_OF_A_MACHINE
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.settings import SettingEdits
 from tracekit.whatif.blocks import BlockHistory
+from tracekit.whatif.host import GPUS_OF_A_MACHINE
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.margins import FP32_BYTES
 from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
 
@@ -51,7 +51,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Gaps:
-    device: Device
+    device: MeasuredDevice
     now: Scenario
     history: BlockHistory  # as it was recorded
 

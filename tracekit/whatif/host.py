@@ -1,17 +1,46 @@
-"""The host memory that a job would have after a change."""
+"""The host memory of a rank's process and of its machine, as it is and after a change of settings."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracekit.frameworks.deepspeed.host_buffers import HostBuffer
-from tracekit.summary.device import Device
-from tracekit.summary.host_memory import PROCESS, HostMemory, buffers_of, host_memory, ranks_on_a_machine
-from tracekit.summary.scenario import Scenario
-from tracekit.units import MIB
+from tracekit.evidence.job import FactSource, JobFacts
+from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.deepspeed.config import release
+from tracekit.frameworks.deepspeed.host_buffers import HostBuffer, Offload, host_buffers, in_setup, many_blocks
+from tracekit.frameworks.deepspeed.sizing import Plan
+from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.measured_device import MeasuredDevice
+from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.scenario import Scenario
+
+# The host's memory has these categories beside the GPU's.
+PROCESS = "process"  # Python, the libraries, the data, and whatever else the script keeps.
+PINNED_ROUNDING = "pinned_rounding"
+OTHER_PINNED = "other_pinned"  # A loader's batches or offloaded activations, where a snapshot shows them.
+LOADING = "loading"  # What an earlier peak, such as loading the model, held beyond the training that followed.
+
+GPUS_OF_A_MACHINE = 8
+# Jobs with no offload and no data set held this much, without DeepSpeed and with it. The most is chosen.
+_PLAIN_PROCESS, _DEEPSPEED_PROCESS = round(1.55 * GIB), round(2.1 * GIB)
+_LEAST_PROCESS, _MOST_PROCESS = round(1.4 * GIB), 4 * GIB
+# Seven recorded jobs held about this many bytes more than without the recorder, for each span of their traces.
+_PER_TRACED_SPAN = 5000
+# The process grows by this much in its first step, as it loads its kernels.
+_LOADED_LATER = round(0.55 * GIB)
+# What a reading leaves for the process was this far from the truth at most, in those jobs.
+_READING_SPREAD = 0.85, 1.15
+# Real jobs were within 3% of the buffers' sum. These allow for several parameter groups, each rounded by itself.
+_BUFFER_SPREAD = 0.92, 1.06
+# The kernel and the launcher need some of a machine too. The share is chosen.
+_USABLE_SHARE = 0.97
+_ADAM_MOMENTS = 2
+
 
 # Less than this in a step is a batch on its way in and results on their way out. It is chosen.
 _LEAST_ACTIVATIONS = 256 * MIB
@@ -22,10 +51,166 @@ _FIRST_STEP = 256 * MIB
 
 
 @dataclass(frozen=True)
+class HostMemory:
+    """The highest resident memory of one rank's process, and what it means for a machine of such ranks."""
+
+    by_category: dict[str, int]  # The largest comes first.
+    low: int
+    high: int
+    ranks: int  # on one machine
+    ram: int | None  # of that machine
+    is_measured: bool = False  # Whether the process's own part rests on a reading.
+    is_proven: bool = False  # Whether the job has run on this machine with at least as much.
+    ranks_known: bool = True
+
+    @property
+    def peak(self) -> int:
+        return sum(self.by_category.values())
+
+    @property
+    def machine_peak(self) -> int:
+        return self.ranks * self.peak
+
+    @property
+    def offloaded(self) -> int:
+        return self.peak - sum(self.by_category.get(name, 0) for name in (PROCESS, OTHER_PINNED, LOADING))
+
+    @property
+    def fits(self) -> bool | None:
+        """It is None if the machine's memory is unknown, or lies within the range."""
+        if self.ram is None:
+            return None
+        if self.is_proven or self._most_on_machine <= _USABLE_SHARE * self.ram:
+            return True
+        return False if self.ranks * self.low > self.ram else None
+
+    @property
+    def shortage(self) -> int:
+        """Returns how much more RAM the machine needs for the job to be sure to fit."""
+        if self.ram is None or self.fits:
+            return 0
+        return round(self._most_on_machine / _USABLE_SHARE) - self.ram
+
+    @property
+    def _most_on_machine(self) -> int:
+        """An unknown number of ranks may fill the machine. Estimated buffers are then those of all ranks already."""
+        unseen = 0 if self.ranks_known else max(0, GPUS_OF_A_MACHINE - self.ranks)
+        return self.ranks * self.high + unseen * (self.high if self.is_measured else self.high - self.offloaded)
+
+
+def offload_of(facts: JobFacts, largest_weight: int = 0) -> Offload:
+    """Returns the job's present settings. Memory is taken to be pinned unless the config shows otherwise."""
+    config = facts.config
+    offload = Offload(
+        accumulates=(facts.gradient_accumulation_steps or 1) > 1,
+        release=release(facts.deepspeed_version),
+        largest_weight=largest_weight,
+    )
+    if config is None:
+        return offload
+    block = config_keys.OFFLOAD_OPTIMIZER if config.offload_optimizer else config_keys.OFFLOAD_PARAM
+    is_offloaded = config.offload_optimizer or config.offload_param
+    return replace(
+        offload,
+        pin_memory=not is_offloaded or config.get(f"{block}.pin_memory") is not False,
+        # The lower stages keep the optimizer in RAM, whatever the device.
+        optimizer_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_OPTIMIZER}.device") == "nvme",
+        weights_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_PARAM}.device") == "nvme",
+        sub_group_size=config.count(config_keys.SUB_GROUP) or offload.sub_group_size,
+    )
+
+
+def ranks_on_a_machine(facts: JobFacts, present: int, world_size: int) -> int:
+    """Returns how many of `world_size` ranks share a machine, for a job that has `present` ranks now."""
+    if facts.ranks_per_host and facts.ranks_per_host < present:
+        return min(world_size, facts.ranks_per_host)
+    return min(world_size, max(facts.ranks_per_host or 0, GPUS_OF_A_MACHINE))
+
+
+def buffers_of(facts: JobFacts, plan: Plan, offload: Offload) -> list[HostBuffer]:
+    """Returns what the job's framework offloads under a plan."""
+    if facts.strategy != FSDP:
+        buffers = host_buffers(plan, offload)
+        beyond_training = in_setup(plan, offload) - _LOADED_LATER - _total(buffers)
+        return [*buffers, HostBuffer(LOADING, beyond_training)] if beyond_training > 0 else buffers
+    if not facts.optimizer_on_host:
+        return []
+    shard = plan.parameters * plan.weight_bytes // plan.world_size
+    return [
+        many_blocks(categories.PARAMETER, shard + plan.frozen_bytes // plan.world_size, pinned=True),
+        many_blocks(categories.GRADIENT, shard, pinned=True),
+        HostBuffer(categories.OPTIMIZER_STATE, _ADAM_MOMENTS * shard),
+    ]
+
+
+def host_memory(
+    facts: JobFacts, held: Sequence[HostBuffer], wanted: Sequence[HostBuffer], ranks: int, ram: int | None
+) -> HostMemory:
+    """Works out the process with the `wanted` buffers in place of those that it `held` when the facts were read."""
+    process, low, high = _process(facts, held)
+    sizes = Counter({PROCESS: process})
+    # A reading that leaves no room for the buffers shows that they are smaller, as with an optimizer other than Adam.
+    scale = min(1, (facts.host_resident - process) / _total(held)) if facts.host_resident and held else 1
+    for buffer in wanted:
+        sizes[buffer.category] += round(scale * buffer.size)
+        sizes[PINNED_ROUNDING] += round(scale * buffer.rounding)
+    buffers = sizes.total() - process
+    is_as_measured = bool(facts.host_resident) and list(held) == list(wanted)
+    least, most = (1, 1) if is_as_measured else _BUFFER_SPREAD
+    low, high = low + round(least * buffers), high + round(most * buffers)
+    other_pinned = max(0, (facts.host_pinned or 0) - _total([buffer for buffer in held if buffer.pinned]))
+    if facts.host_resident:
+        sizes[OTHER_PINNED] = min(other_pinned, max(0, process - _LEAST_PROCESS))
+        sizes[PROCESS] -= sizes[OTHER_PINNED]
+    else:
+        sizes[OTHER_PINNED] = other_pinned
+        low, high = low + other_pinned, high + other_pinned
+    if (earlier_peak := _earlier_peak(facts, held)) > sizes.total():
+        sizes[LOADING] += earlier_peak - sizes.total()
+        low, high = max(low, earlier_peak), max(high, earlier_peak)
+    if facts.host_resident and not _profilers_bytes(facts) and _total(wanted) >= _total(held):
+        low = max(low, min(facts.host_resident, sizes.total()))  # The process has held this much already.
+    by_category = {name: size for name, size in sizes.most_common() if size > 0}
+    ranks_known = facts.world_size is not None or facts.strategy is None
+    return HostMemory(by_category, low, high, ranks, ram, bool(facts.host_resident), ranks_known=ranks_known)
+
+
+def _total(buffers: Sequence[HostBuffer]) -> int:
+    return sum(buffer.size + buffer.rounding for buffer in buffers)
+
+
+def _earlier_peak(facts: JobFacts, held: Sequence[HostBuffer]) -> int:
+    """Returns the process's peak if the script's own doing made it and it had passed by the reading, and else 0."""
+    peak, settled = facts.host_resident, facts.host_settled
+    in_deepspeeds_setup = sum(buffer.size for buffer in held if buffer.category == LOADING)
+    # Writing a recording makes a small peak of its own.
+    return peak if peak and settled and peak - settled - in_deepspeeds_setup > GIB else 0
+
+
+def _process(facts: JobFacts, held: Sequence[HostBuffer]) -> tuple[int, int, int]:
+    """Returns the likely, the least and the most bytes that the process holds beside the buffers."""
+    usual = _DEEPSPEED_PROCESS if facts.strategy == DEEPSPEED else _PLAIN_PROCESS
+    if not facts.host_resident:
+        return usual, _LEAST_PROCESS, _MOST_PROCESS
+    reading = facts.host_resident
+    if facts.host_settled and _earlier_peak(facts, held):
+        reading, held = facts.host_settled, [buffer for buffer in held if buffer.category != LOADING]
+    rest = max(reading - _total(held), min(reading, _LEAST_PROCESS))
+    likely = max(rest - _profilers_bytes(facts), min(rest, _LEAST_PROCESS))
+    return likely, round(_READING_SPREAD[0] * likely), max(rest, round(_READING_SPREAD[1] * likely))
+
+
+def _profilers_bytes(facts: JobFacts) -> int:
+    """Returns the part of the process's reading that the job would not hold without the recorder."""
+    is_recorded = facts.sources["host_resident"] is FactSource.RECORDER
+    return _PER_TRACED_SPAN * (facts.traced_spans or 0) if is_recorded else 0
+
+
+@dataclass(frozen=True)
 class HostRoom:
     """What is known of one rank's host. `ram` is that of another machine, where the user names one."""
 
-    device: Device
+    device: MeasuredDevice
     now: Scenario
     ram: int | None
     has_stepped: bool  # Adam makes its state in its first step, so a reading before that lacks it.

@@ -11,12 +11,10 @@ from tracekit.allocator import replay
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.gpus import Room
+from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PeakEstimate
-from tracekit.summary.gpus import Room
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.settings import SettingEdits
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.instants import BEFORE
@@ -25,10 +23,11 @@ from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.blocks import BlockHistory, block_history
 from tracekit.whatif.completion import CannotExtendError, CompletedStep, extend
 from tracekit.whatif.coverage import check_covered, left_out, training_of
+from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
 from tracekit.whatif.present import present_scenario
 from tracekit.whatif.room import GpuRoom
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.scenario import Scenario, changed_scenario
 from tracekit.whatif.shape import model_shape
 from tracekit.whatif.step_model import OPTIMIZER_STATE, ChangedStep, StepModel
 
@@ -45,7 +44,7 @@ _ALLOCATOR_KEYS = {"expandable_segments", "max_split_size_mb"}
 
 class Predictor:
     def __init__(
-        self, device: Device, memory: Memory, capacity: int | None = None, host_ram: int | None = None
+        self, device: MeasuredDevice, memory: Memory, capacity: int | None = None, host_ram: int | None = None
     ) -> None:
         memory = training_of(memory)
         self._device, self._memory, self._name = device, memory, memory.capture.path

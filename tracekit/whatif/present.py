@@ -12,12 +12,12 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DDP, FSDP, TRAINER
 from tracekit.frameworks.predicates import IN_FORWARD, RECORDED, SIZE, labelled
+from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
 from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_by_cuts, ranks_by_share
-from tracekit.summary.device import Device
-from tracekit.summary.host_memory import offload_of
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories, phases, step_parts
+from tracekit.whatif.host import offload_of
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.shape import ModelShape
 
 _TOKEN_BYTES = 8
@@ -41,7 +41,7 @@ _ALWAYS_REPLACES_LINEAR_FROM = (0, 18)
 _FRAMES_OF_LATER_RELEASES = ("zero3_linear_wrap", "setup_buckets")
 
 
-def present_scenario(device: Device, memory: Memory, shape: ModelShape) -> Scenario:
+def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> Scenario:
     """Turns the job's facts into a scenario, in which each gap is filled with what is usual. `gaps.py` lists them."""
     facts = _read_more_closely(device, memory, shape)
     ranks_follow_width = _ranks_follow_width(device, facts)
@@ -115,7 +115,7 @@ def _saves_gathered_weights(facts: JobFacts, memory: Memory, release: tuple[int,
     return shows_reducing and not stacks.has(lambda frame: frame.name in _FRAMES_OF_LATER_RELEASES)
 
 
-def _copies_are_pageable(device: Device) -> bool:
+def _copies_are_pageable(device: MeasuredDevice) -> bool:
     """Tells whether a trace shows offloaded gradients going to pageable memory. NVMe's buffers pass for that."""
     if device.time is None or not device.facts.offload_optimizer or offload_of(device.facts).optimizer_on_nvme:
         return False
@@ -123,7 +123,7 @@ def _copies_are_pageable(device: Device) -> bool:
     return pageable > pinned
 
 
-def _read_more_closely(device: Device, memory: Memory, shape: ModelShape) -> JobFacts:
+def _read_more_closely(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> JobFacts:
     """Estimates again from the whole history and the model's shape, which only a prediction has the time to find."""
     width = (
         device.facts.weight_bytes or _width_by_count(device, memory) or _width_by_state(device) or shape.element_bytes
@@ -152,11 +152,11 @@ def _with_batch(facts: JobFacts, memory: Memory) -> JobFacts:
     return facts
 
 
-def _held(device: Device, category: str) -> int:
+def _held(device: MeasuredDevice, category: str) -> int:
     return device.footprint.after_backward.get(category, 0) if device.footprint else 0
 
 
-def _parameters(device: Device, memory: Memory, shape: ModelShape, width: int) -> int:
+def _parameters(device: MeasuredDevice, memory: Memory, shape: ModelShape, width: int) -> int:
     """Returns the number of trained weights, or 0 where nothing shows it."""
     facts = device.facts
     if memory.weights.trained_elements:
@@ -176,7 +176,7 @@ def _passes_per_step(memory: Memory) -> int:
     return max(backward.group_by("step").len()["len"], default=1)
 
 
-def _reuse_distance(device: Device, width: int, parameters: int) -> int:
+def _reuse_distance(device: MeasuredDevice, width: int, parameters: int) -> int:
     """Estimates the reuse distance. Far more gathered than the default would keep shows that it was raised."""
     default = int(config_keys.DEFAULTS[config_keys.MAX_REUSE])
     gathered = device.footprint.highs.get(categories.PARAMETER_GATHERED, 0) // width if device.footprint else 0
@@ -185,7 +185,7 @@ def _reuse_distance(device: Device, width: int, parameters: int) -> int:
     return max(parameters, gathered) if device.failed else gathered
 
 
-def _width_by_count(device: Device, memory: Memory) -> int | None:
+def _width_by_count(device: MeasuredDevice, memory: Memory) -> int | None:
     """Divides the trained weights' bytes by their number, where the job has stated that and shards nothing."""
     count = device.facts.certain.parameters
     if not count or device.facts.strategy not in (None, DDP):
@@ -198,13 +198,13 @@ def _width_by_count(device: Device, memory: Memory) -> int | None:
     return None
 
 
-def _width_by_state(device: Device) -> int | None:
+def _width_by_state(device: MeasuredDevice) -> int | None:
     """Returns 2 bytes an element if the masters are twice the weights' size, as only those of 16-bit weights are."""
     weights = _held(device, categories.PARAMETER)
     return 2 if weights and _held(device, categories.MASTER_WEIGHT) > WIDER_MASTERS * weights else None
 
 
-def _count_ranks(device: Device, facts: JobFacts) -> int | None:
+def _count_ranks(device: MeasuredDevice, facts: JobFacts) -> int | None:
     if facts.strategy is None and facts.ranks_seen == 1 and not _splits_the_model(facts):
         return 1  # Nothing that works across ranks shows in the capture.
     if device.footprint is None:
@@ -216,7 +216,7 @@ def _splits_the_model(facts: JobFacts) -> bool:
     return any("world_size" in one.unmodelled_keys for one in registry.frameworks_named(facts.frameworks))
 
 
-def _ranks_follow_width(device: Device, facts: JobFacts) -> bool:
+def _ranks_follow_width(device: MeasuredDevice, facts: JobFacts) -> bool:
     """Weights that were only taken for 16-bit may be half as many 32-bit ones, on half the ranks."""
     if not (facts.zero_stage and facts.world_size and device.footprint) or ranks_by_cuts(facts, device.footprint):
         return False

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from tracekit.summary.device import Device
-from tracekit.summary.gpus import Room, least_usable_bytes, usual_outside_torch
-from tracekit.summary.oom import is_unreached
-from tracekit.summary.scenario import Scenario
+from tracekit.gpus import Room, least_usable_bytes, usual_outside_torch
+from tracekit.measured_device import MeasuredDevice
+from tracekit.oom.accounting import is_unreached
 from tracekit.units import GIB
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.scenario import Scenario
 
 
 @dataclass(frozen=True)
 class GpuRoom:
     """What is known of one device's room. `capacity` is that of another GPU, where the user names one."""
 
-    device: Device
+    device: MeasuredDevice
     now: Scenario
     capacity: int | None
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tracekit.evidence.stacks import Stacks
-from tracekit.summary.device import Device
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.measured_device import MeasuredDevice
+from tracekit.settings import SettingEdits
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif import batch
@@ -17,6 +16,7 @@ from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
 from tracekit.whatif.gaps import Gaps
 from tracekit.whatif.room import GpuRoom
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state import rebuild
 from tracekit.whatif.state.optimizer import Optimizer, OptimizerRange, optimizer_range
 
@@ -44,7 +44,7 @@ class ChangedStep:
 
 @dataclass(frozen=True, eq=False)
 class StepModel:
-    device: Device
+    device: MeasuredDevice
     now: Scenario
     recorded: BlockHistory  # It ends with the request that failed, if one did.
     extension: CompletedStep | None

@@ -12,6 +12,13 @@ USUAL_WEIGHT_BYTES = 2
 # Adam keeps two 32-bit moments for each element.
 _MOMENT_BYTES = 8
 
+# All of these are chosen. A bucket of the first size still lets a collective run at full speed.
+_SMALL_BUCKET_ELEMENTS = 50_000_000
+# A smaller bucket is at most the present one, or the model, divided by this. The model counts as at least the next.
+_BUCKET_DIVISOR = 4
+_SMALLEST_MODEL = 4_000_000
+_ROUND_SIZES = [step * 10**power for power in range(8) for step in (1, 2, 5)]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -77,3 +84,13 @@ def deepspeeds_estimate(plan: Plan, largest_layer: int) -> int | None:
     if plan.offload_param:
         return 4 * largest_layer
     return round(4 * largest_layer + (2 if plan.offload_optimizer else 18) * shard)
+
+
+def small_bucket_elements(elements: int | None, model: int | None) -> int:
+    """Returns a round size that is well below the present one and the model's."""
+    limits = [_SMALL_BUCKET_ELEMENTS]
+    if elements:
+        limits.append(elements // _BUCKET_DIVISOR)
+    if model:
+        limits.append(max(model, _SMALLEST_MODEL) // _BUCKET_DIVISOR)
+    return max((size for size in _ROUND_SIZES if size <= min(limits)), default=1)

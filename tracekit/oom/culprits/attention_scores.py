@@ -23,8 +23,8 @@ from tracekit.frameworks.predicates import (
     scales_with,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.labels import Role, Scaling

@@ -9,8 +9,8 @@ from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame

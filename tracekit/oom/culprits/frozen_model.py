@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from tracekit.fix_catalogue import for_culprits
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.models import ModelRole
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit, Relief
-from tracekit.summary.models import ModelRole
 from tracekit.vocabulary import culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.notes import on_culprits

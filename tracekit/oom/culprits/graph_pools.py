@@ -7,8 +7,8 @@ from dataclasses import replace
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks.names import CUDA_GRAPHS
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Scene, Traceback
-from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.notes import on_culprits
 

@@ -11,8 +11,8 @@ from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, SIZE, has_role
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Role

@@ -10,8 +10,8 @@ from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.labels import Scaling

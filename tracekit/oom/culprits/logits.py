@@ -10,8 +10,8 @@ from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, IN_FORWARD, LARGER_THAN_A_SCALAR, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Scaling

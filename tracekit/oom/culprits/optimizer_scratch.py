@@ -8,8 +8,8 @@ from tracekit.fix_catalogue import for_room
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.labels import Role
 from tracekit.vocabulary.notes import on_culprits

@@ -7,9 +7,9 @@ import polars as pl
 from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.models import ModelRole
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit, Relief
-from tracekit.summary.models import ModelRole
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.notes import on_culprits
 

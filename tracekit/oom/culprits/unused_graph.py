@@ -21,8 +21,8 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.labels import Role

@@ -15,8 +15,8 @@ from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import has_role
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.model_size import width_by_squares
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Scene, Traceback, blaming
-from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame, Kind

@@ -14,8 +14,8 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame

@@ -8,8 +8,8 @@ from tracekit.fix_catalogue import for_culprits, for_holders
 from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, LEAST_PASSES, PASSES
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit, Relief
 from tracekit.vocabulary import causes, culprits, holdings
 from tracekit.vocabulary.notes import on_culprits, on_holders
 

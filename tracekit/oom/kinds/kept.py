@@ -5,15 +5,14 @@ from __future__ import annotations
 import polars as pl
 
 from tracekit.fix_catalogue import for_culprits, for_holders
-from tracekit.fixes import for_keeper
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, LEAST_PASSES, PASSES
+from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, LEAST_PASSES, PASSES, Content
+from tracekit.memory.models import ModelRole
+from tracekit.oom import keepers
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit, Relief
-from tracekit.summary.holders import Content
-from tracekit.summary.models import ModelRole
 from tracekit.vocabulary import categories, causes, culprits, holdings
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.notes import on_culprits, on_holders
@@ -63,20 +62,20 @@ def pile(scene: Scene) -> Culprit | None:
         return None
     own = held.filter(pl.col("variable") == keeper.name)
     backward_follows = scene.failure.backward_follows if scene.failure else None
-    fixes = for_keeper.fixes(keeper, scene.call_of(own), backward_follows)
+    fixes = keepers.fixes(keeper, scene.call_of(own), backward_follows)
     # A metric keeps the targets too, which the loader made, so its other attributes count.
     beside = held.filter(pl.col("variable").str.starts_with(keeper.name.rpartition(".")[0] or keeper.name))
     if beside.select(scene.in_call(registry.patterns().metric_calls).any()).item():
         fixes = [for_culprits.BOUND_THE_METRIC(name=keeper.name, at=keeper.found.adding_lines)]
     is_models = keeper.content is Content.MODELS
-    is_needed = keeper.content is Content.GRAPHS and for_keeper.may_be_trained_on(keeper, backward_follows)
+    is_needed = keeper.content is Content.GRAPHS and keepers.may_be_trained_on(keeper, backward_follows)
     if is_needed and not keeper.outlived_backward:
         fixes.append(for_culprits.NO_GRAD_IF_NOT_TRAINED(line=scene.call_of(own.filter(IS_GRAPH))))
     evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also and not is_needed else []
     useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS
     culprit = Culprit(
         culprits.STALE_MODEL if is_models else culprits.KEPT_OUTPUTS,
-        for_keeper.reason(keeper),
+        keepers.reason(keeper),
         tuple(fixes),
         tuple(evidence),
         () if is_needed else (useless(),),

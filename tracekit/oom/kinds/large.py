@@ -9,13 +9,13 @@ import polars as pl
 
 from tracekit.allocator.sizes import MIN_BLOCK
 from tracekit.fix_catalogue import for_culprits, for_holders
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
+from tracekit.oom.culprit import Culprit
+from tracekit.oom.request import Request, spelled_shape, spelled_tensor
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit
-from tracekit.summary.fix import Fix
-from tracekit.summary.holders import Request, spelled_shape, spelled_tensor
 from tracekit.vocabulary import categories, causes, culprits, holdings, phases
 from tracekit.vocabulary.notes import on_culprits, on_holders
 

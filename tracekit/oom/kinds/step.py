@@ -10,8 +10,8 @@ from tracekit.fix_catalogue import for_holders
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.batches import batch_ratio
 from tracekit.memory.holders import IS_GRAPH
+from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Scene, blaming
-from tracekit.summary.culprit import Culprit
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.notes import on_holders
 

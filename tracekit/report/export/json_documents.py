@@ -6,20 +6,19 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tracekit.changes.deltas import MemoryChange
+from tracekit.device import Device
 from tracekit.findings.finding import Raised
 from tracekit.fixes.for_failure import fixes_for
 from tracekit.frameworks.deepspeed import sizing
+from tracekit.memory.holders import Holder
+from tracekit.memory.labelled import Moment
+from tracekit.memory.model_state import BucketSetting, ExpectedState
+from tracekit.memory.models import Model
+from tracekit.oom.verdict import Verdict
 from tracekit.report.export.json_predictions import remedy_document
 from tracekit.report.export.json_text import SCHEMA
 from tracekit.report.export.json_time import time_change_document, time_document
 from tracekit.runs.run import Run
-from tracekit.summary.buckets import BucketSetting
-from tracekit.summary.device import Device
-from tracekit.summary.holders import Holder
-from tracekit.summary.memory import Moment
-from tracekit.summary.model_state import ExpectedState
-from tracekit.summary.models import Model
-from tracekit.summary.oom import Verdict
 
 if TYPE_CHECKING:
     from tracekit.runs.compare import ComparedRuns
@@ -138,12 +137,12 @@ def holder_documents(holders: Iterable[Holder]) -> list[dict[str, Any]]:
 
 
 def _remedies(device: Device, verdict: Verdict) -> dict[str, Any]:
-    remedies = device.remedies
+    remedies = device.ranked_fixes
     need = remedies.need if remedies else None
     return {
         "need": need and {"bytes": need.peak, "range_bytes": [need.low, need.high]},
         "largest_micro_batch": remedies and remedies.largest_micro_batch,
-        "fixes": [remedy_document(fix, device.facts) for fix in fixes_for(device, verdict)],
+        "fixes": [remedy_document(fix, device.facts) for fix in fixes_for(device, verdict, device.ranked_fixes)],
     }
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from tracekit.evidence.job import JobFacts
-from tracekit.fixes.wording import cost_of, how_to, worded
+from tracekit.fix_catalogue.fix import Fix
+from tracekit.fix_catalogue.wording import worded
+from tracekit.fixes.priced import PredictedFix, cost_of, how_to
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export.json_text import SCHEMA
-from tracekit.summary.estimate import PredictedFix, StepEstimate
-from tracekit.summary.fix import Fix
-from tracekit.summary.host_memory import HostMemory
-from tracekit.summary.setting_edits import KEYS, spelled
+from tracekit.settings import KEYS, spelled
+from tracekit.whatif.estimate import StepEstimate
+from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
     from tracekit.runs.predict import WhatIfAnswer

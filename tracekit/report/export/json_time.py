@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tracekit.changes.deltas import TimeChange
-from tracekit.summary.step_time import Timing, Traffic, summed
+from tracekit.timing.step_time import Timing, Traffic, summed
 from tracekit.vocabulary import step_parts
 
 _OPERATORS_LISTED = 20

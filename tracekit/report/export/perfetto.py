@@ -14,12 +14,12 @@ from xopen import xopen
 from tracekit.attribution.timed_tables import TimedTables
 from tracekit.errors import TracekitError
 from tracekit.memory.device_tables import DeviceTables
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import open_source
 from tracekit.parsers.trace.stream import CHUNK_BYTES, EventStream, find_events
 from tracekit.report.export.json_text import to_json
 from tracekit.report.files import writing
+from tracekit.runs.timeline import MemoryTimeline
 
 _FIRST_PID = 1 << 30  # This is above the id of any process or GPU.
 # These two are chosen: the text of one batch of counters takes a few megabytes, and a usual trace's metadata one read.

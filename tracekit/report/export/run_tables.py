@@ -8,16 +8,16 @@ from pathlib import Path
 import polars as pl
 
 from tracekit.attribution.tables import FIGURES, Attribution
+from tracekit.device import Device
 from tracekit.findings.finding import Raised
 from tracekit.frameworks.predicates import INFERRED
 from tracekit.memory.device_tables import DeviceTables
+from tracekit.memory.holders import Holder
 from tracekit.memory.levels import levels
 from tracekit.report.export.json_documents import holder_documents
 from tracekit.report.export.time_tables import collectives, critical_path, kernels
 from tracekit.report.files import writing
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.holders import Holder
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.instants import BEFORE, NEVER
 from tracekit.vocabulary.step_parts import PARTS

@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tracekit.changes.deltas import MemoryChange, TimeChange
+from tracekit.device import Device
 from tracekit.memory.levels import in_stacking_order
+from tracekit.oom.accounting import Account
 from tracekit.prose import plural, signed
 from tracekit.report.figures import account_figures, time_wording
 from tracekit.report.palette import themed_colour_of
-from tracekit.summary.device import Device
-from tracekit.summary.oom import Account
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
 from tracekit.vocabulary import step_parts
 

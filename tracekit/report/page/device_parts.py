@@ -11,13 +11,13 @@ import polars as pl
 from tracekit.attribution.block_modules import BlockModules, find_block_modules
 from tracekit.attribution.tables import Attribution
 from tracekit.attribution.timed_tables import TimedTables
+from tracekit.device import Device
 from tracekit.memory.device_tables import DeviceTables
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.report.page import columns
 from tracekit.report.page.graph import pack_graph, pack_nodes
 from tracekit.report.page.history import pack_history
 from tracekit.report.page.tables import pack_module_tree, pack_table
-from tracekit.summary.device import Device
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.timing.steps import find_steps
 from tracekit.vocabulary.step_parts import PARTS
 

@@ -14,17 +14,16 @@ from tracekit.report.palette import themed_colour_of
 from tracekit.report.screens import tune as tune_screen
 from tracekit.runs.run import Run
 from tracekit.runs.tuning import TuneAnswer
-from tracekit.summary import host_memory
-from tracekit.summary.estimate import VERDICTS
-from tracekit.summary.host_memory import HostMemory
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.vocabulary import categories
+from tracekit.whatif.estimate import VERDICTS
+from tracekit.whatif.host import LOADING, OTHER_PINNED, PINNED_ROUNDING, PROCESS, HostMemory
 
 _HOSTS_OWN = {
-    host_memory.PROCESS: "Python, the libraries and the data",
-    host_memory.PINNED_ROUNDING: "pinned blocks, rounded up to a power of two",
-    host_memory.OTHER_PINNED: "a loader's batches, and the like",
-    host_memory.LOADING: "an earlier peak, such as loading the model",
+    PROCESS: "Python, the libraries and the data",
+    PINNED_ROUNDING: "pinned blocks, rounded up to a power of two",
+    OTHER_PINNED: "a loader's batches, and the like",
+    LOADING: "an earlier peak, such as loading the model",
 }
 _BY_VERDICT = {True: BETTER, None: NEUTRAL, False: WORSE}
 _VISIBLE_SHARE = 1 / 200  # A smaller category would only lengthen the legend.

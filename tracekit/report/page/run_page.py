@@ -6,8 +6,8 @@ import base64
 from collections.abc import Iterator, Sequence
 
 from tracekit.attribution.waiting import CollectivesAcrossRanks
+from tracekit.device import Device, shown_devices
 from tracekit.memory.levels import in_stacking_order
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.prose import plural
 from tracekit.report.export import run_tables
 from tracekit.report.page import bars, columns, device_parts, sections
@@ -17,9 +17,8 @@ from tracekit.report.page.sections import Charts, Section, Tables, Timelines, ch
 from tracekit.report.page.tables import pack_table
 from tracekit.report.screens import run as run_screen
 from tracekit.runs.run import Run
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.runs.tuning import TuneAnswer
-from tracekit.summary.device import Device
-from tracekit.summary.ranks import shown_devices
 from tracekit.vocabulary.step_parts import PARTS
 
 _MOST_DEVICES = 8  # This is chosen to be one machine's.

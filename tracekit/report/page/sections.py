@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tracekit._version import __version__
+from tracekit.device import Device
 from tracekit.report import html
 from tracekit.report.blocks import Advice, Block, Table, title_of
 from tracekit.report.page.bars import Chart
 from tracekit.report.page.script import bundled
 from tracekit.report.palette import ON_DARK
-from tracekit.summary.device import Device
 
 # Contents are given by the key of a device, or under this key if they are the same whichever is chosen.
 EVERY_DEVICE = ""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_right
 from typing import Any
 
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.report.palette import ACTIVITIES, PHASES, themed
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from tracekit.device import Device
 from tracekit.memory.levels import in_stacking_order
+from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
 from tracekit.report.figures import account_figures
 from tracekit.report.palette import ALARM, BETTER, INK, MUTED, colour_of
 from tracekit.report.plots.style import SMALL, VISIBLE_SHARE, dress, legend, plain, swatches
-from tracekit.summary.device import Device
-from tracekit.summary.oom import Account
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 
 HEIGHT = 3.4

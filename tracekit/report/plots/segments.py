@@ -11,11 +11,11 @@ from matplotlib.patches import Patch, Rectangle
 
 from tracekit.memory.levels import in_stacking_order
 from tracekit.memory.segments import Segment
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ALARM, IDLE, INK, colour_of
 from tracekit.report.plots.style import dress, legend, swatches
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 
 HEIGHT = 4.0

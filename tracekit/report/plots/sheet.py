@@ -13,8 +13,8 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from tracekit.device import shown_devices
 from tracekit.memory.segments import segments_at
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.report.blocks import Block, title_of
 from tracekit.report.files import writing
 from tracekit.report.palette import INK
@@ -22,7 +22,7 @@ from tracekit.report.plots import bars, nodes, segments, timeline, tuning, water
 from tracekit.report.plots.style import WIDTH, plain
 from tracekit.runs.compare import ComparedRuns
 from tracekit.runs.run import Run
-from tracekit.summary.ranks import shown_devices
+from tracekit.runs.timeline import MemoryTimeline
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer

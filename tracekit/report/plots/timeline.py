@@ -11,10 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from tracekit.memory.timeline import MemoryTimeline
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ACTIVITIES, ALARM, INK, MUTED, PHASES, colour_of
 from tracekit.report.plots.style import SMALL, TICK_SIZE, VISIBLE_SHARE, dress, legend, swatches
+from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING

@@ -10,8 +10,8 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 from tracekit.report.palette import INK, MUTED
 from tracekit.report.plots.style import SMALL, dress, plain
 from tracekit.report.screens.tune import label
-from tracekit.summary.estimate import VERDICTS
 from tracekit.units import GIB
+from tracekit.whatif.estimate import VERDICTS
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer

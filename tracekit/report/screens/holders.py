@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tracekit.evidence.walk import Walk
+from tracekit.memory.holders import Holder
+from tracekit.oom.request import spelled_tensor
 from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, unit_for
-from tracekit.summary.holders import Holder, spelled_tensor
 from tracekit.units import format_bytes
 from tracekit.vocabulary import holdings
 from tracekit.vocabulary.notes import on_holders

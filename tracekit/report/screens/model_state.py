@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tracekit.device import Device
 from tracekit.fixes.for_host import offloaded_job
 from tracekit.frameworks.deepspeed import sizing
+from tracekit.memory.model_state import ExpectedState
 from tracekit.prose import plural
 from tracekit.report.blocks import Row, Table
-from tracekit.summary.device import Device
-from tracekit.summary.model_state import ExpectedState
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 

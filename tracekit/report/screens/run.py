@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from tracekit.device import Device, shown_devices
 from tracekit.findings.finding import Raised
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.memory.footprint import Footprint
+from tracekit.memory.labelled import Moment
+from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, advice_of, unit_for
 from tracekit.report.screens.graph import node_tables
@@ -14,10 +18,6 @@ from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table
 from tracekit.runs.run import Run
-from tracekit.summary.device import Device
-from tracekit.summary.memory import Footprint, Moment
-from tracekit.summary.oom import Account
-from tracekit.summary.ranks import shown_devices
 from tracekit.units import MIB, format_bytes, scientific
 from tracekit.vocabulary import categories, causes, step_parts
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.prose import plural
 from tracekit.report.blocks import Row, Table, ms_places
-from tracekit.summary.device import Device
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 

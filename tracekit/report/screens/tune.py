@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Table
-from tracekit.summary.estimate import VERDICTS
-from tracekit.summary.setting_edits import NVME, Setting, Times, spelled
+from tracekit.settings import NVME, Setting, Times, spelled
 from tracekit.units import GIB, format_bytes, format_ms, scientific
+from tracekit.whatif.estimate import VERDICTS
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tracekit.fixes.wording import offered
+from tracekit.fixes.priced import offered
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
-from tracekit.summary.estimate import VERDICTS, StepEstimate
-from tracekit.summary.host_memory import HostMemory
-from tracekit.summary.setting_edits import spelled
+from tracekit.settings import spelled
 from tracekit.units import GIB, format_bytes, scientific
+from tracekit.whatif.estimate import VERDICTS, StepEstimate
+from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
     from tracekit.runs.predict import WhatIfAnswer

@@ -14,9 +14,9 @@ from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.frameworks.names import TRAINER
 from tracekit.parsers.deepspeed_config import settings_of
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.settings import SettingEdits
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.scenario import Scenario
 
 
 class Driver(Enum):

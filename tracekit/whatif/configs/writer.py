@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
-from tracekit.fixes.wording import worded
-from tracekit.summary.estimate import PeakEstimate
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import spelled
+from tracekit.fix_catalogue.wording import worded
+from tracekit.settings import spelled
 from tracekit.vocabulary.notes import on_configs
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
@@ -21,6 +19,8 @@ from tracekit.whatif.configs.draft import Draft, driver_of
 from tracekit.whatif.configs.optimizer import fit_optimizer
 from tracekit.whatif.configs.origin import restore_own_config
 from tracekit.whatif.configs.zero import ZERO_KEYS, edit_zero
+from tracekit.whatif.estimate import PeakEstimate
+from tracekit.whatif.scenario import Scenario
 
 logger = logging.getLogger(__name__)
 

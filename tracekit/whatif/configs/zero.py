@@ -6,10 +6,10 @@ import json
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup, broken_by
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import NVME
+from tracekit.settings import NVME
 from tracekit.vocabulary.notes import on_configs
 from tracekit.whatif.configs.draft import Draft, Driver
+from tracekit.whatif.scenario import Scenario
 
 # Each offload block has switches of older releases, which DeepSpeed refuses beside it.
 _OLD_SWITCHES = {"offload_optimizer": ("cpu_offload",), "offload_param": ("cpu_offload_param", "cpu_offload_params")}

@@ -10,9 +10,9 @@ from tracekit.frameworks import optimizers
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.frameworks.optimizers import Copies
 from tracekit.frameworks.predicates import SIZE
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import PART, RESIDENT, START, BlockHistory
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.margins import FP32_BYTES
 
 # Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.

@@ -11,7 +11,6 @@ import polars as pl
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import SIZE
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
     BUCKET,
@@ -30,6 +29,7 @@ from tracekit.whatif.blocks import (
     Row,
     made_blocks,
 )
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state import gathering, reducing, resident
 from tracekit.whatif.state.margins import BRIEFLY
 from tracekit.whatif.state.optimizer import Optimizer

@@ -7,9 +7,9 @@ from math import inf
 
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import PART, RESIDENT, BlockHistory, Row
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.margins import FP32_BYTES, TICK
 from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
 

@@ -6,12 +6,12 @@ import logging
 from dataclasses import dataclass, replace
 
 from tracekit.evidence.capture import Capture
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import StepEstimate
-from tracekit.summary.scenario import Scenario
+from tracekit.measured_device import MeasuredDevice
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.notes import on_predictions
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.estimate import StepEstimate
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time.profile import StepProfile, step_profile
 from tracekit.whatif.step_time.reckoning import Reckoning
 
@@ -24,7 +24,7 @@ _HOST_BOUND_SHARE = 0.2
 @dataclass(frozen=True)
 class StepClock:
     profile: StepProfile
-    device: Device
+    device: MeasuredDevice
     now: Scenario
 
     def predict(self, after: Scenario) -> StepEstimate:
@@ -43,7 +43,7 @@ class StepClock:
         return StepEstimate(by_part, low, high, tuple(notes))
 
 
-def step_clock(device: Device, trace: Capture | None, now: Scenario) -> StepClock | Note:
+def step_clock(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> StepClock | Note:
     """Returns the device's clock, or else a note on why it has none."""
     timing = device.steady_time
     if trace is None or timing is None or timing.from_log:

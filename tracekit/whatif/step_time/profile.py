@@ -26,7 +26,7 @@ from tracekit.evidence.spans import (
     within,
 )
 from tracekit.frameworks import registry
-from tracekit.summary.step_time import Timing
+from tracekit.timing.step_time import Timing
 from tracekit.units import MIB
 
 FORWARD, BACKWARD, REDUCTION, CHECKS, UPDATE = "forward", "backward", "reduction", "checks", "update"

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.summary.host_memory import ranks_on_a_machine
-from tracekit.summary.scenario import Scenario
 from tracekit.vocabulary import step_parts
+from tracekit.whatif.host import ranks_on_a_machine
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time import rates, volumes
 from tracekit.whatif.step_time.profile import StepProfile, Work
 from tracekit.whatif.step_time.rates import Rate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.summary.scenario import Scenario
+from tracekit.whatif.scenario import Scenario
 
 # A step reads and writes the masters and Adam's two moments.
 _SWAPPED_BYTES = 2 * 3 * MASTER_BYTES

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from tracekit.fixes import advice
-from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.deepspeed import config_keys, sizing
 from tracekit.frameworks.deepspeed.host_buffers import SMALL_SUB_GROUP
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import NVME, SettingEdits, Times
+from tracekit.settings import NVME, SettingEdits, Times
+from tracekit.whatif.scenario import Scenario
 
 # A bucket below this many elements may cost time, and one above it memory. It is chosen.
 _MODERATE_BUCKET = 50_000_000
@@ -32,7 +31,7 @@ def last_resorts(now: Scenario) -> Iterator[SettingEdits]:
     placements = [on_disk, on_disk | {"offload_param": True}, on_disk | {"offload_param": NVME}]
     if now.framework != DEEPSPEED:
         adopted: SettingEdits = {
-            "reduce_bucket_size": advice.small_bucket_elements(now.reduce_bucket_size, now.parameters)
+            "reduce_bucket_size": sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
         }
         placements = [placement | adopted for placement in (*_zero_placements(now), *placements)]
     return _with_checkpointing(now, placements)
@@ -72,7 +71,7 @@ def for_memory(setup: Scenario) -> Iterator[SettingEdits]:
     usual_distance = int(config_keys.DEFAULTS[config_keys.MAX_REUSE])
     if gathers and setup.stage3_max_reuse_distance > usual_distance:
         yield {"stage3_max_reuse_distance": usual_distance}
-    size = advice.small_bucket_elements(setup.reduce_bucket_size, setup.parameters)
+    size = sizing.small_bucket_elements(setup.reduce_bucket_size, setup.parameters)
     if size < setup.reduce_bucket_size:
         yield {"reduce_bucket_size": size}
     if gathers and setup.stage3_max_reuse_distance:

@@ -11,13 +11,12 @@ from functools import cached_property
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
 from tracekit.frameworks.names import TRAINER
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PeakEstimate, StepEstimate
-from tracekit.summary.scenario import Scenario
-from tracekit.summary.setting_edits import NVME, SettingEdits
+from tracekit.measured_device import MeasuredDevice
+from tracekit.settings import NVME, SettingEdits
 from tracekit.whatif.configs.writer import changed_config
+from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.scenario import Scenario, changed_scenario
 from tracekit.whatif.step_time.clock import StepClock
 from tracekit.whatif.tuning import choices
 from tracekit.whatif.tuning.stated_cost import stated_cost
@@ -51,7 +50,7 @@ class Candidate:
 
 
 class Search:
-    def __init__(self, device: Device, predictor: Predictor, clock: StepClock | None) -> None:
+    def __init__(self, device: MeasuredDevice, predictor: Predictor, clock: StepClock | None) -> None:
         self._device, self._predictor, self._clock = device, predictor, clock
         self._now = predictor.now
         self._peaks: dict[str, int] = {}

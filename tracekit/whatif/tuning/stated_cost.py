@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tracekit.summary.scenario import Scenario
+from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time import volumes
 
 # Each is how many times as long a step becomes. They are rounded from a Llama of 0.7B parameters on one H100, but for

@@ -5,15 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tracekit.summary.fix import Fix, FixKind
-from tracekit.summary.gpus import Room
-from tracekit.summary.host_memory import HostMemory
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.gpus import Room
+from tracekit.settings import SettingEdits
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary.notes.note import Note
+from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
-    from tracekit.summary.scenario import Scenario
+    from tracekit.whatif.scenario import Scenario
 
 _WHOLE_UNITS_FROM = 50  # From here on a decimal would claim more than an estimate knows.
 VERDICTS = {True: "fits", None: "may fit", False: "does not fit"}
@@ -54,27 +53,3 @@ class StepEstimate:
     @property
     def ms(self) -> float:
         return sum(self.by_part.values())
-
-
-@dataclass(frozen=True)
-class PredictedFix:
-    """One fix, or several made together, with what the predictor expects of the job afterwards."""
-
-    parts: tuple[Fix, ...]
-    saving: int
-    estimate: PeakEstimate
-
-    @property
-    def costs(self) -> list[str]:
-        return [part.kind.cost for part in self.parts if part.kind.cost]
-
-    def includes(self, kind: FixKind) -> bool:
-        return any(part.kind == kind for part in self.parts)
-
-
-@dataclass(frozen=True)
-class RankedFixes:
-    need: PeakEstimate | None  # of the whole step, unchanged, where the predictor can complete it
-    ranked: tuple[PredictedFix, ...]
-    largest_micro_batch: int | None
-    scale: float = 1  # of the pass that failed, against the one before

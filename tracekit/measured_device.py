@@ -1,22 +1,22 @@
-"""What is kept of one device of one rank: a few kilobytes, however large its captures were."""
+"""What the captures and logs show of one device of one rank: a few kilobytes, however large they were."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from tracekit.evidence.capture import Holds
 from tracekit.evidence.graph_profile import Node
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.log import Log
-from tracekit.summary.buckets import BucketSetting, bucket_setting
-from tracekit.summary.estimate import RankedFixes
-from tracekit.summary.gpus import usual_outside_torch
-from tracekit.summary.holders import Holder
-from tracekit.summary.memory import BytesByLine, Footprint, Growth, Moment
-from tracekit.summary.model_state import ExpectedState, expect
-from tracekit.summary.oom import Verdict
-from tracekit.summary.step_time import Timing
+from tracekit.gpus import usual_outside_torch
+from tracekit.memory.footprint import BytesByLine, Footprint
+from tracekit.memory.holders import Holder
+from tracekit.memory.labelled import Moment
+from tracekit.memory.leaks import Growth
+from tracekit.memory.model_state import BucketSetting, ExpectedState, bucket_setting, expect
+from tracekit.oom.verdict import Verdict
+from tracekit.timing.step_time import Timing
 from tracekit.units import MIB
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.notes.note import Note
@@ -28,7 +28,7 @@ _LEAST_OTHER_PROCESS = 128 * MIB
 
 
 @dataclass(frozen=True, eq=False)
-class Device:
+class MeasuredDevice:
     rank: int | None
     name: str
     facts: JobFacts
@@ -37,7 +37,6 @@ class Device:
     peak_reserved: int | None = None
     footprint: Footprint | None = None
     oom: Verdict | None = None
-    remedies: RankedFixes | None = None
     growth: Growth | None = None
     time: Timing | None = None
     logged_time: Timing | None = None  # This is of every step, where a trace beside the log has only a few.
@@ -120,10 +119,6 @@ class Device:
             self.buckets.elements if self.buckets else None,
             self.expectation.plan.parameters if self.expectation else None,
         )
-
-    def having_counted(self, peak: int, reserved: int) -> Device:
-        peak, reserved = max(self.counted_peak, peak), max(self.counted_reserved, reserved)
-        return replace(self, counted_peak=peak, counted_reserved=reserved)
 
     def label(self) -> str:
         return self.name if self.rank is None else f"rank {self.rank}, {self.name}"

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import polars as pl
 
+from tracekit.device import Device
 from tracekit.evidence.capture import OOM
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.labelled import Memory
 from tracekit.memory.levels import TOTALS, levels, thinned
-from tracekit.summary.device import Device
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 

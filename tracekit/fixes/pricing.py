@@ -1,4 +1,7 @@
-"""Predicts a failed job once its culprit's first fix is made, by editing the culprit's blocks out of its history."""
+"""Prices the fixes of a failed job: first the culprit's own, then the changes of settings.
+
+The culprit's fix is predicted by editing its blocks out of the job's history.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,21 @@ import polars as pl
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource
-from tracekit.fixes.remedies import find_remedies
+from tracekit.fixes.by_settings import find_remedies
+from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks import notebooks
 from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import live_at
+from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.footprint import changes, take_footprint
 from tracekit.memory.labelled import Memory
 from tracekit.memory.model_size import weigh
-from tracekit.summary.culprit import Culprit, Relief
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PeakEstimate, PredictedFix
+from tracekit.oom.culprit import Culprit, Relief
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.instants import NEVER
+from tracekit.whatif.coverage import not_modelled
+from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.predictor import Predictor
 from tracekit.whatif.present import present_scenario
 from tracekit.whatif.room import GpuRoom
@@ -38,7 +43,33 @@ _BRIEF_EVENTS = 4
 _REPEATING = (culprits.KEPT_OUTPUTS, culprits.UNUSED_GRAPH, culprits.STALE_MODEL, culprits.WHOLE_MODEL_GATHERED)
 
 
-def fixes_for_culprit(device: Device, memory: Memory) -> list[PredictedFix]:
+def ranked_fixes(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
+    """Returns None where the capture supports no prediction. The verdict then gives its advice without figures."""
+    for_culprit, by_settings = fixes_for_culprit(device, memory), _by_settings(device, memory)
+    if by_settings is None:
+        return RankedFixes(None, tuple(for_culprit), None) if for_culprit else None
+    if for_culprit and by_settings.need:
+        # The whole step is known, and so is all that the fix saves of it.
+        for_culprit = [
+            replace(fix, saving=max(fix.saving, by_settings.need.peak - fix.estimate.peak)) for fix in for_culprit
+        ]
+    # A fix that cannot be enough never goes before one that can.
+    ranked = sorted((*for_culprit, *by_settings.ranked), key=lambda fix: fix.estimate.fits is False)
+    return replace(by_settings, ranked=tuple(ranked))
+
+
+def _by_settings(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
+    if gap := not_modelled(device):
+        logger.debug("%s: no change of settings is tried, because %s", device.label(), gap)
+        return None
+    try:
+        return find_remedies(Predictor(device, memory), device)
+    except TracekitError as error:
+        logger.debug("%s: no change of settings is tried, because %s", device.label(), error.cause)
+        return None
+
+
+def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
     """Returns the culprit's first fix with its figures; or if that is not enough, with the best that is."""
     culprit = device.oom.culprit if device.oom else None
     if culprit is None or culprit.relief is None or not culprit.fixes[0].holds_for(device.facts):
@@ -96,7 +127,7 @@ def _next_model(memory: Memory) -> pl.Expr:
     return instants.gather(instants.search_sorted(pl.col("born"), "right"))
 
 
-def _edited_device(device: Device, edited: Memory, culprit: Culprit) -> Device:
+def _edited_device(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> MeasuredDevice:
     """Returns the device as it would have been at the failure, with the same room."""
     assert device.oom and edited.steps.fatal_oom is not None
     by_category = dict(edited.live(edited.steps.fatal_oom).group_by("category").agg(SIZE.sum()).iter_rows())
@@ -112,7 +143,7 @@ def _edited_device(device: Device, edited: Memory, culprit: Culprit) -> Device:
     return replace(device, oom=verdict, footprint=take_footprint(edited), growth=None, facts=facts)
 
 
-def _by_history(device: Device, edited: Memory, culprit: Culprit) -> PeakEstimate:
+def _by_history(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> PeakEstimate:
     """Takes the peak of the edited history, up to and including the request that failed."""
     failure = edited.steps.fatal_oom
     assert failure is not None

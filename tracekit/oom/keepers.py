@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from tracekit.fix_catalogue import for_holders
-from tracekit.summary.fix import Fix, FixKind
-from tracekit.summary.holders import Content, Keeper
+from tracekit.fix_catalogue.fix import Fix, FixKind
+from tracekit.memory.holders import Content, Keeper
 from tracekit.vocabulary.notes import on_holders
 from tracekit.vocabulary.notes.note import Note
 

@@ -1,14 +1,27 @@
-"""Each rank's own device."""
+"""One device as findings, diffs and reports see it, and which of a run's devices they look at."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from tracekit.summary.device import Device
+from tracekit.fixes.priced import RankedFixes
+from tracekit.measured_device import MeasuredDevice
 from tracekit.vocabulary import categories
 
 # A device computes if what the passes make exceeds its peak divided by this. It is chosen to ignore stray tensors.
 _COMPUTING_DIVISOR = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Device(MeasuredDevice):
+    """What was measured, and the fixes that were priced while the device's tables were still in memory."""
+
+    ranked_fixes: RankedFixes | None = None
+
+    def having_counted(self, peak: int, reserved: int) -> Device:
+        peak, reserved = max(self.counted_peak, peak), max(self.counted_reserved, reserved)
+        return replace(self, counted_peak=peak, counted_reserved=reserved)
 
 
 def computes(device: Device) -> bool:

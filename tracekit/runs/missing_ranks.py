@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from tracekit.device import Device
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.inputs.by_rank import Inputs
 from tracekit.inputs.folders import name_without_rank, rank_in_name
 from tracekit.parsers.recognition import SIDECAR
-from tracekit.summary.device import Device
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note, NoteKind
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tracekit.summary.fix import Fix
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.notes.note import Note
 
 

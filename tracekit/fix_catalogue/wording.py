@@ -1,14 +1,48 @@
-"""Details that any fix's words may use, because they depend only on the job. One that does not apply is None."""
+"""Turns fixes into words for one job. This is the only place that does."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue.fix import Fix, FixKind
+from tracekit.frameworks import registry
+from tracekit.frameworks.framework import Framework
+from tracekit.frameworks.names import DEEPSPEED
+from tracekit.prose import fill
+
+_ON_EVERY_MACHINE = "(on every machine; under DeepSpeed's pdsh launcher, in .deepspeed_env)"
+_NO_RESUMING = "(DeepSpeed will not load earlier checkpoints as they are)"
+
 
 # torch reads the first of its allocator's variables that is set, and this one comes first.
 _FIRST_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _EXPANDABLE = "expandable_segments:True"
+
+
+def worded(fix: Fix, facts: JobFacts) -> str:
+    """Words a fix as the job's outermost framework spells it, and hedges each precondition that is in doubt."""
+    speller = speller_of(fix.kind, facts)
+    text = speller.spellings[fix.kind.identity] if speller else fix.kind.text
+    for renaming in speller.renamings if speller else ():
+        if (facts.release_of(renaming.library) or ()) >= renaming.since:
+            text = text.replace(renaming.old, renaming.new)
+    text = fill(text, job_details(facts) | dict(fix.details))
+    for need in fix.kind.needs:
+        text = ", and ".join([text, *(need.edits(facts) if need.edits else ())])
+        if need.holds(facts) is None:
+            text = need.hedge.format(text)
+    if fix.kind.sets_a_variable and facts.spans_machines:
+        text += f" {_ON_EVERY_MACHINE}"
+    if fix.kind.reshards and facts.strategy == DEEPSPEED:
+        text += f" {_NO_RESUMING}"
+    return text
+
+
+def speller_of(kind: FixKind, facts: JobFacts) -> Framework | None:
+    """Returns the outermost of the job's frameworks that has words of its own for a fix."""
+    used = (framework for framework in reversed(registry.FRAMEWORKS) if framework.name in facts.frameworks)
+    return next((framework for framework in used if kind.identity in framework.spellings), None)
 
 
 class _Vendor(NamedTuple):

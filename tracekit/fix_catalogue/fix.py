@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tracekit.evidence.job import JobFacts
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.settings import SettingEdits
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The changes that would let a failed job run, cheapest first, each with what it would save."""
+"""The changes of settings that would let a failed job run, cheapest first, each with what it would save."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from collections.abc import Iterator
 
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes.candidates import candidates
+from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.summary.device import Device
-from tracekit.summary.estimate import PeakEstimate, PredictedFix, RankedFixes
-from tracekit.summary.fix import Fix
-from tracekit.summary.setting_edits import SettingEdits
+from tracekit.measured_device import MeasuredDevice
+from tracekit.settings import SettingEdits
 from tracekit.vocabulary import causes
 from tracekit.whatif.coverage import not_modelled
+from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.predictor import Predictor
 
 logger = logging.getLogger(__name__)
+
 
 # All four are chosen. A fix that does not make the job fit is told only if it saves this share of the peak.
 _WORTH_TELLING = 0.05
@@ -32,7 +34,7 @@ _BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
 _BEST_VERDICT_FIRST = (True, None, False)
 
 
-def find_remedies(predictor: Predictor, device: Device) -> RankedFixes:
+def find_remedies(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     need, cause = predictor.unchanged, device.oom.cause if device.oom else None
     if cause in _BEYOND_SETTINGS or need.room is None or not_modelled(device):
         return RankedFixes(need, (), None)
@@ -68,7 +70,7 @@ def largest_micro_batch(predictor: Predictor, changes: SettingEdits) -> int | No
     return low
 
 
-def _each_alone(predictor: Predictor, device: Device, largest: int | None) -> Iterator[PredictedFix]:
+def _each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | None) -> Iterator[PredictedFix]:
     fitting = 0
     for fix in candidates(predictor, largest):
         if fix.holds_for(device.facts) and (predicted := _tried(predictor, device, (fix,))):
@@ -79,7 +81,7 @@ def _each_alone(predictor: Predictor, device: Device, largest: int | None) -> It
             return
 
 
-def _tried(predictor: Predictor, device: Device, parts: tuple[Fix, ...]) -> PredictedFix | None:
+def _tried(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix, ...]) -> PredictedFix | None:
     """Predicts the job with all of `parts` made, or returns None if the capture cannot support that."""
     try:
         estimate = predictor.predict({key: value for part in parts for key, value in part.changes.items()})
@@ -98,7 +100,7 @@ def _helps(fix: PredictedFix, need: PeakEstimate) -> bool:
     return need.peak - fix.estimate.peak > (0 if fix.estimate.fits else _WORTH_TELLING * need.peak)
 
 
-def _combined(predictor: Predictor, device: Device, useful: list[PredictedFix]) -> list[PredictedFix]:
+def _combined(predictor: Predictor, device: MeasuredDevice, useful: list[PredictedFix]) -> list[PredictedFix]:
     """Returns the cheapest few together, for a job that none of them is sure to save alone."""
     parts, may_fit = useful[0].parts, []
     for fix in useful[1:]:

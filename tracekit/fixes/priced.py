@@ -1,0 +1,75 @@
+"""A fix with the predictor's figures, and its words."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue.fix import Fix, FixKind
+from tracekit.fix_catalogue.wording import worded
+from tracekit.units import format_bytes
+from tracekit.whatif.estimate import VERDICTS, PeakEstimate
+
+logger = logging.getLogger(__name__)
+
+_OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
+
+
+@dataclass(frozen=True)
+class PredictedFix:
+    """One fix, or several made together, with what the predictor expects of the job afterwards."""
+
+    parts: tuple[Fix, ...]
+    saving: int
+    estimate: PeakEstimate
+
+    @property
+    def costs(self) -> list[str]:
+        return [part.kind.cost for part in self.parts if part.kind.cost]
+
+    def includes(self, kind: FixKind) -> bool:
+        return any(part.kind == kind for part in self.parts)
+
+
+@dataclass(frozen=True)
+class RankedFixes:
+    need: PeakEstimate | None  # of the whole step, unchanged, where the predictor can complete it
+    ranked: tuple[PredictedFix, ...]
+    largest_micro_batch: int | None
+    scale: float = 1  # of the pass that failed, against the one before
+
+
+def offered(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
+    """Words those of the fixes whose preconditions hold, in order."""
+    lines = []
+    for fix in fixes:
+        if isinstance(fix, PredictedFix):
+            lines.append(with_outcome(fix, facts))
+        elif fix.holds_for(facts):
+            lines.append(worded(fix, facts))
+        else:
+            unmet = [need.says for need in fix.kind.needs if need.holds(facts) is False]
+            logger.debug("%s is not offered: it needs that %s", fix.kind.identity, " and ".join(unmet))
+    return lines
+
+
+def how_to(fix: PredictedFix, facts: JobFacts) -> str:
+    return ", and ".join(worded(part, facts) for part in fix.parts)
+
+
+def cost_of(fix: PredictedFix) -> str:
+    return "; ".join(fix.costs) or "free"
+
+
+def with_outcome(fix: PredictedFix, facts: JobFacts) -> str:
+    """Words a predicted fix with what it saves, whether the job then fits, its peak, and what it costs."""
+    estimate = fix.estimate
+    cost = f"costs {cost_of(fix)}" if fix.costs else cost_of(fix)
+    if estimate.host and any(estimate.changes.get(key) for key in _OFFLOAD_KEYS):
+        cost += f" and {format_bytes(estimate.host.offloaded)} of RAM"
+    outcome = (
+        f"saves {format_bytes(fix.saving)} and {VERDICTS[estimate.fits]}, with a peak of {format_bytes(estimate.peak)}"
+    )
+    return f"{how_to(fix, facts)} ({outcome}; {cost})"

@@ -1,0 +1,131 @@
+"""The model state and the reduction buckets that a DeepSpeed job's settings call for, beside what was measured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tracekit.evidence.job import JobFacts
+from tracekit.frameworks.deepspeed import config_keys, sizing
+from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
+from tracekit.frameworks.names import DEEPSPEED
+from tracekit.memory.footprint import Footprint, MeasuredBuckets
+from tracekit.units import MIB, scientific
+from tracekit.vocabulary import categories
+
+# Below this many elements, a trace's rounding is too large a part of the bucket to be taken off again.
+_SMALLEST_ROUNDED_BUCKET = 10**7
+# Rounding is taken to have added at most one element in so many.
+_ROUNDING_ONE_IN = 50
+
+
+@dataclass(frozen=True)
+class ExpectedState:
+    plan: sizing.Plan
+    measured: dict[str, int]  # This is empty without a capture.
+    deepspeeds_estimate: int | None
+    assumptions: tuple[str, ...]  # What the plan needed and the facts do not give for certain.
+
+
+def expect(facts: JobFacts, footprint: Footprint | None) -> ExpectedState | None:
+    """Works out one rank's model state under DeepSpeed, if the size of the model is known."""
+    if facts.strategy != DEEPSPEED or facts.zero_stage is None or not facts.parameters:
+        return None
+    plan = sizing.Plan(
+        parameters=facts.parameters,
+        world_size=facts.world_size or facts.ranks_seen,
+        stage=facts.zero_stage,
+        weight_bytes=facts.weight_bytes or USUAL_WEIGHT_BYTES,
+        offload_optimizer=bool(facts.offload_optimizer),
+        offload_param=bool(facts.offload_param),
+        fp32_gradients=bool(facts.config and facts.config.get(config_keys.ACCUMULATION_TYPE) == "fp32"),
+    )
+    measured, largest_weight = {}, 0
+    if footprint:
+        plan = replace(plan, frozen_bytes=_frozen_bytes(plan, footprint))
+        measured, largest_weight = (
+            _measured_state(plan, footprint),
+            footprint.weights.largest_bytes // plan.weight_bytes,
+        )
+    return ExpectedState(plan, measured, sizing.deepspeeds_estimate(plan, largest_weight), tuple(_assumptions(facts)))
+
+
+def _assumptions(facts: JobFacts) -> Iterator[str]:
+    if facts.weight_bytes is None:
+        yield "16-bit weights"
+    if facts.is_estimated("world_size"):
+        yield "the number of ranks that the shards imply"
+    if facts.world_size is None:
+        yield "one rank" if facts.ranks_seen == 1 else "no more ranks than the files show"
+    if facts.is_estimated("offload_param"):
+        yield "offloaded weights"
+
+
+def _frozen_bytes(plan: sizing.Plan, footprint: Footprint) -> int:
+    trained = plan.parameters * plan.weight_bytes
+    if not footprint.weights.shows_frozen_ones(trained):
+        return 0
+    whole = footprint.after_backward.get(categories.PARAMETER, 0)
+    if plan.stage == 3:
+        whole *= plan.world_size
+    return max(0, whole - trained)
+
+
+def _measured_state(plan: sizing.Plan, footprint: Footprint) -> dict[str, int]:
+    measured = {category: footprint.after_backward.get(category, 0) for category in categories.MODEL_STATE}
+    # The optimizer's state may be made only after the last backward pass of the capture.
+    measured[categories.OPTIMIZER_STATE] = footprint.highs.get(categories.OPTIMIZER_STATE, 0)
+    measured[categories.GRADIENT] = footprint.kept_gradients
+    if plan.stage < 2:
+        measured[categories.GRADIENT] = max(footprint.kept_gradients, footprint.most_gradients)
+    return measured
+
+
+@dataclass(frozen=True)
+class BucketSetting:
+    elements: int
+    element_bytes: int
+    count: int
+    source: str  # "config", "default" or "inferred"
+    measured: bool
+
+    @property
+    def size(self) -> int:
+        return self.elements * self.element_bytes * self.count
+
+    def __str__(self) -> str:
+        source = "" if self.source == "config" else f" ({self.source})"
+        times = {1: "", 2: ", twice with overlap_comm"}.get(self.count, f", {self.count} times")
+        return f"reduce_bucket_size = {scientific(self.elements)} elements{source} x {self.element_bytes} bytes{times}"
+
+
+def bucket_setting(facts: JobFacts, footprint: Footprint | None) -> BucketSetting | None:
+    """Returns the buckets that were measured, or else those of the config if the input could not have shown them."""
+    config, width = facts.config, facts.weight_bytes or USUAL_WEIGHT_BYTES
+    elements = config.reduce_bucket_size if config else None
+    source = "config" if config and config_keys.BUCKET in config.given else "default"
+    if footprint and footprint.buckets:
+        return _measured_buckets(footprint.buckets, elements, width, source, footprint.holds.requested_sizes)
+    if not (config and elements and facts.zero_stage) or (footprint and footprint.holds.older_blocks):
+        return None
+    if config.get(config_keys.CONTIGUOUS) is False and not facts.offload_optimizer:
+        return None
+    count = 2 if facts.overlap_comm and facts.zero_stage < 3 else 1
+    return BucketSetting(elements, width, count, source, measured=False)
+
+
+def _measured_buckets(
+    buckets: MeasuredBuckets, configured: int | None, width: int, source: str, exact: bool
+) -> BucketSetting:
+    # Gradients may be reduced in another type than the weights have.
+    other_width = 4 if width == 2 else 2
+    for element_bytes in (width, other_width):
+        if configured and 0 <= buckets.each - configured * element_bytes <= MIB:
+            return BucketSetting(configured, element_bytes, buckets.count, source, measured=True)
+    elements, slack = buckets.each // width, 0
+    if not exact and elements >= _SMALLEST_ROUNDED_BUCKET:
+        # A trace's block can be up to 1 MiB larger than what was asked for.
+        slack = min(MIB // width, elements // _ROUNDING_ONE_IN)
+    roundest_first = (elements // 10**power * 10**power for power in reversed(range(len(str(elements)))))
+    setting = next(guess for guess in roundest_first if elements - guess <= slack)
+    return BucketSetting(setting, width, buckets.count, "inferred", measured=True)

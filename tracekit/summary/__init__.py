@@ -1,1 +1,0 @@
-"""Small results, which are kept for every rank and travel between processes."""
