@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from tracekit.api.analysis import Analysis, analyze, tune
     from tracekit.api.diff import Diff, diff
     from tracekit.api.holders import Holders, holders
-    from tracekit.api.prediction import Prediction
-    from tracekit.api.tuning import Tuning
+    from tracekit.api.predictions import Prediction, Tuning
     from tracekit.record.graph_profile import GraphProfile
     from tracekit.record.public import profile_graph, recording
     from tracekit.rules.custom import Rule

@@ -8,7 +8,7 @@ from tests.configs import with_zero, write
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
-from tracekit.frameworks import experts, pipelines
+from tracekit.frameworks import model_parallel
 
 WRITTEN = written_cases()
 RESUMED = resumed_cases()
@@ -79,7 +79,7 @@ def test_deepspeed_rejects_what_tracekit_refuses_to_write(results, name):
 @pytest.mark.parametrize("name", SPLIT_MODELS)
 def test_deepspeed_rejects_stage_3_for_a_split_model_and_it_is_not_advised(results, name):
     assert SPLIT_MODELS[name].complaint in results[name]["error"]
-    framework = {"experts": experts, "pipeline": pipelines}[name].FRAMEWORK
+    framework = {"experts": model_parallel.EXPERTS, "pipeline": model_parallel.PIPELINE}[name]
     facts = JobFacts(frameworks=("deepspeed", framework.name), zero_stage=1)
     assert not for_room.ZERO_STAGE_3().holds_for(facts)
     assert "zero_stage" in framework.unmodelled_keys  # So `whatif` refuses the change, and writes nothing.

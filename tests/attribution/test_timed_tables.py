@@ -8,7 +8,7 @@ import tracekit
 from tests.builders import FIXTURES, first_device
 from tests.queued import Queued, inputs, queued
 from tests.timed import diffed, message
-from tracekit.timing.kernel_names import describe
+from tracekit.timing.kernels import describe
 
 FLASH = "aten::_scaled_dot_product_flash_attention"
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import tracekit
 from tests.builders import Trace, by_size, findings, first_device, notes
 from tracekit.parsers.trace import rows, stream
-from tracekit.parsers.trace.times import from_floats
+from tracekit.parsers.trace.columns import from_floats
 
 
 def simple():

@@ -14,7 +14,7 @@ from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks.deepspeed.host_buffers import HostBuffer, Offload, host_buffers, in_setup, one_block
 from tracekit.frameworks.deepspeed.sizing import Plan
 from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.parsers.snapshot.pinned import pinned_peak
+from tracekit.parsers.snapshot.reader import pinned_peak
 from tracekit.units import GIB
 from tracekit.whatif.host import buffers_of, host_memory, ranks_on_a_machine
 

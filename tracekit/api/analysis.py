@@ -14,9 +14,9 @@ from tracekit.errors import TracekitError
 from tracekit.inputs.sources import path_or_url
 from tracekit.memory.segments import segments_at
 from tracekit.report import terminal
-from tracekit.report.export import json_documents, run_tables, time_tables
+from tracekit.report.export import json_documents, run_tables
 from tracekit.report.screens import run as run_screen
-from tracekit.rules.rule_files import Rules, load_rules
+from tracekit.rules.custom import Rules, load_rules
 from tracekit.runs.load import load_run
 from tracekit.runs.run import Run, choose_devices, history_of
 from tracekit.runs.timeline import MemoryTimeline
@@ -25,8 +25,7 @@ from tracekit.runs.workers import Workers
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from tracekit.api.prediction import Prediction
-    from tracekit.api.tuning import Tuning
+    from tracekit.api.predictions import Prediction, Tuning
 
 PathLike = str | os.PathLike[str]
 Instant = int | Literal["peak", "oom"]
@@ -77,17 +76,17 @@ class Analysis:
     @cached_property
     def kernels(self) -> pl.DataFrame:
         """What ran on the GPU in a mean step, by kernel and launching operator."""
-        return time_tables.kernels(self._run)
+        return run_tables.kernels(self._run)
 
     @cached_property
     def collectives(self) -> pl.DataFrame:
         """A mean step's collectives by kind and group, divided into waiting for the last rank and transfer."""
-        return time_tables.collectives(self._run)
+        return run_tables.collectives(self._run)
 
     @cached_property
     def critical_path(self) -> pl.DataFrame:
         """The work that decides a mean step's length, by operator and line. Each device's rows sum to its step."""
-        return time_tables.critical_path(self._run)
+        return run_tables.critical_path(self._run)
 
     @cached_property
     def ranks(self) -> pl.DataFrame:
@@ -115,7 +114,7 @@ class Analysis:
             host_ram: One machine's RAM, which its ranks share. By default what the input shows.
             settings: The keys and values of `tracekit whatif --set`, such as micro_batch=2.
         """
-        from tracekit.api.prediction import Prediction
+        from tracekit.api.predictions import Prediction
         from tracekit.runs.predict import capacity_of, host_ram_of, look_ahead
 
         with self._run.workspace.naming():
@@ -125,7 +124,7 @@ class Analysis:
         self, *, capacity: int | str | None = None, gpu: str | None = None, host_ram: int | str | None = None
     ) -> Tuning:
         """Ranks the settings that keep the global batch, fastest that fits first. The limits are as for `whatif`."""
-        from tracekit.api.tuning import Tuning
+        from tracekit.api.predictions import Tuning
         from tracekit.runs.predict import capacity_of, host_ram_of
         from tracekit.runs.tuning import tune_run
 

@@ -14,7 +14,7 @@ from tracekit.inputs.workspace import check_sides
 from tracekit.report import terminal
 from tracekit.report.export import diff_tables, json_documents
 from tracekit.report.screens import diff as diff_screen
-from tracekit.rules.rule_files import Rules
+from tracekit.rules.custom import Rules
 from tracekit.runs.compare import ComparedRuns, compare
 
 if TYPE_CHECKING:

@@ -6,9 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from tracekit.attribution import sizes
 from tracekit.attribution.autograd_links import find_calls
-from tracekit.attribution.modules import innermost_at, with_paths
 from tracekit.evidence.capture import GPU_WORK, MODULE, SPANS, table_of
 from tracekit.evidence.spans import (
     BACKWARD_OPERATOR,
@@ -19,16 +17,19 @@ from tracekit.evidence.spans import (
     START,
     disjoint,
     enclosing,
+    in_order,
     index_at,
     named,
     tensor_calls,
     within,
 )
+from tracekit.evidence.stacks import Stacks, frame_test
 from tracekit.lifetimes.replay import Lifetimes, replay
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.layers import find_layers
 from tracekit.timing.steps import profiler_steps
 from tracekit.vocabulary import phases
+from tracekit.vocabulary.frames import Kind
 
 FIGURES = pl.Schema(
     {
@@ -47,6 +48,24 @@ _UNKNOWN = pl.lit(None, pl.Int64)
 _LAYERS = {"path": pl.String, "first": pl.Int64, "stop": pl.Int64}
 # The last pass may be cut short, so this many are searched for layers. It is chosen to keep the search cheap.
 _PASSES_TRIED = 4
+
+
+# A path keeps this many characters of its parent's. It is chosen to bound the text under very deep nesting.
+_LONGEST_PATH = 400
+_AFTER_ANY_TIME = 1 << 63
+
+
+COLUMNS = ("allocated", "kept", "peak")
+# Autocast's copies of the weights and inputs, and contiguous copies, are kept for backward and not returned.
+_COPY = frame_test(Kind.OPERATOR, r"aten::(_to_copy|to|clone|contiguous)")
+# These allocate their result, and then perhaps a library's workspace.
+_RESULT_FIRST = frame_test(Kind.OPERATOR, r"aten::(addmm|mm|bmm|baddbmm|_?convolution|max_pool\dd_with_indices)")
+# These also keep statistics, a mask or a seed, all smaller than their result.
+_RESULT_LARGEST = frame_test(
+    Kind.OPERATOR,
+    r"aten::((native|cudnn|miopen)_(layer|batch|group)_norm|_fused_rms_norm|native_dropout"
+    r"|_scaled_dot_product_(flash|efficient|cudnn)_attention\w*)",
+)
 
 
 class Attribution:
@@ -89,7 +108,7 @@ class Attribution:
         forward = self._measure(modules.filter(~within(nodes, START)).select(START, END, module="path"))
         forward = forward.with_columns(backward=False, output=_UNKNOWN if stand_ins else self._module_outputs(forward))
         lineage = pl.lit(modules["lineage"]).gather(innermost_at(modules, "origin_ns", "first_run_ns"))
-        undoing = sizes.flat(backward.with_columns(module=lineage), "module")
+        undoing = flat(backward.with_columns(module=lineage), "module")
         return _sum_by(pl.concat([forward, undoing], how="diagonal"), "module")
 
     @cached_property
@@ -106,7 +125,7 @@ class Attribution:
         calls, trace = self._measure(self._calls), self._detail.trace
         if self._lifetimes is None or trace is None:
             return calls.with_columns(output=_UNKNOWN, output_freed=_UNKNOWN)
-        return calls.hstack(sizes.outputs(calls, self._lifetimes, trace.stacks))
+        return calls.hstack(outputs(calls, self._lifetimes, trace.stacks))
 
     def _measure(self, calls: pl.DataFrame) -> pl.DataFrame:
         """Adds each call's wall time, the time of the GPU work that it launched, and what it allocated."""
@@ -118,10 +137,10 @@ class Attribution:
         device = busy.gather(launches.search_sorted(END, "right")) - busy.gather(launches.search_sorted(START, "left"))
         calls = calls.with_columns(wall=LENGTH, device=device if work.height else _UNKNOWN)
         if lifetimes is None:
-            return calls.with_columns(_UNKNOWN.alias(name) for name in (*sizes.COLUMNS, "first", "stop"))
+            return calls.with_columns(_UNKNOWN.alias(name) for name in (*COLUMNS, "first", "stop"))
         times = pl.lit(lifetimes.events["time_ns"])
         calls = calls.with_columns(first=times.search_sorted(START, "left"), stop=times.search_sorted(END, "right"))
-        return calls.hstack(sizes.between(calls, lifetimes))
+        return calls.hstack(between(calls, lifetimes))
 
     def _module_outputs(self, modules: pl.DataFrame) -> pl.Series:
         """Returns the output of the last operator in each module that kept anything, if that outlives the module."""
@@ -174,7 +193,7 @@ class Attribution:
             return pl.Schema({"module": pl.String(), **FIGURES}).to_frame()
         passes = memory.steps.intervals.filter(phase=phases.FORWARD)["micro_step"].tail(_PASSES_TRIED).reverse()
         layers = pl.DataFrame(max(map(self._finished_layers, passes), key=len, default=[]), _LAYERS, orient="row")
-        layers = layers.hstack(sizes.between(layers, memory.lifetimes))
+        layers = layers.hstack(between(layers, memory.lifetimes))
         unknown = dict.fromkeys(("wall", "device", "output"), _UNKNOWN)
         return _sum_by(layers.with_columns(module="path", backward=False, **unknown), "module")
 
@@ -199,3 +218,98 @@ def _sum_by(calls: pl.DataFrame, key: str) -> pl.DataFrame:
         output_bytes=pl.col("output").filter(~backward).max(),
     )
     return totals.cast(FIGURES)
+
+
+def with_paths(modules: pl.DataFrame) -> pl.DataFrame:
+    """Gives each module call its `path`, and its `lineage`: its own path and those of the modules around it.
+
+    A module that checkpointing calls again has no callers around it, and keeps the path of its first call.
+    """
+    modules = in_order(modules)
+    lineages: dict[str, list[str]] = {}
+    running: list[tuple[int, list[str]]] = []  # the end and lineage of each open call, outermost first
+    for name, start, end in modules.select(NAME, START, END).iter_rows():
+        running = [entry for entry in running if entry[0] > start]
+        if name not in lineages:
+            around = running[-1][1] if running else []
+            lineages[name] = [*around, f"{around[-1][-_LONGEST_PATH:]}/{name}" if around else name]
+        running.append((end, lineages[name]))
+    lineage = pl.Series([lineages[name] for name in modules["name"]], dtype=pl.List(pl.String))
+    return modules.select(START, END, path=lineage.list.last(), lineage=lineage)
+
+
+def innermost_at(modules: pl.DataFrame, *instants: str) -> pl.Expr:
+    """Gives the row of the deepest module running, at the first of the `instants` at which one is."""
+    pieces = _cut_by_deepest_module(modules)
+    return pl.coalesce(pl.lit(pieces["row"]).gather(index_at(pieces, pl.col(instant))) for instant in instants)
+
+
+def _cut_by_deepest_module(modules: pl.DataFrame) -> pl.DataFrame:
+    """Cuts the modules' time into pieces that each belong to the deepest module running."""
+    pieces, cursor = [], 0
+    running: list[tuple[int, int]] = []  # the end and row of each open call, outermost first
+    # One more call, after all the others, closes those that are still open.
+    for row, (start, end) in enumerate([*modules.select(START, END).iter_rows(), (_AFTER_ANY_TIME, 0)]):
+        while running:
+            deepest_end, deepest_row = running[-1]
+            until = min(deepest_end, start)
+            if cursor < until:
+                pieces.append((cursor, until, deepest_row))
+                cursor = until
+            if deepest_end > start:
+                break
+            running.pop()
+        running.append((end, row))
+        cursor = start
+    schema = dict.fromkeys(("start_ns", "end_ns", "row"), pl.Int64)
+    return pl.DataFrame(pieces, schema, orient="row")
+
+
+def between(extents: pl.DataFrame, lifetimes: Lifetimes) -> pl.DataFrame:
+    """Measures each stretch of events from `first` up to `stop`, in the order of `extents`.
+
+    It gives the bytes `allocated`, those of them `kept` past its end, and its `peak` above the level at its start.
+    """
+    level, size = pl.lit(lifetimes.allocated), pl.col("size")
+    sums = (
+        _events_within(extents, lifetimes)
+        .with_columns(above=level.gather(pl.col("born") + 1) - level.gather("first"))
+        .group_by("index")
+        .agg(allocated=size.sum(), kept=size.filter("survives").sum(), peak=pl.max("above").clip(0))
+    )
+    return _in_order_of(extents, sums).select(pl.col(COLUMNS).fill_null(0))
+
+
+def outputs(extents: pl.DataFrame, lifetimes: Lifetimes, stacks: Stacks) -> pl.DataFrame:
+    """Finds the size of the block that each operator call returned and when it was freed, or nulls if in doubt."""
+    stack, size, copy = pl.col("stack"), pl.col("size"), pl.col("copy")
+    survivors = (
+        _events_within(extents, lifetimes).filter("survives").with_columns(copy=stack.is_in(stacks.containing(_COPY)))
+    )
+    survivors = survivors.filter(~copy | copy.all().over("index"))
+    certain = (
+        (pl.len() == 1)
+        | (stack.is_in(stacks.containing(_RESULT_FIRST)).all() & ~copy.any())
+        | (stack.is_in(stacks.containing(_RESULT_LARGEST)).all() & (size == size.max()))
+    )
+    found = survivors.filter(certain.over("index")).unique("index", keep="first", maintain_order=True)
+    return _in_order_of(extents, found).select(output="size", output_freed="freed")
+
+
+def flat(table: pl.DataFrame, column: str) -> pl.DataFrame:
+    """Returns a row for each item of a column of lists."""
+    return table.explode(column, empty_as_null=False, keep_nulls=False)
+
+
+def _events_within(extents: pl.DataFrame, lifetimes: Lifetimes) -> pl.DataFrame:
+    """Returns a row for each event of each stretch, with the block that it made and whether that outlives it."""
+    numbered = extents.select(pl.col("first", "stop").cast(pl.Int64)).with_row_index()
+    events = flat(numbered.with_columns(born=pl.int_ranges("first", "stop")), "born")
+    blocks = lifetimes.allocations.select("born", "size", "freed", "stack")
+    events = events.join(blocks, on="born", how="left", maintain_order="left")
+    return events.with_columns(survives=pl.col("freed") >= pl.col("stop"))
+
+
+def _in_order_of(extents: pl.DataFrame, figures: pl.DataFrame) -> pl.DataFrame:
+    """Returns a row of `figures` for each row of `extents`, with nulls where it has none."""
+    return extents.with_row_index().select("index").join(figures, on="index", how="left", maintain_order="left")

@@ -12,11 +12,10 @@ from tracekit.evidence.spans import END, LENGTH, START, index_at, within
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.timing.critical_path import CriticalPath
 from tracekit.timing.idle import follows_launches
-from tracekit.timing.kernel_names import with_names
+from tracekit.timing.kernels import with_flops, with_names, with_products
 from tracekit.timing.lines import lines_at
 from tracekit.timing.measure import timed_devices
 from tracekit.timing.ownership import TimeOwners
-from tracekit.timing.products import with_flops, with_products
 from tracekit.timing.steps import Steps, find_steps
 from tracekit.vocabulary import step_parts
 

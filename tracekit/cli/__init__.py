@@ -10,8 +10,7 @@ import click
 
 from tracekit._version import __version__
 from tracekit.cli import analyze, diff, explain, export, record, tune, whatif
-from tracekit.cli.common import WORKSPACE, Refusal
-from tracekit.cli.verbose import verbose_option
+from tracekit.cli.common import WORKSPACE, Refusal, verbose_option
 from tracekit.errors import TracekitError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000

@@ -8,10 +8,9 @@ from typing import Any
 
 import click
 
-from tracekit.cli.common import json_option, load, paths_argument, reading_options
+from tracekit.cli.common import json_option, load, paths_argument, reading_options, verbose_option
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
-from tracekit.cli.verbose import verbose_option
 from tracekit.inputs.sources import Given
 from tracekit.parsers.snapshot.head_start import SNAPSHOT_HEAD_START
 from tracekit.parsers.trace.head_start import TRACE_HEAD_START

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import signal
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from tracekit.cli.progress import download_bar, progress_bar
-from tracekit.cli.signals import exiting_on_signals
-from tracekit.cli.verbose import verbose_option
 from tracekit.inputs.sources import Given, local_path, path_or_url
 from tracekit.prose import printable
 
@@ -21,10 +24,67 @@ if TYPE_CHECKING:
     from tracekit.report.blocks import Block
     from tracekit.runs.run import Run
 
+
+# Windows has no SIGHUP.
+_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SHELL_STATUS_BASE = 128
+
+
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 # The context keeps the command's workspace under this key.
 WORKSPACE = "tracekit.workspace"
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+
+
+class _PlainText(logging.Formatter):
+    """Spells out control characters, since a decision may quote a name from a capture."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
+def _show_decisions(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
+    logger = logging.getLogger("tracekit")
+    if not is_wanted or logger.handlers:
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainText("%(name)s: %(message)s"))
+    context.call_on_close(partial(logger.setLevel, logger.level))
+    context.call_on_close(partial(logger.removeHandler, handler))
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+
+
+verbose_option = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=_show_decisions,
+    help="Log each decision to standard error.",
+)
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into an exit, which ends the workers and removes temporary and partial files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    # A signal that is ignored, as under nohup, stays so.
+    taken = [number for number in _ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+
+    def leave(received: int, _: object) -> None:
+        for number in taken:  # A second signal must not interrupt the cleaning up.
+            signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(_SHELL_STATUS_BASE + received)
+
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _PathType(click.Path):
@@ -41,7 +101,6 @@ class _PathType(click.Path):
 PATH = _PathType(local_path)
 INPUT = _PathType(path_or_url)
 paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=INPUT)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 
 
 def reading_options(command: _Command) -> _Command:
@@ -79,7 +138,7 @@ def load(
     from tracekit.inputs.folders import list_files
     from tracekit.inputs.workspace import STANDARD_INPUT
     from tracekit.parsers.bounds import Bounds
-    from tracekit.rules.rule_files import load_rules
+    from tracekit.rules.custom import load_rules
     from tracekit.runs.load import load_run
     from tracekit.runs.workers import Workers
 

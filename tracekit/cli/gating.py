@@ -13,7 +13,7 @@ from tracekit.cli.common import echo, for_terminal
 from tracekit.prose import printable
 
 if TYPE_CHECKING:
-    from tracekit.gates.outcome import Outcome
+    from tracekit.gates.gate import Outcome
     from tracekit.report.blocks import Block
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -50,7 +50,7 @@ class Output:
         self, document: Callable[[], dict[str, Any]], screen: Iterable[Block], names: str, outcomes: Sequence[Outcome]
     ) -> None:
         """Prints the report, and ends with the gates' exit status. `names` says which input a Markdown report is of."""
-        from tracekit.gates.outcome import Result
+        from tracekit.gates.gate import Result
 
         failed = [outcome for outcome in outcomes if outcome.result is Result.FAILED]
         not_judged = [outcome for outcome in outcomes if outcome.result is Result.NOT_JUDGED]

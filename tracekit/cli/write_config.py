@@ -21,7 +21,7 @@ def with_config_written(
     answer: WhatIfAnswer, path: Path, inputs: Sequence[Path], with_more: Callable[[Mapping[str, int]], WhatIfAnswer]
 ) -> WhatIfAnswer:
     """Writes the answer's config, and returns the answer for that config, with the notes on it."""
-    from tracekit.runs.written_config import predicted_config
+    from tracekit.runs.predict import predicted_config
 
     answer, config = predicted_config(answer, str(path), with_more)
     notes = write_config(config, answer.device.facts, path, inputs)

@@ -7,17 +7,29 @@ import re
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from tracekit.evidence.shapes import Shapes
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.names import PEFT
 
 logger = logging.getLogger(__name__)
 
+
 # Among a capture's allocator settings, this key holds the text that they were given in.
 SETTINGS_AS_WRITTEN = "as_written"
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """A length is often only a limit, so none of these is taken for a fact until a request's size bears it out."""
+
+    batch: int | None = None
+    evaluation_batch: int | None = None
+    lengths: tuple[int, ...] = ()
+    vocabulary: int | None = None
+    heads: int | None = None
 
 
 class FactSource(Enum):
@@ -150,3 +162,10 @@ class JobFacts:
         for name, source in self.sources.items():
             value = self.config.path.name if name == "config" and self.config else getattr(self, name)
             logger.debug("%s: %s is %s, from %s", subject, name, value, source.value)
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    path: Path
+    facts: JobFacts  # The command line can overrule any of them, so they only fill gaps.
+    deepspeed_file: str | None = None  # It names this file for DeepSpeed's settings.

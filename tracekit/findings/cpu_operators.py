@@ -8,7 +8,7 @@ from tracekit.changes.deltas import TimeChange, differences
 from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
-from tracekit.fix_catalogue import for_placement
+from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.step_parts import CPU_OPERATOR, OTHER
 
@@ -26,7 +26,7 @@ _OPERATORS_NAMED = 3
 
 def _fixes(operators: Mapping[str, float], gain: float) -> list[Fix]:
     longest = next(iter(operators), "that work")
-    return [winning(for_placement.COMPUTE_ON_THE_GPU(operator=longest), gain), for_placement.COMPUTE_IN_THE_LOADER()]
+    return [winning(for_speed.COMPUTE_ON_THE_GPU(operator=longest), gain), for_speed.COMPUTE_IN_THE_LOADER()]
 
 
 def _on_device(device: Device) -> Claim | None:

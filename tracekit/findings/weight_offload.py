@@ -6,7 +6,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, winning
-from tracekit.fix_catalogue import for_placement
+from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import WEIGHTS, Timing, Traffic
 from tracekit.units import format_ms
@@ -41,9 +41,9 @@ def _evidence(time: Timing) -> list[str]:
 
 def _fixes(gain: float) -> list[Fix]:
     return [
-        winning(for_placement.KEEP_WEIGHTS_ON_THE_GPU(), gain),
-        for_placement.MAKE_THE_WEIGHTS_FIT(),
-        for_placement.SHARE_THE_UPLOADS(),
+        winning(for_speed.KEEP_WEIGHTS_ON_THE_GPU(), gain),
+        for_speed.MAKE_THE_WEIGHTS_FIT(),
+        for_speed.SHARE_THE_UPLOADS(),
     ]
 
 

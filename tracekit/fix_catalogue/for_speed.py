@@ -211,3 +211,24 @@ EVEN_WORK = FixKind("even-work", "even out the batches, and check that GPU's clo
 CHECK_ITS_DATA = FixKind("check-its-data", "check that rank's data shard and storage, and raise num_workers")
 EQUAL_CORES = FixKind("equal-cores", "give every rank the same cores, with OMP_NUM_THREADS or numactl")
 LOWER_ITS_PEAK = FixKind("lower-its-peak", "lower that rank's peak: its allocator is flushing its cache")
+
+
+COMPUTE_ON_THE_GPU = FixKind(
+    "compute-on-the-gpu",
+    "run {operator} on the GPU: give the device where its tensors are made, or move them there first",
+)
+COMPUTE_IN_THE_LOADER = FixKind(
+    "compute-in-the-loader", "if it prepares the batch, move it into the dataset, so that the loader's workers run it"
+)
+
+KEEP_WEIGHTS_ON_THE_GPU = FixKind(
+    "keep-weights-on-the-gpu",
+    "keep as many of the weights on the GPU as fit: allow it more in device_map and max_memory, or turn the pipeline's "
+    "CPU offload off",
+)
+MAKE_THE_WEIGHTS_FIT = FixKind(
+    "make-the-weights-fit", "if they do not fit, quantise them or spread them over more GPUs"
+)
+SHARE_THE_UPLOADS = FixKind(
+    "share-the-uploads", "if there is room, run larger batches: a pass uploads the same weights whatever its batch"
+)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Need
-from tracekit.frameworks import experts, pipelines, registry
+from tracekit.frameworks import model_parallel, registry
 from tracekit.frameworks.deepspeed.config import release
 from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
@@ -74,7 +74,7 @@ def _has_zero_stage(stages: tuple[int, ...], facts: JobFacts) -> bool | None:
 
 
 def _takes_stage_3(facts: JobFacts) -> bool:
-    return not {pipelines.FRAMEWORK.name, experts.FRAMEWORK.name} & set(facts.frameworks)
+    return not {model_parallel.PIPELINE.name, model_parallel.EXPERTS.name} & set(facts.frameworks)
 
 
 def _has_expandable_segments(facts: JobFacts) -> bool | None:

@@ -75,6 +75,7 @@ _ANY_OTHER_VENDOR = _Vendor("the device's monitor")
 
 
 def job_details(facts: JobFacts) -> dict[str, str | None]:
+    """Returns the details that any fix's words may use. One that does not apply to the job is None."""
     return {
         "expandable_setting": _expandable_setting(facts),
         "binding": _binding(facts),

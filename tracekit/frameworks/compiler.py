@@ -1,8 +1,10 @@
-"""torch.compile. The compiler chooses what a pass saves, and its generated code bears the frames of the source."""
+"""torch.compile, and the CUDA graphs that it makes."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.frameworks.names import CUDA_GRAPHS
 
-FRAMEWORK = Framework(
+# The compiler chooses what a pass saves, and its generated code bears the frames of the source.
+TORCH_COMPILE = Framework(
     name="torch.compile",
     signature=Signature(file=r"torch/_inductor/output_code\.py", operator="CompiledFunction|Torch-Compiled Region.*"),
     patterns=Patterns(
@@ -17,4 +19,16 @@ FRAMEWORK = Framework(
         "fewer-launches": "launch fewer kernels: remove the compiled model's graph breaks, or use CUDA graphs",
     },
     unmodelled_keys=("checkpointing",),
+)
+
+
+# The graphs that a script captures itself show only by their private pools.
+COMPILED_CUDA_GRAPHS = Framework(
+    name=CUDA_GRAPHS,
+    signature=Signature(file=r"torch/_inductor/cudagraph_trees\.py"),
+    spellings={
+        "fewer-graphs": 'pad the inputs to fewer shapes, or compile with mode="max-autotune-no-cudagraphs"',
+    },
+    # The allocator's model has no private pools.
+    unmodelled_keys=("expandable_segments", "max_split_size_mb"),
 )

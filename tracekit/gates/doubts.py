@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tracekit.device import Device, main_devices, shown_devices
 from tracekit.findings.needs import Need
-from tracekit.gates.outcome import Doubt
+from tracekit.gates.gate import Doubt
 from tracekit.prose import listed, plural
 from tracekit.runs.run import Run
 from tracekit.vocabulary.notes import on_inputs

@@ -10,8 +10,7 @@ from tracekit.findings import raised_by
 from tracekit.findings.finding import Check, Raised, needs_of
 from tracekit.findings.needs import Need
 from tracekit.gates import doubts
-from tracekit.gates.gate import PEAK, Gate, Limit, Measure
-from tracekit.gates.outcome import Doubt, Outcome, Result
+from tracekit.gates.gate import PEAK, Doubt, Gate, Limit, Measure, Outcome, Result
 from tracekit.runs.run import Run
 from tracekit.vocabulary.notes import on_captures
 

@@ -10,15 +10,13 @@ from pathlib import Path
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
-from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.evidence.launch_config import LaunchConfig
+from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
 from tracekit.evidence.log import Log
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.inputs.configs import choose_config
+from tracekit.inputs.configs import choose_config, with_launch_config
 from tracekit.inputs.folders import has_a_logs_name, list_files, rank_in_name
-from tracekit.inputs.launch_configs import with_launch_config
-from tracekit.inputs.log_runs import choose_run, doubts_on, run_in
+from tracekit.inputs.logs import choose_run, doubts_on, run_in
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import SIDECAR, peek, read
 from tracekit.parsers.signatures import NotEvidenceError

@@ -1,16 +1,19 @@
-"""Which of several DeepSpeed configs is the job's."""
+"""Which of several DeepSpeed configs is the job's, and what accelerate's config adds to it."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tracekit.errors import TracekitError
+from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.frameworks.names import DEEPSPEED
 from tracekit.inputs.folders import is_clearly_later
-from tracekit.vocabulary.notes import on_inputs
+from tracekit.vocabulary.notes import on_inputs, on_logs
 from tracekit.vocabulary.notes.note import Note
 
 logger = logging.getLogger(__name__)
@@ -87,3 +90,29 @@ def _disagreement(first: DeepSpeedConfig, second: DeepSpeedConfig, key: str) -> 
 
 def _setting(config: DeepSpeedConfig, key: str) -> str:
     return str(config.given.get(key, "unset")).lower()
+
+
+def with_launch_config(
+    facts: JobFacts, configs: Sequence[LaunchConfig], named: Collection[Path], notes: list[Note]
+) -> JobFacts:
+    """Fills gaps only, since the command line and the script can overrule the file."""
+    candidates = [config for config in configs if config.path in named] or list(configs)
+    if not candidates:
+        return facts
+    chosen = candidates[0]
+    if any(_settings(other) != _settings(chosen) for other in candidates):
+        notes.append(on_logs.LAUNCH_CONFIGS_DIFFER(names=tuple(config.path.name for config in candidates)))
+        return facts
+    if chosen.deepspeed_file and facts.config is None:
+        notes.append(on_logs.CONFIG_FILE_MISSING(name=chosen.path.name, file=chosen.deepspeed_file))
+    stated = chosen.facts
+    if stated.config:
+        stated = replace(stated, config=stated.config.completed(None, facts.deepspeed_version, None))
+    # A script that starts DeepSpeed by itself is launched as a plain job of several processes.
+    frameworks = (DEEPSPEED, *stated.frameworks) if facts.config or facts.deepspeed_version else stated.frameworks
+    return facts.completed_by(stated).using(FactSource.CONFIG, *frameworks)
+
+
+def _settings(config: LaunchConfig) -> object:
+    facts = config.facts
+    return replace(facts, config=None), facts.config and facts.config.given, config.deepspeed_file

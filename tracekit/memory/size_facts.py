@@ -7,7 +7,7 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES, USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.memory.footprint import Footprint
-from tracekit.memory.rank_count import whole_number
+from tracekit.memory.model_size import whole_number
 from tracekit.vocabulary import categories
 
 # Masters have 4 bytes an element, and so twice the bytes of 16-bit weights. This ratio lies halfway to 32-bit ones.

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.log import Form, OomMessage
-from tracekit.evidence.stacks import call_test
+from tracekit.evidence.stacks import call_test, is_user_code
 from tracekit.frameworks import registry
+from tracekit.frameworks.deepspeed import sizing
+from tracekit.frameworks.names import DEEPSPEED
+from tracekit.lifetimes.steps import activities
+from tracekit.lifetimes.steps.hints import Hint, read_hints
 from tracekit.memory.job_facts import facts_from_failure
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
+from tracekit.memory.model_state import expect
 from tracekit.oom.accounting import Account, is_unreached, with_message
 from tracekit.oom.cause import judge
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Traceback
 from tracekit.oom.search import culprit_in_traceback
-from tracekit.oom.traceback_activity import activity_in, frames_of, phase_in
-from tracekit.oom.traceback_cause import SETTLED_STEPS, cause_in
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
+from tracekit.vocabulary.frames import Frame
 from tracekit.vocabulary.notes import on_culprits, on_logs
+from tracekit.vocabulary.notes.note import Note
 
 _WHEN_IN_TRAINING = {
     phases.FORWARD: "in a forward pass",
@@ -36,6 +43,35 @@ _CAUSES_BY_FORM = {
     Form.BUFFER_TOO_LARGE: causes.LARGE_ALLOCATION,
     Form.VLLM_CACHE: causes.KV_CACHE,
 }
+
+
+_TRACEBACK = 1  # A message's traceback is this stack of its own table.
+_PHASES = {
+    Hint.SETUP: phases.SETUP,
+    Hint.FORWARD: phases.FORWARD,
+    Hint.BACKWARD: phases.BACKWARD,
+    Hint.RECOMPUTE: phases.BACKWARD,
+    Hint.OPTIMIZER: phases.OPTIMIZER,
+}
+_BY_PHASE: dict[str | None, Activity] = {
+    phases.SETUP: Activity.SETUP,
+    phases.BACKWARD: Activity.TRAINING,
+    phases.OPTIMIZER: Activity.TRAINING,
+}
+_STEPPING = ("step", "_init_group")
+_TRAINING_WORDS = re.compile(r"(?i)backward\(|(?<!pre)train(?!ed)|\bfit\(|fine_?tun")
+# @torch.no_grad() and @torch.inference_mode() leave this frame.
+_WITHOUT_AUTOGRAD = r"torch/(utils/_contextlib|autograd/grad_mode)\.py:decorate_context$"
+
+
+# All of these are chosen. A bucket is the cause from this share of what was held and wanted.
+_BUCKET_SHARE = 0.15
+# A pass keeps dozens of tensors like the one that it asks for, so from this share they outweigh everything else.
+_ACTIVATION_SHARE = 0.02
+# Model state that the facts call for is the cause from this share of the device.
+_MUCH_STATE = 0.9
+# A job that has made so many steps has made all of its state, which therefore fits.
+SETTLED_STEPS = 3
 
 
 def placed(message: OomMessage) -> OomMessage:
@@ -122,3 +158,95 @@ def _figures_decide(verdict: Verdict, culprit: Culprit | None, traceback: Traceb
     if culprit.name in _COPIED and not traceback.passes(registry.patterns().loss_calls):
         return spare >= _REQUESTS_TO_COME * account.request
     return culprit.name not in culprits.GROWING
+
+
+def frames_of(message: OomMessage) -> list[Frame]:
+    return message.traceback[_TRACEBACK] if message.traceback else []
+
+
+def phase_in(message: OomMessage) -> str | None:
+    """Returns the phase of a step that the traceback stands in. Recomputation counts as backward."""
+    if message.traceback is None:
+        return None
+    # A traceback is never autograd's own thread, whatever frame it starts from.
+    hint = read_hints(message.traceback, threads_known=True).hints[_TRACEBACK]
+    patterns, frames = registry.patterns(), frames_of(message)
+    # Under DeepSpeed, accelerate steps the optimizer from inside backward(), so the inner of the two calls decides.
+    steps, goes_back = call_test(patterns.optimizer_calls), call_test(patterns.backward_calls)
+    inner = next((frame for frame in frames if steps(frame) or goes_back(frame)), None)
+    if hint is Hint.BACKWARD and inner and not goes_back(inner):
+        return phases.OPTIMIZER
+    if hint in (Hint.NONE, Hint.OPTIMIZER) and any(map(call_test(patterns.state_calls), frames)):
+        return phases.OPTIMIZER if any(frame.name in _STEPPING for frame in frames) else phases.SETUP
+    return _PHASES.get(hint)
+
+
+def activity_in(message: OomMessage) -> Activity:
+    """Goes by the libraries' calls, then by the phase, and for a bare forward pass by the words in the user's code."""
+    if message.traceback is None:
+        return Activity.UNKNOWN
+    frames = frames_of(message)
+    if named := activities.by_libraries(message.traceback).get(_TRACEBACK):
+        return named
+    phase = phase_in(message)
+    if activity := _BY_PHASE.get(phase) or activities.by_own_names(frames):
+        return activity
+    if phase != phases.FORWARD:
+        return Activity.UNKNOWN
+    own = [f"{frame.name} {code}" for frame, code in zip(frames, message.code, strict=False) if is_user_code(frame)]
+    if _TRAINING_WORDS.search(" ".join(own)):
+        return Activity.TRAINING
+    return Activity.EVALUATION if any(map(call_test(_WITHOUT_AUTOGRAD), frames)) else Activity.UNKNOWN
+
+
+class Inference(NamedTuple):
+    cause: str
+    evidence: Note
+
+
+def cause_in(traceback: Traceback) -> Inference | None:
+    """Infers the cause from a traceback's phase and the request's size, where no culprit is found.
+
+    The line that fails is often only the last straw. So a forward or backward pass proves nothing without more
+    evidence.
+    """
+    return _bucket(traceback) or _model_state(traceback) or _in_a_pass(traceback)
+
+
+def _bucket(traceback: Traceback) -> Inference | None:
+    facts = traceback.facts
+    if facts.strategy != DEEPSPEED or traceback.request_share < _BUCKET_SHARE or traceback.phase == phases.FORWARD:
+        return None
+    elements = facts.config.reduce_bucket_size if facts.config else None
+    if elements and traceback.width_for(elements):
+        return Inference(causes.COMM_BUFFERS, on_logs.SIZE_OF_A_BUCKET(elements=elements))
+    if traceback.quotes("reduce_bucket_size|ipg_bu"):
+        return Inference(causes.COMM_BUFFERS, on_logs.MAKING_A_BUCKET())
+    return None
+
+
+def _model_state(traceback: Traceback) -> Inference | None:
+    patterns = registry.patterns()
+    if traceback.phase == phases.OPTIMIZER and traceback.may_be_a_bucket:
+        return None
+    if traceback.phase == phases.SETUP and traceback.passes(patterns.state_calls):
+        return Inference(causes.MODEL_STATE, on_logs.BEFORE_ANY_BATCH())
+    if traceback.phase != phases.OPTIMIZER or (traceback.steps_before or 0) >= SETTLED_STEPS:
+        return None
+    if traceback.passes(patterns.state_calls) or traceback.quotes(r"\bstate\w*\[.*(zeros|empty|full)"):
+        return Inference(causes.MODEL_STATE, on_logs.MAKING_OPTIMIZER_STATE())
+    return Inference(causes.MODEL_STATE, on_logs.IN_THE_OPTIMIZER())
+
+
+def _in_a_pass(traceback: Traceback) -> Inference | None:
+    held = traceback.account.allocated
+    if traceback.phase not in (phases.FORWARD, phases.BACKWARD) or not held:
+        return None
+    if traceback.activity is Activity.TRAINING and (expected := expect(traceback.facts, None)):
+        state = sum(sizing.on_gpu(expected.plan).values())
+        if traceback.facts.world_size and state > _MUCH_STATE * (traceback.account.capacity or held):
+            return Inference(causes.MODEL_STATE, on_logs.STATE_BY_THE_CONFIG(size=state))
+    moves_weights = traceback.passes(registry.patterns().weight_handling_calls)
+    if traceback.phase == phases.FORWARD and traceback.request_share >= _ACTIVATION_SHARE and not moves_weights:
+        return Inference(causes.ACTIVATIONS, on_logs.LARGE_ACTIVATION(share=traceback.request_share))
+    return None

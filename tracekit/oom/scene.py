@@ -10,8 +10,7 @@ from functools import cached_property
 
 import polars as pl
 
-from tracekit.evidence.job import JobFacts
-from tracekit.evidence.shapes import Shapes
+from tracekit.evidence.job import JobFacts, Shapes
 from tracekit.evidence.stacks import call_test, is_model_code, is_user_code
 from tracekit.evidence.walk import Failure, Walk
 from tracekit.frameworks import registry

@@ -7,21 +7,19 @@ from dataclasses import replace
 
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.culprit import Culprit
-from tracekit.oom.culprits import (
+from tracekit.oom.from_holders import graphs, kept, large, step
+from tracekit.oom.from_stacks import (
     attention_scores,
-    checkpoint_copy,
-    frozen_model,
+    extra_models,
     graph_pools,
     kept_outputs,
     kv_cache,
     logits,
     optimizer_scratch,
-    stale_model,
     unused_graph,
     weights,
     whole_model_gathered,
 )
-from tracekit.oom.kinds import graphs, kept, large, step
 from tracekit.oom.scene import Scene, Traceback
 from tracekit.units import format_bytes
 from tracekit.vocabulary.notes import on_culprits
@@ -35,7 +33,7 @@ _WITH_HOLDERS = (
     kept.caught_error,
     large.broadcast,
     graph_pools.in_memory,
-    checkpoint_copy.in_memory,
+    extra_models.checkpoint_copy,
     whole_model_gathered.in_memory,
     graphs.no_backward_follows,
     graphs.untrained_weights,
@@ -49,7 +47,7 @@ _WITH_HOLDERS = (
     optimizer_scratch.in_memory,
     attention_scores.in_memory,
     large.own_attention,
-    frozen_model.in_memory,
+    extra_models.frozen_model,
     logits.in_memory,
     large.one_request,
     large.resident_data,
@@ -57,9 +55,9 @@ _WITH_HOLDERS = (
     step.double_precision,
 )
 _WITHOUT_HOLDERS = (
-    stale_model.in_memory,
+    extra_models.stale_model,
     graph_pools.in_memory,
-    checkpoint_copy.in_memory,
+    extra_models.checkpoint_copy,
     whole_model_gathered.in_memory,
     unused_graph.in_memory,
     kv_cache.in_memory,
@@ -68,14 +66,14 @@ _WITHOUT_HOLDERS = (
     step.outsized_batch,
     optimizer_scratch.in_memory,
     attention_scores.in_memory,
-    frozen_model.in_memory,
+    extra_models.frozen_model,
     weights.in_memory,
     logits.in_memory,
 )
 # A traceback shows nothing of the others.
 _IN_TRACEBACK = (
     graph_pools.in_traceback,
-    checkpoint_copy.in_traceback,
+    extra_models.checkpoint_copy_in_traceback,
     whole_model_gathered.in_traceback,
     kv_cache.in_traceback,
     kept_outputs.in_traceback,

@@ -47,6 +47,7 @@ class SiteAge:
 
 
 def site_ages_at(memory: Memory, instant: int) -> tuple[SiteAge, ...]:
+    """Returns where the memory was made, since when, and whether it grows, for a failure of unknown cause."""
     live, stacks = memory.live(instant), memory.capture.stacks
     site_ages = []
     for site in memory.sites(live)[:_LISTED]:

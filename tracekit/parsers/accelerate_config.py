@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tracekit.errors import TracekitError
-from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.evidence.launch_config import LaunchConfig
+from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP

@@ -15,7 +15,7 @@ from tracekit.collector import collector_paused
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
-from tracekit.evidence.launch_config import LaunchConfig
+from tracekit.evidence.job import LaunchConfig
 from tracekit.evidence.log import Log
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
@@ -23,7 +23,7 @@ from tracekit.parsers.accelerate_config import read_launch_config
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config
 from tracekit.parsers.graph_profile import is_graph, read_graph
-from tracekit.parsers.log.json_lines import unwrapped
+from tracekit.parsers.log.lines import unwrapped
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.signatures import PERFETTO_EXPORT, WHAT_IS_READ, ZIP, is_archive, refuse_by_signature
 from tracekit.parsers.source import Progress, Source, open_source, too_large

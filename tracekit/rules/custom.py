@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
-from dataclasses import KW_ONLY, dataclass
+import sys
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, fields
 from fnmatch import translate
+from pathlib import Path
+from typing import Any
 
 import polars as pl
 
+from tracekit.errors import TracekitError
 from tracekit.evidence.stacks import frame_test
 from tracekit.frameworks.predicates import SIZE
 from tracekit.frameworks.rule import CategoryRule, Evidence
+from tracekit.inputs.sources import local_path
+from tracekit.parsers.text import decode_text
 from tracekit.units import parse_bytes
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import Kind
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 # A name this like a built-in category is taken for a slip. It is chosen high, to leave users their own names.
 _MISSPELLING_LIKENESS = 0.9
@@ -88,3 +101,35 @@ def compile_rule(rule: Rule) -> CategoryRule:
         return condition & (pl.col("phase") == rule.phase) if rule.phase else condition
 
     return CategoryRule(f"custom.{rule.name}", rule.category, "Your own rule.", applies)
+
+
+Rules = str | os.PathLike[str] | Rule | Iterable[str | os.PathLike[str] | Rule]
+
+
+def read_rules(path: Path) -> list[Rule]:
+    remedy = "Write each rule as a [[rule]] table with a name, a category and at least one condition"
+    try:
+        document = tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise TracekitError(path, f"cannot be read ({error.strerror})", "Check the path of the rules file") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise TracekitError(path, f"not valid TOML ({error})", remedy) from error
+    tables = document.get("rule")
+    if set(document) != {"rule"} or not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
+        raise TracekitError(path, "a rules file holds [[rule]] tables and nothing else", remedy)
+    return [_rule(path, number, table) for number, table in enumerate(tables, 1)]
+
+
+def _rule(path: Path, number: int, table: dict[str, Any]) -> Rule:
+    keys = [field.name for field in fields(Rule)]
+    if unknown := sorted(set(table) - set(keys)):
+        raise TracekitError(path, f"rule {number} has the unknown key {unknown[0]!r}", f"Use {', '.join(keys)}")
+    try:
+        return Rule(**{"name": "", "category": "", **table})
+    except ValueError as error:
+        raise TracekitError(path, f"in rule {number}, {error}", "Correct that rule") from error
+
+
+def load_rules(rules: Rules) -> list[Rule]:
+    given = [rules] if isinstance(rules, str | os.PathLike | Rule) else rules
+    return [rule for one in given for rule in ([one] if isinstance(one, Rule) else read_rules(local_path(one)))]

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 
 from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
 from tracekit.changes.lateness import pace_setter, timed_ranks
-from tracekit.changes.likeness import other_gpu, other_model
-from tracekit.changes.settings import SettingChange, compare_settings
+from tracekit.changes.settings import SettingChange, compare_settings, other_gpu, other_model
 from tracekit.changes.throughput import RateChange, logged_rates
 from tracekit.changes.trade import describe_trade
 from tracekit.device import Device

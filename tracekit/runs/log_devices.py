@@ -12,12 +12,12 @@ from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import Form, Log, OomMessage, Reading, Timers
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.inputs.log_endings import with_one_ending
+from tracekit.inputs.logs import with_one_ending
 from tracekit.memory.job_facts import facts_from_failure, stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import growth_in_readings
 from tracekit.oom.from_log import placed, verdict_from_message
-from tracekit.timing import steady_steps
+from tracekit.timing import steps
 from tracekit.timing.step_time import SKIPPED, Timing
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.activities import Activity
@@ -199,11 +199,11 @@ def _timing(log: Log, facts: JobFacts) -> Timing | None:
     if not stepped or not median(map(timers.length, stepped)):
         return None
 
-    def window(index: int) -> steady_steps.Window:
+    def window(index: int) -> steps.Window:
         end = index + round(timers.length(index) * NS_PER_MS)
-        return steady_steps.Window(f"step {index + 1}", index, end, first_of_job=index == 0)
+        return steps.Window(f"step {index + 1}", index, end, first_of_job=index == 0)
 
-    _, warm_up = steady_steps.choose_baseline([window(index) for index in stepped[:_STEPS_TO_JUDGE_WARM_UP]])
+    _, warm_up = steps.choose_baseline([window(index) for index in stepped[:_STEPS_TO_JUDGE_WARM_UP]])
     warm_up = warm_up[:_MOST_WARM_UP_STEPS]
     kept = stepped[len(warm_up) :]
     skipped = [window(index).left_out(SKIPPED) for index in sorted(log.skipped) if index < len(timers)]

@@ -11,10 +11,9 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.spans import END, LENGTH, NAME, NS_PER_MS, START, named, within
 from tracekit.timing.critical_path import CriticalPath
 from tracekit.timing.idle import SYNCHRONISE, Idleness
-from tracekit.timing.kernel_names import with_names
+from tracekit.timing.kernels import with_names, with_products
 from tracekit.timing.lines import lines_at
 from tracekit.timing.ownership import ALLOCATOR_CALL, BETWEEN_OPERATORS, LOADER, PART_OF_KIND, TimeOwners
-from tracekit.timing.products import with_products
 from tracekit.timing.step_time import THE_REST, KernelTime, Timing, Traffic
 from tracekit.timing.steps import Steps, find_steps
 from tracekit.vocabulary import step_parts

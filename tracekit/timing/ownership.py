@@ -36,9 +36,8 @@ from tracekit.evidence.spans import (
     within,
 )
 from tracekit.frameworks import registry
-from tracekit.timing.collectives import on_the_host, with_kinds
 from tracekit.timing.step_time import ACTIVATIONS, GRADIENTS, UPDATE, WEIGHTS
-from tracekit.timing.weight_copies import weight_copies
+from tracekit.timing.transfers import on_the_host, weight_copies, with_kinds
 from tracekit.vocabulary import collectives, phases, step_parts
 
 ALLOCATOR_CALL = (

@@ -10,10 +10,21 @@ import polars as pl
 from tracekit.errors import TracekitError
 from tracekit.frameworks.predicates import SIZE
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import DATA, END, FIXED, PART, SMALL_BLOCK, START, BlockHistory, MicroStep, made_blocks
+from tracekit.whatif.blocks import (
+    BRIEFLY,
+    DATA,
+    END,
+    FIXED,
+    PART,
+    SMALL_BLOCK,
+    START,
+    TICK,
+    BlockHistory,
+    MicroStep,
+    made_blocks,
+)
 from tracekit.whatif.completion import hidden_bytes
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import BRIEFLY, TICK
 
 # A block up to this size is taken for a few scalars, which do not follow the batch. The size is chosen.
 _SCALAR_BYTES = 64

@@ -32,6 +32,16 @@ from tracekit.vocabulary.frames import Kind
 from tracekit.vocabulary.instants import NEVER
 from tracekit.vocabulary.labels import Role, Scaling
 
+# This is the step between invented requests that must come in order. It is chosen so that many fit between events.
+# A recorded event happens at a whole instant. An invented block gets a fraction, which only sets its place among them.
+TICK = 0.01
+# A block that lives this long is gone before the next recorded event.
+BRIEFLY = 0.5
+
+# These are the bytes of one element.
+HALF_BYTES, FP32_BYTES, FP64_BYTES = 2, 4, 8
+
+
 # What a block's size and lifetime follow.
 DATA = "data"  # the batch
 RESIDENT = "resident"  # model state that stays

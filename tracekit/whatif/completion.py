@@ -14,10 +14,22 @@ from tracekit.memory.batches import batch_ratio
 from tracekit.memory.labelled import Memory
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import DATA, END, FIXED, PART, SMALL_BLOCK, START, BlockHistory, MicroStep, Row, made_blocks
+from tracekit.whatif.blocks import (
+    DATA,
+    END,
+    FIXED,
+    FP32_BYTES,
+    HALF_BYTES,
+    PART,
+    SMALL_BLOCK,
+    START,
+    BlockHistory,
+    MicroStep,
+    Row,
+    made_blocks,
+)
 from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.shape import ModelShape
-from tracekit.whatif.state.margins import FP32_BYTES, HALF_BYTES
 
 # Each invented phase is given this length. Only the order of its instants matters.
 _PHASE = 1e6

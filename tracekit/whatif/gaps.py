@@ -17,10 +17,9 @@ from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.size_facts import has_frozen_weights
 from tracekit.settings import SettingEdits
-from tracekit.whatif.blocks import BlockHistory
+from tracekit.whatif.blocks import FP32_BYTES, BlockHistory
 from tracekit.whatif.host import GPUS_OF_A_MACHINE
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import FP32_BYTES
 from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
 
 # A limit of ZeRO-3's that the input does not give may be so many times DeepSpeed's default. It is chosen.

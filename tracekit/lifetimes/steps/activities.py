@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -12,15 +13,14 @@ from itertools import groupby
 import polars as pl
 
 from tracekit.evidence.capture import ALLOC, OOM
-from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
+from tracekit.evidence.stacks import Stacks, call_test, is_model_code, is_user_code
+from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import Lifetimes
-from tracekit.lifetimes.steps import named_activities
 from tracekit.lifetimes.steps.hints import Hint, StackHints
 from tracekit.lifetimes.steps.intervals import Steps
-from tracekit.lifetimes.steps.regrowth import regrown_stacks
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import Activity, Stretch
-from tracekit.vocabulary.frames import Frame
+from tracekit.vocabulary.frames import NO_STACK, Frame
 from tracekit.vocabulary.instants import BEFORE, NEVER
 
 ACTIVITIES = pl.Enum([activity.name for activity in Activity])
@@ -33,6 +33,24 @@ _LOOP, _LOOP_BEFORE_BACKWARD = 2, 3
 # the fixtures' models hold about two in five.
 BLOCKS_TO_JUDGE = 20
 SAVING_SHARE = 0.2
+
+
+_BY_HINT = {Hint.SETUP: Activity.SETUP, Hint.OPTIMIZER: Activity.TRAINING}
+
+
+# People's own functions are seldom misnamed. These count only where no backward pass shows otherwise.
+_OWN_NAMES = {
+    Activity.EVALUATION: re.compile(r"(?i)(^|_)(eval|valid|test_(step|epoch|loop|model)|predict|infer)|^(val|test)$"),
+    Activity.GENERATION: re.compile(r"(?i)(^|_)generat(e|ion)"),
+}
+
+
+# All of these are chosen. A tensor must be seen in this many passes, and be larger than before in this share of them.
+_LEAST_PASSES = 3
+_RISING_SHARE = 0.8
+# A cache gains one token's worth in most passes, and its one line of code serves every layer.
+_STEADY_SHARE = 0.6
+_LEAST_LAYERS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +74,7 @@ class Activities:
 
 def find_activities(lifetimes: Lifetimes, steps: Steps, hints: StackHints, stacks: Stacks) -> Activities:
     """Gives each request the activity that a library's call in its stack names, or else that of its micro-step."""
-    named = named_activities.by_libraries(stacks)
+    named = by_libraries(stacks)
     passes = _Passes(lifetimes, steps, hints, stacks, named)
     by_stack = [named.get(stack) or _BY_HINT.get(hint) for stack, hint in enumerate(hints.hints)]
     by_interval = [
@@ -77,9 +95,6 @@ def find_activities(lifetimes: Lifetimes, steps: Steps, hints: StackHints, stack
     regrown = passes.regrown
     caches, collections = (regrown.filter(is_cache=is_cache)["stack"].to_list() for is_cache in (True, False))
     return Activities(stretches, named, caches, collections)
-
-
-_BY_HINT = {Hint.SETUP: Activity.SETUP, Hint.OPTIMIZER: Activity.TRAINING}
 
 
 def as_column(activities: Iterable[Activity | None]) -> pl.Expr:
@@ -166,7 +181,7 @@ class _Passes:
         is_loop = repeats >= (_LOOP_BEFORE_BACKWARD if is_followed else _LOOP)
         if is_followed and not is_loop:  # A teacher or a target network runs like this, inside the step.
             return Activity.TRAINING
-        if named := named_activities.by_own_names(self._stacks[opening]):
+        if named := by_own_names(self._stacks[opening]):
             return named
         return Activity.EVALUATION if is_loop or self._saves_nothing(blocks, run[-1]) else Activity.TRAINING
 
@@ -180,3 +195,50 @@ class _Passes:
         if made.height < BLOCKS_TO_JUDGE or made["stack"].is_in(self._training_stacks).any():
             return False
         return made.filter(pl.col("freed") > pl.max("born")).height < SAVING_SHARE * made.height
+
+
+def by_libraries(stacks: Stacks) -> dict[int, Activity]:
+    """Returns the activity of each stack that passes through a library's call for one."""
+    patterns = registry.patterns()
+    # Later entries win: a training step may generate text, and building a model may load something.
+    calls = {
+        Activity.TRAINING: patterns.training_calls,
+        Activity.EVALUATION: patterns.evaluation_calls,
+        Activity.LOADING: patterns.loading_calls,
+        Activity.SAVING: patterns.saving_calls,
+        Activity.GENERATION: patterns.generation_calls,
+    }
+    found = {stack: activity for activity, pattern in calls.items() for stack in stacks.containing(call_test(pattern))}
+    building = stacks.containing(call_test(patterns.setup_calls))
+    return found | {
+        stack: Activity.SETUP for stack in building if found.get(stack) in (Activity.LOADING, Activity.SAVING)
+    }
+
+
+def by_own_names(frames: Sequence[Frame]) -> Activity | None:
+    """Returns the activity that the innermost of the user's functions with a telling name stands for."""
+    for frame in filter(is_user_code, frames):
+        for activity, names in _OWN_NAMES.items():
+            if names.search(frame.name):
+                return activity
+    return None
+
+
+def regrown_stacks(kept: pl.DataFrame) -> pl.DataFrame:
+    """Returns each `stack` whose blocks keep growing, and whether they grow as a cache does (`is_cache`).
+
+    `kept` has the blocks that outlive their micro-step, with their `stack`, `size`, `micro_step` and `in_model`.
+    """
+    rise = pl.col("size").diff().drop_nulls()
+    by_pass = kept.filter(pl.col("stack") != NO_STACK).group_by("stack", "micro_step", maintain_order=True)
+    by_stack = by_pass.agg(pl.max("size"), pl.first("in_model"), blocks=pl.len()).group_by("stack")
+    return (
+        by_stack.agg(
+            pl.first("in_model"),
+            is_rising=(pl.len() >= _LEAST_PASSES) & ((rise > 0).mean() >= _RISING_SHARE),
+            is_cache=((rise == rise.median()).mean() >= _STEADY_SHARE) & (pl.median("blocks") >= _LEAST_LAYERS),
+        )
+        # Inside the model, anything else that grows only follows the length of its batch.
+        .filter("is_rising", pl.col("is_cache") | ~pl.col("in_model"))
+        .select("stack", is_cache=pl.col("is_cache") & pl.col("in_model"))
+    )

@@ -12,8 +12,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 
-from tracekit.parsers.log.json_lines import unwrapped
-from tracekit.parsers.log.lines import DECORATION, HARD_SPACE
+from tracekit.parsers.log.lines import DECORATION, HARD_SPACE, unwrapped
 
 # These are chosen. A block fits the processor's cache, and a longer line is cut into blocks.
 _BLOCK_BYTES = 1 << 20

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.evidence.shapes import Shapes
+from tracekit.evidence.job import FactSource, JobFacts, Shapes
 from tracekit.parsers.log import printed_config
 from tracekit.parsers.log.figures import gibibytes
 from tracekit.parsers.log.handlers import COUNT, NUMBER, Handlers

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -29,25 +31,25 @@ from tracekit.evidence.capture import (
     table_of,
 )
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
-from tracekit.evidence.stacks import Stacks
+from tracekit.evidence.stacks import Stacks, python_frame
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.second_process import ProcessLostError
-from tracekit.parsers.snapshot.frame_lists import FrameLists
-from tracekit.parsers.snapshot.frames import add_stacks
 from tracekit.parsers.snapshot.head_start import SNAPSHOT_HEAD_START
 from tracekit.parsers.snapshot.pieces import (
     RELEASE_CODE,
     TORCH_ACTIONS,
     Entries,
+    FrameLists,
+    RawStack,
     Record,
     Rest,
     load_snapshot,
     pieces_of,
 )
-from tracekit.parsers.snapshot.pinned import pinned_peak
 from tracekit.parsers.snapshot.safe_pickle import HOW_TO_DUMP
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
+from tracekit.vocabulary.frames import Frame, Kind
 
 _ACTIONS = {
     "alloc": ALLOC,
@@ -62,6 +64,23 @@ _ACTIONS = {
 _ACTION_OF_CODE = pl.Series([_ACTIONS[name] for name in TORCH_ACTIONS], dtype=EVENTS["action"])
 _MAX_SIZE = 1 << 50
 _SETTINGS_CHARACTERS = 400  # This is chosen, well above the length of all the options together.
+
+
+_NATIVE_FILE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|inc|o)$|\.so(\.\d+){0,4}$|^<(artificial|built-in)>$")
+# These C++ frames are operators. They are renamed as a trace names them so that one rule serves both.
+_OPERATORS = (
+    (re.compile(r"at::_ops::(\w{1,80}?)(?:_(?:dim_|dtype|[A-Z])\w{0,80})?::call\b"), r"aten::\1"),
+    (re.compile(r"torch::autograd::generated::(\w+)::apply\b"), r"\1"),
+    (re.compile(r"(torch::autograd::AccumulateGrad)::apply\b"), r"\1"),
+    (
+        re.compile(r"torch::autograd::Engine::(evaluate_function|thread_main)\b"),
+        "autograd::engine::evaluate_function",
+    ),
+)
+
+
+_SIGNS = {"segment_alloc": 1, "segment_free": -1}
+_MOST_BYTES = 1 << 50
 
 
 def read_snapshot(path: Path, file: io.BufferedReader[Source], bounds: Bounds) -> Capture:
@@ -202,3 +221,35 @@ def _annotations(marks: list[Record]) -> pl.DataFrame:
             spans.append((name, opened[name].pop(), time_ns))
     names, starts, ends = ([span[column] for span in spans] for column in range(3))
     return table_of(SPANS, len(spans), name=names, kind=[ANNOTATION] * len(spans), start_ns=starts, end_ns=ends)
+
+
+def add_stacks(stacks: Stacks, raw_stacks: Iterable[RawStack]) -> list[int]:
+    """Returns the number that each one has among `stacks`. A frame is parsed only the first time that it is met."""
+
+    @cache
+    def number_of(raw: tuple[Any, Any, Any]) -> int:
+        return stacks.add_frame(_parse_frame(*raw))
+
+    return [stacks.add(map(number_of, raw)) for raw in raw_stacks]
+
+
+def _parse_frame(name: str, file: str, line: object) -> Frame:
+    """Returns a Python frame, an operator, or any other C++ frame."""
+    name, file = clean(name), clean(file).replace("\\", "/")
+    if not _NATIVE_FILE.search(file):
+        # torch writes 2^64 - 1 for a line that it does not know.
+        return python_frame(name, file, line if isinstance(line, int) and 0 < line < 1 << 31 else 0)
+    for pattern, operator in _OPERATORS:
+        if match := pattern.match(name):
+            return Frame(Kind.OPERATOR, match.expand(operator))
+    return Frame(Kind.NATIVE, name, file)
+
+
+def pinned_peak(snapshot: dict[str, Any]) -> int | None:
+    """Returns the most that the host's allocator held. It walks back from the end, as a history may lack its start."""
+    held = peak = sum(int(segment["total_size"]) for segment in snapshot.get("host_segments") or [])
+    for entry in reversed(snapshot.get("host_traces") or []):
+        if entry["action"] in _SIGNS:
+            held -= _SIGNS[entry["action"]] * int(entry["size"])
+            peak = max(peak, held)
+    return peak if 0 < peak < _MOST_BYTES else None

@@ -7,7 +7,6 @@ import polars as pl
 from tracekit.evidence.capture import ALLOC, EVENTS, FREE, OOM
 from tracekit.parsers.trace.rows import Block, SpanKind, Table
 from tracekit.parsers.trace.stacks import BUILT_IN
-from tracekit.parsers.trace.times import from_floats, from_text
 from tracekit.vocabulary.elements import ELEMENT_OF_SPELLING
 
 _COMMON = {"name": pl.String, "ts": pl.String, "dur": pl.String, "args": pl.String}
@@ -66,6 +65,10 @@ _CAUSAL = r'(?-u)"0\.\d*"\s*,\s*(?:"\[[\w, .-]*\]"\s*,\s*)?"(True|False)"'
 _SHAPE_CHARACTERS = 402
 _DIGITS_IN_64_BITS = 18
 _NAME, _ARGS = pl.col("name"), pl.col("args")
+
+
+# A base, a time and a duration must add up within 64 bits. Epoch nanoseconds pass this in the year 2064.
+MAX_NS = 3 * 10**18
 
 
 def query_of(block: Block) -> pl.LazyFrame:
@@ -155,3 +158,18 @@ def _as(schema: pl.Schema, rows: pl.LazyFrame) -> pl.LazyFrame:
     return rows.select(
         (pl.col(name) if name in known else pl.lit(None)).cast(dtype).alias(name) for name, dtype in schema.items()
     )
+
+
+def from_text(microseconds: pl.Expr) -> pl.Expr:
+    """Converts the JSON of times. The result is null where one is no number, or absurd."""
+    text = microseconds.str.strip_chars('"')
+    exact = text.cast(pl.Decimal(38, 3), strict=False).to_physical().cast(pl.Int64, strict=False)
+    # Older releases of polars read no exponent into a decimal.
+    exact = exact.fill_null((text.cast(pl.Float64, strict=False) * 1000).round().cast(pl.Int64, strict=False))
+    return pl.when(exact.is_between(-MAX_NS, MAX_NS)).then(exact)
+
+
+def from_floats(microseconds: pl.Expr) -> pl.Expr:
+    """Converts times that were small enough to be decoded as floats without loss."""
+    whole = microseconds.floor()  # The fraction is taken apart, since the whole number times 1000 would be rounded.
+    return whole.cast(pl.Int64) * 1000 + ((microseconds - whole) * 1000).round().cast(pl.Int64)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from operator import ne
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -34,13 +35,12 @@ from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.second_process import ProcessLostError
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
-from tracekit.parsers.trace.frames import gather
+from tracekit.parsers.trace.columns import MAX_NS, query_of
 from tracekit.parsers.trace.head_start import TRACE_HEAD_START
-from tracekit.parsers.trace.pieces import Rest, pieces_of
-from tracekit.parsers.trace.repair import restored_path
-from tracekit.parsers.trace.rows import SpanKind
+from tracekit.parsers.trace.pieces import Piece, Rest, pieces_of
+from tracekit.parsers.trace.rows import Block, SpanKind, Table
 from tracekit.parsers.trace.stacks import ANNOTATION_NAME, MODULE_PREFIX, attach_stacks, python_calls
-from tracekit.parsers.trace.times import MAX_NS
+from tracekit.parsers.trace.stream import restored_path
 from tracekit.privacy import masked
 from tracekit.vocabulary.notes import on_inputs
 from tracekit.vocabulary.notes.note import Note
@@ -209,3 +209,43 @@ def _notes(rest: Rest, paths_restored: int) -> Iterator[Note]:
         yield on_inputs.OLD_PROFILER()
     if rest.python_call_count > max(_MOSTLY_PYTHON * rest.event_count, _MANY_PYTHON_CALLS):
         yield on_inputs.MOSTLY_PYTHON()
+
+
+class Frames(NamedTuple):
+    spans: pl.DataFrame
+    gpu_work: pl.DataFrame
+    memory: pl.DataFrame
+    rest: Rest
+
+
+def gather(pieces: Iterable[Piece], on_progress: Callable[[int], None]) -> Frames:
+    """Returns the tables in the file's order. Rows without a time are left out, and counted as dropped.
+
+    Each frame is finished on another thread while the next pieces are made.
+    """
+    queued: list[tuple[Table, Future[pl.DataFrame]]] = []
+    with ThreadPoolExecutor(1) as background:
+        for piece in pieces:
+            if isinstance(piece, Rest):
+                rest = piece
+                continue
+            on_progress(piece.consumed)
+            for block in piece.blocks:
+                query = query_of(block)
+                if queued:  # Text would pile up if the queries fell behind.
+                    queued[-1][1].result()
+                queued.append((block.table, background.submit(query.collect, engine="in-memory")))
+
+    def joined(*tables: Table) -> pl.DataFrame:
+        frames = [frame.result() for table, frame in queued if table in tables]
+        return pl.concat(frames, rechunk=False) if frames else query_of(Block(tables[0], {}, {})).collect()
+
+    spans, gpu_work, memory = joined(Table.SPANS, Table.CALLS), joined(Table.GPU_WORK), joined(Table.MEMORY)
+    untimed = spans["end_ns"].null_count() + gpu_work["end_ns"].null_count() + memory["time_ns"].null_count()
+    if untimed:
+        spans, gpu_work, memory = (
+            spans.drop_nulls("end_ns"),
+            gpu_work.drop_nulls("end_ns"),
+            memory.drop_nulls("time_ns"),
+        )
+    return Frames(spans, gpu_work, memory.filter(pl.col("size") > 0), rest._replace(dropped=rest.dropped + untimed))

@@ -21,7 +21,6 @@ import msgspec
 from tracekit.errors import TracekitError
 from tracekit.parsers.bounds import DEPTH_VARIABLE, EVENT_VARIABLE, Bounds
 from tracekit.parsers.source import Source
-from tracekit.parsers.trace.repair import attempts
 from tracekit.units import format_bytes
 
 CHUNK_BYTES = 1 << 18  # Larger ones leave the processor's cache.
@@ -46,6 +45,26 @@ _SEPARATORS = re.compile(rb"[\s,]*")
 _NOTHING = msgspec.Raw(b"null")
 
 
+# A float holds every nanosecond of the three months that Kineto counts from, and whole microseconds since 1970.
+_ExactMicroseconds = Annotated[float, msgspec.Meta(ge=0, lt=2**43)] | Annotated[int, msgspec.Meta(ge=0, lt=3 * 10**15)]
+_decode_anything = msgspec.json.Decoder(msgspec.Raw).decode
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+_lenient = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
+
+
+_NEXT_KEY = r'"\s*(?:,\s*"(?:ph|cat|pid|tid|ts|dur|id|args|s|bp|[A-Z][\w ]{1,30})"\s*:|\}(?:\s*\})?\Z)'
+_TEXT = re.compile(rf'(?s)("(?:name|Call stack|Module Hierarchy)"\s*:\s*")(.*?)(?={_NEXT_KEY}|\Z)')
+_ESCAPE = re.compile(r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}')
+_BARE_WORD = re.compile(r"([:,\[]\s*)(?:N/A|-?nan|-?inf|None)(?=\s*[,}\]])")
+_LAST_COMMA = re.compile(r",(?=\s*[}\]])")
+_ARGS = re.compile(r'(?s),\s*"args"\s*:.*')
+# In a Windows path these parse without complaint, as control characters.
+_SWALLOWED = str.maketrans({"\b": "\\b", "\f": "\\f", "\n": "\\n", "\r": "\\r", "\t": "\\t"})
+_CORRUPTED_PATH = re.compile(r"[\w:./\\ ()~+@-]*[\b\f\n\r\t][\w:./\\ ()~+@\b\f\n\r\t-]*\.py\(\d+\): [\w<>]+")
+# The pattern above backtracks, so it is not tried on a name longer than this. The length is chosen.
+_MAX_PATH_CHARACTERS = 1000
+
+
 class Event(msgspec.Struct, gc=False):
     """One event. Times stay text, since a float would lose nanoseconds, and args stay text until they are needed."""
 
@@ -57,10 +76,6 @@ class Event(msgspec.Struct, gc=False):
     ts: msgspec.Raw = _NOTHING
     dur: msgspec.Raw = _NOTHING
     args: msgspec.Raw = _NOTHING
-
-
-# A float holds every nanosecond of the three months that Kineto counts from, and whole microseconds since 1970.
-_ExactMicroseconds = Annotated[float, msgspec.Meta(ge=0, lt=2**43)] | Annotated[int, msgspec.Meta(ge=0, lt=3 * 10**15)]
 
 
 class PythonCall(msgspec.Struct, gc=False):
@@ -79,9 +94,6 @@ Batch = list[Event] | list[PythonCall]
 _decode_python_calls = msgspec.json.Decoder(list[PythonCall]).decode
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 _decode_event = msgspec.json.Decoder(Event).decode
-_decode_anything = msgspec.json.Decoder(msgspec.Raw).decode
-_encode = msgspec.json.Encoder(decimal_format="number").encode
-_lenient = json.JSONDecoder(strict=False, parse_float=Decimal, parse_constant=lambda _: None)
 
 
 def find_events(head: bytes) -> int | None:
@@ -248,3 +260,28 @@ def _nests_deeper(data: bytes, position: int, limit: int) -> bool:
 def _skip_separators(data: bytes, position: int) -> int:
     match = _SEPARATORS.match(data, position)
     return match.end() if match else position
+
+
+def attempts(event: str) -> Iterator[str]:
+    """Yields versions of an event's text that may parse. Each gives up more than the one before.
+
+    Kineto has written invalid JSON, by copying names and log text out unescaped.
+    """
+    yield event
+    yield (event := _TEXT.sub(_escaped, event))
+    yield (event := _LAST_COMMA.sub("", _BARE_WORD.sub(r"\1null", event)))
+    if "[memory]" not in event and "[OutOfMemory]" not in event:  # Those are nothing without their args.
+        yield _ARGS.sub("}", event, 1)
+
+
+def _escaped(match: re.Match[str]) -> str:
+    """Returns a matched name with its quotes and backslashes escaped, unless they already are."""
+    rest = _ESCAPE.sub("", match[2])
+    return match[1] + json.dumps(match[2])[1:-1] if '"' in rest or "\\" in rest else match[0]
+
+
+def restored_path(name: str) -> str:
+    """Puts back the backslashes of a Windows path that parsed as control characters."""
+    if name.isprintable() or len(name) > _MAX_PATH_CHARACTERS or not _CORRUPTED_PATH.fullmatch(name):
+        return name
+    return name.translate(_SWALLOWED)

@@ -4,14 +4,34 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import msgspec
 
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES, IMPOSSIBLE_REQUEST
-from tracekit.parsers.trace.arguments import message_of
 from tracekit.parsers.trace.rows import Block, Rows, SpanKind, Table
 from tracekit.parsers.trace.stream import Batch, Event, PythonCall
+from tracekit.vocabulary.elements import ELEMENT_BYTES, ELEMENT_OF_SPELLING
+
+_BACKENDS: dict[str | None, str] = {
+    "xpu_runtime": "xpu",
+    "xpu_driver": "xpu",
+    "mtia_runtime": "mtia",
+    "mtia_ccp_events": "mtia",
+}
+_MEMORY_EVENTS = frozenset({"[memory]", "[OutOfMemory]"})
+# The profiler before Kineto wrote no categories, and gave its two kinds of span a process each.
+_LEGACY_CATEGORIES: dict[object, str] = {"CPU functions": "cpu_op", "CUDA functions": "kernel"}
+# The keys are the values of c10::DeviceType. torch calls ROCm devices "cuda" too.
+_DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 15: "hpu", 19: "mtia"}
+
+_Bytes = Annotated[int, msgspec.Meta(gt=-IMPOSSIBLE_BYTES, lt=IMPOSSIBLE_BYTES)]
+
+
+# No message has this many elements, and no group this many ranks. It keeps products within 64 bits.
+_IMPOSSIBLE_COUNT = 1 << 48
+# A group's list of ranks is cut to this length, which is chosen to fit in a table's cell.
+_GROUP_CHARACTERS = 80
 
 
 def _cases(*categories: str) -> frozenset[str]:
@@ -33,19 +53,6 @@ _SPAN_KINDS = {
 _COLLECTIVES = _cases("collective_comm")
 _KERNELS = _cases("kernel", "mtia_ccp_events") | _COLLECTIVES
 _ACTIVITIES = _KERNELS | _cases("gpu_memcpy", "memcpy", "gpu_memset", "memset")
-_BACKENDS: dict[str | None, str] = {
-    "xpu_runtime": "xpu",
-    "xpu_driver": "xpu",
-    "mtia_runtime": "mtia",
-    "mtia_ccp_events": "mtia",
-}
-_MEMORY_EVENTS = frozenset({"[memory]", "[OutOfMemory]"})
-# The profiler before Kineto wrote no categories, and gave its two kinds of span a process each.
-_LEGACY_CATEGORIES: dict[object, str] = {"CPU functions": "cpu_op", "CUDA functions": "kernel"}
-# The keys are the values of c10::DeviceType. torch calls ROCm devices "cuda" too.
-_DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 15: "hpu", 19: "mtia"}
-
-_Bytes = Annotated[int, msgspec.Meta(gt=-IMPOSSIBLE_BYTES, lt=IMPOSSIBLE_BYTES)]
 
 
 class _MemoryArgs(msgspec.Struct, gc=False):
@@ -216,3 +223,45 @@ def _device(device_type: int, number: int) -> str:
     if device_type == 0:
         return "cpu"
     return f"{_DEVICE_TYPES.get(device_type, f'type{device_type}')}:{number}"
+
+
+class Message(NamedTuple):
+    """What torch 2.2 and later write on a collective's kernel."""
+
+    collective: str | None = None
+    size: int | None = None  # The larger of its input and its output, in bytes.
+    group: str | None = None
+    group_size: int | None = None
+
+
+NO_MESSAGE = Message()
+
+
+class _MessageArgs(msgspec.Struct, gc=False):
+    collective: str = msgspec.field(name="Collective name")
+    received: int = msgspec.field(name="Out msg nelems", default=0)
+    sent: int = msgspec.field(name="In msg nelems", default=0)
+    dtype: str = ""
+    group_size: int = msgspec.field(name="Group size", default=0)
+    group: str | int = msgspec.field(name="Process Group Name", default="")
+    ranks: str | list[int] = msgspec.field(name="Process Group Ranks", default="")
+
+
+_decode_message = msgspec.json.Decoder(_MessageArgs, strict=False).decode
+
+
+def message_of(args: bytes) -> Message:
+    """Returns what a kernel's args say of its collective, which is nothing if it is none or they are damaged."""
+    if b'"Collective name"' not in args:
+        return NO_MESSAGE
+    try:
+        found = _decode_message(args)
+    except ValueError:
+        return NO_MESSAGE
+    elements, element = max(found.sent, found.received), ELEMENT_OF_SPELLING.get(found.dtype.lower())
+    return Message(
+        found.collective,
+        elements * ELEMENT_BYTES[element] if element and 0 <= elements < _IMPOSSIBLE_COUNT else None,
+        f"{found.group} {found.ranks}".strip()[:_GROUP_CHARACTERS] or None,
+        found.group_size if 0 < found.group_size < _IMPOSSIBLE_COUNT else None,
+    )

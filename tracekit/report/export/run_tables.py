@@ -8,6 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from tracekit.attribution.tables import FIGURES, Attribution
+from tracekit.attribution.timed_tables import TimedTables
+from tracekit.attribution.waiting import CollectivesAcrossRanks
 from tracekit.device import Device
 from tracekit.findings.finding import Raised
 from tracekit.frameworks.predicates import INFERRED
@@ -15,7 +17,6 @@ from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.holders import Holder
 from tracekit.memory.levels import levels
 from tracekit.report.export.json_documents import holder_documents
-from tracekit.report.export.time_tables import collectives, critical_path, kernels
 from tracekit.report.files import writing
 from tracekit.runs.run import Run
 from tracekit.vocabulary import categories
@@ -209,6 +210,34 @@ def _by_rank(run: Run) -> list[Device]:
     return sorted(run.devices, key=lambda device: (device.rank or 0, not device.is_gpu, device.name))
 
 
+def kernels(run: Run) -> pl.DataFrame:
+    return _of_each_device(run, KERNELS, TimedTables.kernels)
+
+
+def critical_path(run: Run) -> pl.DataFrame:
+    return _of_each_device(run, CRITICAL_PATH, TimedTables.critical_path)
+
+
+def collectives(run: Run) -> pl.DataFrame:
+    across = CollectivesAcrossRanks()
+    for detail in run.all_tables():
+        if timed := TimedTables.of(detail):
+            across.add(detail.rank, detail.name, timed.collective_calls())
+    return _in_order(COLLECTIVES, [across.table()])
+
+
+def _of_each_device(run: Run, schema: pl.Schema, table: Callable[[TimedTables], pl.DataFrame]) -> pl.DataFrame:
+    parts = []
+    for detail in run.all_tables():
+        if (timed := TimedTables.of(detail)) and (rows := table(timed)).height:
+            parts.append(rows.with_columns(rank=pl.lit(detail.rank, pl.Int64), device=pl.lit(detail.name)))
+    return _in_order(schema, parts)
+
+
+def _in_order(schema: pl.Schema, parts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat([schema.to_frame(), *(rows.select(*schema).cast(schema) for rows in parts if rows.height)])
+
+
 TABLES: dict[str, Callable[[Run], pl.DataFrame]] = {
     table.__name__: table
     for table in (
@@ -243,3 +272,25 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
             import pyarrow.parquet  # slow to import, and only needed here
 
             pyarrow.parquet.write_table(table.to_arrow(compat_level=pl.CompatLevel.oldest()), file, compression="zstd")
+
+
+def _schema(*columns: tuple[pl.DataType, str]) -> pl.Schema:
+    """Makes a schema from types, each with the names of its columns."""
+    named = {name: dtype for dtype, names in columns for name in names.split()}
+    return pl.Schema({"rank": pl.Int64(), "device": pl.String(), **named})
+
+
+KERNELS = _schema(
+    (pl.String(), "kernel class operator precision"),
+    (pl.Float64(), "calls device_ms critical_ms tflop_per_s"),
+    (pl.String(), "full_name"),
+)
+COLLECTIVES = _schema(
+    (pl.String(), "kind group"),
+    (pl.Int64(), "group_size"),
+    (pl.Float64(), "calls"),
+    (pl.Int64(), "message_bytes"),
+    (pl.Float64(), "bus_gb_per_s device_ms overlapped_ms exposed_ms critical_ms waiting_ms transfer_ms"),
+    (pl.Int64(), "ranks_compared"),
+)
+CRITICAL_PATH = _schema((pl.String(), "part runs_on operator line"), (pl.Float64(), "path_ms share"))

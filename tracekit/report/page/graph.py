@@ -12,9 +12,8 @@ from tracekit.memory.levels import TOTALS
 from tracekit.privacy import shareable
 from tracekit.report.page import columns
 from tracekit.report.page.history import levels_of
-from tracekit.report.page.packing import packed
 from tracekit.report.page.strips import STRIPS
-from tracekit.report.page.tables import pack_table
+from tracekit.report.page.tables import pack_table, packed
 
 
 def pack_graph(nodes: Sequence[Node]) -> str:

@@ -12,8 +12,8 @@ import polars as pl
 from tracekit.attribution.block_modules import BlockModules
 from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
 from tracekit.privacy import shareable, short_path
-from tracekit.report.page.packing import packed
 from tracekit.report.page.strips import strips_of
+from tracekit.report.page.tables import packed
 from tracekit.report.palette import themed_colour_of
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind

@@ -1,15 +1,20 @@
-"""Frames as `assets/script/table.js` reads them."""
+"""Frames and other data, packed as the page's script reads them."""
 
 from __future__ import annotations
 
+import base64
+import gzip
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import polars as pl
 
 from tracekit.privacy import shareable
 from tracekit.report.page.columns import Columns
-from tracekit.report.page.packing import packed
+
+_GZIP_LEVEL = 6  # This is zlib's own default. Python's, 9, is slower.
+
 
 _MOST_ROWS = 20_000  # This is chosen to keep a page quick in a browser.
 # A module's figure in these is the sum of its submodules' and its own.
@@ -17,6 +22,10 @@ _ADDITIVE = ("device_ms", "backward_device_ms", "wall_ms", "backward_wall_ms", "
 _OWN_CODE = "(its own code)"
 _LEAST_REST = 0.005  # Less than this many milliseconds would be shown as zero.
 _Row = dict[str, Any]
+
+
+def packed(content: object) -> str:
+    return base64.b64encode(gzip.compress(msgspec.json.encode(content), _GZIP_LEVEL, mtime=0)).decode()
 
 
 def pack_table(frame: pl.DataFrame, columns: Columns) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tracekit.gates.outcome import Outcome, Result
+from tracekit.gates.gate import Outcome, Result
 from tracekit.report.blocks import Block, Headline
 
 _HEADLINES = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tracekit.device import Device, shown_devices
+from tracekit.evidence.graph_profile import Node
 from tracekit.findings.finding import Raised
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
@@ -13,7 +14,6 @@ from tracekit.memory.labelled import Moment
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, advice_of, unit_for
-from tracekit.report.screens.graph import node_tables
 from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table
@@ -34,6 +34,9 @@ _SITES_SHOWN = 5
 _NEARLY_ALL = 0.99
 # torch's message rounds each of its figures, which can leave this much unaccounted for.
 _MESSAGE_ROUNDING = 16 * MIB
+
+
+_NODES_SHOWN = 5  # This is chosen to keep the report to a screen.
 
 
 def blocks(run: Run) -> Iterator[Block]:
@@ -219,3 +222,34 @@ def _sites(device: Device, moment: Moment) -> Table:
         if site.size >= _MIN_SITE_SHARE * moment.size
     ]
     return Table(rows, title=f"Largest allocation sites at {'the failure' if device.oom else instant}")
+
+
+def node_tables(nodes: Sequence[Node]) -> Iterator[Table]:
+    yield _slowest(nodes)
+    yield _largest(nodes)
+
+
+def _slowest(nodes: Sequence[Node]) -> Table:
+    total = sum(node.ms for node in nodes)
+    timed = sorted((node for node in nodes if node.ms), key=lambda node: -node.ms)
+
+    def row(label: str, length: float, remark: str = "") -> Row:
+        return Row(label, (f"{length:.2f} ms", f"{length / total:.1%}"), remark)
+
+    rows = [row(node.name, node.ms, node.target or "") for node in timed[:_NODES_SHOWN]]
+    if others := timed[_NODES_SHOWN:]:
+        rows.append(row(f"{len(others):,} more", sum(node.ms for node in others)))
+    return Table(rows, title="Slowest nodes")
+
+
+def _largest(nodes: Sequence[Node]) -> Table:
+    rising = sorted((node for node in nodes if node.peak_above_start > 0), key=lambda node: -node.peak_above_start)
+    rows = [
+        Row(
+            node.name,
+            (format_bytes(node.peak_above_start), format_bytes(node.change)),
+            ", ".join(filter(None, [node.target, node.category])),
+        )
+        for node in rising[:_NODES_SHOWN]
+    ]
+    return Table(rows, ("rise", "kept"), "Largest nodes")

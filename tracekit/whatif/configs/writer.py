@@ -16,9 +16,8 @@ from tracekit.vocabulary.notes import on_configs
 from tracekit.vocabulary.notes.note import Note
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
 from tracekit.whatif.configs.draft import Draft, driver_of
-from tracekit.whatif.configs.optimizer import fit_optimizer
 from tracekit.whatif.configs.origin import restore_own_config
-from tracekit.whatif.configs.zero import ZERO_KEYS, edit_zero
+from tracekit.whatif.configs.zero import ZERO_KEYS, edit_zero, fit_optimizer
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.scenario import Scenario
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import MicroStep, Row
+from tracekit.whatif.blocks import BRIEFLY, TICK, MicroStep, Row
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import BRIEFLY, TICK
 
 # Frozen weights leave no gradients to give their sizes, so they are cut into this many equal pieces. It is chosen.
 _FROZEN_PIECES = 64

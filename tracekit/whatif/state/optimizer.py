@@ -11,9 +11,8 @@ from tracekit.frameworks.names import DEEPSPEED
 from tracekit.frameworks.optimizers import Copies
 from tracekit.frameworks.predicates import SIZE
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import PART, RESIDENT, START, BlockHistory
+from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, START, BlockHistory
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import FP32_BYTES
 
 # Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.
 _QUARTERS = 4

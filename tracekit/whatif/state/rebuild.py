@@ -13,6 +13,7 @@ from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import SIZE
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
+    BRIEFLY,
     BUCKET,
     END,
     FIXED,
@@ -31,7 +32,6 @@ from tracekit.whatif.blocks import (
 )
 from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state import gathering, reducing, resident
-from tracekit.whatif.state.margins import BRIEFLY
 from tracekit.whatif.state.optimizer import Optimizer
 
 # The allocator keeps each stream's blocks apart. Real streams are 0 or addresses.

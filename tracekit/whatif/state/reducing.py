@@ -8,9 +8,21 @@ from math import inf
 from tracekit.frameworks.names import DDP, DEEPSPEED
 from tracekit.frameworks.predicates import SIZE
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import BUCKET, END, PART, SMALL_BLOCK, START, BlockHistory, MicroStep, Row
+from tracekit.whatif.blocks import (
+    BRIEFLY,
+    BUCKET,
+    END,
+    FP32_BYTES,
+    FP64_BYTES,
+    HALF_BYTES,
+    PART,
+    SMALL_BLOCK,
+    START,
+    BlockHistory,
+    MicroStep,
+    Row,
+)
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import BRIEFLY, FP32_BYTES, FP64_BYTES, HALF_BYTES
 from tracekit.whatif.state.optimizer import Optimizer, stepped_element_bytes
 from tracekit.whatif.state.resident import after_masters
 

@@ -8,9 +8,8 @@ from math import inf
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import PART, RESIDENT, BlockHistory, Row
+from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, TICK, BlockHistory, Row
 from tracekit.whatif.scenario import Scenario
-from tracekit.whatif.state.margins import FP32_BYTES, TICK
 from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
 
 # Set-up's requests come this many ticks after it has `settled`. Their order decides which of them reuse a segment.

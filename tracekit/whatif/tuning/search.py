@@ -19,7 +19,7 @@ from tracekit.whatif.predictor import Predictor
 from tracekit.whatif.scenario import Scenario, changed_scenario
 from tracekit.whatif.step_time.clock import StepClock
 from tracekit.whatif.tuning import choices
-from tracekit.whatif.tuning.stated_cost import stated_cost
+from tracekit.whatif.tuning.choices import stated_cost
 
 logger = logging.getLogger(__name__)
 

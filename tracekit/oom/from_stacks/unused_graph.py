@@ -18,7 +18,7 @@ from tracekit.frameworks.predicates import (
     has_role,
 )
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.lifetimes.steps import named_activities
+from tracekit.lifetimes.steps import activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
 from tracekit.oom.culprit import Culprit, Relief
@@ -69,4 +69,4 @@ def in_memory(scene: Scene) -> Culprit | None:
 
 def _is_named_evaluation(scene: Scene, held: pl.DataFrame) -> bool:
     by_library = held.select(scene.in_call(registry.patterns().evaluation_calls).any()).item()
-    return by_library or named_activities.by_own_names(scene.frames_of(held)) is Activity.EVALUATION
+    return by_library or activities.by_own_names(scene.frames_of(held)) is Activity.EVALUATION

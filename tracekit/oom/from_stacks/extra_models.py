@@ -1,0 +1,92 @@
+"""Weights beside the trained model's: a frozen model, that of an earlier trial, and a loaded checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from tracekit.fix_catalogue import for_culprits
+from tracekit.frameworks import registry
+from tracekit.frameworks.predicates import labelled
+from tracekit.lifetimes.replay import bytes_of
+from tracekit.memory.models import ModelRole
+from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.scene import Scene, Traceback, blaming, users_line
+from tracekit.vocabulary import categories, causes, culprits
+from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.frames import Frame
+from tracekit.vocabulary.notes import on_culprits
+
+_STATE = labelled(categories.MASTER_WEIGHT, categories.OPTIMIZER_STATE, categories.GRADIENT)
+
+
+def frozen_model(scene: Scene) -> Culprit | None:
+    idle = [model for model in scene.models if model.role in (ModelRole.FROZEN, ModelRole.AVERAGED)]
+    if not idle or scene.moment.activity is not Activity.TRAINING:
+        return None
+    model = max(idle, key=lambda model: bytes_of(model.live_at(scene.instant)))
+    trained = next((other for other in scene.models if other.role is ModelRole.TRAINED), None)
+    held = model.live_at(scene.instant)
+    evidence = []
+    if model.line:
+        evidence.append(on_culprits.MODEL_BUILT(line=model.line, other=trained.line if trained else None))
+    if model.role is ModelRole.AVERAGED:
+        reason, fixes = on_culprits.AVERAGED_MODEL, [for_culprits.COPY_ON_THE_HOST(line=model.line)]
+    else:
+        reason = on_culprits.FROZEN_MODEL
+        fixes = [for_culprits.DROP_REFERENCE_MODEL(line=model.line), for_culprits.SHRINK_FROZEN_MODEL()]
+        if trained and model.is_twin_of(trained):
+            evidence.append(on_culprits.TWINS())
+            fixes.insert(1, for_culprits.SHARE_THE_BASE())
+    culprit = Culprit(culprits.FROZEN_MODEL, reason(size=bytes_of(held)), tuple(fixes), tuple(evidence))
+    # Only the live process can say which weights an optimizer steps.
+    return blaming(replace(culprit, is_inferred=scene.walk is None), held, Relief.GONE)
+
+
+def stale_model(scene: Scene) -> Culprit | None:
+    stale = [model for model in scene.models if model.role is ModelRole.STALE]
+    if not stale:
+        return None
+    # State from before the last model was built cannot be that model's.
+    successor = max(scene.models, key=lambda model: model.built)
+    state = scene.rows.filter(_STATE, pl.col("born") < successor.built)
+    held = pl.concat([state, *(model.live_at(scene.instant) for model in stale)])
+    culprit = Culprit(
+        culprits.STALE_MODEL,
+        on_culprits.STALE_MODEL(size=bytes_of(held)),
+        (for_culprits.RELEASE_TRIALS(line=successor.line), for_culprits.TRIAL_IN_A_PROCESS()),
+        evidence=(on_culprits.STALE_HELD(count=len(stale), line=stale[0].line, state=bytes_of(state)),),
+        wont_help=(on_culprits.STILL_REFERENCED(),),
+        cause=causes.MODEL_STATE,
+        is_inferred=True,
+    )
+    return blaming(culprit, held, Relief.UNTIL_SUCCEEDED)
+
+
+def checkpoint_copy(scene: Scene) -> Culprit | None:
+    held = scene.rows.filter(labelled(categories.CHECKPOINT))
+    if held.is_empty():
+        return None
+    frames = scene.frames_of(held)
+    evidence = on_culprits.CHECKPOINT_HELD(size=bytes_of(held), line=users_line(frames))
+    culprit = _checkpoint_culprit(frames, is_being_read=scene.moment.activity is Activity.LOADING)
+    ever = scene.history.filter(labelled(categories.CHECKPOINT))
+    return blaming(replace(culprit, evidence=(evidence,)), held, Relief.GONE, ever)
+
+
+def checkpoint_copy_in_traceback(traceback: Traceback) -> Culprit | None:
+    if traceback.activity is Activity.LOADING and traceback.passes(registry.patterns().checkpoint_reading_calls):
+        return replace(_checkpoint_culprit(traceback.frames, is_being_read=True), cause=causes.MODEL_STATE)
+    return None
+
+
+def _checkpoint_culprit(frames: Sequence[Frame], is_being_read: bool) -> Culprit:
+    is_safetensors = any("safetensors/" in frame.file for frame in frames)
+    load = for_culprits.LOAD_SAFETENSORS_TO_THE_HOST if is_safetensors else for_culprits.LOAD_TO_THE_HOST
+    fixes = [load(line=users_line(frames))]
+    if not is_being_read:
+        fixes.append(for_culprits.DELETE_CHECKPOINT())
+    useless = (on_culprits.STILL_REFERENCED(),)
+    return Culprit(culprits.CHECKPOINT_COPY, on_culprits.CHECKPOINT_COPY(), tuple(fixes), wont_help=useless)
