@@ -19,7 +19,7 @@ from tracekit.oom.verdict import Verdict
 from tracekit.timing.step_time import Timing
 from tracekit.units import MIB
 from tracekit.vocabulary.activities import Activity
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 # Under this share of its GPU a job has room. It is chosen to allow for a longer batch than any that was recorded.
 _ROOMY_SHARE = 0.85

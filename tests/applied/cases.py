@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, said, with_zero, write
 from tracekit.frameworks.deepspeed.config import Origin
-from tracekit.vocabulary.notes import on_configs
+from tracekit.whatif.configs import writer
+from tracekit.whatif.configs.batch import EDIT_ACCELERATOR_STEPS, EDIT_LOADER, EDIT_TRAINER_BATCH
+from tracekit.whatif.configs.zero import DROP_CPU_ADAM, NEEDS_CPU_ADAM, OTHER_SUB_GROUPS
 
 # Without torch_adam, a second kernel would have to be compiled.
 TORCH_ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
@@ -32,11 +34,11 @@ def edited(present, written, kind, detail):
 def script(document, batch_size=4, optimizer=None, **change):
     """A `batch_size` of None has DeepSpeed build the loader."""
     written = write(document, **change)
-    if said(written, on_configs.NEEDS_CPU_ADAM) is not None:
+    if said(written, NEEDS_CPU_ADAM) is not None:
         optimizer = "DeepSpeedCPUAdam"
-    if said(written, on_configs.DROP_CPU_ADAM) is not None:
+    if said(written, DROP_CPU_ADAM) is not None:
         optimizer = "AdamW"
-    batch_size = batch_size and edited(batch_size, written, on_configs.EDIT_LOADER, "size")
+    batch_size = batch_size and edited(batch_size, written, EDIT_LOADER, "size")
     return {"driver": "script", "config": written.document, "batch_size": batch_size, "optimizer": optimizer}
 
 
@@ -44,8 +46,8 @@ def trainer(document, steps=2, **change):
     """The job ran with a micro-batch of 4, accumulated `steps` times."""
     written = write(document, frameworks=TRAINER, **change)
     arguments = {
-        "per_device_train_batch_size": edited(4, written, on_configs.EDIT_TRAINER_BATCH, "size"),
-        "gradient_accumulation_steps": edited(steps, written, on_configs.EDIT_TRAINER_BATCH, "steps"),
+        "per_device_train_batch_size": edited(4, written, EDIT_TRAINER_BATCH, "size"),
+        "gradient_accumulation_steps": edited(steps, written, EDIT_TRAINER_BATCH, "steps"),
     }
     return {"driver": "trainer", "config": written.document, "arguments": arguments}
 
@@ -56,8 +58,8 @@ def accelerate(document, **change):
     return {
         "driver": "accelerate",
         "config": written.document,
-        "batch_size": edited(4, written, on_configs.EDIT_LOADER, "size"),
-        "steps": edited(1, written, on_configs.EDIT_ACCELERATOR_STEPS, "steps"),
+        "batch_size": edited(4, written, EDIT_LOADER, "size"),
+        "steps": edited(1, written, EDIT_ACCELERATOR_STEPS, "steps"),
     }
 
 
@@ -216,7 +218,7 @@ def resumed_cases():
     cases = {}
     for name, (document, change) in changes.items():
         written = write(document, **change)
-        warnings = (said(written, kind) for kind in (on_configs.OLD_CHECKPOINTS, on_configs.OTHER_SUB_GROUPS))
+        warnings = (said(written, kind) for kind in (writer.OLD_CHECKPOINTS, OTHER_SUB_GROUPS))
         case = {"driver": "resuming", "config": written.document, "earlier_config": document}
         cases[name] = case, any(warning is not None for warning in warnings)
     return cases

@@ -10,10 +10,9 @@ from benchmarks.whatif import FIXTURES
 from tests.timed import Timed
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.settings import parse_changes
-from tracekit.vocabulary.notes import on_predictions
 from tracekit.whatif.scenario import Scenario, changed_scenario
 from tracekit.whatif.step_time import volumes
-from tracekit.whatif.step_time.clock import step_clock
+from tracekit.whatif.step_time.clock import HOST_DECIDES, NO_TRACED_STEP, RATES_STATED, step_clock
 
 BILLION = 10**9
 JOB = Scenario(
@@ -97,7 +96,7 @@ def test_a_host_that_issues_slowly_limits_what_a_smaller_batch_wins(tmp_path):
     found = step(clock_of(tmp_path, training(before=many_operators)), micro_batch=1)
     assert found.by_part["compute"] == pytest.approx(90 / 8 + 10, rel=0.01)
     assert 20 < found.by_part["other"] < 40
-    assert [note.kind for note in found.notes] == [on_predictions.HOST_DECIDES]
+    assert [note.kind for note in found.notes] == [HOST_DECIDES]
 
 
 def test_offload_is_scaled_from_what_the_trace_measured(tmp_path):
@@ -122,7 +121,7 @@ def test_offload_is_scaled_from_what_the_trace_measured(tmp_path):
 def test_what_was_never_measured_widens_the_range_and_says_so(tmp_path, settings):
     found = step(clock_of(tmp_path, training()), **settings)
     assert found.high > 2 * found.low
-    assert on_predictions.RATES_STATED in [note.kind for note in found.notes]
+    assert RATES_STATED in [note.kind for note in found.notes]
 
 
 @pytest.mark.parametrize(("stage", "copies"), [(0, 2), (1, 2 + 1), (2, 4 * 2 + 1), (3, 4 * (1 + 1))])
@@ -132,7 +131,7 @@ def test_only_sharded_gradients_are_reduced_in_every_micro_step(stage, copies):
 
 
 def test_a_trace_without_an_optimizer_step_gives_no_time(tmp_path):
-    assert clock_of(tmp_path, Timed().steps(update=False)).kind is on_predictions.NO_TRACED_STEP
+    assert clock_of(tmp_path, Timed().steps(update=False)).kind is NO_TRACED_STEP
 
 
 @cache

@@ -11,7 +11,15 @@ from tests.builders import FIXTURES
 from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, said, with_zero, write
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed.config import Origin
-from tracekit.vocabulary.notes import on_configs
+from tracekit.whatif.configs import batch, writer
+from tracekit.whatif.configs.origin import HAND_IT_OVER
+from tracekit.whatif.configs.zero import (
+    DROP_CPU_ADAM,
+    KEEPS_ITS_OPTIMIZER,
+    NEEDS_CPU_ADAM,
+    REMOVED,
+    SLOW_HOST_OPTIMIZER,
+)
 
 GATHER = "stage3_gather_16bit_weights_on_model_save"
 CPU = {"device": "cpu"}
@@ -61,7 +69,7 @@ def test_an_accumulation_is_written_only_if_it_keeps_the_global_batch():
 def test_a_scripts_own_loader_is_named_with_its_new_size():
     written = write(with_zero(2, {MICRO: 8}), micro_batch=2)
     assert (written.document[MICRO], written.document[STEPS]) == (2, 4)
-    assert said(written, on_configs.EDIT_LOADER) == {"size": "2"}
+    assert said(written, batch.EDIT_LOADER) == {"size": "2"}
 
 
 def test_auto_and_unknown_blocks_stay_and_the_trainers_arguments_are_named():
@@ -77,7 +85,7 @@ def test_auto_and_unknown_blocks_stay_and_the_trainers_arguments_are_named():
 def test_lightning_gets_no_accumulation_in_its_config():
     written = write(with_zero(2), frameworks=["lightning"], micro_batch=2)
     assert STEPS not in written.document
-    assert said(written, on_configs.EDIT_LIGHTNING_STEPS) == {"steps": "2x its present value"}
+    assert said(written, batch.EDIT_LIGHTNING_STEPS) == {"steps": "2x its present value"}
 
 
 @pytest.mark.parametrize("origin", [Origin.RECORDED_VALUES, Origin.LOG])
@@ -85,7 +93,7 @@ def test_values_that_the_trainer_filled_in_are_auto_again(origin):
     document = with_zero(2, {STEPS: 2, TOTAL: 16, "gradient_clipping": 1.0, "steps_per_print": "inf"})
     written = write(document, frameworks=TRAINER, origin=origin, micro_batch=2)
     assert written.document == with_zero(2, AUTO_BATCH | {"gradient_clipping": "auto"})
-    assert "TrainingArguments" in said(written, on_configs.HAND_IT_OVER)["how"]
+    assert "TrainingArguments" in said(written, HAND_IT_OVER)["how"]
 
 
 def test_stage_3_gathers_on_save_under_one_name():
@@ -96,7 +104,7 @@ def test_stage_3_gathers_on_save_under_one_name():
 def test_what_the_new_stage_rejects_is_removed_and_named():
     down = write(with_zero(3, offload_optimizer=CPU | {"ratio": 0.9}), zero_stage=2)
     assert down.document["zero_optimization"]["offload_optimizer"] == CPU
-    assert said(down, on_configs.REMOVED)["key"] == "offload_optimizer.ratio"
+    assert said(down, REMOVED)["key"] == "offload_optimizer.ratio"
     assert "compute_grad_norm" not in zero_of(with_zero(2, compute_grad_norm=False), zero_stage=3)
     assert zero_of(with_zero(2, compute_grad_norm=False), zero_stage=1)["compute_grad_norm"] is False
 
@@ -115,10 +123,10 @@ def test_nvme_keeps_its_path_and_gives_way_to_the_host_below_stage_3():
 @pytest.mark.parametrize(
     ("outside", "frameworks", "kinds"),
     [
-        ({}, (), [on_configs.NEEDS_CPU_ADAM]),
+        ({}, (), [NEEDS_CPU_ADAM]),
         (ADAM, (), []),
-        ({}, TRAINER, [on_configs.KEEPS_ITS_OPTIMIZER]),
-        ({"zero_force_ds_cpu_optimizer": False}, (), [on_configs.SLOW_HOST_OPTIMIZER]),
+        ({}, TRAINER, [KEEPS_ITS_OPTIMIZER]),
+        ({"zero_force_ds_cpu_optimizer": False}, (), [SLOW_HOST_OPTIMIZER]),
     ],
 )
 def test_offload_says_what_it_asks_of_whoever_builds_the_optimizer(outside, frameworks, kinds):
@@ -128,7 +136,7 @@ def test_offload_says_what_it_asks_of_whoever_builds_the_optimizer(outside, fram
 
 def test_offload_turned_off_warns_of_a_scripts_cpu_adam():
     written = write(with_zero(2, offload_optimizer=CPU), offload_optimizer="none")
-    assert (written.document, [note.kind for note in written.notes]) == (with_zero(2), [on_configs.DROP_CPU_ADAM])
+    assert (written.document, [note.kind for note in written.notes]) == (with_zero(2), [DROP_CPU_ADAM])
 
 
 def test_pinning_is_set_in_each_block_that_offloads():
@@ -139,8 +147,8 @@ def test_pinning_is_set_in_each_block_that_offloads():
 def test_what_a_config_cannot_hold_is_named_and_changes_nothing_in_it():
     written = write(with_zero(2), frameworks=TRAINER, checkpointing=True, expandable_segments=True)
     assert written.document == with_zero(2)
-    assert "TrainingArguments(gradient_checkpointing=True, " in said(written, on_configs.DO_ELSEWHERE)["fix"]
-    assert said(written, on_configs.SET_ELSEWHERE) == {"settings": "expandable_segments=True"}
+    assert "TrainingArguments(gradient_checkpointing=True, " in said(written, writer.DO_ELSEWHERE)["fix"]
+    assert said(written, writer.SET_ELSEWHERE) == {"settings": "expandable_segments=True"}
 
 
 def test_the_jobs_own_document_is_not_changed():
@@ -159,7 +167,7 @@ def test_a_real_trainer_jobs_config_keeps_every_auto(cli, tmp_path):
 
 def test_an_unstated_accumulation_that_may_not_divide_is_said():
     written = write(with_zero(2, AUTO_BATCH), frameworks=TRAINER, micro_batch="2x")
-    assert said(written, on_configs.STEPS_MAY_NOT_DIVIDE) == {"seen": 1}
+    assert said(written, batch.STEPS_MAY_NOT_DIVIDE) == {"seen": 1}
 
 
 def test_the_prediction_is_for_the_config_as_written_whose_numbers_keep_their_types(cli, tmp_path):

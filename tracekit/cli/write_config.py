@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tracekit.errors import TracekitError
-from tracekit.vocabulary.notes import on_configs
+from tracekit.vocabulary.note import NoteKind
 
 if TYPE_CHECKING:
     from tracekit.evidence.job import JobFacts
     from tracekit.runs.predict import WhatIfAnswer
-    from tracekit.vocabulary.notes.note import Note
+    from tracekit.vocabulary.note import Note
     from tracekit.whatif.configs.writer import ChangedConfig
+
+_WROTE = NoteKind("Wrote {path}.")
 
 
 def with_config_written(
@@ -40,7 +42,7 @@ def write_config(config: ChangedConfig, facts: JobFacts, path: Path, inputs: Seq
         _refuse_to_pass_for_the_jobs(path, config.source, inputs)
     with writing(path, made_from=config.source) as file:
         file.write(text_of(config.document, config.source).encode())
-    return [on_configs.WROTE(path=path), *config.notes]
+    return [_WROTE(path=path), *config.notes]
 
 
 def _refuse_to_pass_for_the_jobs(path: Path, own_config: Path, inputs: Sequence[Path]) -> None:

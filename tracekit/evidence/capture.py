@@ -10,7 +10,7 @@ import polars as pl
 
 from tracekit.evidence.stacks import Stacks
 from tracekit.evidence.walk import Walk
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 ALLOC = "alloc"
 FREE = "free"  # the program let go of the block

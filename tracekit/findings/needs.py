@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
 from tracekit.frameworks.names import DEEPSPEED
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import NoteKind
+from tracekit.parsers.trace import reader
+from tracekit.vocabulary.note import NoteKind
 
 # Growth is told from a loop's own variables only over this many passes.
 PASSES_FOR_GROWTH = 3
@@ -105,7 +105,7 @@ TRACE = Need(
     _RECORD_TIME,
     _has_trace,
     lambda change: change.time,
-    ruled_out_by=on_inputs.OLD_PROFILER,
+    ruled_out_by=reader.OLD_PROFILER,
 )
 SEVERAL_STEPS = replace(
     TRACE,

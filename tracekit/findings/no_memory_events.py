@@ -7,7 +7,7 @@ from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence
 from tracekit.fixes import advice
-from tracekit.vocabulary.notes import on_time
+from tracekit.vocabulary.note import NoteKind
 
 _EXPLANATION = """\
 The capture holds no allocation events, so there is no timeline to rebuild. A trace has them only with
@@ -20,11 +20,16 @@ and a snapshot only while its history is recorded. This records both, with a bou
 
 A snapshot without them still shows the blocks that were in use when it was dumped."""
 
+NO_WORK = NoteKind(
+    "The trace holds no operators and no kernels, so it shows no step. Record again, with the work inside the "
+    "profiler's active steps."
+)
+
 
 def _check(device: Device) -> Claim | None:
     if not device.lacks_history:
         return None
-    if on_time.NO_WORK() in device.notes and not device.peak:
+    if NO_WORK() in device.notes and not device.peak:
         evidence = ("it shows neither memory nor a step",)
         return Claim("warning", "The trace recorded nothing of the job", evidence, (for_evidence.RECORD_HISTORY(),))
     shown = "only the state at the dump is known" if device.peak else "there is nothing to say about memory"

@@ -10,13 +10,14 @@ from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import OUTSIZED, fixes_for
 from tracekit.fixes.wont_help import wont_help
 from tracekit.oom.accounting import is_unreached
+from tracekit.oom.from_stacks import kv_cache
 from tracekit.oom.request import Request, spelled_shape
 from tracekit.oom.verdict import SiteAge, Verdict
 from tracekit.prose import plural
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits, on_holders
+from tracekit.vocabulary.note import NoteKind
 
 _EXPLANATION = """\
 The allocator could not serve a request. The verdict comes from the memory that was alive at that
@@ -88,6 +89,10 @@ never the first. A failure outside training gets no advice on training.
 
 An error that the program caught and trained on from is a warning."""
 
+_TRAINING_FITS = NoteKind("training is not the problem: it peaks at {peak:bytes}")
+_BROADCAST = NoteKind("{one} is {one_shape} and {other} {other_shape}, so they broadcast to every pair")
+_CALLED_WITH = NoteKind("the model was called with {inputs}")
+
 
 def _check(device: Device) -> Claim | None:
     verdict = device.oom
@@ -130,7 +135,7 @@ def _reason(device: Device, verdict: Verdict) -> str:
         causes.GATHERED_PARAMETERS: f"gathered weights fill {noun}",
         causes.OTHER_PROCESS: f"other processes hold {format_bytes(account.other_processes or 0)} of {noun}",
         causes.UNDETERMINED: "the cause is not proven",
-        causes.KV_CACHE: str(on_culprits.KV_CACHE()),
+        causes.KV_CACHE: str(kv_cache.KV_CACHE()),
     }[verdict.cause]
 
 
@@ -170,10 +175,10 @@ def _statement(request: Request) -> list[str]:
     if request.broadcast:
         one, other = request.broadcast
         shapes = {"one_shape": spelled_shape(one.shape), "other_shape": spelled_shape(other.shape)}
-        lines.append(str(on_holders.BROADCAST(one=one.name, other=other.name, **shapes)))
+        lines.append(str(_BROADCAST(one=one.name, other=other.name, **shapes)))
     elif request.inputs:
         inputs = ", ".join(f"{one.name} {spelled_shape(one.shape)}" for one in request.inputs)
-        lines.append(str(on_holders.CALLED_WITH(inputs=inputs)))
+        lines.append(str(_CALLED_WITH(inputs=inputs)))
     elif request.own and (named := [one for one in request.own.operands if one.shape and not one.is_new]):
         lines.append(", ".join(f"{one.name} is {spelled_shape(one.shape)}" for one in named))
     return lines
@@ -193,7 +198,7 @@ def _need(device: Device, verdict: Verdict) -> list[str]:
     training_peak = device.footprint.activity_peaks.get(Activity.TRAINING) if device.footprint else None
     has_stepped = device.footprint is not None and device.footprint.optimizer_steps > 0
     if verdict.moment.activity in OUTSIDE_TRAINING and training_peak and has_stepped:
-        return [str(on_culprits.TRAINING_FITS(peak=training_peak))]
+        return [str(_TRAINING_FITS(peak=training_peak))]
     if not remedies and verdict.cause == causes.MODEL_STATE and to_come > MIB and not verdict.culprit:
         return [f"an estimated {format_bytes(to_come)} more of model state, at the least, is due in the first step"]
     if not remedies or not remedies.need or verdict.cause in (causes.LEAK, causes.UNDETERMINED):

@@ -10,6 +10,7 @@ from tracekit.evidence.log import Form, OomMessage
 from tracekit.evidence.stacks import call_test
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
 from tracekit.fix_catalogue.fix import Fix, FixKind
+from tracekit.fix_catalogue.wont_help import NOT_THE_BATCH
 from tracekit.fixes import advice
 from tracekit.frameworks import registry
 from tracekit.frameworks.names import DEEPSPEED, FSDP
@@ -18,10 +19,25 @@ from tracekit.oom.accounting import is_unreached
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits, on_logs
-from tracekit.vocabulary.notes.note import Note, NoteKind
+from tracekit.vocabulary.note import Note, NoteKind
 
 _Advice = Callable[[OomMessage, JobFacts], tuple[FixKind, ...]]
+
+_RECORDING_WOULD_PROVE_IT = NoteKind("a recording would prove it: `tracekit record` keeps what holds the memory")
+_ABSURD_REQUEST = NoteKind("a request for more than 1 EB, which is a corrupt size and not a full GPU")
+_OUTSIDE_ALLOCATOR = NoteKind("{library} found no room outside PyTorch's allocator")
+_REJECTED_UNDER_CAP = NoteKind("the request would have passed the cap that per_process_memory_fraction sets")
+_BUFFER_TOO_LARGE = NoteKind("one tensor is larger than any buffer that MPS can make")
+_PINNED_MEMORY = NoteKind("pinning host memory failed, which is no sign of a full GPU")
+_SHARED_MEMORY = NoteKind("the host's shared memory, /dev/shm, is full")
+_BUS_ERROR = NoteKind("probably the host's shared memory, /dev/shm, is full: a process died of a bus error")
+_PAGING_FILE = NoteKind("the host's RAM and Windows' paging file are used up")
+_VLLM_CACHE = NoteKind("vLLM has too little left for its KV cache")
+_VLLM_START = NoteKind("vLLM asks for more of the GPU than is free")
+_VLLM_WAKE = NoteKind("vLLM could not map its memory, since something else holds the GPU")
+_UNIFIED_MEMORY = NoteKind("MPS's limit on unified memory is reached")
+_CACHE_IN_TOKENS = NoteKind("one request of the longest length needs {needed} tokens<, and the cache holds {held}>")
+_FREE_AT_THE_START = NoteKind("it wants {wanted} GiB, and {free} GiB is free")
 
 
 @dataclass(frozen=True)
@@ -49,28 +65,26 @@ def _for_pinning(message: OomMessage, facts: JobFacts) -> tuple[FixKind, ...]:
 
 
 _ANSWERS = {
-    Form.ABSURD_REQUEST: _Answer(on_logs.ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
-    Form.OUTSIDE_ALLOCATOR: _Answer(on_logs.OUTSIDE_ALLOCATOR, _for_a_library),
-    Form.REJECTED_UNDER_CAP: _Answer(on_logs.REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
-    Form.BUFFER_TOO_LARGE: _Answer(
-        on_logs.BUFFER_TOO_LARGE, _always(for_logs.SMALLER_INPUTS, for_room.CHECK_THE_SHAPE)
-    ),
-    Form.PINNED_MEMORY: _Answer(on_logs.PINNED_MEMORY, _for_pinning),
-    Form.SHARED_MEMORY: _Answer(on_logs.SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    Form.BUS_ERROR: _Answer(on_logs.BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    Form.PAGING_FILE: _Answer(on_logs.PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
+    Form.ABSURD_REQUEST: _Answer(_ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
+    Form.OUTSIDE_ALLOCATOR: _Answer(_OUTSIDE_ALLOCATOR, _for_a_library),
+    Form.REJECTED_UNDER_CAP: _Answer(_REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
+    Form.BUFFER_TOO_LARGE: _Answer(_BUFFER_TOO_LARGE, _always(for_logs.SMALLER_INPUTS, for_room.CHECK_THE_SHAPE)),
+    Form.PINNED_MEMORY: _Answer(_PINNED_MEMORY, _for_pinning),
+    Form.SHARED_MEMORY: _Answer(_SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    Form.BUS_ERROR: _Answer(_BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    Form.PAGING_FILE: _Answer(_PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
     Form.VLLM_CACHE: _Answer(
-        on_logs.VLLM_CACHE,
+        _VLLM_CACHE,
         _always(for_logs.SHORTER_CONTEXT, for_logs.RAISE_VLLMS_SHARE, for_logs.SPREAD_VLLM),
-        on_logs.CACHE_IN_TOKENS,
+        _CACHE_IN_TOKENS,
     ),
     Form.VLLM_START: _Answer(
-        on_logs.VLLM_START,
+        _VLLM_START,
         _always(for_logs.LOWER_VLLMS_SHARE, for_evidence.LOOK_IN_NVIDIA_SMI),
-        on_logs.FREE_AT_THE_START,
+        _FREE_AT_THE_START,
     ),
     Form.VLLM_WAKE: _Answer(
-        on_logs.VLLM_WAKE, _always(for_logs.EMPTY_CACHE_FIRST, for_logs.LOWER_VLLMS_SHARE, for_logs.OFFLOAD_THE_TRAINER)
+        _VLLM_WAKE, _always(for_logs.EMPTY_CACHE_FIRST, for_logs.LOWER_VLLMS_SHARE, for_logs.OFFLOAD_THE_TRAINER)
     ),
 }
 
@@ -81,7 +95,7 @@ def reason(verdict: Verdict) -> Note | None:
     if message and message.form:
         return _ANSWERS[message.form].reason(library=message.library)
     if message and message.accelerator == "mps" and verdict.cause == causes.UNDETERMINED:
-        return on_logs.UNIFIED_MEMORY()
+        return _UNIFIED_MEMORY()
     return None
 
 
@@ -96,7 +110,7 @@ def evidence(verdict: Verdict) -> Note | None:
 def proof(device: MeasuredDevice, verdict: Verdict) -> list[Note]:
     """Says what would prove a culprit that was inferred, on a device that can be recorded."""
     if _lone_message(verdict) and verdict.culprit and for_evidence.RECORD_THE_FAILURE().holds_for(device.facts):
-        return [on_culprits.RECORDING_WOULD_PROVE_IT()]
+        return [_RECORDING_WOULD_PROVE_IT()]
     return []
 
 
@@ -128,7 +142,7 @@ def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
 def wont_help(verdict: Verdict) -> list[Note]:
     is_outside_the_passes = verdict.moment.phase in (phases.SETUP, phases.OPTIMIZER)
     if _lone_message(verdict) and verdict.cause == causes.MODEL_STATE and is_outside_the_passes:
-        return [on_culprits.NOT_THE_BATCH()]
+        return [NOT_THE_BATCH()]
     return []
 
 

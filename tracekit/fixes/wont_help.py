@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tracekit.fix_catalogue import for_culprits, for_logs, for_room
+from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.fix import Fix, FixKind
+from tracekit.fix_catalogue.wont_help import (
+    ALREADY_RELEASED,
+    FEW_ACTIVATIONS,
+    LITTLE_CACHED,
+    LITTLE_STATE,
+    LITTLE_TO_RECOMPUTE,
+    NOT_THE_TRAINING_STEP,
+    ONLY_DELAYS,
+    SPEAKS_AGAINST,
+)
 from tracekit.fixes import for_message
 from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.measured_device import MeasuredDevice
@@ -13,31 +23,7 @@ from tracekit.oom.accounting import shortfall_of
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.notes import on_culprits, on_holders
-from tracekit.vocabulary.notes.note import Note
-
-_TRAINING_BATCH = (for_room.SMALLER_MICRO_BATCH, for_room.DIVIDE_MICRO_BATCH, for_room.HALVE_MICRO_BATCH)
-_ANY_BATCH = (*_TRAINING_BATCH, for_logs.SMALLER_INPUTS, for_culprits.SMALLER_EVALUATION_BATCH)
-_OFFLOAD = (for_room.OFFLOAD_OPTIMIZER, for_room.OFFLOAD_WEIGHTS, for_room.ADOPT_OFFLOAD, for_room.ADOPT_FULL_OFFLOAD)
-_ALLOCATOR = (for_room.EXPANDABLE_SEGMENTS, for_room.UPGRADE_FOR_EXPANDABLE_SEGMENTS, for_logs.LIMIT_SPLITTING)
-# Each warning is listed with the fixes that it speaks against.
-_AGAINST = {
-    on_culprits.PILE_STILL_GROWS: (*_ALLOCATOR, *_ANY_BATCH),
-    on_culprits.ONLY_DELAYS: (*_ANY_BATCH, *_OFFLOAD, *_ALLOCATOR),
-    on_culprits.CACHE_STILL_GROWS: _ALLOCATOR,
-    on_culprits.STILL_REFERENCED: (for_logs.EMPTY_CACHE_FIRST,),
-    on_holders.CYCLES_OUTLIVE_DEL: (),
-    on_culprits.EVAL_IS_NOT_NO_GRAD: (),
-    on_culprits.NOT_THE_BATCH: _ANY_BATCH,
-    on_culprits.NOT_THE_TRAINING_STEP: (*_TRAINING_BATCH, for_room.CHECKPOINTING),
-    on_culprits.NOT_MORE_GPUS: (for_room.MORE_GPUS, for_room.SO_MANY_GPUS, for_room.ADOPT_SHARDING),
-    on_culprits.POOLS_ARE_PRIVATE: (for_logs.EMPTY_CACHE_FIRST,),
-    on_culprits.ALREADY_RELEASED: (for_logs.EMPTY_CACHE_FIRST,),
-    on_culprits.LITTLE_CACHED: _ALLOCATOR,
-    on_culprits.LITTLE_STATE: (*_OFFLOAD, for_room.SHARD_OR_OFFLOAD),
-    on_culprits.LITTLE_TO_RECOMPUTE: (for_room.CHECKPOINTING,),
-    on_culprits.FEW_ACTIVATIONS: (*_ANY_BATCH, for_room.CHECKPOINTING),
-}
+from tracekit.vocabulary.note import Note
 
 
 def wont_help(
@@ -47,7 +33,7 @@ def wont_help(
     offered: set[FixKind] = set()
     for fix in fixes:
         offered |= {part.kind for part in fix.parts} if isinstance(fix, PredictedFix) else {fix.kind}
-    return [str(note) for note in _warnings(device, verdict, priced) if offered.isdisjoint(_AGAINST[note.kind])]
+    return [str(note) for note in _warnings(device, verdict, priced) if offered.isdisjoint(SPEAKS_AGAINST[note.kind])]
 
 
 def _warnings(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None) -> list[Note]:
@@ -60,27 +46,27 @@ def _warnings(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | No
     if need and need.room and cause != causes.OTHER_PROCESS:
         needed = max(needed, need.low - need.room.most)
     if cause == causes.LEAK:
-        return [on_culprits.ONLY_DELAYS()]
+        return [ONLY_DELAYS()]
     if cause == causes.FRAGMENTATION:
-        return [on_culprits.ALREADY_RELEASED()]
+        return [ALREADY_RELEASED()]
     useless = for_message.wont_help(verdict)
     if account.cached is not None and account.usable_cache < needed and for_room.EXPANDABLE_SEGMENTS().holds_for(facts):
-        useless.append(on_culprits.LITTLE_CACHED(size=account.usable_cache))
+        useless.append(LITTLE_CACHED(size=account.usable_cache))
     if verdict.composition is None or cause in (causes.UNDETERMINED, causes.OTHER_PROCESS):
         return useless
     if moment.activity in OUTSIDE_TRAINING:
         has_trained = device.footprint is not None and Activity.TRAINING in device.footprint.activity_peaks
-        return [*useless, on_culprits.NOT_THE_TRAINING_STEP()] if has_trained else useless
+        return [*useless, NOT_THE_TRAINING_STEP()] if has_trained else useless
     whole = need.by_category if need else {}
     state = max(
         moment.of(*categories.MODEL_STATE, categories.BEFORE_CAPTURE),
         sum(whole.get(name, 0) for name in categories.MODEL_STATE),
     )
     if state < needed and cause != causes.MODEL_STATE and not facts.offload_optimizer:
-        useless.append(on_culprits.LITTLE_STATE(size=state))
+        useless.append(LITTLE_STATE(size=state))
     activations = verdict.composition.groups[causes.ACTIVATIONS]
     if activations < needed and cause == causes.LARGE_ALLOCATION and not facts.checkpointing and not moment.layer:
-        useless.append(on_culprits.LITTLE_TO_RECOMPUTE(size=activations))
+        useless.append(LITTLE_TO_RECOMPUTE(size=activations))
     elif activations < needed and cause not in (causes.ACTIVATIONS, causes.LARGE_ALLOCATION):
-        useless.append(on_culprits.FEW_ACTIVATIONS(size=activations))
+        useless.append(FEW_ACTIVATIONS(size=activations))
     return useless

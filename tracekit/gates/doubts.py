@@ -8,8 +8,8 @@ from tracekit.device import Device, main_devices, shown_devices
 from tracekit.findings.needs import Need
 from tracekit.gates.gate import Doubt
 from tracekit.prose import listed, plural
+from tracekit.runs import per_rank
 from tracekit.runs.run import Run
-from tracekit.vocabulary.notes import on_inputs
 
 _GIVE_ALL = "Give the whole run, or name one rank's files to judge that rank alone"
 _NAME_THE_FILES = "Give the whole run, or name only the files to judge"
@@ -58,7 +58,7 @@ def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
     for need in needs:
         showing = {device.rank for device in shown_devices(run.devices) if _meets(run, device, need)}
         lacking = [device for device in devices if device.rank not in showing]
-        if on_inputs.OUTDONE in run.coverage.remarks and not need.fullest_is_enough:
+        if per_rank.OUTDONE in run.coverage.remarks and not need.fullest_is_enough:
             cause = f"{run.name} has several captures of one rank, and only the fullest is read"
             yield Doubt(cause, "Judge them one at a time, by naming their files")
         elif len(lacking) == len(devices):

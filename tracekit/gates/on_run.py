@@ -11,8 +11,8 @@ from tracekit.findings.finding import Check, Raised, needs_of
 from tracekit.findings.needs import Need
 from tracekit.gates import doubts
 from tracekit.gates.gate import PEAK, Doubt, Gate, Limit, Measure, Outcome, Result
+from tracekit.runs import caveats
 from tracekit.runs.run import Run
-from tracekit.vocabulary.notes import on_captures
 
 
 def judge_run(gate: Gate, run: Run) -> Outcome:
@@ -67,6 +67,6 @@ def _doubts(run: Run, needs: Sequence[Need]) -> Iterator[Doubt]:
 
 def _undercount(measure: Measure, run: Run) -> Doubt | None:
     """Returns a doubt if the peak leaves out older memory. Such a peak can be compared, but is no absolute figure."""
-    if measure is PEAK and any(note.kind == on_captures.OLDER_NOT_COUNTED for note in run.notes):
+    if measure is PEAK and any(note.kind == caveats.OLDER_NOT_COUNTED for note in run.notes):
         return Doubt(f"{run.name} does not count memory that is older than the capture", "Record a snapshot")
     return None

@@ -21,8 +21,13 @@ from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import SIDECAR, peek, read
 from tracekit.parsers.signatures import NotEvidenceError
 from tracekit.parsers.source import Progress
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
+
+_LOG_TRUNCATED = NoteKind(
+    "The log {name} is truncated: it was read as far as it goes, and an error may be missing.", hides_evidence=True
+)
+_CONFIG_OVERRULED = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
+_SILENT_LOG = NoteKind("{name} was read as a log, and says nothing about memory or step time.")
 
 
 @dataclass
@@ -120,7 +125,7 @@ def _recorded_config(sidecar: Path, bounds: Bounds) -> DeepSpeedConfig | None:
 def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
     if log.is_cut_short:
         inputs.cut_logs.append(log.path)
-        inputs.notes.append(on_inputs.LOG_TRUNCATED(name=log.path.name))
+        inputs.notes.append(_LOG_TRUNCATED(name=log.path.name))
     inputs.facts = inputs.facts.completed_by(log.facts)
     # Notes and tables of metrics mention a loss too, so a quiet file counts only by its name or the user's word.
     if log.shows_how_it_ended and (log.says_anything or named or has_a_logs_name(log.path) or "log" in log.path.stem):
@@ -129,7 +134,7 @@ def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
         if log.is_job_output:
             inputs.quiet_logs.append(log)
         if named:
-            inputs.notes.append(on_inputs.SILENT_LOG(name=log.path.name))
+            inputs.notes.append(_SILENT_LOG(name=log.path.name))
         return False
     rank = rank_in_name(log.path)
     messages = tuple(message if message.rank is not None else replace(message, rank=rank) for message in log.messages)
@@ -144,7 +149,7 @@ def _answer_for_quiet_logs(inputs: Inputs) -> None:
     if inputs.quiet_logs and not damaged:
         inputs.logs = inputs.quiet_logs[:1]
         inputs.files += [log.path for log in inputs.quiet_logs]
-        inputs.notes = [note for note in inputs.notes if note.kind is not on_inputs.SILENT_LOG]
+        inputs.notes = [note for note in inputs.notes if note.kind is not _SILENT_LOG]
 
 
 def _add_config(inputs: Inputs, own_file: DeepSpeedConfig | None) -> None:
@@ -158,7 +163,7 @@ def _add_config(inputs: Inputs, own_file: DeepSpeedConfig | None) -> None:
         ran = printed.completed(None, facts.deepspeed_version, None)
         known_to_both = [key for key in ran.given if None not in (ran.get(key), config.get(key))]
         if differing := [key for key in known_to_both if ran.get(key) != config.get(key)]:
-            inputs.notes.append(on_inputs.CONFIG_OVERRULED(key=differing[0], name=config.path.name))
+            inputs.notes.append(_CONFIG_OVERRULED(key=differing[0], name=config.path.name))
             config = replace(config, given=config.given | {key: ran.given[key] for key in differing})
     source = FactSource.CONFIG if own_file else FactSource.LOG
     inputs.facts = facts.overruled(source, config=config).learning(source, world_size=config.world_size)

@@ -13,10 +13,17 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.inputs.folders import is_clearly_later
-from tracekit.vocabulary.notes import on_inputs, on_logs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 logger = logging.getLogger(__name__)
+
+_CONFIG_CHOSEN = NoteKind("Used the DeepSpeed config {chosen}, not {other}<, which has another {key}>.")
+_CONFIG_NOT_THE_JOBS = NoteKind(
+    "{name} was not used, since the job ran with another {key}. If it is the job's config all the same, name it too."
+)
+_CONFIG_IS_LATER = NoteKind("{name} was not used, since it was written after the job had run.")
+_CONFIG_FILE_MISSING = NoteKind("{name} takes DeepSpeed's settings from {file}. Give that file too.")
+_LAUNCH_CONFIGS_DIFFER = NoteKind("The accelerate configs {names:list} differ, and none was used. Name the job's too.")
 
 
 def choose_config(
@@ -38,10 +45,10 @@ def choose_config(
         candidates = [config for config in candidates if len(_contradictions(config, ran)) == fewest]
     candidates = [config for config in candidates if config.path in named] or candidates
     if ran and candidates and candidates[0].path not in named and (keys := _that_matter(candidates[0], ran)):
-        notes += [on_inputs.CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
+        notes += [_CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
         return None
     if not ran and (in_time := [one for one in candidates if one.path in named or not _is_later(one.path, evidence)]):
-        notes += [on_inputs.CONFIG_IS_LATER(name=one.path.name) for one in candidates if one not in in_time]
+        notes += [_CONFIG_IS_LATER(name=one.path.name) for one in candidates if one not in in_time]
         candidates, configs = in_time, [one for one in configs if one in in_time or one not in candidates]
     chosen = candidates[0] if candidates else None
     if chosen is None:
@@ -53,7 +60,7 @@ def choose_config(
             raise _disagreement(chosen, other, key)
         if other.given != chosen.given:
             names = _names(chosen.path, other.path)
-            notes.append(on_inputs.CONFIG_CHOSEN(chosen=names[0], other=names[1], key=key))
+            notes.append(_CONFIG_CHOSEN(chosen=names[0], other=names[1], key=key))
     return chosen
 
 
@@ -101,10 +108,10 @@ def with_launch_config(
         return facts
     chosen = candidates[0]
     if any(_settings(other) != _settings(chosen) for other in candidates):
-        notes.append(on_logs.LAUNCH_CONFIGS_DIFFER(names=tuple(config.path.name for config in candidates)))
+        notes.append(_LAUNCH_CONFIGS_DIFFER(names=tuple(config.path.name for config in candidates)))
         return facts
     if chosen.deepspeed_file and facts.config is None:
-        notes.append(on_logs.CONFIG_FILE_MISSING(name=chosen.path.name, file=chosen.deepspeed_file))
+        notes.append(_CONFIG_FILE_MISSING(name=chosen.path.name, file=chosen.deepspeed_file))
     stated = chosen.facts
     if stated.config:
         stated = replace(stated, config=stated.config.completed(None, facts.deepspeed_version, None))

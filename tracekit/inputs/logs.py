@@ -10,8 +10,7 @@ from pathlib import Path
 from tracekit.errors import TracekitError
 from tracekit.evidence.log import ErrorKind, JobError, Log
 from tracekit.prose import plural
-from tracekit.vocabulary.notes import on_logs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 _RUN = re.compile(r"run(\d{1,9})")
 _RUNS_OUTLINED = 6  # This is chosen, so that the note stays a few lines.
@@ -22,6 +21,16 @@ _INDEPENDENT = (ErrorKind.ON_THE_DEVICE, ErrorKind.IN_THE_CODE)
 # A launcher or a scheduler answers each of these by killing what is left of the job.
 _ENDS_THE_JOB = (*_INDEPENDENT, ErrorKind.UNEXPLAINED, ErrorKind.MAY_BE_MEMORY, ErrorKind.STOPPED)
 _MOST_TELLING_FIRST = (*_ENDS_THE_JOB, ErrorKind.CUT_OFF, ErrorKind.SECONDHAND, ErrorKind.DIED)
+
+_SEVERAL_RUNS = NoteKind(
+    "{name} holds {count:,} runs, and run {chosen} was read. {outlines}. Name another as {name}/run{other}, to "
+    "analyse it or to diff two."
+)
+_ONE_RUN_OF_SEVERAL = NoteKind("{name} holds {count:,} runs. To judge the last alone, name {name}/run{count}.")
+_WENT_ON_AFTER_ERROR = NoteKind(
+    "{name} has an error that may have ended a process, and training after it. `tracekit record` would tell."
+)
+_LAUNCHERS_KILL = NoteKind("A process was also killed by signal 9. That followed the failure, and is not its cause.")
 
 
 def run_in(path: Path) -> int | None:
@@ -34,9 +43,9 @@ def doubts_on(last: Log, number: int | None) -> Iterator[Note]:
     """Yields what keeps the run that is read from speaking for the whole log, unless that run was asked for."""
     others = [run for run in (*last.earlier, last) if run.says_anything or run.has_trained][:-1]
     if number is None and any(run.has_figures or run.messages or run.kill or run.error for run in others):
-        yield on_logs.ONE_RUN_OF_SEVERAL(name=last.path.name, count=last.number)
+        yield _ONE_RUN_OF_SEVERAL(name=last.path.name, count=last.number)
     if last.went_on_after_error and last.exit_status != 0 and number in (None, last.number):
-        yield on_logs.WENT_ON_AFTER_ERROR(name=last.path.name)
+        yield _WENT_ON_AFTER_ERROR(name=last.path.name)
 
 
 def choose_run(last: Log, number: int | None, notes: list[Note]) -> Log:
@@ -54,7 +63,7 @@ def choose_run(last: Log, number: int | None, notes: list[Note]) -> Log:
     if others := [run for run in runs if run is not chosen]:
         outlines = "; ".join(map(_outline, runs[-_RUNS_OUTLINED:]))
         notes.append(
-            on_logs.SEVERAL_RUNS(
+            _SEVERAL_RUNS(
                 name=last.path.name,
                 count=last.number,
                 chosen=chosen.number,
@@ -87,7 +96,7 @@ def with_one_ending(logs: Sequence[Log], has_captures: bool, notes: list[Note]) 
     if kills and not is_killed:
         is_killed = not (ran_out or _has_ended(error) or any(kill.is_clean_up for kill in kills))
         if not is_killed:
-            notes.append(on_logs.LAUNCHERS_KILL())
+            notes.append(_LAUNCHERS_KILL())
     if error and (ran_out or is_killed) and not (error.kind in _INDEPENDENT and error.is_uncaught):
         error = None
     return [

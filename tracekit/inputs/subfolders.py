@@ -21,8 +21,7 @@ from tracekit.inputs.folders import (
 )
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import peek, read
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 # These are chosen, so that a look into the subfolders takes milliseconds even beside many checkpoints.
 _SUBFOLDERS_LOOKED_INTO = 32
@@ -31,6 +30,14 @@ _FILES_LOOKED_AT = 8
 _NAMES_LISTED = 5000
 _TEXTS_READ = 32
 _TEXT_BYTES = 16 << 20
+
+_SUBFOLDERS_UNREAD = NoteKind(
+    "The captures in {names:list} were not read. Name a subfolder to have it read.", hides_evidence=True
+)
+_FAILURE_IN_A_SUBFOLDER = NoteKind(
+    "{name} shows a failure, and was not read with this run. If it is this run's log, name it too.", hides_evidence=True
+)
+_EARLIER_ATTEMPTS = NoteKind("This is the latest attempt. Earlier ones are in {names:list}.", bears_on_a_diff=False)
 
 
 def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:
@@ -48,14 +55,14 @@ def notes_on_subfolders(
     inputs: Inputs, holding_captures: list[Path], bounds: Bounds, shown: Callable[[str], str]
 ) -> Iterator[Note]:
     if holding_captures:
-        yield on_inputs.SUBFOLDERS_UNREAD(names=tuple(shown(str(folder)) for folder in holding_captures))
+        yield _SUBFOLDERS_UNREAD(names=tuple(shown(str(folder)) for folder in holding_captures))
     others = [folder for folder in _unread(inputs) if folder not in holding_captures]
     logs = (path for folder in others for path in _logs_in(folder, inputs))
     if failed := next((path for path in logs if _shows_a_failure(path, bounds)), None):
-        yield on_inputs.FAILURE_IN_A_SUBFOLDER(name=shown(str(failed)))
+        yield _FAILURE_IN_A_SUBFOLDER(name=shown(str(failed)))
     attempts = [folder for path in inputs.paths for folder in other_subfolders(path) if is_earlier_attempt(folder)]
     if attempts:
-        yield on_inputs.EARLIER_ATTEMPTS(names=tuple(folder.name for folder in attempts))
+        yield _EARLIER_ATTEMPTS(names=tuple(folder.name for folder in attempts))
 
 
 def _logs_in(folder: Path, inputs: Inputs) -> Iterator[Path]:

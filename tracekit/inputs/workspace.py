@@ -20,8 +20,7 @@ from tracekit.inputs.folders import innermost
 from tracekit.inputs.sources import Given, Stream, StreamFolder, Url
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import holds_archive
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +29,10 @@ STANDARD_INPUT = Path("-")
 
 # It is given the bytes to come, if they are known, and yields the function that is told of each piece.
 Watch = Callable[[int | None], AbstractContextManager[Callable[[int], None] | None]]
+
+ARCHIVE_TRUNCATED = NoteKind(
+    "The archive {name} is truncated or damaged: its last files may be cut or missing.", hides_evidence=True
+)
 
 
 def stream_of(given: Given, bounds: Bounds) -> Stream | StreamFolder | None:
@@ -156,7 +159,7 @@ class Workspace:
         self.unreadable |= unpacked.unreadable
         if not unpacked.is_cut_short:
             return top, ()
-        return top, (on_inputs.ARCHIVE_TRUNCATED(name=name),)
+        return top, (ARCHIVE_TRUNCATED(name=name),)
 
 
 def _inside(top: Path, member: Path) -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 
 class Relief(Enum):

@@ -18,6 +18,7 @@ from tracekit.memory.job_facts import facts_from_failure
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
 from tracekit.memory.model_state import expect
+from tracekit.oom import search
 from tracekit.oom.accounting import Account, is_unreached, with_message
 from tracekit.oom.cause import judge
 from tracekit.oom.culprit import Culprit
@@ -27,8 +28,7 @@ from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.frames import Frame
-from tracekit.vocabulary.notes import on_culprits, on_logs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 _WHEN_IN_TRAINING = {
     phases.FORWARD: "in a forward pass",
@@ -73,6 +73,16 @@ _MUCH_STATE = 0.9
 # A job that has made so many steps has made all of its state, which therefore fits.
 SETTLED_STEPS = 3
 
+_ALL_RANKS_LOAD_HERE = NoteKind("probably every rank is loading the checkpoint onto this one GPU")
+_SIZE_OF_A_BUCKET = NoteKind("the request is the size of reduce_bucket_size, {elements:elements} elements")
+_MAKING_A_BUCKET = NoteKind("the line that failed makes DeepSpeed's reduction bucket")
+_BEFORE_ANY_BATCH = NoteKind("it failed while the model's state was being made, before any batch")
+_MAKING_OPTIMIZER_STATE = NoteKind("the optimizer was making its state, such as Adam's moments, for the first step")
+_IN_THE_OPTIMIZER = NoteKind("backward has freed the activations by then, so what is held is the model's state")
+_STATE_BY_THE_CONFIG = NoteKind("by the config and the parameter count, the model's state alone needs {size:bytes}")
+_LARGE_ACTIVATION = NoteKind("this one tensor is {share:.0%} of the memory, and a pass makes many like it")
+_STEPS_BEFORE = NoteKind("the log shows {count:plural step} before it: a longer batch came, or something is piling up")
+
 
 def placed(message: OomMessage) -> OomMessage:
     """Moves a failure to the host if it came from pinning, which the driver reports as it does a full GPU."""
@@ -110,7 +120,7 @@ def verdict_from_message(message: OomMessage, facts: JobFacts, growth: Growth | 
     verdict = _explained(verdict, traceback)
     is_open = verdict.cause in (causes.UNDETERMINED, causes.ACTIVATIONS, causes.LARGE_ALLOCATION)
     if (message.steps_before or 0) >= SETTLED_STEPS and is_open and traceback.activity not in OUTSIDE_TRAINING:
-        return replace(verdict, evidence=(*verdict.evidence, on_logs.STEPS_BEFORE(count=message.steps_before)))
+        return replace(verdict, evidence=(*verdict.evidence, _STEPS_BEFORE(count=message.steps_before)))
     return verdict
 
 
@@ -136,7 +146,7 @@ def _explained(verdict: Verdict, traceback: Traceback) -> Verdict:
     is_crowded = verdict.cause == causes.OTHER_PROCESS or is_unreached(verdict.account)
     if culprit and is_crowded and culprit.name == culprits.CHECKPOINT_COPY:
         # torch.load restores a tensor to the GPU that it was saved from, whichever rank calls it.
-        culprit = replace(culprit, reason=on_logs.ALL_RANKS_LOAD_HERE(), wont_help=(), cause=causes.OTHER_PROCESS)
+        culprit = replace(culprit, reason=_ALL_RANKS_LOAD_HERE(), wont_help=(), cause=causes.OTHER_PROCESS)
     elif is_crowded or _figures_decide(verdict, culprit, traceback):
         return verdict
     if culprit:
@@ -144,7 +154,7 @@ def _explained(verdict: Verdict, traceback: Traceback) -> Verdict:
     inference = cause_in(traceback)
     if inference is None or (verdict.cause == causes.LARGE_ALLOCATION and inference.cause == causes.ACTIVATIONS):
         return verdict
-    return replace(verdict, cause=inference.cause, evidence=(inference.evidence, on_culprits.FROM_TRACEBACK()))
+    return replace(verdict, cause=inference.cause, evidence=(inference.evidence, search.FROM_TRACEBACK()))
 
 
 def _figures_decide(verdict: Verdict, culprit: Culprit | None, traceback: Traceback) -> bool:
@@ -219,9 +229,9 @@ def _bucket(traceback: Traceback) -> Inference | None:
         return None
     elements = facts.config.reduce_bucket_size if facts.config else None
     if elements and traceback.width_for(elements):
-        return Inference(causes.COMM_BUFFERS, on_logs.SIZE_OF_A_BUCKET(elements=elements))
+        return Inference(causes.COMM_BUFFERS, _SIZE_OF_A_BUCKET(elements=elements))
     if traceback.quotes("reduce_bucket_size|ipg_bu"):
-        return Inference(causes.COMM_BUFFERS, on_logs.MAKING_A_BUCKET())
+        return Inference(causes.COMM_BUFFERS, _MAKING_A_BUCKET())
     return None
 
 
@@ -230,12 +240,12 @@ def _model_state(traceback: Traceback) -> Inference | None:
     if traceback.phase == phases.OPTIMIZER and traceback.may_be_a_bucket:
         return None
     if traceback.phase == phases.SETUP and traceback.passes(patterns.state_calls):
-        return Inference(causes.MODEL_STATE, on_logs.BEFORE_ANY_BATCH())
+        return Inference(causes.MODEL_STATE, _BEFORE_ANY_BATCH())
     if traceback.phase != phases.OPTIMIZER or (traceback.steps_before or 0) >= SETTLED_STEPS:
         return None
     if traceback.passes(patterns.state_calls) or traceback.quotes(r"\bstate\w*\[.*(zeros|empty|full)"):
-        return Inference(causes.MODEL_STATE, on_logs.MAKING_OPTIMIZER_STATE())
-    return Inference(causes.MODEL_STATE, on_logs.IN_THE_OPTIMIZER())
+        return Inference(causes.MODEL_STATE, _MAKING_OPTIMIZER_STATE())
+    return Inference(causes.MODEL_STATE, _IN_THE_OPTIMIZER())
 
 
 def _in_a_pass(traceback: Traceback) -> Inference | None:
@@ -245,8 +255,8 @@ def _in_a_pass(traceback: Traceback) -> Inference | None:
     if traceback.activity is Activity.TRAINING and (expected := expect(traceback.facts, None)):
         state = sum(sizing.on_gpu(expected.plan).values())
         if traceback.facts.world_size and state > _MUCH_STATE * (traceback.account.capacity or held):
-            return Inference(causes.MODEL_STATE, on_logs.STATE_BY_THE_CONFIG(size=state))
+            return Inference(causes.MODEL_STATE, _STATE_BY_THE_CONFIG(size=state))
     moves_weights = traceback.passes(registry.patterns().weight_handling_calls)
     if traceback.phase == phases.FORWARD and traceback.request_share >= _ACTIVATION_SHARE and not moves_weights:
-        return Inference(causes.ACTIVATIONS, on_logs.LARGE_ACTIVATION(share=traceback.request_share))
+        return Inference(causes.ACTIVATIONS, _LARGE_ACTIVATION(share=traceback.request_share))
     return None

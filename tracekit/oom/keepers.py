@@ -7,18 +7,23 @@ import re
 from tracekit.fix_catalogue import for_holders
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.memory.holders import Content, Keeper
-from tracekit.vocabulary.notes import on_holders
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
-_REASONS = {
-    Content.GRAPHS: on_holders.KEEPS_GRAPHS,
-    Content.VIEWS: on_holders.KEEPS_VIEWS,
-    Content.MODELS: on_holders.KEEPS_MODELS,
-    Content.TENSORS: on_holders.KEEPS_TENSORS,
-}
 _RETAINING = re.compile(r"retain_graph=(?!False)")
 _SHOWN_BY_A_CELL = re.compile(r"Out|_oh|_+\d*(\..*)?")
 _NAMED_AS_A_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
+
+_KEEPS_GRAPHS = NoteKind("{name} keeps every pass's graph alive")
+_KEEPS_VIEWS = NoteKind("{name} keeps views, and each keeps the whole tensor that it is a slice of")
+_KEEPS_MODELS = NoteKind("{name} keeps earlier models on the GPU")
+_KEEPS_TENSORS = NoteKind("{name} keeps more and more tensors on the GPU")
+
+_REASONS = {
+    Content.GRAPHS: _KEEPS_GRAPHS,
+    Content.VIEWS: _KEEPS_VIEWS,
+    Content.MODELS: _KEEPS_MODELS,
+    Content.TENSORS: _KEEPS_TENSORS,
+}
 
 
 def reason(keeper: Keeper) -> Note:

@@ -22,7 +22,7 @@ from tracekit.oom.from_stacks import (
 )
 from tracekit.oom.scene import Scene, Traceback
 from tracekit.units import format_bytes
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +87,9 @@ _IN_TRACEBACK = (
 _LEAST_SHARE = 0.15
 _CLEARLY_LARGER = 2
 
+FROM_TRACEBACK = NoteKind("this is inferred from the traceback")
+_FROM_PATTERN = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
+
 
 def culprit_in_memory(scene: Scene) -> Culprit | None:
     total = bytes_of(scene.rows) + scene.account.private_idle
@@ -99,7 +102,7 @@ def culprit_in_memory(scene: Scene) -> Culprit | None:
         if is_large and (chosen is None or _weight(culprit) > _CLEARLY_LARGER * _weight(chosen)):
             chosen = culprit
     if chosen and chosen.is_inferred and not scene.walk:
-        return replace(chosen, evidence=(*chosen.evidence, on_culprits.FROM_PATTERN()))
+        return replace(chosen, evidence=(*chosen.evidence, _FROM_PATTERN()))
     return chosen
 
 
@@ -109,4 +112,4 @@ def _weight(culprit: Culprit) -> int:
 
 def culprit_in_traceback(traceback: Traceback) -> Culprit | None:
     culprit = next(filter(None, (find(traceback) for find in _IN_TRACEBACK)), None)
-    return culprit and replace(culprit, is_inferred=True, evidence=(*culprit.evidence, on_culprits.FROM_TRACEBACK()))
+    return culprit and replace(culprit, is_inferred=True, evidence=(*culprit.evidence, FROM_TRACEBACK()))

@@ -24,7 +24,7 @@ from tracekit.oom.search import culprit_in_memory
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import WHEN
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 # All three are chosen. So many places are listed, each from this share of the memory.
 _LISTED = 3

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tracekit.device import Device
+from tracekit.findings import no_memory_events
 from tracekit.fix_catalogue.wording import worded
 from tracekit.fixes import advice
 from tracekit.lifetimes.replay import bytes_of
@@ -15,34 +16,77 @@ from tracekit.timing.steps import cut_at
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes import on_captures, on_holders, on_inputs, on_time
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
 _WORTH_A_NOTE = 0.02
 
+NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", bears_on_a_diff=False)
+UNJOINED = NoteKind(
+    "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one."
+)
+WRAPPED = NoteKind(
+    "The history has probably wrapped: {older:bytes} is older than its first entry. `tracekit record` keeps the start."
+)
+OLDER_NOT_COUNTED = NoteKind(
+    "Memory that was allocated before the capture and never freed is not in it, and is not counted."
+)
+_OLDER_MEMORY = NoteKind(
+    "before_capture is memory older than the recording. To name it, record from before the model is built.",
+    bears_on_a_diff=False,
+)
+_NO_KERNELS = NoteKind(
+    "The trace has no kernels, so its time cannot be divided. Add ProfilerActivity.CUDA to its activities."
+)
+_NO_STEPS = NoteKind("The trace marks no steps, and counts as one. Give the profiler a schedule, and call its step().")
+_UNKNOWN_CAPACITY = NoteKind(
+    "PyTorch could reach {reach:bytes}. If the GPU is much larger, give the log: it names what held the rest."
+)
+_SPLIT_BY_ASSUMPTION = NoteKind("Older memory is split assuming {assumption}. Give the config to be sure.")
+_NO_STACKS = NoteKind("The history has no stacks: phases and categories are inferred from lifetimes and sizes alone.")
+_NO_FORWARD = NoteKind("No forward pass was found in the capture.")
+_MISSING_EVENTS = NoteKind(
+    "Memory events are missing. Totals are the allocator's own, and the categories are approximate."
+)
+_ONLY_FUNCTION_LINES = NoteKind(
+    "A trace gives the lines where functions start. Give the log too for the failing line and the free memory."
+)
+_NO_LINES = NoteKind(
+    "The trace has no stacks (with_stack=True). Give the log too for the failing line and the free memory."
+)
+STOPPED_EARLY = NoteKind(
+    "the recorder stopped its search for holders at its limit on {limit}, after {count:plural object}, so some memory "
+    "may have no holder, or not its best one",
+    bears_on_a_diff=False,
+)
+_CONFIG_OF_ANOTHER_RUN = NoteKind("The DeepSpeed config seems to be of another run, and was not used: {evidence}.")
+_NO_WHOLE_STEP = NoteKind(
+    "The recorder ended the trace before a step was over, so it gives no step time. If it was at its limit of events, "
+    "raise `record --max-events`."
+)
+
 
 def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
     if device.facts.misfit:
-        yield on_inputs.CONFIG_OF_ANOTHER_RUN(evidence=device.facts.misfit)
+        yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.misfit)
     if device.lacks_history:
-        yield on_captures.NO_HISTORY(fix=worded(advice.for_missing_history(device.holds), device.facts))
+        yield NO_HISTORY(fix=worded(advice.for_missing_history(device.holds), device.facts))
     account = device.oom.account if device.oom else None
     if account and account.capacity is None and account.free is not None and not account.capped:
-        yield on_captures.UNKNOWN_CAPACITY(reach=account.reserved + account.free)
+        yield _UNKNOWN_CAPACITY(reach=account.reserved + account.free)
     if detail.memory and not device.lacks_history:
         yield from _on_history(device, detail.memory)
     if detail.unjoined:
-        yield on_captures.UNJOINED()
+        yield UNJOINED()
     if detail.trace and not holds_work(detail.trace):
-        yield on_time.NO_WORK()
+        yield no_memory_events.NO_WORK()
     elif detail.trace and not device.time and device.name in timed_devices(detail.trace) and cut_at(detail.trace):
-        yield on_time.NO_WHOLE_STEP()
+        yield _NO_WHOLE_STEP()
     if device.steady_time and detail.trace:
         if device.is_gpu and detail.trace.gpu_work.is_empty():
-            yield on_captures.NO_KERNELS()
+            yield _NO_KERNELS()
         if not device.steady_time.marked:
-            yield on_captures.NO_STEPS()
+            yield _NO_STEPS()
         yield from device.steady_time.notes
 
 
@@ -50,23 +94,23 @@ def _on_history(device: Device, memory: Memory) -> Iterator[Note]:
     oom = device.oom
     moment = oom.moment if oom else device.peak
     if moment and moment.of(categories.BEFORE_CAPTURE) > _WORTH_A_NOTE * moment.size:
-        yield on_captures.OLDER_MEMORY()
+        yield _OLDER_MEMORY()
     # Only a block that was allocated while recording has a stack.
     older = memory.lifetimes.allocations.filter(born=BEFORE)
     if (older["stack"] != NO_STACK).any():
-        yield on_captures.WRAPPED(older=bytes_of(older))
+        yield WRAPPED(older=bytes_of(older))
     if stopped := next((walk for walk in memory.walked.walks if walk.stopped_by), None):
-        yield on_holders.STOPPED_EARLY(limit=stopped.stopped_by, count=stopped.objects)
+        yield STOPPED_EARLY(limit=stopped.stopped_by, count=stopped.objects)
     if memory.assumption:
-        yield on_captures.SPLIT_BY_ASSUMPTION(assumption=memory.assumption)
+        yield _SPLIT_BY_ASSUMPTION(assumption=memory.assumption)
     if memory.steps.from_rhythm and device.is_gpu:
-        yield on_captures.NO_STACKS()
+        yield _NO_STACKS()
     elif not memory.steps.starts(phases.FORWARD) and not oom and device.is_gpu:
-        yield on_captures.NO_FORWARD()
+        yield _NO_FORWARD()
     if memory.lifetimes.has_gaps:
-        yield on_captures.MISSING_EVENTS()
+        yield _MISSING_EVENTS()
     if not memory.lifetimes.knows_older and memory.capture.devices()[0] == device.name:
-        yield on_captures.OLDER_NOT_COUNTED()
+        yield OLDER_NOT_COUNTED()
     if oom and oom.message is None and not memory.capture.holds.running_lines:
         has_python = memory.capture.stacks.has(lambda frame: frame.kind is Kind.PYTHON)
-        yield on_captures.ONLY_FUNCTION_LINES() if has_python else on_captures.NO_LINES()
+        yield _ONLY_FUNCTION_LINES() if has_python else _NO_LINES()

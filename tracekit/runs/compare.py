@@ -17,8 +17,34 @@ from tracekit.findings import explain_change
 from tracekit.findings.finding import Raised
 from tracekit.runs.run import ENDINGS, Run
 from tracekit.timing.step_time import Timing
-from tracekit.vocabulary.notes import on_diffs, on_logs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
+
+_OF_SIDE = NoteKind("{side}: {note}")
+_FAILURE = NoteKind("{side}: {title}<; {evidence}>.")
+_NO_CAUSE_GIVEN = NoteKind("The figures are compared, but no cause is given for {what}, since {obstacle}.")
+_RANKS_LEFT_OUT = NoteKind("Rank {ranks:list} is left out of both runs, since one lacks it.")
+_MEMORY_OF_ONE = NoteKind("Memory is not compared: only one of the runs recorded it for this kind of device.")
+_PEAK_OF_ONE = NoteKind("Memory is not compared: {side} has no history, and so no peak.")
+_AT_THE_DUMPS = NoteKind("Neither snapshot has a history, so memory is compared at the dumps, and not at the peaks.")
+_MEASURED_UNALIKE = NoteKind(
+    "One peak is a trace's, in whole blocks, and the other a snapshot's: under 5% is taken for noise."
+)
+_CATEGORIES_OF_ONE = NoteKind("Only one of the peaks is from a capture, so the categories cannot be compared.")
+_PEAK_CUT_SHORT = NoteKind("{side} ran out of memory, so its peak is less than it needs.")
+_FULLEST_DEVICES = NoteKind("Memory is that of the fullest device of each run: {a} in A, and {b} in B.")
+_TIMED_UNALIKE = NoteKind("Step time is not compared: the runs measured it in different ways.")
+_TIME_OF_ONE = NoteKind("Step time is not compared: only {side} has it.")
+_STEPS_LEFT_OUT = NoteKind("{side}: left out {count:plural step} ({reason}).")
+_SINGLE_STEPS = NoteKind(
+    "Each run has one step, so their spread is unknown, and a change under 10% is taken for noise."
+)
+_STACKS_IN_ONE = NoteKind("Only one trace was recorded with stacks, which slows its host side.")
+_STACKS_IN_BOTH = NoteKind(
+    "Both traces were recorded with stacks, which inflates time in Python. Time runs without them."
+)
+_ONLY_FIRST_STEP = NoteKind("{side}'s only step is the profiler's first, and may hold warm-up.")
+_PACE_SETTERS = NoteKind("Step time is that of the device that sets the pace of each run: {a} in A, and {b} in B.")
+_PEAK_OF_SETUP = NoteKind("{side} has readings from set-up only, so the peaks are not compared.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +74,7 @@ class ComparedRuns:
 
 def compare(a: Run, b: Run) -> ComparedRuns:
     notes = [
-        on_diffs.OF_SIDE(side=side, note=note)
+        _OF_SIDE(side=side, note=note)
         for side, run in (("A", a), ("B", b))
         for note in run.notes
         if note.kind.bears_on_a_diff
@@ -70,11 +96,11 @@ def compare(a: Run, b: Run) -> ComparedRuns:
         )
     if a.ending and b.ending:
         for side, claim in (("A", a.findings[0].claim), ("B", b.findings[0].claim)):
-            notes.append(on_diffs.FAILURE(side=side, title=claim.title, evidence=next(iter(claim.evidence), None)))
+            notes.append(_FAILURE(side=side, title=claim.title, evidence=next(iter(claim.evidence), None)))
     explicable, obstacle = _explicable(change)
     if obstacle and (change.memory or change.time):
         what = "step time" if explicable.memory else "them"
-        notes.insert(0, on_diffs.NO_CAUSE_GIVEN(what=what, obstacle=obstacle))
+        notes.insert(0, _NO_CAUSE_GIVEN(what=what, obstacle=obstacle))
     killed = [finding for finding in b.findings if finding.code in ENDINGS and not a.ending]
     findings = [*killed, *explain_change(change, explicable, obstacle)]
     settings = compare_settings(change.a, change.b)
@@ -87,7 +113,7 @@ def _without_lost_ranks(a: Run, b: Run, notes: list[Note]) -> tuple[Run, Run]:
     left = [[device for device in run.devices if device.rank not in lost or device.failed] for run in (a, b)]
     if not lost or not all(left):
         return a, b
-    notes.insert(0, on_diffs.RANKS_LEFT_OUT(ranks=tuple(map(str, sorted(lost)))))
+    notes.insert(0, _RANKS_LEFT_OUT(ranks=tuple(map(str, sorted(lost)))))
     return replace(a, devices=left[0]), replace(b, devices=left[1])
 
 
@@ -132,24 +158,24 @@ def _memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
     first, second = (max(run.devices, key=fullness) for run in (a, b))
     if not first.peak or not second.peak or first.is_gpu != second.is_gpu:
         if first.peak or second.peak:
-            notes.append(on_diffs.MEMORY_OF_ONE())
+            notes.append(_MEMORY_OF_ONE())
         return None
     if _at_dump(first) != _at_dump(second):
-        notes.append(on_diffs.PEAK_OF_ONE(side="A" if _at_dump(first) else "B"))
+        notes.append(_PEAK_OF_ONE(side="A" if _at_dump(first) else "B"))
         return None
     if first.has_only_setup_readings != second.has_only_setup_readings:
-        notes.append(on_logs.PEAK_OF_SETUP(side="A" if first.has_only_setup_readings else "B"))
+        notes.append(_PEAK_OF_SETUP(side="A" if first.has_only_setup_readings else "B"))
         return None
     change = MemoryChange(first, second, first.peak, second.peak)
     if change.at_dump:
-        notes.append(on_diffs.AT_THE_DUMPS())
+        notes.append(_AT_THE_DUMPS())
     if not change.measured_alike:
-        notes.append(on_diffs.MEASURED_UNALIKE())
+        notes.append(_MEASURED_UNALIKE())
     if bool(first.footprint) != bool(second.footprint):
-        notes.append(on_diffs.CATEGORIES_OF_ONE())
-    notes += [on_diffs.PEAK_CUT_SHORT(side=side) for side, device in (("A", first), ("B", second)) if device.failed]
+        notes.append(_CATEGORIES_OF_ONE())
+    notes += [_PEAK_CUT_SHORT(side=side) for side, device in (("A", first), ("B", second)) if device.failed]
     if _has_several_gpus(a) or _has_several_gpus(b):
-        notes.append(on_diffs.FULLEST_DEVICES(a=first.label(), b=second.label()))
+        notes.append(_FULLEST_DEVICES(a=first.label(), b=second.label()))
     return change
 
 
@@ -158,15 +184,15 @@ def _time(a: Run, b: Run, notes: list[Note]) -> TimeChange | None:
     in_a, in_b = pace_setter(a.devices), pace_setter(b.devices)
     if not in_a or not in_b:
         if in_a or in_b:
-            notes.append(on_diffs.TIME_OF_ONE(side="A" if in_a else "B"))
+            notes.append(_TIME_OF_ONE(side="A" if in_a else "B"))
         return None
     (first, before), (second, after) = in_a, in_b
     if (before.marked, before.from_log, first.is_gpu) != (after.marked, after.from_log, second.is_gpu):
-        notes.append(on_diffs.TIMED_UNALIKE())
+        notes.append(_TIMED_UNALIKE())
         return None
     notes += _notes_on_steps(before, after)
     if _has_several_gpus(a) or _has_several_gpus(b):
-        notes.append(on_diffs.PACE_SETTERS(a=first.label(), b=second.label()))
+        notes.append(_PACE_SETTERS(a=first.label(), b=second.label()))
     return TimeChange(first, second, before, after, timed_ranks(a.devices), timed_ranks(b.devices))
 
 
@@ -174,14 +200,14 @@ def _notes_on_steps(before: Timing, after: Timing) -> Iterator[Note]:
     sides = {"A": before, "B": after}
     for side, time in sides.items():
         for reason, count in Counter(step.reason for step in time.left_out).items():
-            yield on_diffs.STEPS_LEFT_OUT(side=side, count=count, reason=reason)
+            yield _STEPS_LEFT_OUT(side=side, count=count, reason=reason)
     if max(len(before.steps), len(after.steps)) == 1:
-        yield on_diffs.SINGLE_STEPS()
+        yield _SINGLE_STEPS()
     if before.with_stacks != after.with_stacks:
-        yield on_diffs.STACKS_IN_ONE()
+        yield _STACKS_IN_ONE()
     elif before.with_stacks:
-        yield on_diffs.STACKS_IN_BOTH()
-    yield from (on_diffs.ONLY_FIRST_STEP(side=side) for side, time in sides.items() if time.includes_first)
+        yield _STACKS_IN_BOTH()
+    yield from (_ONLY_FIRST_STEP(side=side) for side, time in sides.items() if time.includes_first)
 
 
 def _has_several_gpus(run: Run) -> bool:

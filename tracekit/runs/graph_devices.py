@@ -12,7 +12,16 @@ from tracekit.memory.job_facts import stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.timing.step_time import Timing
 from tracekit.vocabulary import categories, step_parts
-from tracekit.vocabulary.notes import on_captures, on_inputs
+from tracekit.vocabulary.note import NoteKind
+
+_GRAPH_COUNTS_EVERYTHING = NoteKind("DeepCompile's figures include memory outside PyTorch, and other processes'.")
+_OLDER_THAN_THE_GRAPH = NoteKind("before_capture is what else the process held, such as an optimizer's state.")
+_WEIGHTS_BEFORE_THE_GRAPH = NoteKind(
+    "before_capture is all that was held before the first node: weights, inputs and any optimizer's state."
+)
+_GRADIENTS_OF_A_GRAPH = NoteKind("In a backward graph, activation_gradient includes the weights' unreduced gradients.")
+_OUTSIDE_THE_GRAPH = NoteKind("Another {size:bytes} was in use outside PyTorch.")
+_HIGHEST_GRAPH = NoteKind("{name} goes higher than {others:list}, and was used.")
 
 
 def devices_from_graphs(graphs: Sequence[Graph], facts: JobFacts) -> list[Device]:
@@ -28,16 +37,16 @@ def _device(graph: Graph, others: Sequence[Graph], facts: JobFacts) -> Device:
     top = max(nodes, key=lambda node: node.peak)
     notes = []
     if graph.outside_torch is None:
-        notes.append(on_captures.GRAPH_COUNTS_EVERYTHING())
+        notes.append(_GRAPH_COUNTS_EVERYTHING())
     elif graph.outside_torch:
-        notes.append(on_captures.OUTSIDE_THE_GRAPH(size=graph.outside_torch))
+        notes.append(_OUTSIDE_THE_GRAPH(size=graph.outside_torch))
     if others:
-        notes.append(on_inputs.HIGHEST_GRAPH(name=graph.path.name, others=tuple(other.path.name for other in others)))
+        notes.append(_HIGHEST_GRAPH(name=graph.path.name, others=tuple(other.path.name for other in others)))
     by_category = dict(top.at_peak or {})
     if categories.BEFORE_CAPTURE in by_category:
-        notes.append(on_captures.OLDER_THAN_THE_GRAPH() if graph.is_named else on_captures.WEIGHTS_BEFORE_THE_GRAPH())
+        notes.append(_OLDER_THAN_THE_GRAPH() if graph.is_named else _WEIGHTS_BEFORE_THE_GRAPH())
     if categories.ACTIVATION_GRADIENT in by_category:
-        notes.append(on_captures.GRADIENTS_OF_A_GRAPH())
+        notes.append(_GRADIENTS_OF_A_GRAPH())
     guessed = {name: size for name, size in by_category.items() if name != categories.BEFORE_CAPTURE}
     peak = Moment(top.peak, by_category, inferred={} if graph.is_named else guessed, when=f"at node {top.name}")
     return Device(

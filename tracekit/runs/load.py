@@ -15,24 +15,34 @@ from tracekit.inputs import subfolders
 from tracekit.inputs.by_rank import Inputs, sort_inputs
 from tracekit.inputs.folders import rank_in_name
 from tracekit.inputs.sources import Given
-from tracekit.inputs.workspace import Workspace, name_of
+from tracekit.inputs.workspace import ARCHIVE_TRUNCATED, Workspace, name_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.signatures import NotEvidenceError
 from tracekit.parsers.source import Progress
 from tracekit.prose import listed
 from tracekit.rules.custom import Rule, compile_rule
+from tracekit.runs import missing_ranks
 from tracekit.runs.graph_devices import devices_from_graphs
 from tracekit.runs.log_devices import with_logs
 from tracekit.runs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
 from tracekit.runs.per_rank import RankSummary, RankTask, examine
 from tracekit.runs.run import Run
 from tracekit.runs.workers import Workers
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 _MESSAGES_PER_TASK = 64
 _ERRORS_TOLD = 8
+
+_LEFT_OUT = NoteKind("Left out {error}")
+_MORE_LEFT_OUT = NoteKind("Left out {count:plural more unreadable file}: {names:list}.")
+_PASSED_OVER = NoteKind("Passed over {count:plural file} of other kinds: {names:list}.", bears_on_a_diff=False)
+_RANKS_GUESSED = NoteKind(
+    "Files that name no rank were taken for one rank where they use the same GPU. If they are of different ranks,"
+    " put rankN in their names."
+)
+_GRAPHS_LEFT_ASIDE = NoteKind("Graph profiles were left aside, since there are captures. Give them alone to see them.")
+_UNUSED_RULE = NoteKind("The rule {name} matched no allocation.")
 
 
 def load_run(
@@ -72,7 +82,7 @@ def _load(
     unread = subfolders.with_captures(inputs, bounds)
     inputs.notes += subfolders.notes_on_subfolders(inputs, unread, bounds, workspace.shown)
     if inputs.graphs and devices:
-        inputs.notes.append(on_inputs.GRAPHS_LEFT_ASIDE())
+        inputs.notes.append(_GRAPHS_LEFT_ASIDE())
     devices = devices or devices_from_graphs(inputs.graphs, inputs.facts)
     if not devices and not inputs.logs:
         raise next((error for error in errors if not isinstance(error, UnrelatedFileError)), _nothing(inputs, unread))
@@ -82,7 +92,7 @@ def _load(
     devices = sorted(with_logs(devices, inputs.logs, inputs.facts, notes), key=_importance)
     notes += [note for device in devices for note in device.notes]
     used = {name for summary in summaries.values() for name in summary.rules_used}
-    notes += [on_inputs.UNUSED_RULE(name=name) for rule in rules if (name := compile_rule(rule).name) not in used]
+    notes += [_UNUSED_RULE(name=name) for rule in rules if (name := compile_rule(rule).name) not in used]
     tasks = {task: [(device.rank, device.name) for device in summary.devices] for task, summary in summaries.items()}
     name = listed([name_of(path) for path in paths])
     files = [*inputs.files, *(one.archive for one in located if one.archive)]
@@ -119,7 +129,7 @@ def _summarise(
             by_rank.setdefault(summary.devices[0].rank, []).append(one)
     shared = {rank: found for rank, found in by_rank.items() if len(found) > 1}
     if any(sum(one.rank is None for one in found) > 1 for found in shared.values()):
-        inputs.notes.append(on_inputs.RANKS_GUESSED())
+        inputs.notes.append(_RANKS_GUESSED())
     again = [task(rank, tuple(path for one in found for path in one.files)) for rank, found in shared.items()]
     summaries = {
         one: summary for one, summary in summaries.items() if not any(one in found for found in shared.values())
@@ -152,17 +162,17 @@ def _file_notes(
 ) -> Iterator[Note]:
     """Yields the notes on files that were left out or repaired. With `several` captures, each names its files."""
     broken = [error for error in errors if not isinstance(error, UnrelatedFileError)]
-    yield from (on_inputs.LEFT_OUT(error=str(error)) for error in broken[:_ERRORS_TOLD])
+    yield from (_LEFT_OUT(error=str(error)) for error in broken[:_ERRORS_TOLD])
     if more := tuple(Path(error.path).name for error in broken[_ERRORS_TOLD:]):
-        yield on_inputs.MORE_LEFT_OUT(count=len(more), names=more)
+        yield _MORE_LEFT_OUT(count=len(more), names=more)
     if other := tuple(Path(error.path).name for error in errors if isinstance(error, UnrelatedFileError)):
-        yield on_inputs.PASSED_OVER(count=len(other), names=other)
+        yield _PASSED_OVER(count=len(other), names=other)
     files_of: dict[Note, list[str]] = {}
     for summary in summaries.values():
         for path, note in summary.notes:
             files_of.setdefault(note, []).extend([path.name] if path else [])
     for note, names in files_of.items():
-        yield on_inputs.OF_FILES(names=tuple(names), note=note) if several and names else note
+        yield missing_ranks.OF_FILES(names=tuple(names), note=note) if several and names else note
 
 
 def _nothing(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
@@ -171,7 +181,7 @@ def _nothing(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
     if inputs.cut_logs:
         cause = "the file is truncated, and what is left says nothing about memory or step time"
         return TracekitError(inputs.cut_logs[0], cause, "Copy it again, unless the job was killed or is still running")
-    if any(note.kind is on_inputs.ARCHIVE_TRUNCATED for note in inputs.notes):
+    if any(note.kind is ARCHIVE_TRUNCATED for note in inputs.notes):
         return TracekitError(path, "the archive is truncated before any capture or log", "Copy it again")
     if path.is_dir():
         remedy = "Give a folder with a torch profiler trace or a memory snapshot"

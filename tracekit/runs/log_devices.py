@@ -21,13 +21,24 @@ from tracekit.timing import steps
 from tracekit.timing.step_time import SKIPPED, Timing
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.activities import Activity
-from tracekit.vocabulary.notes import on_captures, on_inputs, on_logs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 _STEP_NUMBER = re.compile(r"(?i)(step|iter|iteration|batch|epoch)[ =:#_]*\d+")
 # These are chosen. A job that is slow for longer is slow, and not warming up.
 _MOST_WARM_UP_STEPS = 10
 _STEPS_TO_JUDGE_WARM_UP = 100
+
+_SPILLED = NoteKind("PyTorch had allocated more than the GPU holds: the driver probably spilled into host memory.")
+_FAILURE_NOT_CAPTURED = NoteKind(
+    "The log's out-of-memory error is not in the capture, which ended before it or is of another run."
+)
+_MESSAGE_UNUSED = NoteKind("The log's out-of-memory message does not match the capture's failure, and was not used.")
+_PEAK_FROM_LOG = NoteKind("The peak is the log's highest reading. Record a snapshot to see what it is made of.")
+_LOGS_MERGED = NoteKind("The logs {names:list} were read as one run.")
+_SETUP_READINGS_ONLY = NoteKind(
+    "The log's memory readings all come from set-up, so its peak is only the least that training can have needed."
+)
+_SETUP_WENT_HIGHER = NoteKind("Set-up reached {size:bytes}, which is more than any reading from training.")
 
 
 def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, notes: list[Note]) -> list[Device]:
@@ -38,7 +49,7 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, n
     for message in _failures(logs):
         _add_failure(devices, message, facts, notes)
     if len({log.path.with_suffix("") for log in logs if log.rank is None}) > 1:
-        notes.append(on_inputs.LOGS_MERGED(names=tuple(log.path.name for log in logs if log.rank is None)))
+        notes.append(_LOGS_MERGED(names=tuple(log.path.name for log in logs if log.rank is None)))
     for rank in dict.fromkeys(log.rank for log in logs):
         log = _merged([log for log in logs if log.rank == rank])
         index = _home(devices, rank)
@@ -77,7 +88,7 @@ def _fullness(message: OomMessage) -> tuple[bool, ...]:
 
 def _add_failure(devices: list[Device], message: OomMessage, facts: JobFacts, notes: list[Note]) -> None:
     if message.capacity and (message.allocated or 0) > message.capacity and message.accelerator != "mps":
-        notes.append(on_captures.SPILLED())
+        notes.append(_SPILLED())
     fitting = [index for index, device in enumerate(devices) if _may_be(device, message)]
     if not fitting:
         verdict = verdict_from_message(message, facts)
@@ -88,9 +99,9 @@ def _add_failure(devices: list[Device], message: OomMessage, facts: JobFacts, no
     elif not any(devices[index].oom for index in fitting):
         devices[fitting[0]] = replace(devices[fitting[0]], oom=verdict_from_message(message, facts))
         if devices[fitting[0]].peak:
-            notes.append(on_captures.FAILURE_NOT_CAPTURED())
+            notes.append(_FAILURE_NOT_CAPTURED())
     elif not any(oom.message for index in fitting if (oom := devices[index].oom)):
-        notes.append(on_captures.MESSAGE_UNUSED())
+        notes.append(_MESSAGE_UNUSED())
 
 
 def _may_be(device: Device, message: OomMessage) -> bool:
@@ -166,9 +177,9 @@ def _with_peak(device: Device, readings: Sequence[Reading]) -> Device:
         activity=Activity.UNKNOWN if in_training else Activity.SETUP,
         when=f"by the time of {highest.label}",
     )
-    notes = [on_captures.PEAK_FROM_LOG() if in_training else on_logs.SETUP_READINGS_ONLY()]
+    notes = [_PEAK_FROM_LOG() if in_training else _SETUP_READINGS_ONLY()]
     if (most := max(reading.peak for reading in readings)) > highest.peak:
-        notes.append(on_logs.SETUP_WENT_HIGHER(size=most))
+        notes.append(_SETUP_WENT_HIGHER(size=most))
     return replace(
         device,
         peak=peak,

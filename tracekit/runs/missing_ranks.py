@@ -12,12 +12,17 @@ from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.inputs.by_rank import Inputs
 from tracekit.inputs.folders import name_without_rank, rank_in_name
 from tracekit.parsers.recognition import SIDECAR
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note, NoteKind
+from tracekit.vocabulary.note import Note, NoteKind
 
 _LOGS = (".log", ".out", ".err", ".txt")  # An empty file has only its name to go by.
 _CAPTURES = {".pickle", ".pkl", ".json"}
 _RANKS_NAMED = 4
+
+_RANKS_MISSING = NoteKind(
+    "There is no capture of {noun} {ranks}< and {more:,} more>. The fullest or slowest rank may be missing.",
+    hides_evidence=True,
+)
+OF_FILES = NoteKind("{names:list}: {note}")
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ def notes_on_missing(inputs: Inputs, devices: Sequence[Device], lost: Sequence[i
     count = expected - sum(rank < expected for rank in present)
     if count:
         first = islice((str(rank) for rank in range(expected) if rank not in present), _RANKS_NAMED)
-        yield on_inputs.RANKS_MISSING(
+        yield _RANKS_MISSING(
             noun="rank" if count == 1 else "ranks",
             ranks=", ".join(first),
             more=count - _RANKS_NAMED if count > _RANKS_NAMED else None,
@@ -77,7 +82,7 @@ def coverage_of(
     """Returns what is known to be missing from the input, and which ranks have a log."""
     partial = [note for note in inputs.notes if note.kind.hides_evidence]
     partial += [
-        on_inputs.OF_FILES(names=(path.name,), note=note) if path else note
+        OF_FILES(names=(path.name,), note=note) if path else note
         for path, note in file_notes
         if note.kind.hides_evidence
     ]
@@ -102,4 +107,4 @@ def _unrecorded_neighbours(inputs: Inputs, devices: Sequence[Device]) -> Iterato
         return
     started = max((one.facts.certain.world_size or one.facts.ranks_per_host or 1 for one in devices), default=1)
     if started > 1 and {device.rank for device in devices} == {0}:
-        yield on_inputs.RANKS_MISSING(noun="rank", ranks="1", more=started - 2 or None)
+        yield _RANKS_MISSING(noun="rank", ranks="1", more=started - 2 or None)

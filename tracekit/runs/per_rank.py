@@ -33,10 +33,15 @@ from tracekit.runs.rank_captures import choose_captures, with_other_end, with_si
 from tracekit.timing.measure import measure_steps, timed_devices
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
-from tracekit.vocabulary.notes import on_inputs, on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 logger = logging.getLogger(__name__)
+
+OUTDONE = NoteKind("Another capture shows more of the same rank than {names:list}.")
+_PREDICTOR_FAILED = NoteKind(
+    "The fixes have no figures, because tracekit's predictor failed on this capture ({error}). Please report "
+    "that, with the output of -v."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +75,7 @@ def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSumma
     captures, other_end, sidecar, unused = choose_captures(_read_files(task, summary, progress))
     summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
     if unused:
-        summary.notes.append((None, on_inputs.OUTDONE(names=unused)))
+        summary.notes.append((None, OUTDONE(names=unused)))
     captures = [capture_with(capture, sidecar) for capture in captures]
     messages = (*task.messages, sidecar.failure) if sidecar and sidecar.failure and not task.messages else task.messages
     task = replace(task, facts=job_with(task.facts, sidecar), messages=messages)
@@ -192,7 +197,7 @@ def _with_ranked_fixes(device: Device, memory: Memory) -> Device:
     except (ArithmeticError, LookupError, pl.exceptions.PolarsError) as error:
         # A history of a shape that the model did not foresee must not cost the verdict.
         logger.debug("%s: the predictor failed", device.label(), exc_info=True)
-        return replace(device, notes=(*device.notes, on_predictions.PREDICTOR_FAILED(error=type(error).__name__)))
+        return replace(device, notes=(*device.notes, _PREDICTOR_FAILED(error=type(error).__name__)))
 
 
 def _about(messages: Sequence[OomMessage], name: str) -> Iterator[OomMessage]:

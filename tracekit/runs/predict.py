@@ -18,8 +18,8 @@ from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
 from tracekit.settings import Times, Value, parse_changes
 from tracekit.units import GIB, parse_bytes
-from tracekit.vocabulary.notes import on_configs, on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.writer import IN_CONFIG, ChangedConfig, changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
@@ -32,6 +32,17 @@ _SMALLEST_MEMORY = GIB
 
 # More GPUs are not for tracekit to choose.
 _CHOSEN_UNASKED = IN_CONFIG - {"world_size"}
+
+_HOLDS_FIX = NoteKind("The config is written for this fix: {fix}.")
+_OTHER_GPU = NoteKind("Step time is for the GPU that was traced<, an {model}>.")
+_ALREADY_SET = NoteKind("{key} has that value already.")
+_FAILED_ELSEWHERE = NoteKind("The failure was on {failed}, which has no capture. This is {device}, which ran on.")
+_FULLEST_DEVICE = NoteKind("The prediction is for the fullest device, {device}.")
+_NO_CAPACITY = NoteKind("The GPU's size is not in the input. Give its capacity to learn whether the job fits.")
+VALUE_INFERRED = NoteKind(
+    "The present {key}, {value}, is inferred from the sizes of blocks.< If it is wrong, give a multiple: "
+    "{scalable}=2x.>"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +106,11 @@ def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> Subject:
     if isinstance(clock, Note):
         notes.append(clock)
     elif capacity and abs(capacity - (device.capacity or 0)) > GIB:
-        notes.append(on_predictions.OTHER_GPU(model=device.gpu_model))
+        notes.append(_OTHER_GPU(model=device.gpu_model))
     if (lead := run.devices[0]) is not device and lead.failed:
-        notes.append(on_predictions.FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
+        notes.append(_FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
     elif sum(one.is_gpu for one in run.devices) > 1:
-        notes.append(on_predictions.FULLEST_DEVICE(device=device.label()))
+        notes.append(_FULLEST_DEVICE(device=device.label()))
     return Subject(device, predictor, None if isinstance(clock, Note) else clock, notes)
 
 
@@ -112,20 +123,14 @@ def look_ahead(
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
     step_before, step_after = (clock.predict(estimate.setup) if clock else None for estimate in (before, after))
     notes = [*run.notes, *predictor.notes, *after.notes, *(step_after.notes if step_after else ()), *lasting_notes]
+    notes += [_ALREADY_SET(key=key) for key in changes if after.changes and _same(key, predictor.now, after.setup)]
     notes += [
-        on_predictions.ALREADY_SET(key=key)
-        for key in changes
-        if after.changes and _same(key, predictor.now, after.setup)
-    ]
-    notes += [
-        on_predictions.VALUE_INFERRED(
-            key=key, value=getattr(predictor.now, key), scalable=None if key == "world_size" else key
-        )
+        VALUE_INFERRED(key=key, value=getattr(predictor.now, key), scalable=None if key == "world_size" else key)
         for key, value in changes.items()
         if key in predictor.now.inferred and not isinstance(value, Times)
     ]
     if after.room is None:
-        notes.append(on_predictions.NO_CAPACITY())
+        notes.append(_NO_CAPACITY())
     remedies: tuple[PredictedFix, ...] = ()
     if not changes and capacity is None and device.ranked_fixes and device.ranked_fixes.ranked:
         remedies = device.ranked_fixes.ranked  # These are the ones that `analyze` gives, the culprit's among them.
@@ -150,7 +155,7 @@ def predicted_config(
     config = _config_for(answer, name)
     for note in config.notes:
         steps = dict(note.details).get("steps")
-        if note.kind == on_configs.ACCUMULATION_NOT_PREDICTED and isinstance(steps, int):
+        if note.kind == batch.ACCUMULATION_NOT_PREDICTED and isinstance(steps, int):
             with suppress(TracekitError):  # The predictor has no model of a pipeline's, and then the note stands.
                 fuller = with_more({ACCUMULATION: steps})
                 return fuller, _config_for(fuller, name)
@@ -174,7 +179,7 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
             logger.debug("%s cannot be written: %s", remedy.estimate.changes, refusal.cause)
             refusals.append(refusal)
             continue
-        return config._replace(notes=[on_configs.HOLDS_FIX(fix=how_to(remedy, facts)), *config.notes])
+        return config._replace(notes=[_HOLDS_FIX(fix=how_to(remedy, facts)), *config.notes])
     if refusals:
         raise refusals[0]
     raise TracekitError(name, "no change was chosen, and no fix lies in the config alone", "Choose one with --set")

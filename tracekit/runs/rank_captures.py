@@ -13,11 +13,15 @@ from tracekit.evidence.sidecar import Sidecar
 from tracekit.lifetimes.replay import replay
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.leaks import find_lasting_growth
+from tracekit.runs import caveats
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes import on_captures
+from tracekit.vocabulary.note import NoteKind
 
 # A peak that is not this many times another is the same one, give or take the scalars that a job collects.
 _CLEARLY_HIGHER = 1.01
+
+_BOTH_ENDS = NoteKind("The history holds the job's first steps and its last, and not those between.")
+_PEAK_NOT_KEPT = NoteKind("torch counted a higher peak, of {size:bytes}, in steps that the history no longer holds.")
 
 
 class Chosen(NamedTuple):
@@ -81,13 +85,13 @@ def with_other_end(device: Device, other: DeviceTables) -> Device:
     growth = device.growth
     if growth is None and not device.failed and (growth := find_lasting_growth(other.memory)):
         growth = replace(growth, rows=())  # They number the blocks of another table.
-    notes = [note for note in device.notes if note.kind not in (on_captures.WRAPPED, on_captures.UNJOINED)]
+    notes = [note for note in device.notes if note.kind not in (caveats.WRAPPED, caveats.UNJOINED)]
     return replace(
         device,
         facts=device.facts.completed_by(other.memory.facts),
         peak_reserved=max(device.peak_reserved or 0, reserved) or None,
         growth=growth,
-        notes=(*notes, on_captures.BOTH_ENDS()),
+        notes=(*notes, _BOTH_ENDS()),
     )
 
 
@@ -96,5 +100,5 @@ def with_sidecar(device: Device, sidecar: Sidecar) -> Device:
     if device.name != sidecar.device:
         return device
     if device.peak and not device.failed and sidecar.peak > _CLEARLY_HIGHER * device.peak.size:
-        device = replace(device, notes=(on_captures.PEAK_NOT_KEPT(size=sidecar.peak), *device.notes))
+        device = replace(device, notes=(_PEAK_NOT_KEPT(size=sidecar.peak), *device.notes))
     return device.having_counted(sidecar.peak, sidecar.peak_reserved)

@@ -16,7 +16,7 @@ from tracekit.prose import listed
 from tracekit.runs.missing_ranks import Coverage
 from tracekit.runs.per_rank import RankTask, examine
 from tracekit.runs.timeline import MemoryTimeline
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 ENDINGS = {host_oom_kill.CHECK.code: "a kill by signal 9", job_error.CHECK.code: "another error"}
 

@@ -9,12 +9,12 @@ import polars as pl
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
+from tracekit.runs import predict
 from tracekit.runs.predict import subject_of
 from tracekit.runs.run import Run
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
-from tracekit.vocabulary.notes import on_predictions, on_tuning
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
 from tracekit.whatif.coverage import not_modelled
 from tracekit.whatif.scenario import Scenario
@@ -23,6 +23,14 @@ from tracekit.whatif.tuning.search import Candidate, Search
 logger = logging.getLogger(__name__)
 
 _SEE_THE_ANALYSIS = "`tracekit analyze` gives the fixes for that"
+
+_RANKED_BY_STATED_COSTS = NoteKind("The order follows what each setting usually costs. `tracekit record` gives times.")
+_NOT_TRIED = NoteKind("Some settings were not tried ({what}: {cause}).")
+_SAME_GRADIENTS = NoteKind(
+    "Another micro-batch gives the same gradients, unless samples affect each other, as under batch normalisation or"
+    " a contrastive loss."
+)
+_HAS_A_CULPRIT = NoteKind("It failed as {reason}. `tracekit analyze` gives the fix for that, which may cost less.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +71,14 @@ def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer
         *lasting_notes,
     ]
     if device.oom and device.failed and device.oom.culprit:
-        notes.insert(0, on_tuning.HAS_A_CULPRIT(reason=device.oom.culprit.reason))
+        notes.insert(0, _HAS_A_CULPRIT(reason=device.oom.culprit.reason))
     if clock is None:
-        notes.append(on_tuning.RANKED_BY_STATED_COSTS())
-    notes += [on_tuning.NOT_TRIED(what=error.path, cause=error.cause) for error in search.refusals.values()]
+        notes.append(_RANKED_BY_STATED_COSTS())
+    notes += [_NOT_TRIED(what=error.path, cause=error.cause) for error in search.refusals.values()]
     if "micro_batch" in best.estimate.changes:
-        notes.append(on_tuning.SAME_GRADIENTS())
+        notes.append(_SAME_GRADIENTS())
         if "micro_batch" in predictor.now.inferred:
-            notes.append(on_predictions.VALUE_INFERRED(key="micro_batch", value=predictor.now.micro_batch))
+            notes.append(predict.VALUE_INFERRED(key="micro_batch", value=predictor.now.micro_batch))
     return TuneAnswer(device, predictor.now, candidates, search.present, notes)
 
 

@@ -17,8 +17,7 @@ from tracekit.timing.ownership import ALLOCATOR_CALL, BETWEEN_OPERATORS, LOADER,
 from tracekit.timing.step_time import THE_REST, KernelTime, Timing, Traffic
 from tracekit.timing.steps import Steps, find_steps
 from tracekit.vocabulary import step_parts
-from tracekit.vocabulary.notes import on_time
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 # A summary names at most this many operators, kernels, gaps and lines, and this many operators of each single step.
 # They are chosen to keep the summaries of many ranks small.
@@ -39,6 +38,19 @@ _WORTH_A_NOTE = 0.25
 # 7.3 microseconds an operator longer than untraced. The figure without them is chosen.
 _PROFILER_MS_IN_DETAIL = 0.007
 _PROFILER_MS = 0.002
+
+_NO_LAUNCHES = NoteKind(
+    "The trace does not tie its kernels to their launches, so the GPU's idle time has no cause, steps end where the "
+    "host's do, and there is no critical path. Record with both the CPU and the CUDA activity."
+)
+_QUEUED_YET_IDLE = NoteKind(
+    "For much of a step the GPU has work queued and runs none of it. Another process may share the GPU, or the trace "
+    "may lack some kernels."
+)
+_SILENT_UPDATE = NoteKind(
+    "For much of a step the host runs no operator around its optimizer, as when it waits for NVMe. "
+    "Give the job's DeepSpeed config too, which would tell."
+)
 
 
 def holds_work(capture: Capture) -> bool:
@@ -224,7 +236,7 @@ def _notes(
     capture: Capture, owners: TimeOwners, idleness: Idleness, idle: pl.DataFrame, steps: Steps, facts: JobFacts
 ) -> Iterator[Note]:
     if owners.gpu_work["stream"].count() and not idleness.follows_launches:
-        yield on_time.NO_LAUNCHES()
+        yield _NO_LAUNCHES()
         return
     total, unexplained = sum(step.length for step in steps.kept), idle.filter(cause=step_parts.UNEXPLAINED)
     if unexplained.select(LENGTH.sum()).item() <= _WORTH_A_NOTE * total:
@@ -235,7 +247,7 @@ def _notes(
     held_ms, silent_ms = (unexplained.filter(rows).select(steps.mean_ms(LENGTH)).item() for rows in (held, silent))
     least = _WORTH_A_NOTE * total / NS_PER_MS / len(steps.kept)
     if held_ms > least:
-        yield on_time.QUEUED_YET_IDLE()
+        yield _QUEUED_YET_IDLE()
     may_use_a_disk = "DeepSpeed" in (owners.host_optimizer or "") and not facts.config
     if silent_ms > least and may_use_a_disk and capture.python_calls.is_empty():
-        yield on_time.SILENT_UPDATE()
+        yield _SILENT_UPDATE()

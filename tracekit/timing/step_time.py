@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from tracekit.vocabulary import step_parts
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 
 WARM_UP = "warm-up"
 SKIPPED = "optimizer skipped, as on fp16 overflow"

@@ -15,12 +15,18 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
 from tracekit.vocabulary import culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
-from tracekit.vocabulary.notes import on_coverage
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 # The predictor would take these for part of the step, and scale or repeat them.
 _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRAPH_POOLS, culprits.KEPT_OUTPUTS)
 _STATE_KEYS = frozenset({"world_size", "zero_stage", "offload_optimizer", "offload_param"})
+
+_FAILURE_LEFT_OUT = NoteKind(
+    "This predicts a training step only, and {gap}. `tracekit analyze` gives the fixes for that."
+)
+_ACTIVITY_LEFT_OUT = NoteKind("This predicts a training step only. The job also peaks at {peak:bytes} {when}.")
+_GENERATION_VARIES = NoteKind("Longer generations than the recorded ones need more, so no fit is promised.")
+_SEVERAL_MODELS = NoteKind("The job holds {count:plural model}, and this treats them as one, so no fit is promised.")
 
 
 def not_modelled(device: MeasuredDevice) -> str | None:
@@ -76,16 +82,16 @@ def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Not
     models = device.footprint.models if device.footprint else ()
     notes, may_decide = [], False
     if gap := not_modelled(device):
-        notes.append(on_coverage.FAILURE_LEFT_OUT(gap=gap))
+        notes.append(_FAILURE_LEFT_OUT(gap=gap))
         may_decide = True
     elif Activity.TRAINING in peaks:
         for activity in (activity for activity in OUTSIDE_TRAINING if activity in peaks):
-            notes.append(on_coverage.ACTIVITY_LEFT_OUT(when=WHEN[activity], peak=peaks[activity]))
+            notes.append(_ACTIVITY_LEFT_OUT(when=WHEN[activity], peak=peaks[activity]))
             may_decide = may_decide or peaks[activity] > peaks[Activity.TRAINING]
     if Activity.GENERATION in peaks:
-        notes.append(on_coverage.GENERATION_VARIES())
+        notes.append(_GENERATION_VARIES())
         may_decide = True
     if len(models) > 1 and not _STATE_KEYS.isdisjoint(changed):
-        notes.append(on_coverage.SEVERAL_MODELS(count=len(models)))
+        notes.append(_SEVERAL_MODELS(count=len(models)))
         may_decide = True
     return notes, may_decide

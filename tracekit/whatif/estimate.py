@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tracekit.gpus import Room
 from tracekit.settings import SettingEdits
 from tracekit.units import GIB, MIB
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:

@@ -15,8 +15,7 @@ from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.measured_device import MeasuredDevice
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, step_parts
-from tracekit.vocabulary.notes import on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.scenario import Scenario
 
 # The host's memory has these categories beside the GPU's.
@@ -48,6 +47,20 @@ _LEAST_ACTIVATIONS = 256 * MIB
 _ROUNDING = 0.15
 # A job that failed in its first pass held this much less than once it ran, as it had yet to load some kernels.
 _FIRST_STEP = 256 * MIB
+
+_PROCESS_ASSUMED = NoteKind(
+    "The process itself is taken to hold 1.4 to 4 GiB of RAM, without its data and its loader's workers. A recording"
+    " measures it."
+)
+_HOST_OF_ALL_RANKS = NoteKind("The number of ranks is unknown, so the offloaded memory is that of all ranks together.")
+_RANKS_ON_A_MACHINE = NoteKind("A machine is taken to run {ranks} of the ranks.")
+_LOADS_WHOLE_MODEL = NoteKind(
+    "Below stage 3 each rank builds the whole model. If it does so in RAM, that takes {size:bytes} more for a while."
+)
+_NO_HOST_RAM = NoteKind("The machine's RAM is not in the input. Give it to learn whether the host has room.")
+_NEEDS_A_DISK = NoteKind(
+    "NVMe offload needs {size:bytes} for each rank under an nvme_path, and libaio. Neither is checked."
+)
 
 
 @dataclass(frozen=True)
@@ -231,21 +244,19 @@ class HostRoom:
     def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
         notes = []
         if self.device.facts.zero_init and after.zero_stage < 3:
-            notes.append(
-                on_predictions.LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes)
-            )
+            notes.append(_LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes))
         if not host.offloaded and self.ram is None:
             return notes
         if not host.is_measured:
-            notes.append(on_predictions.PROCESS_ASSUMED())
+            notes.append(_PROCESS_ASSUMED())
         if not after.world_size_known and host.ranks == 1:
-            notes.append(on_predictions.HOST_OF_ALL_RANKS())
+            notes.append(_HOST_OF_ALL_RANKS())
         elif host.ranks > 1 and (self.device.facts.ranks_per_host is None or after.world_size != self.now.world_size):
-            notes.append(on_predictions.RANKS_ON_A_MACHINE(ranks=host.ranks))
+            notes.append(_RANKS_ON_A_MACHINE(ranks=host.ranks))
         if host.ram is None:
-            notes.append(on_predictions.NO_HOST_RAM())
+            notes.append(_NO_HOST_RAM())
         if after.optimizer_on_nvme > self.now.optimizer_on_nvme or after.weights_on_nvme > self.now.weights_on_nvme:
-            notes.append(on_predictions.NEEDS_A_DISK(size=after.bytes_on_nvme))
+            notes.append(_NEEDS_A_DISK(size=after.bytes_on_nvme))
         return notes
 
     def _buffers(self, setup: Scenario) -> list[HostBuffer]:

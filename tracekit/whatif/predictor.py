@@ -18,8 +18,7 @@ from tracekit.settings import SettingEdits
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.notes import on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.blocks import BlockHistory, block_history
 from tracekit.whatif.completion import CannotExtendError, CompletedStep, extend
 from tracekit.whatif.coverage import check_covered, left_out, training_of
@@ -41,6 +40,16 @@ _MAX_UNNAMED = 0.1
 _USUAL_OVERHEAD = 1.1
 _ALLOCATOR_KEYS = {"expandable_segments", "max_split_size_mb"}
 
+_NO_CONFIG = NoteKind("No DeepSpeed config was given. The present settings are inferred from the capture.")
+_EXTENDED = NoteKind("The capture stops at the failure. It was extended by {added}.")
+_RESERVED_NOT_PREDICTED = NoteKind("A trace has no streams or requested sizes, so reserved memory is not predicted.")
+_RESERVED_IS_ROUGH = NoteKind("The history does not begin with the job, so reserved memory is a rough estimate.")
+_ALLOCATOR_DEPARTS = NoteKind(
+    "The allocator's model departs from this recording< at event {event:,}>: it reserves {modelled:bytes} where "
+    "the job reserved {recorded:bytes}."
+)
+_NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show: {gaps:list}.")
+
 
 class Predictor:
     def __init__(
@@ -59,7 +68,7 @@ class Predictor:
         self._shape = model_shape(memory)
         self.now = present_scenario(device, memory, self._shape)
         if device.facts.strategy == DEEPSPEED and not device.facts.config:
-            self.notes.append(on_predictions.NO_CONFIG())
+            self.notes.append(_NO_CONFIG())
         self.room = GpuRoom(device, self.now, capacity)
         limit = self.room.at_failure.least if self.room.at_failure else None
         self._history = block_history(memory, memory.lifetimes.peak(), limit)
@@ -84,7 +93,7 @@ class Predictor:
             extension = extend(self._history, self._memory, failure, self.now, self._shape)
         except CannotExtendError as error:
             raise _cannot_complete(self._name, str(error)) from None
-        self.notes.append(on_predictions.EXTENDED(added=extension.added))
+        self.notes.append(_EXTENDED(added=extension.added))
         return extension
 
     @property
@@ -99,18 +108,14 @@ class Predictor:
         """Says so if the allocator's model does not reproduce this recording."""
         memory = self._memory
         if not self.can_replay:
-            return [on_predictions.RESERVED_NOT_PREDICTED()]
+            return [_RESERVED_NOT_PREDICTED()]
         if (memory.table["born"] == BEFORE).any():
-            return [on_predictions.RESERVED_IS_ROUGH()]
+            return [_RESERVED_IS_ROUGH()]
         options = replay.options_of(self._device.allocator_settings, self.now.expandable_segments)
         outcome, recorded = replay.check(memory.lifetimes.events, options), self._device.peak_reserved
         if outcome.departed_at is None and outcome.peak_reserved == recorded:
             return []
-        return [
-            on_predictions.ALLOCATOR_DEPARTS(
-                event=outcome.departed_at, modelled=outcome.peak_reserved, recorded=recorded or 0
-            )
-        ]
+        return [_ALLOCATOR_DEPARTS(event=outcome.departed_at, modelled=outcome.peak_reserved, recorded=recorded or 0)]
 
     @cached_property
     def unchanged(self) -> PeakEstimate:
@@ -126,7 +131,7 @@ class Predictor:
         omissions, may_decide = left_out(self._device, changes)
         if fits and (may_decide or (room and self._peak_outside_training(after) > room.least)):
             fits = None
-        notes = [on_predictions.NOT_PROVEN(gaps=tuple(deciding))] if deciding else []
+        notes = [_NOT_PROVEN(gaps=tuple(deciding))] if deciding else []
         notes += [*self.room.notes(after), *self._step.assumptions(after), *self.host.notes(after, host), *omissions]
         fits_gpu = fits
         if host.shortage and fits is not False:

@@ -9,9 +9,27 @@ from tracekit.gpus import Room, least_usable_bytes, usual_outside_torch
 from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import is_unreached
 from tracekit.units import GIB
-from tracekit.vocabulary.notes import on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.scenario import Scenario
+
+_UNKNOWN_CAP = NoteKind("The memory cap is not in the input, so the room given is the least. The log has it.")
+_ROOM_IS_THE_CAP = NoteKind(
+    "The room is the cap that set_per_process_memory_fraction sets. Name the GPU to predict the job without it."
+)
+_CAP_LEFT_OUT = NoteKind(
+    "The job ran under a memory cap of {cap:bytes}. This takes it to be lifted: see set_per_process_memory_fraction."
+)
+_SHARED_GPU = NoteKind(
+    "Other processes held {size:bytes} of the GPU, and the least room leaves that to them. Name the GPU to predict"
+    " the job alone on it."
+)
+_ROOM_SET_ASIDE = NoteKind(
+    "{least:bytes} to {most:bytes} of the GPU is set aside for the CUDA context and libraries such as NCCL, as in"
+    " other jobs of this kind. A recording measures it."
+)
+_SIZE_ON_THE_BOX = NoteKind(
+    "The least room is for a card sold as {size} GB, which may have only {usable:bytes}. Name the GPU to narrow that."
+)
 
 
 @dataclass(frozen=True)
@@ -66,24 +84,24 @@ class GpuRoom:
 
     def notes(self, after: Scenario) -> list[Note]:
         if self.has_unknown_cap:
-            return [on_predictions.UNKNOWN_CAP()]
+            return [_UNKNOWN_CAP()]
         room, (least, most) = self.of(after), self._outside(after)
         if room is None:
             return []
         notes = []
         if cap := self.device.facts.memory_cap:
             if self.capacity:
-                notes.append(on_predictions.CAP_LEFT_OUT(cap=cap))
+                notes.append(_CAP_LEFT_OUT(cap=cap))
             elif room.most == cap:
-                notes.append(on_predictions.ROOM_IS_THE_CAP())
+                notes.append(_ROOM_IS_THE_CAP())
         if room.least == room.most:
             return notes
         if self.capacity and (usable := least_usable_bytes(self.capacity)) < self.capacity:
-            notes.append(on_predictions.SIZE_ON_THE_BOX(size=self.capacity // GIB, usable=usable))
+            notes.append(_SIZE_ON_THE_BOX(size=self.capacity // GIB, usable=usable))
         if self.device.held_by_others and not (self.capacity or self.at_failure):
-            notes.append(on_predictions.SHARED_GPU(size=self.device.held_by_others))
+            notes.append(_SHARED_GPU(size=self.device.held_by_others))
         if least < most:
-            notes.append(on_predictions.ROOM_SET_ASIDE(least=least, most=most))
+            notes.append(_ROOM_SET_ASIDE(least=least, most=most))
         return notes
 
     def _outside(self, after: Scenario) -> tuple[int, int]:

@@ -9,8 +9,7 @@ from functools import cached_property
 from tracekit.evidence.stacks import Stacks
 from tracekit.measured_device import MeasuredDevice
 from tracekit.settings import SettingEdits
-from tracekit.vocabulary.notes import on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif import batch
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
@@ -23,6 +22,14 @@ from tracekit.whatif.state.optimizer import Optimizer, OptimizerRange, optimizer
 # How far below and above the prediction the truth may lie: for scaled blocks, remade ones, and an invented step.
 _SCALED, _REMADE, _EXTENDED = (0.98, 1.02), (0.95, 1.08), (0.9, 1.12)
 OPTIMIZER_STATE = "what the optimizer keeps"
+
+_LOSS_ASSUMED = NoteKind("The loss is taken to be a cross-entropy over 32-bit logits. A fused one needs less.")
+_WIDTH_ASSUMED = NoteKind("The weights are taken to be 16-bit: the input does not show their type.")
+_OPTIMIZER_ASSUMED = NoteKind(
+    "The capture does not show the optimizer's state. It is taken to be {copies:g}x the weights that are stepped"
+    "<, as is usual for {name}>."
+)
+_STILL_GROWING = NoteKind("Memory grows with each pass in this capture, and will go on growing past this prediction.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,14 +152,14 @@ class StepModel:
 
     def assumptions(self, after: Scenario) -> Iterator[Note]:
         if self.extension and self.extension.unseen_loss:
-            yield on_predictions.LOSS_ASSUMED()
+            yield _LOSS_ASSUMED()
         if not after.weight_bytes_known and (after.plan != self.now.plan or self.extension):
-            yield on_predictions.WIDTH_ASSUMED()
+            yield _WIDTH_ASSUMED()
         if self._guesses_optimizer(after) and self._optimizer.least.moments != self._optimizer.most.moments:
             name = None if self._gaps.has_strange_optimizer() else self.device.facts.optimizer or "Adam"
-            yield on_predictions.OPTIMIZER_ASSUMED(copies=self._optimizer.likely.moments, name=name)
+            yield _OPTIMIZER_ASSUMED(copies=self._optimizer.likely.moments, name=name)
         if self.device.growth:
-            yield on_predictions.STILL_GROWING()
+            yield _STILL_GROWING()
 
     def _optimizer_of(self, now: Scenario) -> OptimizerRange:
         return optimizer_range(self.recorded, now, self.device.facts, self.stacks)

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import polars as pl
 
-from tracekit.fix_catalogue import for_culprits, for_holders
+from tracekit.fix_catalogue import for_culprits, for_holders, wont_help
 from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, LEAST_PASSES, PASSES
 from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.from_stacks import unused_graph
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import causes, culprits, holdings
-from tracekit.vocabulary.notes import on_culprits, on_holders
+from tracekit.vocabulary.note import NoteKind
+
+_UNTRAINED = NoteKind("{size:bytes} serves the gradients of weights in {name} that no optimizer steps")
+_NO_BACKWARD = NoteKind("autograd has saved {size:bytes}< below {line}>, and no running call goes on to backward")
 
 
 def no_backward_follows(scene: Scene) -> Culprit | None:
@@ -33,10 +37,10 @@ def no_backward_follows(scene: Scene) -> Culprit | None:
         fixes = [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line), for_culprits.BACKWARD_EACH_PASS()]
     culprit = Culprit(
         culprits.UNUSED_GRAPH,
-        on_culprits.UNUSED_GRAPH(),
+        unused_graph.UNUSED_GRAPH(),
         tuple(fixes),
-        evidence=(on_holders.NO_BACKWARD(line=line, size=bytes_of(held)),),
-        wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),),
+        evidence=(_NO_BACKWARD(line=line, size=bytes_of(held)),),
+        wont_help=(wont_help.EVAL_IS_NOT_NO_GRAD(),),
         cause=causes.LEAK if is_piled else causes.ACTIVATIONS,
         is_inferred=not is_sure,
     )
@@ -58,8 +62,8 @@ def untrained_weights(scene: Scene) -> Culprit | None:
     trained = scene.named.filter(weight_role=holdings.TRAINED, holds=holdings.WEIGHTS)["variable"]
     is_part = any(_is_within(other, name) or _is_within(name, other) for other in trained.unique())
     fix = for_holders.FREEZE_THE_REST(name=name) if is_part else for_holders.FREEZE(name=name)
-    reason = on_holders.UNTRAINED(name=name, size=bytes_of(held))
-    culprit = Culprit(culprits.UNUSED_GRAPH, reason, (fix,), wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),))
+    reason = _UNTRAINED(name=name, size=bytes_of(held))
+    culprit = Culprit(culprits.UNUSED_GRAPH, reason, (fix,), wont_help=(wont_help.EVAL_IS_NOT_NO_GRAD(),))
     return blaming(culprit, held, None, weight=_explained_by(graphs, scene))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import polars as pl
 
-from tracekit.fix_catalogue import for_culprits, for_holders
+from tracekit.fix_catalogue import for_culprits, for_holders, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
@@ -15,11 +15,17 @@ from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import categories, causes, culprits, holdings
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
-from tracekit.vocabulary.notes import on_culprits, on_holders
+from tracekit.vocabulary.note import NoteKind
 
 _IS_WEIGHT = pl.col("holds") == holdings.WEIGHTS
 _VARIABLE = ("variable", "function")
 _IS_IN_A_CONTAINER = pl.col("holder").str.starts_with(pl.col("variable") + "[")
+
+_GARBAGE = NoteKind("{size:bytes} is garbage, which a reference cycle keeps until Python collects it")
+_CAUGHT_ERROR = NoteKind("a caught error in {name} keeps {size:bytes} of the variables of the calls that it ended")
+_FORGOTTEN = NoteKind("{size:bytes} is held only by {names:list}, which the running code does not read again")
+_CYCLE = NoteKind("no variable leads to it<, and it refers to itself through {cycle}>")
+_ALSO_KEPT = NoteKind("{also} refers to most of the same tensors, and must let go too")
 
 
 def garbage(scene: Scene) -> Culprit | None:
@@ -29,10 +35,10 @@ def garbage(scene: Scene) -> Culprit | None:
     has_models = held.select(_IS_WEIGHT.any()).item()
     culprit = Culprit(
         culprits.STALE_MODEL if has_models else culprits.KEPT_OUTPUTS,
-        on_holders.GARBAGE(size=bytes_of(held)),
+        _GARBAGE(size=bytes_of(held)),
         (for_holders.COLLECT_GARBAGE(line=scene.outermost_call_of(held.filter(_IS_WEIGHT) if has_models else held)),),
-        evidence=(on_holders.CYCLE(cycle=scene.memory.walked.found(held).cycle),),
-        wont_help=(on_holders.CYCLES_OUTLIVE_DEL(),),
+        evidence=(_CYCLE(cycle=scene.memory.walked.found(held).cycle),),
+        wont_help=(wont_help.CYCLES_OUTLIVE_DEL(),),
         cause=causes.MODEL_STATE if has_models else causes.LEAK,
     )
     return blaming(culprit, held, Relief.UNTIL_SUCCEEDED if has_models else None)
@@ -48,8 +54,8 @@ def caught_error(scene: Scene) -> Culprit | None:
         fix = for_holders.CLEAR_THE_LAST_ERROR()
     elif not found.added_at and "[" not in found.path.partition(".__traceback__")[0]:
         fix = for_holders.RETRY_OUTSIDE_THE_HANDLER()
-    reason = on_holders.CAUGHT_ERROR(name=found.variable, size=bytes_of(held))
-    useless = (on_culprits.STILL_REFERENCED(),)
+    reason = _CAUGHT_ERROR(name=found.variable, size=bytes_of(held))
+    useless = (wont_help.STILL_REFERENCED(),)
     return blaming(Culprit(culprits.KEPT_OUTPUTS, reason, (fix,), wont_help=useless, cause=causes.LEAK), held, None)
 
 
@@ -71,8 +77,8 @@ def pile(scene: Scene) -> Culprit | None:
     is_needed = keeper.content is Content.GRAPHS and keepers.may_be_trained_on(keeper, backward_follows)
     if is_needed and not keeper.outlived_backward:
         fixes.append(for_culprits.NO_GRAD_IF_NOT_TRAINED(line=scene.call_of(own.filter(IS_GRAPH))))
-    evidence = [on_holders.ALSO_KEPT(also=keeper.also)] if keeper.also and not is_needed else []
-    useless = on_culprits.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else on_culprits.ONLY_DELAYS
+    evidence = [_ALSO_KEPT(also=keeper.also)] if keeper.also and not is_needed else []
+    useless = wont_help.PILE_STILL_GROWS if scene.moment.activity in OUTSIDE_TRAINING else wont_help.ONLY_DELAYS
     culprit = Culprit(
         culprits.STALE_MODEL if is_models else culprits.KEPT_OUTPUTS,
         keepers.reason(keeper),
@@ -122,8 +128,8 @@ def forgotten_variable(scene: Scene) -> Culprit | None:
     fix = for_holders.DELETE_VARIABLES(names=", ".join(names), line=scene.running_line_in(function))
     culprit = Culprit(
         culprits.STALE_MODEL if has_models else None,
-        on_holders.FORGOTTEN(names=names, size=bytes_of(held)),
+        _FORGOTTEN(names=names, size=bytes_of(held)),
         (fix,),
-        wont_help=(on_culprits.STILL_REFERENCED(),),
+        wont_help=(wont_help.STILL_REFERENCED(),),
     )
     return blaming(culprit, held, None)

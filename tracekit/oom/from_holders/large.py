@@ -8,16 +8,17 @@ import re
 import polars as pl
 
 from tracekit.allocator.sizes import MIN_BLOCK
-from tracekit.fix_catalogue import for_culprits, for_holders
+from tracekit.fix_catalogue import for_culprits, for_holders, wont_help
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
 from tracekit.oom.culprit import Culprit
+from tracekit.oom.from_stacks import attention_scores
 from tracekit.oom.request import Request, spelled_shape, spelled_tensor
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import categories, causes, culprits, holdings, phases
-from tracekit.vocabulary.notes import on_culprits, on_holders
+from tracekit.vocabulary.note import NoteKind
 
 # More tensors of one size than this are those of a model's layers. It is chosen.
 _MOST_OF_A_FORMULA = 6
@@ -26,6 +27,11 @@ _LEAST_PAIRED = 8192
 _ATTENDING = re.compile(r"\bq\w* @ k|(matmul|bmm)\(q|einsum\(.*\bq\w*, k|softmax\(")
 _MOVING = re.compile(r"\.(to|cuda)\(|\bdevice=")
 _MAKING_A_WEIGHT = re.compile(r"\bParameter\(")
+
+_ONE_REQUEST = NoteKind("one statement asks for {size:bytes}<, as {tensor}>")
+_ONE_WEIGHT = NoteKind("one weight, {name}, is {tensor} and takes {size:bytes}")
+_RESIDENT = NoteKind("your own tensors keep {size:bytes} on the GPU throughout, the largest part in {name}")
+_COPIES_OF_A_WEIGHT = NoteKind("its gradient is as large again, and so is each of the optimizer's tensors for it")
 
 
 def _of_the_requests_size(scene: Scene) -> pl.DataFrame:
@@ -45,7 +51,7 @@ def broadcast(scene: Scene) -> Culprit | None:
         for_holders.MAKE_SHAPES_AGREE(name=column.name, shape=spelled_shape(flat.shape), at=request.broadcast_at),
         for_holders.PAIRS_IN_PIECES(),
     )
-    reason = on_holders.ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
+    reason = _ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
     culprit = Culprit(None, reason, fixes, cause=causes.LARGE_ALLOCATION)
     return blaming(culprit, _of_the_requests_size(scene), None, weight=bytes_of(scene.rows))
 
@@ -59,7 +65,7 @@ def one_request(scene: Scene) -> Culprit | None:
         return None
     if not (fixes := _fixes_for(request, scene)):
         return None
-    reason = on_holders.ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
+    reason = _ONE_REQUEST(size=scene.account.request, tensor=request.tensor)
     return blaming(Culprit(None, reason, tuple(fixes), cause=causes.LARGE_ALLOCATION), held, None)
 
 
@@ -96,9 +102,11 @@ def own_attention(scene: Scene) -> Culprit | None:
     if not is_square or not _ATTENDING.search(request.own.text or ""):
         return None
     held = _of_the_requests_size(scene)
-    evidence = on_culprits.SCORES_HELD(size=bytes_of(held), each=scene.account.request)
+    evidence = attention_scores.SCORES_HELD(size=bytes_of(held), each=scene.account.request)
     fix = for_culprits.FUSE_ATTENTION(line=request.own)
-    return blaming(Culprit(culprits.ATTENTION_SCORES, on_culprits.ATTENTION_SCORES(), (fix,), (evidence,)), held, None)
+    return blaming(
+        Culprit(culprits.ATTENTION_SCORES, attention_scores.ATTENTION_SCORES(), (fix,), (evidence,)), held, None
+    )
 
 
 def one_weight(scene: Scene) -> Culprit | None:
@@ -117,9 +125,9 @@ def one_weight(scene: Scene) -> Culprit | None:
         if weight["weight_role"] == holdings.TRAINED:
             fixes.insert(0, for_holders.SPARSE_GRADIENTS(name=name, at=line))
     tensor = spelled_tensor(tuple(weight["shape"]), weight["dtype"])
-    evidence = [on_holders.COPIES_OF_A_WEIGHT()] if weight["weight_role"] == holdings.TRAINED else []
-    reason = on_holders.ONE_WEIGHT(name=name, tensor=tensor, size=weight["size"])
-    useless = (on_culprits.NOT_THE_BATCH(),)
+    evidence = [_COPIES_OF_A_WEIGHT()] if weight["weight_role"] == holdings.TRAINED else []
+    reason = _ONE_WEIGHT(name=name, tensor=tensor, size=weight["size"])
+    useless = (wont_help.NOT_THE_BATCH(),)
     return blaming(Culprit(None, reason, tuple(fixes), tuple(evidence), useless, causes.MODEL_STATE), alike, None)
 
 
@@ -133,4 +141,4 @@ def resident_data(scene: Scene) -> Culprit | None:
         return None
     line = scene.line_of(held.filter(pl.col("variable") == keeper.name))
     fixes = for_holders.STORE_ON_THE_HOST(name=keeper.name, at=line), for_culprits.NARROWER_DATA()
-    return blaming(Culprit(None, on_holders.RESIDENT(name=keeper.name, size=bytes_of(held)), fixes), held, None)
+    return blaming(Culprit(None, _RESIDENT(name=keeper.name, size=bytes_of(held)), fixes), held, None)

@@ -13,11 +13,15 @@ from tracekit.memory.holders import IS_GRAPH
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import causes
-from tracekit.vocabulary.notes import on_holders
+from tracekit.vocabulary.note import NoteKind
 
 # Both are chosen. A batch is outsized at this many times the largest before it, of which there must be so many.
 _OUTSIZED = 2
 _LEAST_EARLIER_PASSES = 2
+
+OUTSIZED = NoteKind("this batch is {ratio:.1f}x the size of the largest before it")
+_IDLE_CHECKPOINTING = NoteKind("checkpointing is switched on, but does nothing while {name} is in eval mode")
+_DOUBLES = NoteKind("{size:bytes} is in 64-bit floats, which take twice the usual room")
 
 
 def outsized_batch(scene: Scene) -> Culprit | None:
@@ -27,7 +31,7 @@ def outsized_batch(scene: Scene) -> Culprit | None:
     if ratio is None or ratio < _OUTSIZED:
         return None
     fixes = for_holders.LIMIT_THE_LONGEST(), for_holders.BATCH_BY_SIZE()
-    culprit = Culprit(None, on_holders.OUTSIZED(ratio=ratio), fixes, cause=causes.ACTIVATIONS)
+    culprit = Culprit(None, OUTSIZED(ratio=ratio), fixes, cause=causes.ACTIVATIONS)
     return replace(culprit, size=scene.pass_bytes)
 
 
@@ -38,7 +42,7 @@ def idle_checkpointing(scene: Scene) -> Culprit | None:
         return None
     culprit = Culprit(
         None,
-        on_holders.IDLE_CHECKPOINTING(name=model.path),
+        _IDLE_CHECKPOINTING(name=model.path),
         (for_holders.TRAIN_MODE(name=model.path, line=scene.moment.call),),
         cause=causes.ACTIVATIONS,
     )
@@ -51,4 +55,4 @@ def double_precision(scene: Scene) -> Culprit | None:
     if 2 * bytes_of(held) <= scene.moment.size:
         return None
     fix = for_holders.USE_32_BITS(line=scene.line_of(held.head(1)))
-    return blaming(Culprit(None, on_holders.DOUBLES(size=bytes_of(held)), (fix,)), held, None)
+    return blaming(Culprit(None, _DOUBLES(size=bytes_of(held)), (fix,)), held, None)

@@ -28,7 +28,7 @@ from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.labels import Role, Scaling
-from tracekit.vocabulary.notes import on_culprits, on_logs
+from tracekit.vocabulary.note import NoteKind
 
 # All of these are chosen. Scores are this many times a pass's usual block. A feed-forward layer's are 4 times, and
 # twice that in 32 bits.
@@ -48,6 +48,13 @@ _LAYERS_OF_TORCH = (
 _FUSED_CALL = "scaled_dot_product_attention"
 _MULTIHEAD = r"torch/nn/functional\.py:multi_head_attention_forward$"
 _SCORES_IN_CODE = r"softmax|scores|attn_weights|attention_probs|baddbmm|\bq\w* @ k|matmul\(\s*q"
+
+ATTENTION_SCORES = NoteKind("attention's scores are written out in full")
+SCORES_HELD = NoteKind(
+    "they take {size:bytes}, in tensors of up to {each:bytes} that grow with the square of the length"
+)
+_SIZE_OF_SCORES = NoteKind("the request is the size of the attention matrix: {shape} in {bits} bits")
+_MATH_KERNEL = NoteKind("scaled_dot_product_attention seems to use its math kernel, which builds the attention matrix")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -73,7 +80,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     held = scene.rows.filter(is_scores)
     if held.is_empty():
         return None
-    evidence = on_culprits.SCORES_HELD(size=bytes_of(held), each=max(sizes))
+    evidence = SCORES_HELD(size=bytes_of(held), each=max(sizes))
     inner = scene.request.inner if scene.request else None
     has_fallen_back = inner is not None and _FUSED_CALL in (inner.text or "")
     culprit = _culprit(scene.frames_of(loose.filter(is_scores)), has_fallen_back)
@@ -105,10 +112,10 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
     if not (is_named or (shape and in_attention)) or traceback.request_share < least:
         return None
     culprit = _culprit(traceback.frames, calls_fused)
-    evidence = [on_logs.SIZE_OF_SCORES(shape=shape[0], bits=shape[1])] if shape else []
+    evidence = [_SIZE_OF_SCORES(shape=shape[0], bits=shape[1])] if shape else []
     fixes = [*culprit.fixes, for_logs.SMALLER_INPUTS()]
     if calls_fused:
-        evidence.append(on_logs.MATH_KERNEL())
+        evidence.append(_MATH_KERNEL())
         fixes.insert(1, for_logs.ROCM_FUSED_ATTENTION())
     return replace(culprit, cause=causes.ACTIVATIONS, evidence=tuple(evidence), fixes=tuple(fixes))
 
@@ -126,4 +133,4 @@ def _culprit(frames: Sequence[Frame], has_fallen_back: bool = False) -> Culprit:
         fix = for_culprits.FUSE_LIBRARY_ATTENTION()
     else:
         fix = for_culprits.FUSE_ATTENTION(line=line)
-    return Culprit(culprits.ATTENTION_SCORES, on_culprits.ATTENTION_SCORES(), (fix,))
+    return Culprit(culprits.ATTENTION_SCORES, ATTENTION_SCORES(), (fix,))

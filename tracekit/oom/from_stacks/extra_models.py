@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracekit.fix_catalogue import for_culprits
+from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
@@ -17,9 +17,20 @@ from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
 
 _STATE = labelled(categories.MASTER_WEIGHT, categories.OPTIMIZER_STATE, categories.GRADIENT)
+
+_FROZEN_MODEL = NoteKind("a second model, which no optimizer trains, takes {size:bytes}")
+_AVERAGED_MODEL = NoteKind("a copy of the model, which training never runs, takes {size:bytes}")
+_STALE_MODEL = NoteKind("earlier trials still hold {size:bytes}")
+_CHECKPOINT_COPY = NoteKind("a loaded checkpoint stays on the GPU")
+_MODEL_BUILT = NoteKind("it was built at {line}<; the trained one, at {other}>")
+_TWINS = NoteKind("the two have the same shapes, so the first is taken for the trained one")
+_STALE_HELD = NoteKind(
+    "that is {count:plural model}< built at {line}>, with {state:bytes} of optimizer state and gradients"
+)
+_CHECKPOINT_HELD = NoteKind("{size:bytes} was read< at {line}>, and neither the model nor the optimizer took it over")
 
 
 def frozen_model(scene: Scene) -> Culprit | None:
@@ -31,14 +42,14 @@ def frozen_model(scene: Scene) -> Culprit | None:
     held = model.live_at(scene.instant)
     evidence = []
     if model.line:
-        evidence.append(on_culprits.MODEL_BUILT(line=model.line, other=trained.line if trained else None))
+        evidence.append(_MODEL_BUILT(line=model.line, other=trained.line if trained else None))
     if model.role is ModelRole.AVERAGED:
-        reason, fixes = on_culprits.AVERAGED_MODEL, [for_culprits.COPY_ON_THE_HOST(line=model.line)]
+        reason, fixes = _AVERAGED_MODEL, [for_culprits.COPY_ON_THE_HOST(line=model.line)]
     else:
-        reason = on_culprits.FROZEN_MODEL
+        reason = _FROZEN_MODEL
         fixes = [for_culprits.DROP_REFERENCE_MODEL(line=model.line), for_culprits.SHRINK_FROZEN_MODEL()]
         if trained and model.is_twin_of(trained):
-            evidence.append(on_culprits.TWINS())
+            evidence.append(_TWINS())
             fixes.insert(1, for_culprits.SHARE_THE_BASE())
     culprit = Culprit(culprits.FROZEN_MODEL, reason(size=bytes_of(held)), tuple(fixes), tuple(evidence))
     # Only the live process can say which weights an optimizer steps.
@@ -55,10 +66,10 @@ def stale_model(scene: Scene) -> Culprit | None:
     held = pl.concat([state, *(model.live_at(scene.instant) for model in stale)])
     culprit = Culprit(
         culprits.STALE_MODEL,
-        on_culprits.STALE_MODEL(size=bytes_of(held)),
+        _STALE_MODEL(size=bytes_of(held)),
         (for_culprits.RELEASE_TRIALS(line=successor.line), for_culprits.TRIAL_IN_A_PROCESS()),
-        evidence=(on_culprits.STALE_HELD(count=len(stale), line=stale[0].line, state=bytes_of(state)),),
-        wont_help=(on_culprits.STILL_REFERENCED(),),
+        evidence=(_STALE_HELD(count=len(stale), line=stale[0].line, state=bytes_of(state)),),
+        wont_help=(wont_help.STILL_REFERENCED(),),
         cause=causes.MODEL_STATE,
         is_inferred=True,
     )
@@ -70,7 +81,7 @@ def checkpoint_copy(scene: Scene) -> Culprit | None:
     if held.is_empty():
         return None
     frames = scene.frames_of(held)
-    evidence = on_culprits.CHECKPOINT_HELD(size=bytes_of(held), line=users_line(frames))
+    evidence = _CHECKPOINT_HELD(size=bytes_of(held), line=users_line(frames))
     culprit = _checkpoint_culprit(frames, is_being_read=scene.moment.activity is Activity.LOADING)
     ever = scene.history.filter(labelled(categories.CHECKPOINT))
     return blaming(replace(culprit, evidence=(evidence,)), held, Relief.GONE, ever)
@@ -88,5 +99,5 @@ def _checkpoint_culprit(frames: Sequence[Frame], is_being_read: bool) -> Culprit
     fixes = [load(line=users_line(frames))]
     if not is_being_read:
         fixes.append(for_culprits.DELETE_CHECKPOINT())
-    useless = (on_culprits.STILL_REFERENCED(),)
-    return Culprit(culprits.CHECKPOINT_COPY, on_culprits.CHECKPOINT_COPY(), tuple(fixes), wont_help=useless)
+    useless = (wont_help.STILL_REFERENCED(),)
+    return Culprit(culprits.CHECKPOINT_COPY, _CHECKPOINT_COPY(), tuple(fixes), wont_help=useless)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracekit.fix_catalogue import for_culprits
+from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
@@ -15,7 +15,10 @@ from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.labels import Scaling
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
+
+KV_CACHE = NoteKind("the key-value cache fills the GPU")
+_CACHE_HELD = NoteKind("it holds {size:bytes}<, and gains {each:bytes} with each token>")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -26,7 +29,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     # The first pass may lack its start, and the last its end.
     totals = ever.filter(RECORDED).group_by("micro_step", maintain_order=True).agg(SIZE.sum())["size"][1:-1]
     each = int(totals[-1] - totals[-2]) if len(totals) > 1 and totals[-1] > totals[-2] else None
-    evidence = on_culprits.CACHE_HELD(size=bytes_of(held.filter(~pl.col("failed"))), each=each)
+    evidence = _CACHE_HELD(size=bytes_of(held.filter(~pl.col("failed"))), each=each)
     # Everything else in a pass follows the number of prompts too.
     follows = scene.history.filter(scales_with(Scaling.BATCH), during(scene.moment.activity))
     return blaming(replace(_culprit(scene.call_of(held)), evidence=(evidence,)), held, Relief.HALVED, follows)
@@ -40,5 +43,5 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
 
 def _culprit(line: str | None) -> Culprit:
     fixes = for_culprits.FEWER_PROMPTS(line=line), for_culprits.SHORTER_GENERATIONS(), for_culprits.SMALLER_CACHE()
-    useless = (on_culprits.CACHE_STILL_GROWS(),)
-    return Culprit(culprits.KV_CACHE, on_culprits.KV_CACHE(), fixes, wont_help=useless, cause=causes.KV_CACHE)
+    useless = (wont_help.CACHE_STILL_GROWS(),)
+    return Culprit(culprits.KV_CACHE, KV_CACHE(), fixes, wont_help=useless, cause=causes.KV_CACHE)

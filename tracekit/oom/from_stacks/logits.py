@@ -15,7 +15,7 @@ from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Scaling
-from tracekit.vocabulary.notes import on_culprits, on_logs
+from tracekit.vocabulary.note import NoteKind
 
 # From a traceback, a request in the loss must be this share of all memory. It is chosen: a smaller one is a last straw.
 _LEAST_REQUEST_SHARE = 0.04
@@ -25,6 +25,11 @@ _WIDE_BYTES = 4
 _OUTPUT_LAYER = r"torch/nn/modules/linear\.py:forward$"
 # Logits are this many times the usual saved tensor, which no hidden layer's output is. It is chosen.
 _TOWERING_RATIO = 8
+
+_LOGITS = NoteKind("the logits and the loss's copies of them fill the GPU")
+_LARGEST_TENSORS = NoteKind("{count:plural tensor} of up to {each:bytes}, held or wanted, take {size:bytes}")
+_SIZE_OF_LOGITS = NoteKind("the request is the size of the logits: {shape} in {bits} bits")
+_TOKENS_IF_LOGITS = NoteKind("at a vocabulary of {vocabulary:,}, the request is {tokens:,} tokens' logits in 32 bits")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -42,7 +47,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     is_last = this_pass.filter(pl.col("born") > alike["born"][0], scene.in_call(_OUTPUT_LAYER)).is_empty()
     if not towers or not (in_loss or (is_projection and is_last)):
         return None
-    evidence = on_culprits.LARGEST_TENSORS(count=largest.height, each=max(largest["size"]), size=bytes_of(largest))
+    evidence = _LARGEST_TENSORS(count=largest.height, each=max(largest["size"]), size=bytes_of(largest))
     culprit = _culprit(scene.moment.activity, scene.line_of(alike.tail(1)))
     return blaming(replace(culprit, evidence=(evidence,), is_inferred=not in_loss), largest, None)
 
@@ -59,14 +64,14 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
         return None
     evidence = []
     if shape:
-        evidence.append(on_logs.SIZE_OF_LOGITS(shape=shape[0], bits=shape[1]))
+        evidence.append(_SIZE_OF_LOGITS(shape=shape[0], bits=shape[1]))
     elif vocabulary:
         tokens = round(traceback.account.request / (vocabulary * _WIDE_BYTES))
-        evidence.append(on_logs.TOKENS_IF_LOGITS(vocabulary=vocabulary, tokens=tokens))
+        evidence.append(_TOKENS_IF_LOGITS(vocabulary=vocabulary, tokens=tokens))
     culprit = _culprit(traceback.activity, traceback.line if is_named else None)
     return replace(culprit, cause=causes.LARGE_ALLOCATION, evidence=tuple(evidence))
 
 
 def _culprit(activity: Activity, line: str | None) -> Culprit:
     fix = for_culprits.FEWER_LOGITS if activity in OUTSIDE_TRAINING else for_culprits.CHUNK_LOSS
-    return Culprit(culprits.LOGITS, on_culprits.LOGITS(), (fix(line=line),), is_waste=False)
+    return Culprit(culprits.LOGITS, _LOGITS(), (fix(line=line),), is_waste=False)

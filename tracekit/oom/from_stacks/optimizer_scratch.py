@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tracekit.fix_catalogue import for_room
+from tracekit.fix_catalogue import for_room, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
@@ -12,10 +12,13 @@ from tracekit.oom.culprit import Culprit, Relief
 from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.labels import Role
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
 
 # Stepping one weight at a time holds a few temporaries. It is chosen that so many are a whole model's.
 _LEAST_BLOCKS = 6
+
+_OPTIMIZER_SCRATCH = NoteKind("the optimizer makes a temporary copy of all the weights at once")
+_SCRATCH_HELD = NoteKind("it had made {size:bytes} of scratch, and needs up to {needed:bytes}")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -24,7 +27,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     if scene.moment.phase != phases.OPTIMIZER or not (is_named or held.height >= _LEAST_BLOCKS):
         return None
     needed = max(scene.moment.of(categories.GRADIENT), bytes_of(held))
-    evidence = on_culprits.SCRATCH_HELD(size=bytes_of(held), needed=needed)
+    evidence = _SCRATCH_HELD(size=bytes_of(held), needed=needed)
     culprit = replace(_culprit(), evidence=(evidence,), is_inferred=not is_named)
     ever = scene.history.filter(has_role(Role.OPTIMIZER_SCRATCH))
     # It failed part of the way through, and the rest was still to come.
@@ -38,5 +41,5 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
 
 
 def _culprit() -> Culprit:
-    fixes, useless = (for_room.FUSED_OPTIMIZER(),), (on_culprits.NOT_THE_BATCH(),)
-    return Culprit(culprits.OPTIMIZER_SCRATCH, on_culprits.OPTIMIZER_SCRATCH(), fixes, wont_help=useless)
+    fixes, useless = (for_room.FUSED_OPTIMIZER(),), (wont_help.NOT_THE_BATCH(),)
+    return Culprit(culprits.OPTIMIZER_SCRATCH, _OPTIMIZER_SCRATCH(), fixes, wont_help=useless)

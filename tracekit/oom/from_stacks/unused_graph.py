@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from tracekit.fix_catalogue import for_culprits
+from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import (
     FREED_IN_BACKWARD,
@@ -26,7 +26,11 @@ from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.labels import Role
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
+
+UNUSED_GRAPH = NoteKind("activations are saved for a backward pass that never comes")
+_GRAPHS_PILE_UP = NoteKind("the activations of pass after pass are saved, and no backward pass has come yet")
+_GRAPH_HELD = NoteKind("the model called< at {line}> keeps {size:bytes} of them, and no backward pass frees any")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -45,18 +49,18 @@ def in_memory(scene: Scene) -> Culprit | None:
     line = scene.call_of(held)
     if scene.is_trained(line):
         return None  # Backward runs through that very call, so something else keeps these tensors.
-    reason, fixes = on_culprits.UNUSED_GRAPH(), [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line)]
+    reason, fixes = UNUSED_GRAPH(), [for_culprits.NO_GRAD_IF_NOT_TRAINED(line=line)]
     # Where the job has trained with another graph, or says that it evaluates, this one is not meant for backward.
     has_trained = scene.history.select((has_role(Role.SAVED) & FREED_IN_BACKWARD).any()).item()
     if not has_trained and not _is_named_evaluation(scene, held):
-        reason = on_culprits.GRAPHS_PILE_UP()
+        reason = _GRAPHS_PILE_UP()
         fixes.append(for_culprits.BACKWARD_EACH_PASS())
     culprit = Culprit(
         culprits.UNUSED_GRAPH,
         reason,
         tuple(fixes),
-        evidence=(on_culprits.GRAPH_HELD(line=line, size=bytes_of(held)),),
-        wont_help=(on_culprits.EVAL_IS_NOT_NO_GRAD(),),
+        evidence=(_GRAPH_HELD(line=line, size=bytes_of(held)),),
+        wont_help=(wont_help.EVAL_IS_NOT_NO_GRAD(),),
         cause=causes.LEAK if scene.growth else causes.ACTIVATIONS,
         is_inferred=True,
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_user_code
-from tracekit.fix_catalogue import for_culprits, for_room
+from tracekit.fix_catalogue import for_culprits, for_room, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.frameworks.names import DEEPSPEED, FSDP
@@ -21,12 +21,17 @@ from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.labels import Role
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
 
 # The weights must be this share of all memory. It is chosen to allow for the scratch of a cast.
 _LEAST_SHARE = 0.8
 _BITS_IN_A_BYTE = 8
 _SIXTEEN_BITS = re.compile(r"b?float16|\.half\(|load_in_[48]bit|quantization")
+
+_WEIGHTS = NoteKind("the weights alone fill the GPU")
+_BUILT_TENSORS = NoteKind("what your own constructor makes fills the GPU, whether it is data or weights")
+_WEIGHTS_HELD = NoteKind("{size:bytes} of< {bits}-bit> weights were made, and the model is not whole yet")
+_RESIDENT_HELD = NoteKind("your own code made it, as {count:plural tensor}<, at {line}>")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -37,10 +42,10 @@ def in_memory(scene: Scene) -> Culprit | None:
     if _is_own_constructor(scene.frames_of(held)):
         line = scene.line_of(held)
         fixes = for_culprits.DATA_ON_THE_HOST(line=line), for_culprits.NARROWER_DATA(), for_culprits.SHRINK_IF_WEIGHTS()
-        evidence = on_culprits.RESIDENT_HELD(count=held.height, line=line)
-        return blaming(Culprit(None, on_culprits.BUILT_TENSORS(), fixes, (evidence,), is_inferred=True), held, None)
+        evidence = _RESIDENT_HELD(count=held.height, line=line)
+        return blaming(Culprit(None, _BUILT_TENSORS(), fixes, (evidence,), is_inferred=True), held, None)
     width = scene.memory.facts.weight_bytes or width_by_squares(scene.memory.table)
-    evidence = on_culprits.WEIGHTS_HELD(size=bytes_of(held), bits=width and width * _BITS_IN_A_BYTE)
+    evidence = _WEIGHTS_HELD(size=bytes_of(held), bits=width and width * _BITS_IN_A_BYTE)
     line = scene.models[-1].line if scene.models else scene.line_of(held)
     culprit = _culprit(scene.memory.facts, line, is_narrow=width == USUAL_WEIGHT_BYTES)
     return blaming(replace(culprit, evidence=(evidence,)), held, None)
@@ -75,5 +80,5 @@ def _culprit(facts: JobFacts, line: str | None, is_narrow: bool) -> Culprit:
         fixes = [for_room.OFFLOAD_WEIGHTS(), for_room.MORE_GPUS()] if facts.zero_init else [for_room.BUILD_SHARDED()]
     elif facts.strategy == DEEPSPEED:
         fixes = [for_room.ZERO_STAGE_3(), for_room.BUILD_SHARDED()]
-    useless = (on_culprits.NOT_THE_BATCH(),)
-    return Culprit(culprits.WEIGHTS, on_culprits.WEIGHTS(), tuple(fixes), wont_help=useless, cause=causes.MODEL_STATE)
+    useless = (wont_help.NOT_THE_BATCH(),)
+    return Culprit(culprits.WEIGHTS, _WEIGHTS(), tuple(fixes), wont_help=useless, cause=causes.MODEL_STATE)

@@ -9,7 +9,7 @@ import polars as pl
 
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_model_code
-from tracekit.fix_catalogue import for_culprits, for_room
+from tracekit.fix_catalogue import for_culprits, for_room, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
@@ -20,11 +20,15 @@ from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
 from tracekit.vocabulary.labels import Role
-from tracekit.vocabulary.notes import on_culprits
+from tracekit.vocabulary.note import NoteKind
 
 _GATHERED = labelled(categories.PARAMETER_GATHERED)
 _OWN_GATHER = r"torch/distributed/tensor/_api\.py:full_tensor$"
 _STATE_DICT = r"torch/.*state_dict"
+
+_GATHERED_ON_REQUEST = NoteKind("the sharded model is gathered whole on one GPU")
+_ONE_UNIT = NoteKind("the whole model is one FSDP unit, and is gathered at once")
+_GATHERED_HELD = NoteKind("{size:bytes} is gathered so far<, where this rank's shards are {shards:bytes}>")
 
 
 def in_memory(scene: Scene) -> Culprit | None:
@@ -38,7 +42,7 @@ def _on_request(scene: Scene) -> Culprit | None:
         return None
     shards = scene.moment.of(categories.PARAMETER) or None
     culprit = _requested(scene.frames_of(held), scene.moment.activity, scene.memory.facts)
-    culprit = replace(culprit, evidence=(on_culprits.GATHERED_HELD(size=bytes_of(held), shards=shards),))
+    culprit = replace(culprit, evidence=(_GATHERED_HELD(size=bytes_of(held), shards=shards),))
     return blaming(culprit, held, Relief.BRIEF)
 
 
@@ -57,10 +61,10 @@ def _as_one_unit(scene: Scene) -> Culprit | None:
     line = scene.line_of(scene.rows.filter(labelled(categories.PARAMETER)))
     culprit = Culprit(
         culprits.WHOLE_MODEL_GATHERED,
-        on_culprits.ONE_UNIT(),
+        _ONE_UNIT(),
         (for_room.UNIT_FOR_EACH_LAYER(line=line),),
-        evidence=(on_culprits.GATHERED_HELD(size=whole, shards=shards or None),),
-        wont_help=(on_culprits.NOT_MORE_GPUS(),),
+        evidence=(_GATHERED_HELD(size=whole, shards=shards or None),),
+        wont_help=(wont_help.NOT_MORE_GPUS(),),
         cause=causes.GATHERED_PARAMETERS,
     )
     return blaming(culprit, held, None)
@@ -86,8 +90,8 @@ def _requested(frames: Sequence[Frame], activity: Activity, facts: JobFacts) -> 
         fixes = [for_culprits.GATHER_IN_PIECES(line=line)]
     return Culprit(
         culprits.WHOLE_MODEL_GATHERED,
-        on_culprits.GATHERED_ON_REQUEST(),
+        _GATHERED_ON_REQUEST(),
         tuple(fixes),
-        wont_help=(on_culprits.NOT_MORE_GPUS(), on_culprits.NOT_THE_BATCH()),
+        wont_help=(wont_help.NOT_MORE_GPUS(), wont_help.NOT_THE_BATCH()),
         cause=causes.GATHERED_PARAMETERS,
     )

@@ -12,10 +12,21 @@ from tracekit.parsers.source import Source
 from tracekit.parsers.trace.rows import Block
 from tracekit.parsers.trace.stream import EventStream
 from tracekit.parsers.trace.tables import Tables
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 _METADATA = ("baseTimeNanoseconds", "distributedInfo", "deviceProperties")
+
+_TRUNCATED = NoteKind(
+    "The trace is truncated at byte {at:,}: it was read to its last whole event, and the true peak may be missing.",
+    hides_evidence=True,
+)
+_TRUNCATED_METADATA = NoteKind("The trace is truncated after its last event. Only metadata can be missing.")
+_DAMAGED_METADATA = NoteKind(
+    "The JSON around the events is damaged. The events, and the metadata that could be read, were used."
+)
+_REPAIRED_EVENTS = NoteKind(
+    "Repaired {count:plural event} with text that JSON does not allow<, the first at byte {at:,}>."
+)
 
 
 class Blocks(NamedTuple):
@@ -64,10 +75,10 @@ def pieces_of(path: Path, file: io.BufferedReader[Source], head: bytes, start: i
 
 def _damage(stream: EventStream) -> Iterator[Note]:
     if stream.truncated:
-        yield on_inputs.TRUNCATED(at=stream.bytes_read)
+        yield _TRUNCATED(at=stream.bytes_read)
     elif stream.cut_after_events():
-        yield on_inputs.TRUNCATED_METADATA()
+        yield _TRUNCATED_METADATA()
     elif stream.damaged_outside():
-        yield on_inputs.DAMAGED_METADATA()
+        yield _DAMAGED_METADATA()
     if stream.repaired:
-        yield on_inputs.REPAIRED_EVENTS(count=stream.repaired, at=stream.first_damage)
+        yield _REPAIRED_EVENTS(count=stream.repaired, at=stream.first_damage)

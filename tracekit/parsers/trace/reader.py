@@ -42,8 +42,7 @@ from tracekit.parsers.trace.rows import Block, SpanKind, Table
 from tracekit.parsers.trace.stacks import ANNOTATION_NAME, MODULE_PREFIX, attach_stacks, python_calls
 from tracekit.parsers.trace.stream import restored_path
 from tracekit.privacy import masked
-from tracekit.vocabulary.notes import on_inputs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 
 # CUDA, ROCm and XPU each have their own words.
 _DIRECTIONS = {
@@ -54,6 +53,15 @@ _DIRECTIONS = {
 _MOSTLY_PYTHON = 0.98
 _MANY_PYTHON_CALLS = 500_000
 _MAX_RANK = 999_999_999
+
+_REPAIRED_PATHS = NoteKind("Repaired {count:plural Windows path} whose backslashes had been read as escapes.")
+_UNREADABLE_EVENTS = NoteKind(
+    "Left out {count:plural event} that could not be read<, the first at byte {at:,}>.", hides_evidence=True
+)
+MOSTLY_PYTHON = NoteKind(
+    "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."
+)
+OLD_PROFILER = NoteKind("The trace is from the profiler before Kineto: it has no memory events, copies or collectives.")
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> Capture:
@@ -202,13 +210,13 @@ def _empty(path: Path, rest: Rest) -> TracekitError:
 def _notes(rest: Rest, paths_restored: int) -> Iterator[Note]:
     yield from rest.damage
     if paths_restored:
-        yield on_inputs.REPAIRED_PATHS(count=paths_restored)
+        yield _REPAIRED_PATHS(count=paths_restored)
     if rest.dropped:
-        yield on_inputs.UNREADABLE_EVENTS(count=rest.dropped, at=rest.dropped_at)
+        yield _UNREADABLE_EVENTS(count=rest.dropped, at=rest.dropped_at)
     if rest.is_legacy:
-        yield on_inputs.OLD_PROFILER()
+        yield OLD_PROFILER()
     if rest.python_call_count > max(_MOSTLY_PYTHON * rest.event_count, _MANY_PYTHON_CALLS):
-        yield on_inputs.MOSTLY_PYTHON()
+        yield MOSTLY_PYTHON()
 
 
 class Frames(NamedTuple):

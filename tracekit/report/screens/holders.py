@@ -9,9 +9,10 @@ from tracekit.memory.holders import Holder
 from tracekit.oom.request import spelled_tensor
 from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, unit_for
+from tracekit.runs import caveats
 from tracekit.units import format_bytes
 from tracekit.vocabulary import holdings
-from tracekit.vocabulary.notes import on_holders
+from tracekit.vocabulary.note import NoteKind
 
 # These are chosen for the eye. So many holders get a row, each from this share of the total.
 _SHOWN = 5
@@ -26,6 +27,12 @@ _NOUNS = {
     holdings.GRADIENTS: "gradient",
 }
 
+_COLLECTING_FREES = NoteKind("garbage is in a reference cycle that no variable leads to, and gc.collect() frees it")
+_LAST_ERROR_HOLDS = NoteKind(
+    "the last error keeps the variables of the calls that it ended; to let go of them, run a cell that divides by "
+    "zero, and then gc.collect()"
+)
+
 
 def blocks(walk: Walk, holders: Sequence[Holder]) -> Iterator[Block]:
     total = sum(holder.size for holder in holders)
@@ -34,11 +41,11 @@ def blocks(walk: Walk, holders: Sequence[Holder]) -> Iterator[Block]:
     found = [holder.found for holder in holders[:_SHOWN_WHEN_ASKED] if holder.found]
     notes = []
     if any(one.reach == holdings.GARBAGE for one in found):
-        notes.append(on_holders.COLLECTING_FREES())
+        notes.append(_COLLECTING_FREES())
     if any(one.path.startswith("sys.last_") for one in found):
-        notes.append(on_holders.LAST_ERROR_HOLDS())
+        notes.append(_LAST_ERROR_HOLDS())
     if walk.stopped_by:
-        notes.append(on_holders.STOPPED_EARLY(limit=walk.stopped_by, count=walk.objects))
+        notes.append(caveats.STOPPED_EARLY(limit=walk.stopped_by, count=walk.objects))
     yield Notes([str(note) for note in notes])
 
 

@@ -17,11 +17,11 @@ from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Tab
 from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table
+from tracekit.runs import caveats
 from tracekit.runs.run import Run
 from tracekit.units import MIB, format_bytes, scientific
 from tracekit.vocabulary import categories, causes, step_parts
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN
-from tracekit.vocabulary.notes import on_captures
 
 _ACCOUNTED = ("out-of-memory", "peak-memory")
 # These are chosen for the eye. A category gets a row from this share of the total, and a site from the next.
@@ -81,7 +81,7 @@ def blocks(run: Run) -> Iterator[Block]:
     if not (main or timed or groups):
         yield Headline("The input shows neither PyTorch's memory nor step time", "info")
     # The finding about missing history already says what its note would.
-    yield Notes([str(note) for note in run.notes if note.kind != on_captures.NO_HISTORY])
+    yield Notes([str(note) for note in run.notes if note.kind != caveats.NO_HISTORY])
 
 
 def _activities_and_models(footprint: Footprint) -> Iterator[Table]:

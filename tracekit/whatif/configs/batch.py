@@ -10,12 +10,47 @@ import math
 from dataclasses import dataclass
 
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, GLOBAL_BATCH, MICRO_BATCH
-from tracekit.vocabulary.notes import on_configs
+from tracekit.vocabulary.note import NoteKind
 from tracekit.whatif.configs.draft import Draft, Driver
 
 BATCH_KEYS = ("micro_batch", "world_size", ACCUMULATION)
 # Multiples such as 0.333x are typed with few digits, so this much of a difference still counts as none. It is chosen.
 _TOLERANCE = 2e-3
+
+EDIT_TRAINER_BATCH = NoteKind(
+    "The Trainer's arguments decide the batch: set< per_device_train_batch_size to {size}><{both}>"
+    "< gradient_accumulation_steps to {steps}>."
+)
+EDIT_LOADER = NoteKind(
+    "The config does not resize a loader that the script builds: set its batch_size to {size}, or the memory stays "
+    "as it is and the global batch changes."
+)
+_EDIT_UNKNOWN_LOADER = NoteKind(
+    "The config does not resize a loader that the script builds: set its batch_size (in the Trainer, "
+    "per_device_train_batch_size) to {size}, or the memory stays as it is and the global batch changes."
+)
+EDIT_ACCELERATOR_STEPS = NoteKind(
+    'The accumulation is "auto": set gradient_accumulation_steps to {steps} in Accelerator(), or in accelerate launch.'
+)
+EDIT_LIGHTNING_STEPS = NoteKind(
+    "Lightning's Trainer refuses gradient_accumulation_steps in a config: set accumulate_grad_batches to {steps}."
+)
+_STEPS_CHANGE = NoteKind("The accumulation changes: scale any limit or schedule that counts micro-batches.")
+_EDIT_UNKNOWN_STEPS = NoteKind(
+    "The accumulation changes to {steps}. If a Trainer runs the job, set that in its arguments too."
+)
+STEPS_MAY_NOT_DIVIDE = NoteKind(
+    "The capture shows an accumulation of {seen}. If that is the job's, no whole number keeps the global batch."
+)
+_LAUNCH_ON = NoteKind("Launch the job on {ranks:plural rank}.")
+_RANKS_TAKEN_AS_PRESENT = NoteKind(
+    "The input does not show how many ranks the job ran on. The global batch is kept only if that was {ranks} too."
+)
+_RANKS_INFERRED = NoteKind("The global batch is kept only if the job ran on {ranks:plural rank}, which is inferred.")
+ACCUMULATION_NOT_PREDICTED = NoteKind(
+    "Keeping the global batch takes accumulation, which holds gradients through the passes, and the prediction "
+    "leaves out an accumulation of {steps}."
+)
 
 
 @dataclass(frozen=True)
@@ -97,19 +132,19 @@ def _ranks_factor(draft: Draft, size: int | None, steps: int | None) -> float:
     if present is None:
         present = _inferred_ranks(draft, total, size, steps)
         if present and not _deepspeed_derives_steps(draft):
-            draft.notes.append(on_configs.RANKS_INFERRED(ranks=present))
+            draft.notes.append(_RANKS_INFERRED(ranks=present))
     if present is None and _deepspeed_derives_steps(draft):
-        draft.notes.append(on_configs.LAUNCH_ON(ranks=ranks))
+        draft.notes.append(_LAUNCH_ON(ranks=ranks))
         return 1
     if present is None:
         if draft.changes.keys() <= set(BATCH_KEYS):
             cause = "the present number of ranks is unknown, and so is the global batch"
             raise draft.refusal(cause, f"Give {GLOBAL_BATCH}, {MICRO_BATCH} and {ACCUMULATION} in it, as numbers")
         # A change of stage or of offload is predicted only with world_size given, even where that stays the same.
-        draft.notes.append(on_configs.RANKS_TAKEN_AS_PRESENT(ranks=ranks))
+        draft.notes.append(_RANKS_TAKEN_AS_PRESENT(ranks=ranks))
         return 1
     if ranks != present:
-        draft.notes.append(on_configs.LAUNCH_ON(ranks=ranks))
+        draft.notes.append(_LAUNCH_ON(ranks=ranks))
     return ranks / present
 
 
@@ -152,28 +187,28 @@ def _say_what_to_edit(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
     notes, driver = draft.notes, draft.driver
     if driver is Driver.TRAINER and (size.changes or steps.changes):
         notes.append(
-            on_configs.EDIT_TRAINER_BATCH(
+            EDIT_TRAINER_BATCH(
                 size=str(size) if size.changes else None,
                 both=" and" if size.changes and steps.changes else None,
                 steps=str(steps) if steps.changes else None,
             )
         )
     elif size.changes:
-        kind = on_configs.EDIT_UNKNOWN_LOADER if driver is Driver.UNKNOWN else on_configs.EDIT_LOADER
+        kind = _EDIT_UNKNOWN_LOADER if driver is Driver.UNKNOWN else EDIT_LOADER
         notes.append(kind(size=str(size)))
     if not steps.changes:
         return
     if driver is Driver.LIGHTNING and not _holds_steps(draft):
-        notes.append(on_configs.EDIT_LIGHTNING_STEPS(steps=str(steps)))
+        notes.append(EDIT_LIGHTNING_STEPS(steps=str(steps)))
     elif driver is Driver.ACCELERATE and not _holds_steps(draft):
-        notes.append(on_configs.EDIT_ACCELERATOR_STEPS(steps=str(steps)))
+        notes.append(EDIT_ACCELERATOR_STEPS(steps=str(steps)))
     elif driver is Driver.UNKNOWN and not _deepspeed_derives_steps(draft):
-        notes.append(on_configs.EDIT_UNKNOWN_STEPS(steps=str(steps)))
+        notes.append(_EDIT_UNKNOWN_STEPS(steps=str(steps)))
     elif driver in (Driver.SCRIPT, Driver.UNKNOWN):
-        notes.append(on_configs.STEPS_CHANGE())
+        notes.append(_STEPS_CHANGE())
     seen = draft.now.gradient_accumulation_steps
     if steps.present is None and not _Scaled(seen, steps.factor).is_whole:
-        notes.append(on_configs.STEPS_MAY_NOT_DIVIDE(seen=seen))
+        notes.append(STEPS_MAY_NOT_DIVIDE(seen=seen))
     steps_after = steps.value or round(steps.factor)
     if draft.after.gradient_accumulation_steps == 1 and steps_after > 1:
-        notes.append(on_configs.ACCUMULATION_NOT_PREDICTED(steps=steps_after))
+        notes.append(ACCUMULATION_NOT_PREDICTED(steps=steps_after))

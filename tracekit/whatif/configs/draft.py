@@ -15,7 +15,7 @@ from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.frameworks.names import TRAINER
 from tracekit.parsers.deepspeed_config import settings_of
 from tracekit.settings import SettingEdits
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note
 from tracekit.whatif.scenario import Scenario
 
 

@@ -16,7 +16,7 @@ from tracekit.parsers.config_text import with_changes
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config, without_fences
 from tracekit.parsers.source import open_source
 from tracekit.parsers.text import decode_text
-from tracekit.vocabulary.notes import on_configs
+from tracekit.vocabulary.note import NoteKind
 from tracekit.whatif.configs.draft import Draft, Driver
 
 # The Trainer refuses to start unless each of these is "auto" or equals its own argument. So in a job that did start,
@@ -39,6 +39,29 @@ _HANDING_OVER = {
     Driver.LIGHTNING: "DeepSpeedStrategy(config=path)",
 }
 
+_FROM_ORIGINAL = NoteKind("It is made from {path}, which the job read<, and where {key} has been edited since>.")
+_FROM_RECORDED_COPY = NoteKind(
+    "It is made from the recording's copy of {path}, which lacks any key or password that the original has."
+)
+_ORIGINAL_DIFFERS = NoteKind("The file at that path now has another {key}, so it is not the one that the job ran with.")
+_FROM_RECORDED_DICTIONARY = NoteKind(
+    "The script passes its config as a dictionary, not as a file: load this file there, or make the same edits. "
+    "The recording's copy lacks any key or password that the original has."
+)
+_FROM_RECORDED_VALUES = NoteKind(
+    'It is made from the values that the job ran with, since the recording lacks your own config. Any "auto" and '
+    "the monitor blocks (wandb, tensorboard and the like) were lost: give your file beside the capture to keep them."
+)
+_FROM_LOG = NoteKind(
+    'It is made from the config that the log prints, where any "auto" is already filled in: give your file beside '
+    "the capture to have that edited instead."
+)
+HAND_IT_OVER = NoteKind("If the job has no config file yet, give it this one: {how}.")
+_AUTO_RESTORED = NoteKind('The values that the Trainer takes from its arguments are set to "auto" again.')
+_RAN_WITH_ANOTHER_VALUE = NoteKind(
+    "The job ran with {key} = {ran}, where your config has {given}. If the script sets it, edit the script too."
+)
+
 
 def original_file(config: DeepSpeedConfig | None) -> Path | None:
     """Returns the file that a recorded job read its config from, if this machine has one at that path."""
@@ -57,15 +80,15 @@ def restore_own_config(draft: Draft) -> Path:
     source = draft.config.path
     origin = Origin.LOG if draft.facts.sources.get("config") is FactSource.LOG else draft.config.origin
     if origin in (Origin.LOG, Origin.RECORDED_VALUES):
-        draft.notes.append(on_configs.FROM_LOG() if origin is Origin.LOG else on_configs.FROM_RECORDED_VALUES())
+        draft.notes.append(_FROM_LOG() if origin is Origin.LOG else _FROM_RECORDED_VALUES())
         _undo_what_libraries_filled_in(draft)
         if draft.driver in _HANDING_OVER:
-            draft.notes.append(on_configs.HAND_IT_OVER(how=_HANDING_OVER[draft.driver]))
+            draft.notes.append(HAND_IT_OVER(how=_HANDING_OVER[draft.driver]))
         return source
     if origin is Origin.RECORDED_COPY and draft.config.original_path:
         source = _prefer_the_original(draft) or source
     elif origin is Origin.RECORDED_COPY:
-        draft.notes.append(on_configs.FROM_RECORDED_DICTIONARY())
+        draft.notes.append(_FROM_RECORDED_DICTIONARY())
     _note_overridden_values(draft)
     return source
 
@@ -85,14 +108,14 @@ def _prefer_the_original(draft: Draft) -> Path | None:
     path, recorded = draft.config.original_path, draft.settings
     original = _read_original(draft.config)
     if original is None or original.document is None:
-        draft.notes.append(on_configs.FROM_RECORDED_COPY(path=path))
+        draft.notes.append(_FROM_RECORDED_COPY(path=path))
         return None
     if key := next((key for key in config_keys.KEYS_THAT_MATTER if original.given.get(key) != recorded.get(key)), None):
-        draft.notes += [on_configs.FROM_RECORDED_COPY(path=path), on_configs.ORIGINAL_DIFFERS(key=key)]
+        draft.notes += [_FROM_RECORDED_COPY(path=path), _ORIGINAL_DIFFERS(key=key)]
         return None
     edited = next((key for key, value in recorded.items() if original.given.get(key) != value), None)
     draft.document = original.document
-    draft.notes.append(on_configs.FROM_ORIGINAL(path=path, key=edited))
+    draft.notes.append(_FROM_ORIGINAL(path=path, key=edited))
     return original.path
 
 
@@ -117,7 +140,7 @@ def _undo_what_libraries_filled_in(draft: Draft) -> None:
     if draft.driver is Driver.TRAINER:
         for key in _FROM_TRAINERS_ARGUMENTS:
             draft.replace(key, config_keys.AUTO)
-        draft.notes.append(on_configs.AUTO_RESTORED())
+        draft.notes.append(_AUTO_RESTORED())
 
 
 def _note_overridden_values(draft: Draft) -> None:
@@ -126,4 +149,4 @@ def _note_overridden_values(draft: Draft) -> None:
     for key in (*config_keys.DEFAULTS, config_keys.OVERLAP, config_keys.MICRO_BATCH, config_keys.ACCUMULATION):
         given, ran = settings.get(key, config_keys.AUTO), draft.config.given.get(key)
         if given != config_keys.AUTO and ran is not None and given != ran:
-            draft.notes.append(on_configs.RAN_WITH_ANOTHER_VALUE(key=key, ran=ran, given=given))
+            draft.notes.append(_RAN_WITH_ANOTHER_VALUE(key=key, ran=ran, given=given))

@@ -12,8 +12,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.wording import worded
 from tracekit.settings import spelled
-from tracekit.vocabulary.notes import on_configs
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
 from tracekit.whatif.configs.draft import Draft, driver_of
 from tracekit.whatif.configs.origin import restore_own_config
@@ -24,6 +23,12 @@ from tracekit.whatif.scenario import Scenario
 logger = logging.getLogger(__name__)
 
 IN_CONFIG = frozenset((*ZERO_KEYS, *BATCH_KEYS))
+
+OLD_CHECKPOINTS = NoteKind(
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise."
+)
+DO_ELSEWHERE = NoteKind("A DeepSpeed config cannot do this part: {fix}.")
+SET_ELSEWHERE = NoteKind("A DeepSpeed config cannot hold {settings}: set that in the job.")
 
 
 class ChangedConfig(NamedTuple):
@@ -46,7 +51,7 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
     fit_optimizer(draft)
     keep_global_batch(draft)
     if _is_sharded_otherwise(draft):
-        draft.notes.append(on_configs.OLD_CHECKPOINTS())
+        draft.notes.append(OLD_CHECKPOINTS())
     _name_changes_outside(draft)
     return ChangedConfig(draft.document, source, draft.notes)
 
@@ -64,7 +69,7 @@ def _name_changes_outside(draft: Draft) -> None:
     if outside.get("checkpointing"):
         # The config's activation_checkpointing block only tunes calls that the model already makes.
         fix = for_room.CHECKPOINTING({"checkpointing": outside.pop("checkpointing")})
-        draft.notes.append(on_configs.DO_ELSEWHERE(fix=worded(fix, draft.facts)))
+        draft.notes.append(DO_ELSEWHERE(fix=worded(fix, draft.facts)))
     if outside:
         settings = ", ".join(f"{key}={spelled(key, value)}" for key, value in outside.items())
-        draft.notes.append(on_configs.SET_ELSEWHERE(settings=settings))
+        draft.notes.append(SET_ELSEWHERE(settings=settings))

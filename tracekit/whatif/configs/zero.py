@@ -7,7 +7,7 @@ import json
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup, broken_by
 from tracekit.settings import NVME
-from tracekit.vocabulary.notes import on_configs
+from tracekit.vocabulary.note import NoteKind
 from tracekit.whatif.configs.draft import Draft, Driver
 from tracekit.whatif.scenario import Scenario
 
@@ -39,6 +39,44 @@ _TORCH_ADAM = "optimizer.params.torch_adam"
 # The Trainer goes through accelerate, which allows any optimizer, and under offload swaps it for Adam.
 _THROUGH_ACCELERATE = (Driver.TRAINER, Driver.ACCELERATE)
 
+REMOVED = NoteKind("Removed {key}, which needs {needs}.")
+_WHOLE_OFFLOAD = NoteKind("Removed offload_optimizer.ratio: the prediction is for offloading all of the state.")
+_DORMANT_OFFLOAD = NoteKind(
+    "Removed {block}: it did nothing under stage {present}, and would take effect under stage {stage}."
+)
+_NVME_NEEDS_STAGE_3 = NoteKind('Set offload_optimizer.device to "cpu": only stage 3 offloads to NVMe.')
+_LIVE_PARAMETERS = NoteKind("Set stage3_max_live_parameters to {count:elements}, to go with the reuse distance.")
+_ALSO_SET = NoteKind("Set {key} to {value}, which this {by} needs after the change.")
+_UNTESTED_OPTIMIZER = NoteKind(
+    "Added zero_allow_untested_optimizer, without which ZeRO refuses all but Adam, Adagrad and Lion. ZeRO steps flat "
+    "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor."
+)
+_GATHERS_ON_SAVE = NoteKind(
+    "Added stage3_gather_16bit_weights_on_model_save, without which stage 3 saves no weights. Every rank must call "
+    "{call}: the model's own state_dict() now holds empty tensors."
+)
+_SAVES_SHARDS = NoteKind(
+    "Under stage 3, Lightning saves a checkpoint as shards: join them with "
+    "convert_zero_checkpoint_to_fp32_state_dict. The model's own state_dict() now holds empty tensors."
+)
+NEEDS_CPU_ADAM = NoteKind(
+    "The script builds the optimizer, and offload refuses torch's own: build deepspeed.ops.adam.DeepSpeedCPUAdam "
+    "there instead. To keep another kind, or to resume from its state, set zero_force_ds_cpu_optimizer to false."
+)
+KEEPS_ITS_OPTIMIZER = NoteKind(
+    "Set zero_force_ds_cpu_optimizer to false, or accelerate would swap any optimizer for DeepSpeedCPUAdam, which "
+    "cannot resume from its state. For a new run of Adam remove the key: that one is faster, as predicted."
+)
+SLOW_HOST_OPTIMIZER = NoteKind(
+    "Because of {key}, the present optimizer now steps on the host. It must be able to, and DeepSpeedCPUAdam is faster."
+)
+DROP_CPU_ADAM = NoteKind(
+    "If the script builds DeepSpeedCPUAdam, build FusedAdam or torch.optim.AdamW instead: it cannot step on the GPU."
+)
+OTHER_SUB_GROUPS = NoteKind(
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since sub_group_size has changed."
+)
+
 
 def edit_zero(draft: Draft) -> None:
     if "zero_stage" in draft.changes:
@@ -47,7 +85,7 @@ def edit_zero(draft: Draft) -> None:
         if key in draft.changes:
             draft.zero[key] = getattr(draft.after, key)
     if draft.now.zero_stage == draft.after.zero_stage == 3 and draft.now.sub_group_size != draft.after.sub_group_size:
-        draft.notes.append(on_configs.OTHER_SUB_GROUPS())
+        draft.notes.append(OTHER_SUB_GROUPS())
     if "stage3_max_reuse_distance" in draft.changes:
         _set_reuse_distance(draft)
     for block in _OLD_SWITCHES:
@@ -72,9 +110,9 @@ def _keep_saving_weights(draft: Draft) -> None:
         draft.zero.pop(name, None)
     draft.zero[_GATHER_ON_SAVE] = True
     if draft.driver is Driver.LIGHTNING:
-        draft.notes.append(on_configs.SAVES_SHARDS())
+        draft.notes.append(_SAVES_SHARDS())
     else:
-        draft.notes.append(on_configs.GATHERS_ON_SAVE(call=_SAVING_CALLS[draft.driver]))
+        draft.notes.append(_GATHERS_ON_SAVE(call=_SAVING_CALLS[draft.driver]))
 
 
 def _set_reuse_distance(draft: Draft) -> None:
@@ -91,7 +129,7 @@ def _set_reuse_distance(draft: Draft) -> None:
     if wanted != live:
         draft.zero.pop("max_live_parameters", None)
         draft.zero["stage3_max_live_parameters"] = wanted
-        draft.notes.append(on_configs.LIVE_PARAMETERS(count=wanted))
+        draft.notes.append(_LIVE_PARAMETERS(count=wanted))
 
 
 def _edit_offload(draft: Draft, block: str) -> None:
@@ -102,13 +140,13 @@ def _edit_offload(draft: Draft, block: str) -> None:
             _remove_offload(draft, block)
         elif stage > present and device in ("cpu", "nvme") and (block == "offload_optimizer" or stage == 3):
             _remove_offload(draft, block)
-            draft.notes.append(on_configs.DORMANT_OFFLOAD(block=block, present=present, stage=stage))
+            draft.notes.append(_DORMANT_OFFLOAD(block=block, present=present, stage=stage))
         return
     if block in draft.changes:
         _turn_on_offload(draft, block)
     elif device == "nvme" and stage < present == 3:
         draft.zero[block]["device"] = "cpu"
-        draft.notes.append(on_configs.NVME_NEEDS_STAGE_3())
+        draft.notes.append(_NVME_NEEDS_STAGE_3())
     if "pin_memory" in draft.changes:
         if not isinstance(draft.zero.get(block), dict):
             _turn_on_offload(draft, block)  # An old switch has no place for the setting.
@@ -131,7 +169,7 @@ def _turn_on_offload(draft: Draft, block: str) -> None:
         # Older releases do not pin unless told to, and their copies are then several times slower.
         settings.setdefault("pin_memory", True)
         if settings.pop("ratio", 1) != 1:
-            draft.notes.append(on_configs.WHOLE_OFFLOAD())
+            draft.notes.append(_WHOLE_OFFLOAD())
     draft.zero[block] = settings
 
 
@@ -152,10 +190,10 @@ def _meet_requirements(draft: Draft) -> None:
         if requirement.is_met_by:
             key, value = requirement.is_met_by
             draft.zero[key.removeprefix(config_keys.ZERO)] = value
-            draft.notes.append(on_configs.ALSO_SET(key=key, value=json.dumps(value), by=name))
+            draft.notes.append(_ALSO_SET(key=key, value=json.dumps(value), by=name))
         elif requirement.can_be_removed:
             draft.remove(requirement.key)
-            draft.notes.append(on_configs.REMOVED(key=name, needs=requirement.needs))
+            draft.notes.append(REMOVED(key=name, needs=requirement.needs))
         else:
             cause = f"DeepSpeed would reject the change: as it is set, {name} needs {requirement.needs}"
             raise draft.refusal(cause, f"Choose another change, or first try the job with another {name}")
@@ -172,22 +210,22 @@ def fit_optimizer(draft: Draft) -> None:
         is_allowed_for_us = named is None and draft.driver in _THROUGH_ACCELERATE
         if named not in _TESTED_WITH_ZERO and not is_allowed_for_us:
             draft.document[_ALLOW_UNTESTED] = True
-            draft.notes.append(on_configs.UNTESTED_OPTIMIZER())
+            draft.notes.append(_UNTESTED_OPTIMIZER())
     if after.offload_optimizer and not now.offload_optimizer:
         _move_to_host(draft, is_named=named is not None)
     elif now.offload_optimizer and not after.offload_optimizer and named is None and draft.driver is not Driver.TRAINER:
-        draft.notes.append(on_configs.DROP_CPU_ADAM())
+        draft.notes.append(DROP_CPU_ADAM())
 
 
 def _move_to_host(draft: Draft, is_named: bool) -> None:
     settings = draft.settings
     if is_named:
         if settings.get(_TORCH_ADAM):
-            draft.notes.append(on_configs.SLOW_HOST_OPTIMIZER(key=_TORCH_ADAM))
+            draft.notes.append(SLOW_HOST_OPTIMIZER(key=_TORCH_ADAM))
     elif settings.get(_FORCE_CPU_OPTIMIZER) is False:
-        draft.notes.append(on_configs.SLOW_HOST_OPTIMIZER(key=_FORCE_CPU_OPTIMIZER))
+        draft.notes.append(SLOW_HOST_OPTIMIZER(key=_FORCE_CPU_OPTIMIZER))
     elif draft.driver in _THROUGH_ACCELERATE:
         draft.document[_FORCE_CPU_OPTIMIZER] = False
-        draft.notes.append(on_configs.KEEPS_ITS_OPTIMIZER())
+        draft.notes.append(KEEPS_ITS_OPTIMIZER())
     else:
-        draft.notes.append(on_configs.NEEDS_CPU_ADAM())
+        draft.notes.append(NEEDS_CPU_ADAM())

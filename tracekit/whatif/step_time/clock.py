@@ -12,8 +12,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.names import DEEPSPEED
 from tracekit.measured_device import MeasuredDevice
 from tracekit.vocabulary import step_parts
-from tracekit.vocabulary.notes import on_predictions
-from tracekit.vocabulary.notes.note import Note
+from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.estimate import StepEstimate
 from tracekit.whatif.host import ranks_on_a_machine
 from tracekit.whatif.scenario import Scenario
@@ -48,6 +47,16 @@ _BARE_SHARE = 0.5
 # Overlap is taken to hide this share of the collectives, as far as the passes are long enough. It is chosen.
 _HIDDEN_SHARE = 0.7
 
+_NO_TRACE = NoteKind("Step time is not predicted, because the input has no trace of a whole step.")
+NO_TRACED_STEP = NoteKind(
+    "Step time is not predicted, because the trace lacks a backward pass, an optimizer step or its kernels' launches."
+)
+RATES_STATED = NoteKind("The trace does not measure {names:list}, so stated rates are used, and the range is wide.")
+HOST_DECIDES = NoteKind(
+    "The GPU would wait for the host to issue its work. A trace shows the host's speed only roughly, since the"
+    " profiler slows it."
+)
+
 
 @dataclass(frozen=True)
 class StepClock:
@@ -65,9 +74,9 @@ class StepClock:
             low = max(low, min(self.profile.timing.of(step_parts.COMPUTE), sum(by_part.values())))
         notes = []
         if likely.stated:
-            notes.append(on_predictions.RATES_STATED(names=tuple(sorted(likely.stated))))
+            notes.append(RATES_STATED(names=tuple(sorted(likely.stated))))
         if likely.wait_for_the_host() > _HOST_BOUND_SHARE * sum(by_part.values()):
-            notes.append(on_predictions.HOST_DECIDES())
+            notes.append(HOST_DECIDES())
         return StepEstimate(by_part, low, high, tuple(notes))
 
 
@@ -75,10 +84,10 @@ def step_clock(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> 
     """Returns the device's clock, or else a note on why it has none."""
     timing = device.steady_time
     if trace is None or timing is None or timing.from_log:
-        return on_predictions.NO_TRACE()
+        return _NO_TRACE()
     profile = step_profile(trace, device.name, timing)
     if profile is None:
-        return on_predictions.NO_TRACED_STEP()
+        return NO_TRACED_STEP()
     logger.debug("%s: the traced step is %s", device.label(), profile)
     return StepClock(profile, device, now)
 

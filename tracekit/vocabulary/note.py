@@ -1,4 +1,4 @@
-"""What a note is."""
+"""A note is a sentence with details filled in. Each kind of note is defined in the module that gives it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tracekit.prose import fill
 
 @dataclass(frozen=True)
 class NoteKind:
-    """One entry of the catalogue. Calling it with the details that its template names makes a note."""
+    """The template of a note. Calling it with the details that its template names makes a note."""
 
     template: str  # `prose.fill` gives the syntax.
     bears_on_a_diff: bool = True
