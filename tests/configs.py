@@ -27,9 +27,9 @@ def with_zero(stage, outside=None, **zero):
 def write(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin_memory=None, **settings):
     """Returns the changed config. `ran` has the values that the job filled in, and `ranks` may be unknown."""
     config = DeepSpeedConfig(Path("ds_config.json"), settings_of(document) | (ran or {}), None, document, origin)
-    facts = stated_facts(JobFacts().learning(FactSource.CONFIG, config=config))
+    facts = stated_facts(JobFacts().with_defaults(FactSource.CONFIG, config=config))
     facts = facts.using(FactSource.CAPTURE, *frameworks)
-    facts = facts.learning(FactSource.CAPTURE, world_size=ranks, shows_libraries=True)
+    facts = facts.with_defaults(FactSource.CAPTURE, world_size=ranks, shows_libraries=True)
     now = Scenario(
         framework="deepspeed",
         parameters=10**9,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.builders import CALL, FIXTURES, MIB, Snapshot, stack
-from tests.logs.texts import MAIN, message, traceback
+from tests.log_texts import MAIN, message, traceback
 from tests.timed import Timed, timer_log
 from tracekit.privacy import MASK, masked, shareable
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tracekit.evidence.capture import Holds
+from tracekit.evidence.capture import Contents
 from tracekit.evidence.graph_profile import Node
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.log import Log
@@ -48,7 +48,7 @@ class MeasuredDevice:
     capacity: int | None = None
     gpu_model: str | None = None
     allocator_settings: dict[str, int | float | bool | str] = field(default_factory=dict)
-    holds: Holds = field(default_factory=Holds)  # This describes the capture that its memory comes from.
+    contents: Contents = field(default_factory=Contents)  # This describes the capture that its memory comes from.
     lacks_history: bool = False  # That capture was made without recording allocations.
     notes: tuple[Note, ...] = ()
 

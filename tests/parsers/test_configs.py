@@ -7,7 +7,7 @@ import pytest
 import tracekit
 from tests.builders import notes
 from tests.files import parse, write
-from tests.parsers.test_oom_messages import MODERN, PREFIXES
+from tests.parsers.log.test_oom_messages import MODERN, PREFIXES
 from tracekit.evidence.log import Log
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.inputs.by_rank import sort_inputs

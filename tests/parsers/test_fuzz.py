@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import tracekit
 from tests.builders import FIXTURES
 from tests.files import write
+from tests.parsers.log.test_logs import timers, usage
 from tests.parsers.test_configs import JSON, PRINT
 from tests.parsers.test_deepcompile_csv import CSV
-from tests.parsers.test_logs import timers, usage
 
 TABLES = ("allocations", "operators", "modules", "timeline", "steps", "ranks", "findings")
 VALUES = [None, -1, 0, 1, 2**31, 2**49, 2**62, 2**64, -(2**63), 10**400, 1.5, float("nan"), "x", "", "\ud800", "auto"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.builders import findings
-from tests.logs.texts import message
+from tests.log_texts import message
 from tests.record.jobs import HANG_SECONDS, RECORD, record_command
 from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP
 from tracekit.record.job_log import JobLog

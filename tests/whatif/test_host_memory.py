@@ -32,7 +32,7 @@ def gib(plan, offload):
 
 
 def facts(**values):
-    return JobFacts().using(FactSource.CONFIG, DEEPSPEED).learning(FactSource.RECORDER, **values)
+    return JobFacts().using(FactSource.CONFIG, DEEPSPEED).with_defaults(FactSource.RECORDER, **values)
 
 
 @given(st.integers(1, 1 << 40))

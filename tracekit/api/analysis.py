@@ -115,10 +115,10 @@ class Analysis:
             settings: The keys and values of `tracekit whatif --set`, such as micro_batch=2.
         """
         from tracekit.api.predictions import Prediction
-        from tracekit.runs.predict import capacity_of, host_ram_of, look_ahead
+        from tracekit.runs.predict import capacity_of, host_ram_of, predict_run
 
         with self._run.workspace.naming():
-            return Prediction(look_ahead(self._run, settings, capacity_of(capacity, gpu), host_ram_of(host_ram)))
+            return Prediction(predict_run(self._run, settings, capacity_of(capacity, gpu), host_ram_of(host_ram)))
 
     def tune(
         self, *, capacity: int | str | None = None, gpu: str | None = None, host_ram: int | str | None = None

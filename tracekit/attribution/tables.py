@@ -115,7 +115,7 @@ class Attribution:
     def _lifetimes(self) -> Lifetimes | None:
         """Returns lifetimes whose events are on the operators' clock, or None if the run has none."""
         memory, trace = self._detail.memory, self._detail.trace
-        if memory and memory.capture.holds.operator_clock:
+        if memory and memory.capture.contents.operator_clock:
             return memory.lifetimes
         return replay(trace, self._detail.name) if trace and self._detail.name in trace.devices() else None
 

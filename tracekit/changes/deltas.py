@@ -111,7 +111,7 @@ class MemoryChange:
     @property
     def measured_alike(self) -> bool:
         """Tells whether both runs count bytes in the same way: as requested, or as whole blocks."""
-        return len({device.footprint.holds.requested_sizes for device in (self.a, self.b) if device.footprint}) < 2
+        return len({device.footprint.contents.requested_sizes for device in (self.a, self.b) if device.footprint}) < 2
 
     @cached_property
     def spread(self) -> int:

@@ -80,7 +80,7 @@ def _inferred(device: Device, configured: bool) -> dict[str, ConfigValue | None]
     # A trace without stacks or offload shows no sign of ZeRO-1/2, so its silence is no "none".
     has_stacks = footprint is not None and bool(footprint.model_files)
     # ZeRO-3 makes its bucket in set-up, so a trace has it only as a part of its opening total.
-    is_guessed = facts.zero_stage == 3 and footprint and not footprint.holds.older_blocks
+    is_guessed = facts.zero_stage == 3 and footprint and not footprint.contents.older_blocks
     return found | {
         "framework": facts.strategy or ("none" if has_stacks else None),
         "zero_stage": "1 or 2" if facts.zero_stage in (1, 2) else facts.zero_stage,
@@ -209,7 +209,7 @@ def _possible_sizes(device: Device) -> list[float]:
     # FSDP's gradients are flat buffers, and a trace without shapes can take other tensors for gradients.
     if not footprint or footprint.inferred or device.facts.strategy == FSDP:
         return []
-    if not footprint.holds.requested_sizes:  # a failure may have cut its only backward pass short
+    if not footprint.contents.requested_sizes:  # a failure may have cut its only backward pass short
         return [footprint.weights.trained_elements] if footprint.weights.trained_elements and not device.oom else []
     widths = [device.facts.certain.weight_bytes] if device.facts.certain.weight_bytes else [2, 4]
     return [footprint.weights.trained_bytes / width for width in widths if footprint.weights.trained_bytes]

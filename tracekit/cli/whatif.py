@@ -59,16 +59,16 @@ def whatif(
     from tracekit.report.export import json_predictions
     from tracekit.report.export.json_text import to_json
     from tracekit.report.screens import whatif as whatif_screen
-    from tracekit.runs.predict import capacity_of, host_ram_of, look_ahead
+    from tracekit.runs.predict import capacity_of, host_ram_of, predict_run
 
     settings, size, ram = _settings(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
     parse_changes(settings)  # A mistake is refused before the captures are read, which can take a while.
     run = load(paths, **reading)
-    outlook = look_ahead(run, settings, size, ram)
+    outlook = predict_run(run, settings, size, ram)
     if write_config:
         inputs = [*run.files, *reading["rules"]]
         outlook = with_config_written(
-            outlook, write_config, inputs, lambda more: look_ahead(run, {**settings, **more}, size)
+            outlook, write_config, inputs, lambda more: predict_run(run, {**settings, **more}, size)
         )
     if as_json:
         echo(to_json(json_predictions.whatif_document(outlook)))

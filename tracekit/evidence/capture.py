@@ -139,7 +139,7 @@ def table_of(schema: pl.Schema, height: int = 0, **columns: Any) -> pl.DataFrame
 
 
 @dataclass(frozen=True)
-class Holds:
+class Contents:
     """The kinds of evidence that a capture has. Later stages ask this, and never which format it came from."""
 
     # It has what ran on the host's threads and on the GPUs, and so can give step time.
@@ -168,7 +168,7 @@ class Capture:
     path: Path
     events: pl.DataFrame
     stacks: Stacks
-    holds: Holds
+    contents: Contents
     spans: pl.DataFrame = field(default_factory=lambda: table_of(SPANS))
     gpu_work: pl.DataFrame = field(default_factory=lambda: table_of(GPU_WORK))
     python_calls: pl.DataFrame = field(default_factory=lambda: table_of(PYTHON_CALLS))

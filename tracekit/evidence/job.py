@@ -97,14 +97,16 @@ class JobFacts:
     traced_spans: int | None = None  # The profiler kept so many events in that process's memory.
     host_pinned: int | None = None  # The most that torch's allocator of pinned memory held.
 
-    misfit: str | None = None  # Why the config that was given was set aside.
+    config_mismatch: str | None = None  # Why the config that was given was set aside.
     sources: dict[str, FactSource] = field(default_factory=dict)
 
-    def learning(self, source: FactSource, **values: Any) -> JobFacts:
+    def with_defaults(self, source: FactSource, **values: Any) -> JobFacts:
         """Returns the facts with those of `values` added that were unknown. What is known already stays."""
-        return self.overruled(source, **{name: value for name, value in values.items() if getattr(self, name) is None})
+        return self.with_overrides(
+            source, **{name: value for name, value in values.items() if getattr(self, name) is None}
+        )
 
-    def overruled(self, source: FactSource, **values: Any) -> JobFacts:
+    def with_overrides(self, source: FactSource, **values: Any) -> JobFacts:
         """Returns the facts with `values` in place of what was known. A value of None changes nothing."""
         known = {name: value for name, value in values.items() if value is not None}
         return replace(self, **known, sources=self.sources | dict.fromkeys(known, source))
@@ -113,9 +115,9 @@ class JobFacts:
         """Returns the facts with their gaps filled from another file's."""
         facts = self
         for name, source in other.sources.items():
-            facts = facts.learning(source, **{name: getattr(other, name)})
+            facts = facts.with_defaults(source, **{name: getattr(other, name)})
         if (other.host_used or 0) > (facts.host_used or 0):
-            facts = facts.overruled(other.sources["host_used"], host_used=other.host_used)
+            facts = facts.with_overrides(other.sources["host_used"], host_used=other.host_used)
         return facts
 
     def without(self, *names: str) -> JobFacts:

@@ -11,7 +11,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import Stacks
 
 
-class Form(Enum):
+class FailureForm(Enum):
     """A way of running out other than a plain failure of torch's allocator. The values are the JSON's `oom.form`."""
 
     ABSURD_REQUEST = "absurd_request"
@@ -56,7 +56,7 @@ class OomMessage:
     this_process: int | None = None
     other_processes: tuple[tuple[int, int], ...] = ()  # process id, bytes
     accelerator: str | None = None  # It is named as in `JobFacts`.
-    form: Form | None = None
+    form: FailureForm | None = None
     library: str | None = None  # Who says so, if not torch's allocator.
     details: tuple[tuple[str, str], ...] = ()  # That library's own figures, by the names that its wording gives them.
     old_wording: bool = False  # torch 2.0 or earlier, which has no expandable segments

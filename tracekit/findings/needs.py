@@ -58,7 +58,7 @@ def _shows_disk_use(device: Device) -> bool:
 
 def _shows_buckets(device: Device) -> bool:
     """Tells whether the buckets are known, or known to be absent. In a trace they may be part of the older memory."""
-    shows_all = device.facts.strategy != DEEPSPEED or device.holds.older_blocks
+    shows_all = device.facts.strategy != DEEPSPEED or device.contents.older_blocks
     return device.buckets is not None or (_has_history(device) and shows_all)
 
 
@@ -144,7 +144,7 @@ LOG = Need(
 CAPTURE = Need(
     "a capture",
     "Give a snapshot or a trace",
-    lambda device: device.footprint or device.holds.operators or device.lacks_history,
+    lambda device: device.footprint or device.contents.operators or device.lacks_history,
 )
 MEMORY_OR_TIME = Need(
     "memory or step time",

@@ -30,7 +30,7 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
 def _is_quiet(device: Device) -> bool:
     if device.log is None or device.log.is_cut_short:
         return False
-    return not (device.oom or device.peak or device.time or device.holds.operators or device.lacks_history)
+    return not (device.oom or device.peak or device.time or device.contents.operators or device.lacks_history)
 
 
 CHECK = Check(

@@ -38,7 +38,7 @@ def _check(device: Device) -> Claim | None:
         "info" if device.time and device.time.kernels and len(device.time.steps) > 1 else "warning",
         "Allocations were not recorded",
         (shown,),
-        (advice.for_missing_history(device.holds),),
+        (advice.for_missing_history(device.contents),),
     )
 
 

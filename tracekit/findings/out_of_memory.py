@@ -9,7 +9,7 @@ from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import OUTSIZED, fixes_for
 from tracekit.fixes.wont_help import wont_help
-from tracekit.oom.accounting import is_unreached
+from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.from_stacks import kv_cache
 from tracekit.oom.request import Request, spelled_shape
 from tracekit.oom.verdict import SiteAge, Verdict
@@ -124,7 +124,7 @@ def _reason(device: Device, verdict: Verdict) -> str:
         huge = composition.huge if composition else (account.request,)
         verb = "needs" if len(huge) == 1 else "need"
         return f"{plural(len(huge), 'huge tensor')} {verb} {format_bytes(sum(huge))}"
-    if verdict.cause == causes.UNDETERMINED and is_unreached(account):
+    if verdict.cause == causes.UNDETERMINED and failed_far_below_capacity(account):
         return f"PyTorch got only {format_bytes(account.reserved)} of {format_bytes(account.capacity or 0)}"
     return {
         causes.ACTIVATIONS: f"activations fill {noun}",

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tracekit.changes.deltas import MemoryChange
 from tracekit.device import Device, main_devices
-from tracekit.evidence.capture import Holds
+from tracekit.evidence.capture import Contents
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_room
@@ -74,8 +74,8 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     yield heavy, Claim("warning", title, evidence, (fix,), size=change.delta)
 
 
-def _kind(device: Device) -> tuple[Holds | None, bool]:
-    return device.footprint.holds if device.footprint else None, not device.lacks_history
+def _kind(device: Device) -> tuple[Contents | None, bool]:
+    return device.footprint.contents if device.footprint else None, not device.lacks_history
 
 
 CHECK = Check(

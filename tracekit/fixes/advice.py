@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracekit.evidence.capture import Holds
+from tracekit.evidence.capture import Contents
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_culprits, for_evidence, for_logs, for_room, for_speed
 from tracekit.fix_catalogue.fix import Fix
@@ -165,8 +165,8 @@ def for_fragmentation(facts: JobFacts, old_torch: bool = False) -> list[Fix]:
     return [expandable(), for_logs.LIMIT_SPLITTING(), for_room.STEADY_SHAPES()]
 
 
-def for_missing_history(holds: Holds) -> Fix:
-    return for_evidence.PROFILE_MEMORY() if holds.operators else for_evidence.RECORD_HISTORY()
+def for_missing_history(contents: Contents) -> Fix:
+    return for_evidence.PROFILE_MEMORY() if contents.operators else for_evidence.RECORD_HISTORY()
 
 
 def for_old_offload(facts: JobFacts) -> list[Fix]:

@@ -8,7 +8,7 @@ from tracekit.fixes import advice, for_message, for_state
 from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks.names import TRAINER
 from tracekit.measured_device import MeasuredDevice
-from tracekit.oom.accounting import is_unreached
+from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
@@ -144,7 +144,7 @@ def _fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
         return advice.for_growth(verdict.growth)
     if verdict.cause == causes.FRAGMENTATION:
         return advice.for_fragmentation(facts, bool(verdict.message and verdict.message.old_wording))
-    if verdict.cause == causes.UNDETERMINED and is_unreached(account):
+    if verdict.cause == causes.UNDETERMINED and failed_far_below_capacity(account):
         fixes = [] if verdict.message else [for_evidence.GIVE_THE_LOG()]
         group = verdict.composition.heaviest() if verdict.composition else causes.UNDETERMINED
         smaller = [fix for fix in advice.for_group(group, device, moment) if fix.holds_for(facts)]

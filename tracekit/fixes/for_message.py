@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tracekit.evidence.job import JobFacts
-from tracekit.evidence.log import Form, OomMessage
+from tracekit.evidence.log import FailureForm, OomMessage
 from tracekit.evidence.stacks import call_test
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
 from tracekit.fix_catalogue.fix import Fix, FixKind
@@ -15,7 +15,7 @@ from tracekit.fixes import advice
 from tracekit.frameworks import registry
 from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.measured_device import MeasuredDevice
-from tracekit.oom.accounting import is_unreached
+from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
@@ -65,25 +65,27 @@ def _for_pinning(message: OomMessage, facts: JobFacts) -> tuple[FixKind, ...]:
 
 
 _ANSWERS = {
-    Form.ABSURD_REQUEST: _Answer(_ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
-    Form.OUTSIDE_ALLOCATOR: _Answer(_OUTSIDE_ALLOCATOR, _for_a_library),
-    Form.REJECTED_UNDER_CAP: _Answer(_REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
-    Form.BUFFER_TOO_LARGE: _Answer(_BUFFER_TOO_LARGE, _always(for_logs.SMALLER_INPUTS, for_room.CHECK_THE_SHAPE)),
-    Form.PINNED_MEMORY: _Answer(_PINNED_MEMORY, _for_pinning),
-    Form.SHARED_MEMORY: _Answer(_SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    Form.BUS_ERROR: _Answer(_BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    Form.PAGING_FILE: _Answer(_PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
-    Form.VLLM_CACHE: _Answer(
+    FailureForm.ABSURD_REQUEST: _Answer(_ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
+    FailureForm.OUTSIDE_ALLOCATOR: _Answer(_OUTSIDE_ALLOCATOR, _for_a_library),
+    FailureForm.REJECTED_UNDER_CAP: _Answer(_REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
+    FailureForm.BUFFER_TOO_LARGE: _Answer(
+        _BUFFER_TOO_LARGE, _always(for_logs.SMALLER_INPUTS, for_room.CHECK_THE_SHAPE)
+    ),
+    FailureForm.PINNED_MEMORY: _Answer(_PINNED_MEMORY, _for_pinning),
+    FailureForm.SHARED_MEMORY: _Answer(_SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    FailureForm.BUS_ERROR: _Answer(_BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    FailureForm.PAGING_FILE: _Answer(_PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
+    FailureForm.VLLM_CACHE: _Answer(
         _VLLM_CACHE,
         _always(for_logs.SHORTER_CONTEXT, for_logs.RAISE_VLLMS_SHARE, for_logs.SPREAD_VLLM),
         _CACHE_IN_TOKENS,
     ),
-    Form.VLLM_START: _Answer(
+    FailureForm.VLLM_START: _Answer(
         _VLLM_START,
         _always(for_logs.LOWER_VLLMS_SHARE, for_evidence.LOOK_IN_NVIDIA_SMI),
         _FREE_AT_THE_START,
     ),
-    Form.VLLM_WAKE: _Answer(
+    FailureForm.VLLM_WAKE: _Answer(
         _VLLM_WAKE, _always(for_logs.EMPTY_CACHE_FIRST, for_logs.LOWER_VLLMS_SHARE, for_logs.OFFLOAD_THE_TRAINER)
     ),
 }
@@ -134,7 +136,7 @@ def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
         return [*advice.for_fragmentation(facts, message.old_wording), for_logs.SMALLER_INPUTS()]
     if verdict.cause == causes.LARGE_ALLOCATION and is_unplaced:
         return [for_logs.SMALLER_INPUTS(), for_room.CHECK_THE_SHAPE(), for_evidence.RECORD_THE_FAILURE()]
-    if verdict.cause == causes.UNDETERMINED and not is_unreached(verdict.account):
+    if verdict.cause == causes.UNDETERMINED and not failed_far_below_capacity(verdict.account):
         return [*_worth_a_try(device, verdict), for_evidence.RECORD_THE_FAILURE()]
     return []
 

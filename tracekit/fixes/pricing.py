@@ -21,7 +21,7 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.footprint import changes, take_footprint
 from tracekit.memory.labelled import Memory
 from tracekit.memory.model_size import weigh
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.instants import NEVER
@@ -72,7 +72,7 @@ def _by_settings(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
 def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
     """Returns the culprit's first fix with its figures; or if that is not enough, with the best that is."""
     culprit = device.oom.culprit if device.oom else None
-    if culprit is None or culprit.relief is None or not culprit.fixes[0].holds_for(device.facts):
+    if culprit is None or culprit.fix_effect is None or not culprit.fixes[0].holds_for(device.facts):
         return []
     edited = _edited_memory(memory, culprit)
     job, alone = _edited_device(device, edited, culprit), _by_history(device, edited, culprit)
@@ -94,7 +94,7 @@ def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedF
     may_stay = culprit.name == culprits.STALE_MODEL and notebooks.FRAMEWORK.name in device.facts.frameworks
     if (culprit.is_inferred or may_stay) and alone.fits:
         alone = replace(alone, fits=None)
-    saving = culprit.size // 2 if culprit.relief is Relief.HALVED else culprit.size
+    saving = culprit.size // 2 if culprit.fix_effect is FixEffect.HALVED else culprit.size
     first = culprit.fixes[0]
     together = [PredictedFix((first, *fix.parts), saving + fix.saving, fix.estimate) for fix in further]
     return [fix for fix in together if fix.estimate.fits is not False] or [PredictedFix((first,), saving, alone)]
@@ -102,17 +102,17 @@ def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedF
 
 def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
     is_blamed = pl.col("row").is_in(culprit.rows)
-    if culprit.relief is Relief.GONE:
+    if culprit.fix_effect is FixEffect.REMOVED:
         table = memory.table.filter(~is_blamed)
-    elif culprit.relief is Relief.HALVED:
+    elif culprit.fix_effect is FixEffect.HALVED:
         table = memory.table.with_columns(size=pl.when(is_blamed).then(SIZE // 2).otherwise(SIZE))
     else:
-        end = pl.col("born") + _BRIEF_EVENTS if culprit.relief is Relief.BRIEF else _next_model(memory)
+        end = pl.col("born") + _BRIEF_EVENTS if culprit.fix_effect is FixEffect.FREED_AFTER_USE else _next_model(memory)
         table = memory.table.with_columns(
             pl.when(is_blamed).then(pl.min_horizontal(end, name)).otherwise(name).alias(name)
             for name in ("freed", "released")
         )
-        if culprit.relief is Relief.BRIEF:
+        if culprit.fix_effect is FixEffect.FREED_AFTER_USE:
             table = table.with_columns(
                 category=pl.when(is_blamed).then(pl.lit(categories.TEMPORARY)).otherwise("category")
             )
@@ -137,7 +137,7 @@ def _edited_device(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> 
         # The request was the culprit's own. A cap holds the room as it was, since the request no longer bounds it.
         account = replace(account, request=0, cap=account.reserved + (account.headroom or 0))
     verdict = replace(device.oom, moment=moment, account=account, cause=causes.ACTIVATIONS, culprit=None, growth=None)
-    facts = device.facts.overruled(
+    facts = device.facts.with_overrides(
         FactSource.CHANGE, fused_optimizer=culprit.name == culprits.OPTIMIZER_SCRATCH or None
     )
     return replace(device, oom=verdict, footprint=take_footprint(edited), growth=None, facts=facts)

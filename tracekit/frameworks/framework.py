@@ -19,7 +19,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Sign:
+class ImpliedFact:
     """A fact of the job that holds where a signature shows."""
 
     fact: str  # This names a field of `JobFacts`.
@@ -100,7 +100,7 @@ class Framework:
     signature: Signature
     # Whether it decides how the model's state is spread over the ranks. A run has at most one such strategy.
     is_strategy: bool = False
-    signs: tuple[Sign, ...] = ()
+    implied_facts: tuple[ImpliedFact, ...] = ()
     patterns: Patterns = Patterns()
     # These know its own code, and are tried before the general rules for the model's weights.
     rules: tuple[CategoryRule, ...] = ()

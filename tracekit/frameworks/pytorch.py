@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracekit.frameworks.framework import Framework, Patterns, Sign, Signature
+from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Signature
 
 ACCUMULATE_GRAD = r".*torch::autograd::AccumulateGrad"
 # It is known by its subpackages, since people also name their own folders "torch".
@@ -14,9 +14,11 @@ _FILES = (
 FRAMEWORK = Framework(
     name="pytorch",
     signature=Signature(file=_FILES, operator="aten::.*"),
-    signs=(
-        Sign("checkpointing", True, Signature(file=r"torch/utils/checkpoint\.py", operator="CheckpointFunction")),
-        Sign("platform", "win32", Signature(file="^[A-Za-z]:/")),
+    implied_facts=(
+        ImpliedFact(
+            "checkpointing", True, Signature(file=r"torch/utils/checkpoint\.py", operator="CheckpointFunction")
+        ),
+        ImpliedFact("platform", "win32", Signature(file="^[A-Za-z]:/")),
     ),
     patterns=Patterns(
         library_files=f"{_FILES}|^safetensors/",

@@ -166,4 +166,4 @@ def _add_config(inputs: Inputs, own_file: DeepSpeedConfig | None) -> None:
             inputs.notes.append(_CONFIG_OVERRULED(key=differing[0], name=config.path.name))
             config = replace(config, given=config.given | {key: ran.given[key] for key in differing})
     source = FactSource.CONFIG if own_file else FactSource.LOG
-    inputs.facts = facts.overruled(source, config=config).learning(source, world_size=config.world_size)
+    inputs.facts = facts.with_overrides(source, config=config).with_defaults(source, world_size=config.world_size)

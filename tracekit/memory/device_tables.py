@@ -29,7 +29,7 @@ class DeviceTables:
 def build_tables(
     rank: int | None, name: str, captures: Sequence[Capture], facts: JobFacts, rules: Sequence[CategoryRule]
 ) -> DeviceTables:
-    trace = next((capture for capture in captures if capture.holds.operators), None)
+    trace = next((capture for capture in captures if capture.contents.operators), None)
     holding = [capture for capture in captures if name in capture.devices()]
     if not holding:
         return DeviceTables(rank, name, None, trace, PLACES.to_frame())
@@ -39,7 +39,7 @@ def build_tables(
     elif len(captures) > 1:
         base = replace(base, expandable_segments=captures[0].expandable_segments)
     memory = build_memory(base, trace, name, facts, rules)
-    if trace is None or base.holds.operator_clock:
+    if trace is None or base.contents.operator_clock:
         return DeviceTables(
             rank, name, memory, trace, own_places(memory.lifetimes.events) if trace else PLACES.to_frame()
         )
@@ -56,7 +56,7 @@ def _worth(capture: Capture, device: str) -> tuple[bool, bool, bool]:
     Best is one that saw the failure, then one with a history, then one with the allocator's records.
     """
     actions = capture.events.filter(device=device)["action"]
-    return (actions == OOM).any(), (actions == ALLOC).any(), capture.holds.requested_sizes
+    return (actions == OOM).any(), (actions == ALLOC).any(), capture.contents.requested_sizes
 
 
 def _with_labels_of(traced: Memory, memory: Memory, places: pl.DataFrame) -> Memory:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from tracekit.evidence.capture import Holds
+from tracekit.evidence.capture import Contents
 from tracekit.evidence.stacks import is_model_code
 from tracekit.frameworks.predicates import IN_FORWARD, IN_OPTIMIZER, RECORDED, SIZE, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of, live_at
@@ -68,7 +68,7 @@ class Footprint:
     model_files: frozenset[str]
     activity_peaks: dict[Activity, int]  # in the order that the activities first occur
     models: tuple[Model, ...]  # at the failure, or else at the peak
-    holds: Holds
+    contents: Contents
     inferred: bool  # no stacks or operators stand behind the categories
     holders: tuple[Holder, ...] = ()  # at the recorder's fullest walk
 
@@ -98,7 +98,7 @@ def take_footprint(memory: Memory) -> Footprint:
         model_files=_model_files(memory),
         activity_peaks=_peaks_between(memory, 0, memory.lifetimes.events.height),
         models=summarise_models(memory, peak if steps.fatal_oom is None else steps.fatal_oom),
-        holds=memory.capture.holds,
+        contents=memory.capture.contents,
         inferred=steps.from_rhythm,
         holders=memory.walked.fullest_account(),
     )

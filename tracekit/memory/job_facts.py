@@ -51,7 +51,7 @@ def stated_facts(facts: JobFacts) -> JobFacts:
     if config or facts.deepspeed_version:
         facts = facts.using(facts.sources["config" if config else "deepspeed_version"], DEEPSPEED)
     if config:
-        facts = facts.learning(
+        facts = facts.with_defaults(
             facts.sources["config"],
             zero_stage=config.stage,
             weight_bytes=config.weight_bytes,
@@ -62,18 +62,18 @@ def stated_facts(facts: JobFacts) -> JobFacts:
             offload_param=config.offload_param,
         )
     if facts.release_of("hip"):
-        facts = facts.learning(facts.sources["versions"], accelerator="hip")
+        facts = facts.with_defaults(facts.sources["versions"], accelerator="hip")
     # Only DeepSpeedCPUAdam says how it was built.
     if facts.scalar_adam is not None:
-        facts = facts.learning(FactSource.LOG, offload_optimizer=True)
+        facts = facts.with_defaults(FactSource.LOG, offload_optimizer=True)
     if facts.offload_optimizer:
-        facts = facts.learning(facts.sources["offload_optimizer"], optimizer_on_host=True)
+        facts = facts.with_defaults(facts.sources["offload_optimizer"], optimizer_on_host=True)
     return facts
 
 
 def facts_from_failure(facts: JobFacts, message: OomMessage) -> JobFacts:
     """Adds what a logged failure shows: the kind of device, and the frameworks in its traceback."""
-    facts = stated_facts(facts).learning(FactSource.LOG, accelerator=message.accelerator)
+    facts = stated_facts(facts).with_defaults(FactSource.LOG, accelerator=message.accelerator)
     if message.traceback:
         facts = _recognised(facts, partial(_is_in_stacks, message.traceback), FactSource.LOG)
     return facts
@@ -91,22 +91,28 @@ def facts_from_memory(
     facts: JobFacts, capture: Capture, trace: Capture | None, table: pl.DataFrame, device: str
 ) -> JobFacts:
     """Resolves the facts of a device. `table` has its labelled allocations, which come from `capture`."""
-    if facts.config and (misfit := _misfit(facts.config, capture.stacks, trained=phases.BACKWARD in table["phase"])):
-        facts = replace(facts.without("config", "deepspeed_version", "world_size"), misfit=misfit)
+    if facts.config and (
+        config_mismatch := _config_mismatch(facts.config, capture.stacks, trained=phases.BACKWARD in table["phase"])
+    ):
+        facts = replace(facts.without("config", "deepspeed_version", "world_size"), config_mismatch=config_mismatch)
     facts = _by_operators(stated_facts(facts), capture)
     facts = _recognised(facts, partial(_is_in_stacks, capture.stacks))
     facts = _with_optimizer(facts, capture, trace)
     written = capture.allocator_settings.get(SETTINGS_AS_WRITTEN)
-    facts = facts.learning(FactSource.CAPTURE, expandable_segments=capture.expandable_segments, allocator_value=written)
-    facts = facts.learning(FactSource.CAPTURE, shows_libraries=_is_in_stacks(capture.stacks, Signature(_MODULE_FILE)))
-    facts = _by_lifetimes(facts.learning(FactSource.CAPTURE, host_pinned=capture.pinned_peak), table)
+    facts = facts.with_defaults(
+        FactSource.CAPTURE, expandable_segments=capture.expandable_segments, allocator_value=written
+    )
+    facts = facts.with_defaults(
+        FactSource.CAPTURE, shows_libraries=_is_in_stacks(capture.stacks, Signature(_MODULE_FILE))
+    )
+    facts = _by_lifetimes(facts.with_defaults(FactSource.CAPTURE, host_pinned=capture.pinned_peak), table)
     if _counts_steps_on_device(table):
-        facts = facts.learning(FactSource.LIFETIMES, fused_optimizer=True)
+        facts = facts.with_defaults(FactSource.LIFETIMES, fused_optimizer=True)
     if trace and trace is not capture:
         facts = _by_operators(facts, trace)
     has_stacks = not capture.lacks_history and table.select((RECORDED & HAS_STACK).any()).item()
     shows_recomputation = has_stacks or trace is not None
-    return _concluded(facts, trace, device, shows_recomputation, shows_shards=capture.holds.older_blocks)
+    return _concluded(facts, trace, device, shows_recomputation, shows_shards=capture.contents.older_blocks)
 
 
 def _by_operators(facts: JobFacts, capture: Capture) -> JobFacts:
@@ -115,11 +121,11 @@ def _by_operators(facts: JobFacts, capture: Capture) -> JobFacts:
     def ran(pattern: str | None) -> bool:
         return pattern is not None and names.str.contains(f"^({pattern})$").any()
 
-    facts = facts.overruled(FactSource.CAPTURE, world_size=capture.world_size or None)
-    if capture.holds.operators:
-        facts = facts.learning(FactSource.CAPTURE, traced_spans=capture.spans.height)
+    facts = facts.with_overrides(FactSource.CAPTURE, world_size=capture.world_size or None)
+    if capture.contents.operators:
+        facts = facts.with_defaults(FactSource.CAPTURE, traced_spans=capture.spans.height)
     if _AMD_GPU.search(capture.gpu_model or ""):
-        facts = facts.learning(FactSource.CAPTURE, accelerator="hip")
+        facts = facts.with_defaults(FactSource.CAPTURE, accelerator="hip")
     if names.is_empty():
         return facts
     return _recognised(facts, lambda signature: ran(signature.operator) and not ran(signature.unless_operator))
@@ -132,11 +138,11 @@ def _is_in_stacks(stacks: Stacks, signature: Signature) -> bool:
 def _recognised(
     facts: JobFacts, shows: Callable[[Signature], bool], source: FactSource = FactSource.CAPTURE
 ) -> JobFacts:
-    """Adds each framework whose signature shows, and each fact whose sign does."""
+    """Adds each framework whose signature shows, and each fact that a signature implies."""
     for framework in registry.FRAMEWORKS:
-        for sign in framework.signs:
-            if getattr(facts, sign.fact) is None and shows(sign.signature):
-                facts = facts.learning(source, **{sign.fact: sign.value})
+        for implied in framework.implied_facts:
+            if getattr(facts, implied.fact) is None and shows(implied.signature):
+                facts = facts.with_defaults(source, **{implied.fact: implied.value})
     if facts.zero_stage:
         facts = facts.using(source, DEEPSPEED)
     return facts.using(source, *(one.name for one in registry.FRAMEWORKS if shows(one.signature)))
@@ -151,9 +157,9 @@ def _with_optimizer(facts: JobFacts, capture: Capture, trace: Capture | None) ->
         or set(spans.str.extract(_OPTIMIZER_MARK).drop_nulls())
         or set(_stepping_modules(capture.stacks))
     )
-    facts = facts.learning(FactSource.CAPTURE, optimizer=" and ".join(sorted(names)) or None)
+    facts = facts.with_defaults(FactSource.CAPTURE, optimizer=" and ".join(sorted(names)) or None)
     stated = facts.config.get("optimizer.type") if facts.config else None
-    return facts.learning(FactSource.CONFIG, optimizer=stated if isinstance(stated, str) else None)
+    return facts.with_defaults(FactSource.CONFIG, optimizer=stated if isinstance(stated, str) else None)
 
 
 def _stepping_modules(stacks: Stacks) -> Iterator[str]:
@@ -166,10 +172,10 @@ def _stepping_modules(stacks: Stacks) -> Iterator[str]:
 
 def _by_lifetimes(facts: JobFacts, table: pl.DataFrame) -> JobFacts:
     if facts.zero_stage is None and table.select(has_role(Role.BUCKET_OF_A_PASS).any()).item():
-        facts = facts.learning(FactSource.LIFETIMES, zero_stage=2).using(FactSource.LIFETIMES, DEEPSPEED)
+        facts = facts.with_defaults(FactSource.LIFETIMES, zero_stage=2).using(FactSource.LIFETIMES, DEEPSPEED)
     activations = table.select("size", "category", "recomputed").filter(category=categories.ACTIVATION)
     if bytes_of(activations.filter("recomputed")) > _LEAST_RECOMPUTED_SHARE * bytes_of(activations):
-        facts = facts.learning(FactSource.LIFETIMES, checkpointing=True)
+        facts = facts.with_defaults(FactSource.LIFETIMES, checkpointing=True)
     # What set-up does not leave on the GPU is offloaded, but only a capture that saw it through can tell.
     if not facts.zero_stage or not {phases.SETUP, phases.FORWARD} <= set(table["phase"].unique()):
         return facts
@@ -177,9 +183,9 @@ def _by_lifetimes(facts: JobFacts, table: pl.DataFrame) -> JobFacts:
     # ZeRO-3's shards of 32-bit weights are their own masters.
     is_stepped_in_place = facts.zero_stage == 3 and categories.GRADIENT in kept
     if categories.MASTER_WEIGHT not in kept and not is_stepped_in_place:
-        facts = facts.learning(FactSource.LIFETIMES, offload_optimizer=True)
+        facts = facts.with_defaults(FactSource.LIFETIMES, offload_optimizer=True)
     if facts.zero_stage == 3 and table.filter(has_role(Role.WEIGHT_SHARD), OUTLIVES_PHASE).is_empty():
-        facts = facts.learning(FactSource.LIFETIMES, offload_param=True)
+        facts = facts.with_defaults(FactSource.LIFETIMES, offload_param=True)
     return facts
 
 
@@ -195,16 +201,16 @@ def _concluded(
 ) -> JobFacts:
     """Decides where the optimizer runs, and takes silence for "no" only where the captures would have shown a "yes"."""
     steps_on_host = trace is not None and device != "cpu" and host_optimizer(trace) is not None
-    facts = facts.learning(FactSource.CAPTURE, offload_optimizer=steps_on_host and facts.strategy == DEEPSPEED)
-    facts = facts.learning(FactSource.CAPTURE, optimizer_on_host=steps_on_host or facts.offload_optimizer)
+    facts = facts.with_defaults(FactSource.CAPTURE, offload_optimizer=steps_on_host and facts.strategy == DEEPSPEED)
+    facts = facts.with_defaults(FactSource.CAPTURE, optimizer_on_host=steps_on_host or facts.offload_optimizer)
     if shows_recomputation:
-        facts = facts.learning(FactSource.CAPTURE, checkpointing=False)
+        facts = facts.with_defaults(FactSource.CAPTURE, checkpointing=False)
     if shows_shards or facts.zero_stage != 3:
-        facts = facts.learning(FactSource.CAPTURE, offload_param=False)
+        facts = facts.with_defaults(FactSource.CAPTURE, offload_param=False)
     return facts
 
 
-def _misfit(config: DeepSpeedConfig, stacks: Stacks, trained: bool) -> str | None:
+def _config_mismatch(config: DeepSpeedConfig, stacks: Stacks, trained: bool) -> str | None:
     """Returns what shows that the config is of another run, if anything does."""
 
     def uses(file: str) -> bool:

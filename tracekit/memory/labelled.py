@@ -199,7 +199,7 @@ def build_memory(
     hints = read_hints(capture.stacks, threads_known=lifetimes.events["thread"].is_not_null().any())
     steps = find_steps(lifetimes, hints, capture.spans)
     # Only a GPU's allocator rounds requests up to its blocks.
-    exact_sizes = capture.holds.requested_sizes or device == "cpu"
+    exact_sizes = capture.contents.requested_sizes or device == "cpu"
     activities = find_activities(lifetimes, steps, hints, capture.stacks)
     features = feature_table(lifetimes, steps, hints, activities, capture.spans)
     features = with_owners(features, capture.owners.filter(device=device), lifetimes.events["time_ns"])

@@ -105,8 +105,8 @@ def bucket_setting(facts: JobFacts, footprint: Footprint | None) -> BucketSettin
     elements = config.reduce_bucket_size if config else None
     source = "config" if config and config_keys.BUCKET in config.given else "default"
     if footprint and footprint.buckets:
-        return _measured_buckets(footprint.buckets, elements, width, source, footprint.holds.requested_sizes)
-    if not (config and elements and facts.zero_stage) or (footprint and footprint.holds.older_blocks):
+        return _measured_buckets(footprint.buckets, elements, width, source, footprint.contents.requested_sizes)
+    if not (config and elements and facts.zero_stage) or (footprint and footprint.contents.older_blocks):
         return None
     if config.get(config_keys.CONTIGUOUS) is False and not facts.offload_optimizer:
         return None

@@ -214,10 +214,10 @@ def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals:
         if not (offload_param and stage != 3) and sum(parts.values()) <= total * _TOLERANCE:
             layouts.append(StateSplit(parts))
 
-    def misfit(layout: StateSplit) -> int:
+    def unexplained(layout: StateSplit) -> int:
         return min(abs(total - sum(layout.parts.values()) - workspaces) for workspaces in workspace_totals)
 
-    return min(layouts, key=misfit, default=None)
+    return min(layouts, key=unexplained, default=None)
 
 
 def _possible_workspaces(capture: Capture) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ class Segment:
 
 def power2_divisions(memory: Memory) -> int:
     """Returns the allocator's roundup_power2_divisions where the recorded sizes leave that rounding out, or else 0."""
-    if not memory.capture.holds.requested_sizes:
+    if not memory.capture.contents.requested_sizes:
         return 0
     return options_of(memory.capture.allocator_settings, expandable=None).power2_divisions
 

@@ -18,21 +18,21 @@ _DEFAULT_BUCKET_SLACK = 2e6
 
 def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
     """Adds the width of the weights, and under DeepSpeed their number, the ranks and where the shards live."""
-    facts = facts.learning(FactSource.SIZES, weight_bytes=_element_bytes(facts, footprint))
+    facts = facts.with_defaults(FactSource.SIZES, weight_bytes=_element_bytes(facts, footprint))
     if facts.strategy != DEEPSPEED or facts.zero_stage is None:
         return facts
     width = facts.weight_bytes or USUAL_WEIGHT_BYTES
-    facts = facts.learning(FactSource.SIZES, world_size=ranks_by_cuts(facts, footprint))
-    facts = facts.learning(FactSource.SIZES, parameters=_trained_elements(facts, footprint, width) or None)
+    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_by_cuts(facts, footprint))
+    facts = facts.with_defaults(FactSource.SIZES, parameters=_trained_elements(facts, footprint, width) or None)
     if not facts.parameters:
         return facts
-    facts = facts.learning(FactSource.SIZES, world_size=ranks_by_share(facts, footprint))
+    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_by_share(facts, footprint))
     if not facts.config and facts.zero_stage == 3 and facts.offload_optimizer and not facts.offload_param:
         assert facts.parameters
         held = footprint.after_backward
         room_for_shards = held.get(categories.PARAMETER, 0) + held.get(categories.BEFORE_CAPTURE, 0)
         if room_for_shards < facts.parameters * width / (facts.world_size or facts.ranks_seen) / 2:
-            facts = facts.overruled(FactSource.SIZES, offload_param=True)
+            facts = facts.with_overrides(FactSource.SIZES, offload_param=True)
     return facts
 
 

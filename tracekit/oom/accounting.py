@@ -92,7 +92,7 @@ class Account:
         return max(0, self.capacity - known)
 
 
-def is_unreached(account: Account) -> bool:
+def failed_far_below_capacity(account: Account) -> bool:
     """Tells whether PyTorch failed far below the device's size, with no word of what stood in its way."""
     if account.capped or account.capacity is None or account.allocated is None:
         return False
@@ -134,7 +134,7 @@ def account_at(memory: Memory, instant: int) -> Account:
 
 def rounding_at(memory: Memory, instant: int, segments: list[Segment]) -> int:
     """Returns what the live blocks take beyond their recorded sizes. A trace records whole blocks already."""
-    if not memory.capture.holds.requested_sizes:
+    if not memory.capture.contents.requested_sizes:
         return 0
     divisions = power2_divisions(memory)
     rounded_up = sum(block_for(size, divisions) - size for size in memory.live(instant)["size"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.memory.composition import Composition
 from tracekit.memory.leaks import Growth
-from tracekit.oom.accounting import FRAGMENTATION_SHARE, Account, is_unreached
+from tracekit.oom.accounting import FRAGMENTATION_SHARE, Account, failed_far_below_capacity
 from tracekit.units import GIB
 from tracekit.vocabulary import causes
 
@@ -39,7 +39,7 @@ def judge(account: Account, composition: Composition | None, growth: Growth | No
     held = composition.total if composition else account.allocated or _UNKNOWN_TOTAL
     if growth and growth.kept >= _LEAK_SHARE * held:
         return causes.LEAK
-    if is_unreached(account):
+    if failed_far_below_capacity(account):
         return causes.UNDETERMINED
     if _is_fragmented(account, composition, survived_level):
         return causes.FRAGMENTATION

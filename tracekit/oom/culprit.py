@@ -9,13 +9,13 @@ from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.note import Note
 
 
-class Relief(Enum):
+class FixEffect(Enum):
     """What a culprit's first fix does to its blocks."""
 
-    GONE = auto()
-    BRIEF = auto()  # Each is freed as soon as it has been used.
+    REMOVED = auto()
+    FREED_AFTER_USE = auto()  # Each is freed as soon as it has been used.
     HALVED = auto()
-    UNTIL_SUCCEEDED = auto()  # Each is freed when the next model is built.
+    FREED_WITH_NEXT_MODEL = auto()  # Each is freed when the next model is built.
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,4 +36,4 @@ class Culprit:
     size: int = 0  # This counts the failed request too, if that was for more of the same.
     weight: int = 0  # The bytes that it explains, where those are more than it holds. Culprits are chosen by this.
     rows: tuple[int, ...] = ()  # These number its blocks in the device's table.
-    relief: Relief | None = None
+    fix_effect: FixEffect | None = None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
-from tracekit.evidence.log import Form, OomMessage
+from tracekit.evidence.log import FailureForm, OomMessage
 from tracekit.evidence.stacks import call_test, is_user_code
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import sizing
@@ -19,7 +19,7 @@ from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
 from tracekit.memory.model_state import expect
 from tracekit.oom import search
-from tracekit.oom.accounting import Account, is_unreached, with_message
+from tracekit.oom.accounting import Account, failed_far_below_capacity, with_message
 from tracekit.oom.cause import judge
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.scene import Traceback
@@ -40,8 +40,8 @@ _REQUESTS_TO_COME = 2
 # Getting the cache back saves a job from these only if it also covers what follows.
 _COPIED = (culprits.LOGITS, culprits.ATTENTION_SCORES)
 _CAUSES_BY_FORM = {
-    Form.BUFFER_TOO_LARGE: causes.LARGE_ALLOCATION,
-    Form.VLLM_CACHE: causes.KV_CACHE,
+    FailureForm.BUFFER_TOO_LARGE: causes.LARGE_ALLOCATION,
+    FailureForm.VLLM_CACHE: causes.KV_CACHE,
 }
 
 
@@ -84,13 +84,13 @@ _LARGE_ACTIVATION = NoteKind("this one tensor is {share:.0%} of the memory, and 
 _STEPS_BEFORE = NoteKind("the log shows {count:plural step} before it: a longer batch came, or something is piling up")
 
 
-def placed(message: OomMessage) -> OomMessage:
+def with_pinning_on_host(message: OomMessage) -> OomMessage:
     """Moves a failure to the host if it came from pinning, which the driver reports as it does a full GPU."""
-    if message.form is not Form.OUTSIDE_ALLOCATOR or message.request:
+    if message.form is not FailureForm.OUTSIDE_ALLOCATOR or message.request:
         return message
     innermost = frames_of(message)[:1]
     if any(map(call_test(registry.patterns().pinning_calls), innermost)) or "pin_memory" in "".join(message.code[:1]):
-        return replace(message, form=Form.PINNED_MEMORY, device="cpu")
+        return replace(message, form=FailureForm.PINNED_MEMORY, device="cpu")
     return message
 
 
@@ -115,7 +115,7 @@ def verdict_from_message(message: OomMessage, facts: JobFacts, growth: Growth | 
         message=message,
         survived=message.survived,
     )
-    if message.device == "cpu" or message.form not in (None, Form.BUFFER_TOO_LARGE):
+    if message.device == "cpu" or message.form not in (None, FailureForm.BUFFER_TOO_LARGE):
         return verdict
     verdict = _explained(verdict, traceback)
     is_open = verdict.cause in (causes.UNDETERMINED, causes.ACTIVATIONS, causes.LARGE_ALLOCATION)
@@ -143,7 +143,7 @@ def _moment(message: OomMessage, traceback: Traceback) -> Moment:
 def _explained(verdict: Verdict, traceback: Traceback) -> Verdict:
     """Adds the traceback's culprit or cause, unless torch's figures show that the job itself is not at fault."""
     culprit = culprit_in_traceback(traceback)
-    is_crowded = verdict.cause == causes.OTHER_PROCESS or is_unreached(verdict.account)
+    is_crowded = verdict.cause == causes.OTHER_PROCESS or failed_far_below_capacity(verdict.account)
     if culprit and is_crowded and culprit.name == culprits.CHECKPOINT_COPY:
         # torch.load restores a tensor to the GPU that it was saved from, whichever rank calls it.
         culprit = replace(culprit, reason=_ALL_RANKS_LOAD_HERE(), wont_help=(), cause=causes.OTHER_PROCESS)

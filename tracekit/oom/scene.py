@@ -24,7 +24,7 @@ from tracekit.memory.labelled import Memory, Moment
 from tracekit.memory.leaks import Growth
 from tracekit.memory.models import BuiltModel, find_models
 from tracekit.oom.accounting import Account
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.request import Request, request_of
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, phases
@@ -232,8 +232,12 @@ def users_line(frames: Sequence[Frame]) -> str | None:
 
 
 def blaming(
-    culprit: Culprit, held: pl.DataFrame, relief: Relief | None, ever: pl.DataFrame | None = None, weight: int = 0
+    culprit: Culprit,
+    held: pl.DataFrame,
+    fix_effect: FixEffect | None,
+    ever: pl.DataFrame | None = None,
+    weight: int = 0,
 ) -> Culprit:
     """Adds a culprit's blocks to it: those `held` or wanted at the failure, and those of its kind made at any time."""
     rows = held if ever is None else pl.concat([held, ever])
-    return replace(culprit, size=bytes_of(held), weight=weight, rows=tuple(rows["row"].unique()), relief=relief)
+    return replace(culprit, size=bytes_of(held), weight=weight, rows=tuple(rows["row"].unique()), fix_effect=fix_effect)

@@ -32,17 +32,17 @@ def read_launch_config(path: Path, text: str) -> LaunchConfig | None:
     strategy = _STRATEGIES.get(str(kind).upper())
     ranks, machines = _count(document.get("num_processes")), _count(document.get("num_machines")) or 1
     facts = JobFacts().using(FactSource.CONFIG, *filter(None, [strategy, "accelerate"]))
-    facts = facts.learning(FactSource.CONFIG, world_size=ranks, ranks_per_host=(ranks or 0) // machines or None)
+    facts = facts.with_defaults(FactSource.CONFIG, world_size=ranks, ranks_per_host=(ranks or 0) // machines or None)
     if strategy != DEEPSPEED:
         return LaunchConfig(path, facts)
     block = document.get("deepspeed_config")
     block = block if isinstance(block, dict) else {}
     if isinstance(zero_init := block.get("zero3_init_flag"), bool):
-        facts = facts.learning(FactSource.CONFIG, zero_init=zero_init)
+        facts = facts.with_defaults(FactSource.CONFIG, zero_init=zero_init)
     if isinstance(file := block.get("deepspeed_config_file"), str):
         return LaunchConfig(path, facts, file)
     config = _deepspeed_config(path, block, document.get("mixed_precision"))
-    return LaunchConfig(path, facts.learning(FactSource.CONFIG, config=config))
+    return LaunchConfig(path, facts.with_defaults(FactSource.CONFIG, config=config))
 
 
 def _loaded(path: Path, text: str) -> Any:

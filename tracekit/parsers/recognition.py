@@ -131,8 +131,8 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
 
 def _read_log(path: Path, bounds: Bounds, progress: Progress | None) -> Log:
     """Reads text as a log, unless it is past the limit, or is a script or a report."""
-    from tracekit.parsers.authored import MAX_AUTHORED_BYTES, refuse_if_authored
     from tracekit.parsers.log.reader import read_log
+    from tracekit.parsers.not_logs import MAX_AUTHORED_BYTES, refuse_if_authored
 
     # Inflating is hundreds of times faster than reading lines, so the size is learnt first.
     with open_source(path, bounds) as file:

@@ -107,7 +107,7 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
     return Sidecar(
         path=path,
         rank=file.rank,
-        facts=JobFacts().learning(
+        facts=JobFacts().with_defaults(
             FactSource.RECORDER,
             deepspeed_version=config.version if config else None,
             config=config,

@@ -67,10 +67,10 @@ _NO_WHOLE_STEP = NoteKind(
 
 
 def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
-    if device.facts.misfit:
-        yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.misfit)
+    if device.facts.config_mismatch:
+        yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.config_mismatch)
     if device.lacks_history:
-        yield NO_HISTORY(fix=worded(advice.for_missing_history(device.holds), device.facts))
+        yield NO_HISTORY(fix=worded(advice.for_missing_history(device.contents), device.facts))
     account = device.oom.account if device.oom else None
     if account and account.capacity is None and account.free is not None and not account.capped:
         yield _UNKNOWN_CAPACITY(reach=account.reserved + account.free)
@@ -111,6 +111,6 @@ def _on_history(device: Device, memory: Memory) -> Iterator[Note]:
         yield _MISSING_EVENTS()
     if not memory.lifetimes.knows_older and memory.capture.devices()[0] == device.name:
         yield OLDER_NOT_COUNTED()
-    if oom and oom.message is None and not memory.capture.holds.running_lines:
+    if oom and oom.message is None and not memory.capture.contents.running_lines:
         has_python = memory.capture.stacks.has(lambda frame: frame.kind is Kind.PYTHON)
         yield _ONLY_FUNCTION_LINES() if has_python else _NO_LINES()

@@ -9,14 +9,14 @@ from statistics import fmean, median
 
 from tracekit.device import Device
 from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.evidence.log import Form, Log, OomMessage, Reading, Timers
+from tracekit.evidence.log import FailureForm, Log, OomMessage, Reading, Timers
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.inputs.logs import with_one_ending
 from tracekit.memory.job_facts import facts_from_failure, stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import growth_in_readings
-from tracekit.oom.from_log import placed, verdict_from_message
+from tracekit.oom.from_log import verdict_from_message, with_pinning_on_host
 from tracekit.timing import steps
 from tracekit.timing.step_time import SKIPPED, Timing
 from tracekit.vocabulary import categories, step_parts
@@ -45,7 +45,7 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, n
     devices = list(devices)
     logs = with_one_ending(logs, bool(devices), notes)
     if facts.shapes and not (facts.config and facts.config.micro_batch):
-        facts = facts.learning(FactSource.LOG, micro_batch=facts.shapes.batch)
+        facts = facts.with_defaults(FactSource.LOG, micro_batch=facts.shapes.batch)
     for message in _failures(logs):
         _add_failure(devices, message, facts, notes)
     if len({log.path.with_suffix("") for log in logs if log.rank is None}) > 1:
@@ -63,15 +63,15 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, n
 def _failures(logs: Sequence[Log]) -> list[OomMessage]:
     """Returns each device's last failure. One failure is often told several times, and the fullest telling counts."""
     last: dict[tuple[int | None, str | None], OomMessage] = {}
-    for message in (placed(message) for log in logs for message in log.messages):
+    for message in (with_pinning_on_host(message) for log in logs for message in log.messages):
         earlier = last.get((message.rank, message.device))
         if earlier is None or earlier.survived or _fullness(message) >= _fullness(earlier):
             last[message.rank, message.device] = message
     # A library's bare error often follows the allocator's own, and a launcher repeats it with no rank.
     told = {message.rank for message in last.values() if message.allocated and not message.survived}
-    if any(message.form is not Form.BUS_ERROR and not message.survived for message in last.values()):
-        last = {key: message for key, message in last.items() if message.form is not Form.BUS_ERROR}
-    pinned = any(message.form is Form.PINNED_MEMORY for message in last.values())
+    if any(message.form is not FailureForm.BUS_ERROR and not message.survived for message in last.values()):
+        last = {key: message for key, message in last.items() if message.form is not FailureForm.BUS_ERROR}
+    pinned = any(message.form is FailureForm.PINNED_MEMORY for message in last.values())
     return [
         message
         for message in last.values()
@@ -83,7 +83,12 @@ def _failures(logs: Sequence[Log]) -> list[OomMessage]:
 
 def _fullness(message: OomMessage) -> tuple[bool, ...]:
     has_figures = message.request > 0 or bool(message.details)
-    return message.allocated is not None, has_figures, message.form is not Form.BUS_ERROR, message.traceback is not None
+    return (
+        message.allocated is not None,
+        has_figures,
+        message.form is not FailureForm.BUS_ERROR,
+        message.traceback is not None,
+    )
 
 
 def _add_failure(devices: list[Device], message: OomMessage, facts: JobFacts, notes: list[Note]) -> None:

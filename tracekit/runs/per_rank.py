@@ -83,9 +83,9 @@ def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSumma
         return summary, []
     rank = next((one.rank for one in captures if one.rank is not None), task.rank)
     if rank is None:
-        rank = next((_busiest_gpu(one) for one in captures if one.holds.older_blocks), None)
+        rank = next((_busiest_gpu(one) for one in captures if one.contents.older_blocks), None)
     world_size = next((one.world_size for one in captures if one.world_size), None)
-    facts = task.facts.overruled(FactSource.CAPTURE, world_size=world_size)
+    facts = task.facts.with_overrides(FactSource.CAPTURE, world_size=world_size)
     rules, details = [compile_rule(rule) for rule in task.rules], []
     for name in _device_names(captures):
         # Time and memory need nothing of each other, and polars lets both run at once.
@@ -128,7 +128,7 @@ def _device_names(captures: Sequence[Capture]) -> list[str]:
 
 
 def _step_time(captures: Sequence[Capture], name: str, facts: JobFacts) -> Timing | None:
-    trace = next((capture for capture in captures if capture.holds.operators), None)
+    trace = next((capture for capture in captures if capture.contents.operators), None)
     return measure_steps(trace, name, facts) if trace and name in timed_devices(trace) else None
 
 
@@ -149,7 +149,7 @@ def _device(
         capacity=next((one.capacities[name] for one in captures if name in one.capacities), None),
         gpu_model=trace.gpu_model if trace else None,
         allocator_settings=captures[0].allocator_settings,
-        holds=capture.holds,
+        contents=capture.contents,
         lacks_history=capture.lacks_history,
     )
     if memory:

@@ -58,7 +58,7 @@ class WhatIfAnswer:
     step_after: StepEstimate | None = None
 
 
-class Subject(NamedTuple):
+class PredictionTarget(NamedTuple):
     """The device that a run's predictions are about, with the models of its memory and its time."""
 
     device: Device
@@ -94,7 +94,7 @@ def host_ram_of(given: int | str | None) -> int | None:
     return size
 
 
-def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> Subject:
+def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
     device = next((device for device in run.devices if device.footprint), run.devices[0])
     detail = run.tables_of(device)
     if detail is None or detail.memory is None:
@@ -111,10 +111,10 @@ def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> Subject:
         notes.append(_FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
     elif sum(one.is_gpu for one in run.devices) > 1:
         notes.append(_FULLEST_DEVICE(device=device.label()))
-    return Subject(device, predictor, None if isinstance(clock, Note) else clock, notes)
+    return PredictionTarget(device, predictor, None if isinstance(clock, Note) else clock, notes)
 
 
-def look_ahead(
+def predict_run(
     run: Run, settings: Mapping[str, Value], capacity: int | None, host_ram: int | None = None
 ) -> WhatIfAnswer:
     changes = parse_changes(settings)

@@ -38,14 +38,14 @@ def choose_captures(contents: Iterable[Capture | Sidecar]) -> Chosen:
         if isinstance(content, Sidecar):
             sidecar = content
             continue
-        kind = content.holds.operators
+        kind = content.contents.operators
         if kind not in best:
             best[kind] = content
             continue
         loser, best[kind] = _ranked(best[kind], content)
         has_same_name = loser.path.name == best[kind].path.name
         unused.append(str(Path(*loser.path.parts[-2:])) if has_same_name else loser.path.name)
-        other_snapshot = None if loser.holds.operators else loser
+        other_snapshot = None if loser.contents.operators else loser
     captures = [best[kind] for kind in sorted(best)]
     if sidecar and other_snapshot and len(unused) == 1:
         return Chosen(captures, other_snapshot, sidecar, ())

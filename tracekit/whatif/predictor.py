@@ -102,7 +102,7 @@ class Predictor:
 
     @cached_property
     def can_replay(self) -> bool:
-        return self._memory.capture.holds.drives_the_allocator
+        return self._memory.capture.contents.drives_the_allocator
 
     def allocator_notes(self) -> list[Note]:
         """Says so if the allocator's model does not reproduce this recording."""

@@ -128,27 +128,27 @@ def _read_more_closely(device: MeasuredDevice, memory: Memory, shape: ModelShape
     width = (
         device.facts.weight_bytes or _width_by_count(device, memory) or _width_by_state(device) or shape.element_bytes
     )
-    facts = device.facts.certain.learning(FactSource.SIZES, weight_bytes=width)
+    facts = device.facts.certain.with_defaults(FactSource.SIZES, weight_bytes=width)
     width = width or USUAL_WEIGHT_BYTES
-    facts = facts.learning(FactSource.SIZES, parameters=_parameters(device, memory, shape, width) or None)
-    facts = facts.learning(FactSource.SIZES, world_size=_count_ranks(device, facts))
+    facts = facts.with_defaults(FactSource.SIZES, parameters=_parameters(device, memory, shape, width) or None)
+    facts = facts.with_defaults(FactSource.SIZES, world_size=_count_ranks(device, facts))
     if not facts.config:
         has_two_buckets = device.buckets is not None and device.buckets.count > 1
-        facts = facts.learning(FactSource.SIZES, overlap_comm=facts.zero_stage == 3 or has_two_buckets)
+        facts = facts.with_defaults(FactSource.SIZES, overlap_comm=facts.zero_stage == 3 or has_two_buckets)
     if not (facts.config and facts.config.count(config_keys.ACCUMULATION)):
-        facts = facts.overruled(FactSource.LIFETIMES, gradient_accumulation_steps=_passes_per_step(memory))
+        facts = facts.with_overrides(FactSource.LIFETIMES, gradient_accumulation_steps=_passes_per_step(memory))
     return _with_batch(facts, memory)
 
 
 def _with_batch(facts: JobFacts, memory: Memory) -> JobFacts:
     tokens, length = _tokens_and_length(memory)
-    facts = facts.learning(FactSource.SIZES, tokens=tokens)
+    facts = facts.with_defaults(FactSource.SIZES, tokens=tokens)
     if tokens and facts.micro_batch:
         if tokens % facts.micro_batch:
             return facts
-        return facts.learning(facts.sources["micro_batch"], sequence_length=tokens // facts.micro_batch)
+        return facts.with_defaults(facts.sources["micro_batch"], sequence_length=tokens // facts.micro_batch)
     if tokens and length:
-        return facts.learning(FactSource.SIZES, micro_batch=tokens // length, sequence_length=length)
+        return facts.with_defaults(FactSource.SIZES, micro_batch=tokens // length, sequence_length=length)
     return facts
 
 
@@ -241,7 +241,7 @@ def _tokens_and_length(memory: Memory) -> tuple[int | None, int | None]:
     embedded = _embedding_index(opening, ids_bytes)
     if embedded is None:
         return None, None
-    length = _length_by_positions(opening, embedded, ids_bytes) if memory.capture.holds.requested_sizes else None
+    length = _length_by_positions(opening, embedded, ids_bytes) if memory.capture.contents.requested_sizes else None
     return ids_bytes // _TOKEN_BYTES, length
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tracekit.gpus import Room, least_usable_bytes, usual_outside_torch
 from tracekit.measured_device import MeasuredDevice
-from tracekit.oom.accounting import is_unreached
+from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.units import GIB
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.scenario import Scenario
@@ -49,7 +49,7 @@ class GpuRoom:
         if account.headroom is not None:
             return Room(account.reserved + account.headroom, account.reserved + account.headroom)
         # Under an unknown cap, all that is known is that the request did not fit.
-        if account.capped or is_unreached(account):
+        if account.capped or failed_far_below_capacity(account):
             return Room(account.reserved, account.reserved + account.request)
         return None
 

@@ -12,7 +12,7 @@ from tracekit.frameworks.deepspeed.signatures import (
     WRAPPERS,
     ZERO3_HOOK,
 )
-from tracekit.frameworks.framework import Framework, Patterns, Sign, Signature
+from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Signature
 from tracekit.frameworks.names import DEEPSPEED
 
 SPELLINGS = {
@@ -48,14 +48,14 @@ FRAMEWORK = Framework(
     name=DEEPSPEED,
     signature=Signature(file=RUNTIME_FILES, operator=r"Optimizer\.step#DeepSpeed.*"),
     is_strategy=True,
-    signs=(
-        Sign("zero_stage", 3, Signature(file=f"{STAGE_3}|{PARTITIONING}")),
-        Sign("zero_stage", 3, Signature(operator=ZERO3_HOOK, unless_operator=fsdp.ANNOTATIONS)),
+    implied_facts=(
+        ImpliedFact("zero_stage", 3, Signature(file=f"{STAGE_3}|{PARTITIONING}")),
+        ImpliedFact("zero_stage", 3, Signature(operator=ZERO3_HOOK, unless_operator=fsdp.ANNOTATIONS)),
         # Stages 1 and 2 share their code, so a capture cannot tell them apart.
-        Sign("zero_stage", 2, Signature(file=STAGE_1_2)),
-        Sign("zero_init", True, Signature(file=PARTITIONING, function="wrapper|_post_init_method")),
-        Sign("offload_optimizer", True, Signature(operator=r"Optimizer\.step#.*CPU.*")),
-        Sign("checkpointing", True, Signature(file=r"activation_checkpointing/checkpointing\.py")),
+        ImpliedFact("zero_stage", 2, Signature(file=STAGE_1_2)),
+        ImpliedFact("zero_init", True, Signature(file=PARTITIONING, function="wrapper|_post_init_method")),
+        ImpliedFact("offload_optimizer", True, Signature(operator=r"Optimizer\.step#.*CPU.*")),
+        ImpliedFact("checkpointing", True, Signature(file=r"activation_checkpointing/checkpointing\.py")),
     ),
     patterns=Patterns(
         library_files=_FILES,

@@ -8,7 +8,7 @@ from tracekit.fix_catalogue import for_culprits, for_holders, wont_help
 from tracekit.frameworks import registry
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, LEAST_PASSES, PASSES
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.from_stacks import unused_graph
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import causes, culprits, holdings
@@ -44,7 +44,7 @@ def no_backward_follows(scene: Scene) -> Culprit | None:
         cause=causes.LEAK if is_piled else causes.ACTIVATIONS,
         is_inferred=not is_sure,
     )
-    return blaming(culprit, held, Relief.BRIEF, weight=_explained_by(held, scene))
+    return blaming(culprit, held, FixEffect.FREED_AFTER_USE, weight=_explained_by(held, scene))
 
 
 def untrained_weights(scene: Scene) -> Culprit | None:

@@ -11,7 +11,7 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, LEAST_PASSES, PASSES, Content
 from tracekit.memory.models import ModelRole
 from tracekit.oom import keepers
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import categories, causes, culprits, holdings
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
@@ -41,7 +41,7 @@ def garbage(scene: Scene) -> Culprit | None:
         wont_help=(wont_help.CYCLES_OUTLIVE_DEL(),),
         cause=causes.MODEL_STATE if has_models else causes.LEAK,
     )
-    return blaming(culprit, held, Relief.UNTIL_SUCCEEDED if has_models else None)
+    return blaming(culprit, held, FixEffect.FREED_WITH_NEXT_MODEL if has_models else None)
 
 
 def caught_error(scene: Scene) -> Culprit | None:
@@ -93,7 +93,7 @@ def pile(scene: Scene) -> Culprit | None:
     if is_models or is_needed or keeper.also or keeper.found.is_cache or not scene.has_passes:
         return blaming(culprit, own, None, weight=weight)
     earlier = own.filter(~pl.col("is_shared"), pl.col("passes_before").fill_null(0) < scene.passes_begun)
-    return blaming(culprit, earlier, Relief.GONE, weight=weight)
+    return blaming(culprit, earlier, FixEffect.REMOVED, weight=weight)
 
 
 def _growing(scene: Scene, loose: pl.DataFrame) -> pl.DataFrame:

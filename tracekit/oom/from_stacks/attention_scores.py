@@ -23,7 +23,7 @@ from tracekit.frameworks.predicates import (
     scales_with,
 )
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind
@@ -87,7 +87,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     if has_fallen_back and scene.request and scene.request.dtype == "float64":  # No fused kernel takes that type.
         culprit = replace(culprit, fixes=(for_holders.USE_32_BITS(), *culprit.fixes))
     culprit = replace(culprit, evidence=(evidence,), is_inferred=not is_named)
-    return blaming(culprit, held, Relief.GONE, passes.filter(is_scores))
+    return blaming(culprit, held, FixEffect.REMOVED, passes.filter(is_scores))
 
 
 def _recur_as_scores_do(blocks: pl.DataFrame) -> bool:

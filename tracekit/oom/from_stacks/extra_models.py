@@ -12,7 +12,7 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.models import ModelRole
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
@@ -53,7 +53,7 @@ def frozen_model(scene: Scene) -> Culprit | None:
             fixes.insert(1, for_culprits.SHARE_THE_BASE())
     culprit = Culprit(culprits.FROZEN_MODEL, reason(size=bytes_of(held)), tuple(fixes), tuple(evidence))
     # Only the live process can say which weights an optimizer steps.
-    return blaming(replace(culprit, is_inferred=scene.walk is None), held, Relief.GONE)
+    return blaming(replace(culprit, is_inferred=scene.walk is None), held, FixEffect.REMOVED)
 
 
 def stale_model(scene: Scene) -> Culprit | None:
@@ -73,7 +73,7 @@ def stale_model(scene: Scene) -> Culprit | None:
         cause=causes.MODEL_STATE,
         is_inferred=True,
     )
-    return blaming(culprit, held, Relief.UNTIL_SUCCEEDED)
+    return blaming(culprit, held, FixEffect.FREED_WITH_NEXT_MODEL)
 
 
 def checkpoint_copy(scene: Scene) -> Culprit | None:
@@ -84,7 +84,7 @@ def checkpoint_copy(scene: Scene) -> Culprit | None:
     evidence = _CHECKPOINT_HELD(size=bytes_of(held), line=users_line(frames))
     culprit = _checkpoint_culprit(frames, is_being_read=scene.moment.activity is Activity.LOADING)
     ever = scene.history.filter(labelled(categories.CHECKPOINT))
-    return blaming(replace(culprit, evidence=(evidence,)), held, Relief.GONE, ever)
+    return blaming(replace(culprit, evidence=(evidence,)), held, FixEffect.REMOVED, ever)
 
 
 def checkpoint_copy_in_traceback(traceback: Traceback) -> Culprit | None:

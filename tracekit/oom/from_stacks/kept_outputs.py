@@ -11,7 +11,7 @@ from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, SIZE, has_role
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
@@ -41,7 +41,7 @@ def regrown(scene: Scene) -> Culprit | None:
     line = None if in_library else scene.line_of(held)
     pile = _PILE(count=max(1, round(size / max(each, 1))), size=size, each=each, line=line)
     culprit = _culprit(scene.moment.activity, in_library, line, each)
-    return blaming(replace(culprit, evidence=(pile, _REGROWN())), held, Relief.GONE, ever)
+    return blaming(replace(culprit, evidence=(pile, _REGROWN())), held, FixEffect.REMOVED, ever)
 
 
 def piled(scene: Scene) -> Culprit | None:
@@ -55,7 +55,7 @@ def piled(scene: Scene) -> Culprit | None:
     pile = _PILE(count=growth.passes, size=growth.kept, each=growth.per_pass, line=line)
     # A request to join the pile goes with it.
     joining = scene.rows.filter("failed", ~IN_BACKWARD, growth.kept / 2 <= SIZE)
-    return blaming(replace(culprit, evidence=(pile,)), pl.concat([held, joining]), Relief.GONE)
+    return blaming(replace(culprit, evidence=(pile,)), pl.concat([held, joining]), FixEffect.REMOVED)
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:

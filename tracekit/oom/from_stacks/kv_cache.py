@@ -10,7 +10,7 @@ from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
@@ -32,7 +32,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     evidence = _CACHE_HELD(size=bytes_of(held.filter(~pl.col("failed"))), each=each)
     # Everything else in a pass follows the number of prompts too.
     follows = scene.history.filter(scales_with(Scaling.BATCH), during(scene.moment.activity))
-    return blaming(replace(_culprit(scene.call_of(held)), evidence=(evidence,)), held, Relief.HALVED, follows)
+    return blaming(replace(_culprit(scene.call_of(held)), evidence=(evidence,)), held, FixEffect.HALVED, follows)
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:

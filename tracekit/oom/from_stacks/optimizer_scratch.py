@@ -8,7 +8,7 @@ from tracekit.fix_catalogue import for_room, wont_help
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.labels import Role
@@ -31,7 +31,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     culprit = replace(_culprit(), evidence=(evidence,), is_inferred=not is_named)
     ever = scene.history.filter(has_role(Role.OPTIMIZER_SCRATCH))
     # It failed part of the way through, and the rest was still to come.
-    return replace(blaming(culprit, held, Relief.GONE, ever), size=needed)
+    return replace(blaming(culprit, held, FixEffect.REMOVED, ever), size=needed)
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:

@@ -21,7 +21,7 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.lifetimes.steps import activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
 from tracekit.memory.graphs import looks_like_a_graph, unused_graphs
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, blaming
 from tracekit.vocabulary import causes, culprits
 from tracekit.vocabulary.activities import Activity
@@ -68,7 +68,7 @@ def in_memory(scene: Scene) -> Culprit | None:
     is_output = pl.col("born") == pl.col("born").filter(LARGER_THAN_A_SCALAR, ~INTERRUPTED).max().over("micro_step")
     is_output = is_output.fill_null(False) & (PASSES_SEEN <= 1)
     inner = ever.filter(~is_output)
-    return replace(blaming(culprit, held, Relief.BRIEF), rows=tuple(inner["row"]))
+    return replace(blaming(culprit, held, FixEffect.FREED_AFTER_USE), rows=tuple(inner["row"]))
 
 
 def _is_named_evaluation(scene: Scene, held: pl.DataFrame) -> bool:

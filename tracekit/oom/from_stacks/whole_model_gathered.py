@@ -14,7 +14,7 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom.culprit import Culprit, Relief
+from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.scene import Scene, Traceback, blaming, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
@@ -43,7 +43,7 @@ def _on_request(scene: Scene) -> Culprit | None:
     shards = scene.moment.of(categories.PARAMETER) or None
     culprit = _requested(scene.frames_of(held), scene.moment.activity, scene.memory.facts)
     culprit = replace(culprit, evidence=(_GATHERED_HELD(size=bytes_of(held), shards=shards),))
-    return blaming(culprit, held, Relief.BRIEF)
+    return blaming(culprit, held, FixEffect.FREED_AFTER_USE)
 
 
 def _as_one_unit(scene: Scene) -> Culprit | None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracekit.evidence.log import ErrorKind, Form, JobError, Kill, Log, OomMessage, Retries
+from tracekit.evidence.log import ErrorKind, FailureForm, JobError, Kill, Log, OomMessage, Retries
 from tracekit.parsers.bounds import IMPOSSIBLE_REQUEST
 from tracekit.parsers.log import tracebacks
 from tracekit.parsers.log.handlers import COUNT, MAX_KEPT
@@ -106,7 +106,7 @@ class Failures:
         )
         if log.error and log.error.kind is ErrorKind.ON_THE_DEVICE:
             # A failed kernel spoils the context, and a library that then tries to start says that it lacks memory.
-            spoiled = [one for one in log.messages if one.form is Form.OUTSIDE_ALLOCATOR and not one.survived]
+            spoiled = [one for one in log.messages if one.form is FailureForm.OUTSIDE_ALLOCATOR and not one.survived]
             log.messages = tuple(message for message in log.messages if message not in spoiled)
             if spoiled:
                 log.error = replace(log.error, led_to=f"{spoiled[0].library}'s failure to allocate")
@@ -207,7 +207,7 @@ class Failures:
         retries.reports += count > 0
 
     def _add_kill(self, wording: Wording, found: dict[str, str], line: Line) -> None:
-        kill = self._log.kill = self._log.kill or Kill(during=self._progress.chore)
+        kill = self._log.kill = self._log.kill or Kill(during=self._progress.unfinished_bar)
         kill.proof = kill.proof or wording.who
         kill.is_first_failure |= wording.event is Event.FIRST_FAILURE_IS_A_KILL
         if summary := re.search(r"\brank\s{0,9}: (\d{1,7}) \(local_rank", self._skimmer.previous()):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from tracekit.evidence.log import Form, OomMessage
+from tracekit.evidence.log import FailureForm, OomMessage
 from tracekit.parsers.bounds import IMPOSSIBLE_REQUEST
 from tracekit.parsers.log.lines import Line, take_apart
 from tracekit.parsers.log.wordings import WORDINGS, Event
@@ -87,10 +87,10 @@ def _message(body: str, accelerator: str, rank: int | None) -> OomMessage | None
         return None
 
     if body.startswith(".Triedtoallocatemorethan1EB"):
-        return OomMessage(0, rank, _device("", accelerator), accelerator=accelerator, form=Form.ABSURD_REQUEST)
+        return OomMessage(0, rank, _device("", accelerator), accelerator=accelerator, form=FailureForm.ABSURD_REQUEST)
     if body.startswith(".Allocationwaspreemptivelyrejected"):
         refused, device = size("^.{0,300}?Requestedsize:#") or 0, _device(body, accelerator)
-        return OomMessage(refused, rank, device, accelerator=accelerator, form=Form.REJECTED_UNDER_CAP)
+        return OomMessage(refused, rank, device, accelerator=accelerator, form=FailureForm.REJECTED_UNDER_CAP)
     request = size(r"^\.?Triedtoallocate#", r"^.{0,300}?Requested:#", r"^\(MPS.*?Triedtoallocate#")
     if request is None:
         return None

@@ -24,7 +24,7 @@ class Progress:
     has_trained: bool = False  # A printed loss shows it too, but print() is buffered, so losses are not counted.
     is_counted: bool = False
     is_job_output: bool = False
-    chore: str | None = None  # The title of the last bar, if that is unfinished and counts no steps.
+    unfinished_bar: str | None = None  # The title of the last bar, if that is unfinished and counts no steps.
     _bar_is_unfinished: bool = False
     _counter: tuple[int, int | None] | None = None
 
@@ -52,7 +52,7 @@ class Progress:
             title, done, total = masked(titled[1].strip()) if titled else "", int(bar[1]), int(bar[2])
             self._bar_is_unfinished = done < total
             if _CHORE.search(title):
-                self.is_job_output, self.chore = True, title if done < total else None
+                self.is_job_output, self.unfinished_bar = True, title if done < total else None
             else:
                 self.reach(done, total)
         elif not self.has_trained:
@@ -67,4 +67,4 @@ class Progress:
         self.steps = max(self.steps, steps)
         self.is_counted = self.is_job_output = True
         self.has_trained = self.has_trained or steps > 0
-        self.chore = None
+        self.unfinished_bar = None

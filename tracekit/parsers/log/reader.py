@@ -140,12 +140,12 @@ class _RunReader:
         self._commit_held()
         self._figures.finish()
         self._failures.finish(is_last)
-        log.facts = self._statements.facts(log.path).learning(
+        log.facts = self._statements.facts(log.path).with_defaults(
             FactSource.LOG, host_resident=self._figures.host_resident()
         )
         if self._failures.host_memory:
             used, total = self._failures.host_memory
-            log.facts = log.facts.overruled(FactSource.LOG, host_used=used, host_total=total)
+            log.facts = log.facts.with_overrides(FactSource.LOG, host_used=used, host_total=total)
         log.has_trained = self._progress.has_trained or self._has_finished
         log.stops_midway = (
             is_last and not self._has_finished and self._progress.is_cut_off_at(self._skimmer.last_line())

@@ -64,7 +64,7 @@ class Statements:
         shapes = Shapes(
             size("batch"), size("evaluation_batch"), tuple(self._lengths), size("vocabulary"), size("heads")
         )
-        return JobFacts().learning(
+        return JobFacts().with_defaults(
             FactSource.LOG,
             **self._stated,
             config=self._config.config(path),

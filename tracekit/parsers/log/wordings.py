@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tracekit.evidence.log import ErrorKind, Form
+from tracekit.evidence.log import ErrorKind, FailureForm
 
 
 class Event(Enum):
@@ -33,7 +33,7 @@ class Wording:
     trigger: str  # This literal is searched for first. Where there is no pattern, it is the whole wording.
     pattern: str | None = None
     who: str | None = None  # The library or the system that says it.
-    form: Form | None = None
+    form: FailureForm | None = None
     accelerator: str | None = None
     kind: ErrorKind | None = None
 
@@ -44,14 +44,14 @@ def _allocator(name: str, accelerator: str) -> Wording:
 
 
 def _outside(who: str, trigger: str, pattern: str | None = None, accelerator: str | None = None) -> Wording:
-    return Wording(Event.DEVICE_FULL, trigger, pattern, who, Form.OUTSIDE_ALLOCATOR, accelerator)
+    return Wording(Event.DEVICE_FULL, trigger, pattern, who, FailureForm.OUTSIDE_ALLOCATOR, accelerator)
 
 
-def _vllm(form: Form, trigger: str, pattern: str | None = None) -> Wording:
+def _vllm(form: FailureForm, trigger: str, pattern: str | None = None) -> Wording:
     return Wording(Event.DEVICE_FULL, trigger, pattern, "vLLM", form)
 
 
-def _host(trigger: str, pattern: str | None = None, form: Form | None = None) -> Wording:
+def _host(trigger: str, pattern: str | None = None, form: FailureForm | None = None) -> Wording:
     return Wording(Event.HOST_FULL, trigger, pattern, form=form)
 
 
@@ -77,31 +77,38 @@ WORDINGS = (
     _allocator("MPS backend", "mps"),
     Wording(Event.ALLOCATOR, "Allocation on", "Allocation ?on ?device", accelerator="cuda"),
     Wording(
-        Event.DEVICE_FULL, "Invalid buffer size", f"Invalid buffer size: {_SIZE}", None, Form.BUFFER_TOO_LARGE, "mps"
+        Event.DEVICE_FULL,
+        "Invalid buffer size",
+        f"Invalid buffer size: {_SIZE}",
+        None,
+        FailureForm.BUFFER_TOO_LARGE,
+        "mps",
     ),
     # vLLM: v1/core/kv_cache_utils.py, worker/worker.py, v1/worker/utils.py and csrc/cumem_allocator.cpp.
     _vllm(
-        Form.VLLM_CACHE,
+        FailureForm.VLLM_CACHE,
         "stored in KV cache",
         r"max seq len \((?P<needed>\d{1,9})\) is larger than .{0,80} KV cache \((?P<held>\d{1,9})\)",
     ),
     _vllm(
-        Form.VLLM_CACHE,
+        FailureForm.VLLM_CACHE,
         "KV cache is needed",
         r"max seq len \((?P<needed>\d{1,9})\).{0,300}?KV cache memory(?:.{0,200}?model length is (?P<held>\d{1,9}))?",
     ),
-    _vllm(Form.VLLM_CACHE, "No available memory for the cache blocks"),
+    _vllm(FailureForm.VLLM_CACHE, "No available memory for the cache blocks"),
     _vllm(
-        Form.VLLM_START,
+        FailureForm.VLLM_START,
         "less than desired GPU memory",
         rf"\((?P<free>{_GIB})/{_GIB} GiB\) on startup is less than desired .{{0,50}}, (?P<wanted>{_GIB}) GiB\)",
     ),
-    _vllm(Form.VLLM_WAKE, "cumem_allocator", r"out of memory at \S{0,200}cumem_allocator"),
+    _vllm(FailureForm.VLLM_WAKE, "cumem_allocator", r"out of memory at \S{0,200}cumem_allocator"),
     # NCCL: src/include/alloc.h and checks.h.
-    Wording(Event.HOST_FULL, "Failed to CUDA host", f"Failed to CUDA host alloc {_BYTES}", "NCCL", Form.PINNED_MEMORY),
+    Wording(
+        Event.HOST_FULL, "Failed to CUDA host", f"Failed to CUDA host alloc {_BYTES}", "NCCL", FailureForm.PINNED_MEMORY
+    ),
     _outside("NCCL", "Failed to CUDA", f"Failed to CUDA [cm]alloc (?:async )?{_BYTES} bytes"),
     _outside("NCCL", "Cuda failure", r"Cuda failure \d{0,4} ?'out of memory'"),
-    _host("while creating shared memory segment", form=Form.SHARED_MEMORY),
+    _host("while creating shared memory segment", form=FailureForm.SHARED_MEMORY),
     # These are the status codes of the drivers and their libraries, as torch's and Triton's checks print them.
     _outside("cuBLAS", "CUBLAS_STATUS_ALLOC_FAILED"),
     _outside("cuDNN", "CUDNN_STATUS_ALLOC_FAILED"),
@@ -115,21 +122,25 @@ WORDINGS = (
     # torch: c10/core/impl/alloc_cpu.cpp, aten/src/ATen/MapAllocator.cpp and torch/csrc/DataLoader.cpp.
     _host("DefaultCPUAllocator", rf"DefaultCPUAllocator: [\w' ]{{1,40}}: you tried to allocate {_BYTES} bytes"),
     _host("unable to mmap", rf"unable to mmap {_BYTES} bytes .{{0,300}}Cannot allocate memory"),
-    _host("unable to write to file </torch_", form=Form.SHARED_MEMORY),
-    _host("unable to allocate shared memory(shm)", form=Form.SHARED_MEMORY),
-    _host("insufficient shared memory (shm)", form=Form.SHARED_MEMORY),
-    _host("workers are out of shared memory", form=Form.SHARED_MEMORY),
+    _host("unable to write to file </torch_", form=FailureForm.SHARED_MEMORY),
+    _host("unable to allocate shared memory(shm)", form=FailureForm.SHARED_MEMORY),
+    _host("insufficient shared memory (shm)", form=FailureForm.SHARED_MEMORY),
+    _host("workers are out of shared memory", form=FailureForm.SHARED_MEMORY),
     # A write to a full /dev/shm ends in signal 7, and launchers and shells report only that.
-    _host(": -7", r"exitcode\s{0,9}: -7\b", Form.BUS_ERROR),
-    _host("return code = -7", r"return code = -7\b", Form.BUS_ERROR),
-    _host("SIGBUS", r"Signal 7 \(SIGBUS\) received|with signal SIGBUS|died with <Signals\.SIGBUS", Form.BUS_ERROR),
-    _host("Bus error", r"Bus error(?: {1,40}\(core dumped\)|: nonexistent physical| \(signal 7\))", Form.BUS_ERROR),
+    _host(": -7", r"exitcode\s{0,9}: -7\b", FailureForm.BUS_ERROR),
+    _host("return code = -7", r"return code = -7\b", FailureForm.BUS_ERROR),
+    _host(
+        "SIGBUS", r"Signal 7 \(SIGBUS\) received|with signal SIGBUS|died with <Signals\.SIGBUS", FailureForm.BUS_ERROR
+    ),
+    _host(
+        "Bus error", r"Bus error(?: {1,40}\(core dumped\)|: nonexistent physical| \(signal 7\))", FailureForm.BUS_ERROR
+    ),
     # These are numpy's, Python's, C++'s and the system's own words.
     _host("MemoryError", f"MemoryError: Unable to allocate {_SIZE}"),
     _host("MemoryError", r"(?<![\w.])MemoryError(?::|\s*$)"),
     _host("std::bad_alloc"),
     _host("[Errno 12]"),
-    _host("The paging file is too small", form=Form.PAGING_FILE),
+    _host("The paging file is too small", form=FailureForm.PAGING_FILE),
     # torch: c10/cuda/CUDACachingAllocator.cpp. DeepSpeed: runtime/zero/stage3.py. torchtitan: metrics.py.
     Wording(
         Event.RETRY, "failed with OOM on device", "memory (?:allocation|mapping) failed with OOM on device", "torch"

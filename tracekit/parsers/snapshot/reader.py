@@ -27,7 +27,7 @@ from tracekit.evidence.capture import (
     SPANS,
     UNRESERVE,
     Capture,
-    Holds,
+    Contents,
     table_of,
 )
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
@@ -127,7 +127,7 @@ def _capture(path: Path, pieces: Iterable[Entries | Rest]) -> Capture:
         path=path,
         events=events,
         stacks=stacks,
-        holds=Holds(streams=True, requested_sizes=True, older_blocks=True, running_lines=True),
+        contents=Contents(streams=True, requested_sizes=True, older_blocks=True, running_lines=True),
         spans=_annotations(snapshot.get("external_annotations") or []),
         segments=segments,
         blocks=blocks,

@@ -28,7 +28,7 @@ from tracekit.evidence.capture import (
     TO_DEVICE,
     TO_HOST,
     Capture,
-    Holds,
+    Contents,
 )
 from tracekit.frameworks.communication import communicates
 from tracekit.parsers.bounds import Bounds
@@ -103,7 +103,7 @@ def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl
             if (size := _integer(gpu.get("totalGlobalMem"), 1 << 50))
         },
         gpu_model=next((clean(gpu["name"]) for gpu in gpus if isinstance(gpu.get("name"), str)), None),
-        holds=Holds(operators=True, operator_clock=True),
+        contents=Contents(operators=True, operator_clock=True),
         half_precision=half_precision.any() if len(half_precision) else None,
         lacks_history=events.is_empty(),
         notes=tuple(_notes(rest, sum(map(ne, restored, written)))),

@@ -109,7 +109,7 @@ def _during_trace(history: MemoryTimeline) -> pl.DataFrame:
     """Returns the levels on the trace's clock. A snapshot has a clock of its own, and usually begins much earlier."""
     trace, places, rows = history.detail.trace, history.detail.places, history.levels
     assert trace
-    if history.memory.capture.holds.operator_clock:
+    if history.memory.capture.contents.operator_clock:
         return rows
     time, traced = pl.col("time_ns"), pl.col("traced")
     if places.height:

@@ -36,7 +36,7 @@ def _activities(history: MemoryTimeline) -> list[_Stretch]:
 def _traced(history: MemoryTimeline) -> list[_Stretch]:
     """Marks what the trace saw of a snapshot's history. A trace's own history needs no mark."""
     seen = history.detail.places["born"].sort()
-    if seen.is_empty() or history.memory.capture.holds.operator_clock:
+    if seen.is_empty() or history.memory.capture.contents.operator_clock:
         return []
     return [{"start": seen[0], "stop": seen[-1] + 1, "name": "traced", "colour": _PLAIN}]
 

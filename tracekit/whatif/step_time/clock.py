@@ -66,7 +66,7 @@ class StepClock:
 
     def predict(self, after: Scenario) -> StepEstimate:
         """Returns one optimizer step of the changed job, with no profiler running."""
-        likely = Reckoning(self.profile, self.device.facts, self.device.gpu_model, self.now, after, lean=0)
+        likely = StepSum(self.profile, self.device.facts, self.device.gpu_model, self.now, after, lean=0)
         by_part = likely.by_part()
         low, high = (sum(replace(likely, lean=lean).by_part().values()) for lean in (-1, 1))
         if by_part[step_parts.COMPUTE] >= replace(likely, after=self.now, stated=set()).by_part()[step_parts.COMPUTE]:
@@ -93,7 +93,7 @@ def step_clock(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> 
 
 
 @dataclass(frozen=True)
-class Reckoning:
+class StepSum:
     """One sum of a changed step's parts. `lean` is 0 for the likely time, -1 for the least and 1 for the most."""
 
     profile: StepProfile

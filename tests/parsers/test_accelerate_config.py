@@ -3,7 +3,7 @@ import pytest
 import tracekit
 from tests.builders import config, first_device, notes
 from tests.files import parse, write
-from tests.logs.texts import message
+from tests.log_texts import message
 from tracekit.evidence.log import Log
 
 YAML = """\

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.logs.texts import TO_THE_LOGITS, bar, message, traceback
-from tests.parsers.test_logs import timers, usage
+from tests.log_texts import TO_THE_LOGITS, bar, message, traceback
+from tests.parsers.log.test_logs import timers, usage
 from tracekit.parsers.log import skimmer
 from tracekit.parsers.log.reader import read_log
 

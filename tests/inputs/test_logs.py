@@ -6,8 +6,8 @@ from click.testing import CliRunner
 import tracekit
 from tests.builders import GIB, first_device, notes
 from tests.files import analyze, parse, write
-from tests.logs.texts import TO_THE_LOGITS, bar, message, traceback
-from tests.parsers.test_logs import timers, usage
+from tests.log_texts import TO_THE_LOGITS, bar, message, traceback
+from tests.parsers.log.test_logs import timers, usage
 from tracekit.cli import main
 
 ENGINE = "[Rank 0] DeepSpeed info: version=0.16.0, git-hash=unknown\n"

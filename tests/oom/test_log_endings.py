@@ -7,7 +7,7 @@ import pytest
 import tracekit
 from tests.builders import GIB, findings, first_device, notes
 from tests.files import analyze, parse, write
-from tests.logs.texts import CALL, LAYER, MAIN, SITE, TO_THE_LOGITS, bar, found, message, traceback, verdict
+from tests.log_texts import CALL, LAYER, MAIN, SITE, TO_THE_LOGITS, bar, found, message, traceback, verdict
 
 ASSERTION = "Indexing.cu:1: index: block: [1,0,0], thread: [2,0,0] Assertion `i < size` failed.\n"
 CUBLAS = traceback([MAIN], "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")

@@ -7,7 +7,7 @@ import pytest
 import tracekit
 from tests.builders import FIXTURES, config, first_device
 from tests.files import analyze, write
-from tests.logs.texts import (
+from tests.log_texts import (
     BACKWARD,
     CALL,
     LAYER,

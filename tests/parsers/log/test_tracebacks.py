@@ -12,8 +12,8 @@ from rich.traceback import Frame, Stack, Trace, Traceback
 
 from tests.builders import FIXTURES
 from tests.files import parse
-from tests.logs.texts import CALL, HEAD, LINEAR, MAIN, SITE, TO_THE_LOGITS, bar, message, traceback, verdict
-from tests.parsers.test_oom_messages import PREFIXES
+from tests.log_texts import CALL, HEAD, LINEAR, MAIN, SITE, TO_THE_LOGITS, bar, message, traceback, verdict
+from tests.parsers.log.test_oom_messages import PREFIXES
 from tracekit.parsers.log.reader import read_log
 
 PLACES = [("linear.py", 125), ("module.py", 1790), ("net.py", 24), ("module.py", 1790), ("train.py", 40)]

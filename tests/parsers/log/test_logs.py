@@ -9,7 +9,7 @@ import pytest
 import tracekit
 from tests.builders import GIB, MIB, findings, first_device, oom_log
 from tests.files import analyze, parse, write
-from tests.parsers.test_oom_messages import MODERN, PREFIXES
+from tests.parsers.log.test_oom_messages import MODERN, PREFIXES
 
 INFO = "[2026-01-01 10:00:00,123] [INFO] [utils.py:781:see_memory_usage] "
 

@@ -8,7 +8,7 @@ import pytest
 import tracekit
 from tests.builders import FIXTURES, FORWARD, GIB, MIB, findings, first_device, notes
 from tests.changes.test_diff import trained
-from tests.logs.texts import MAIN, TO_THE_LOGITS, bar, message, traceback
+from tests.log_texts import MAIN, TO_THE_LOGITS, bar, message, traceback
 from tests.timed import Timed, sides, timed
 from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP, SIDECAR_FORMAT
 
