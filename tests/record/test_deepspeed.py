@@ -78,7 +78,7 @@ def test_every_setting_of_deepspeeds_own_is_stored(tmp_path):
     script = """
         import json
         from deepspeed.runtime.zero import config as zero
-        from tracekit.record.stored_config import storable
+        from tracekit.record.deepspeed_config import storable
         settings = zero.DeepSpeedZeroConfig(stage=3, offload_optimizer={}, offload_param={})
         defaults = json.loads(settings.model_dump_json())
         config = {

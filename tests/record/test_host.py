@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracekit.record import host
+from tracekit.record import machine
 
 READINGS = {
     "proc/meminfo": "MemTotal: 1000 kB\nMemAvailable: 600 kB\n",
@@ -23,5 +23,5 @@ def test_the_tightest_limit_above_the_process_is_noted(tmp_path, groups, limits,
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = host.describe(tmp_path)
+    found = machine.describe_host(tmp_path)
     assert (found.get("limit_bytes"), found["resident_bytes"], found["used_bytes"]) == (wanted, 200 * 1024, 400 * 1024)

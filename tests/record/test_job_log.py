@@ -11,7 +11,7 @@ from tests.builders import findings
 from tests.log_texts import message
 from tests.record.jobs import HANG_SECONDS, RECORD, record_command
 from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP
-from tracekit.record.job_log import JobLog
+from tracekit.record.output import JobLog
 
 LIMIT = 1000
 TRAINS = "echo \"{'loss': 1.0}\""

@@ -10,10 +10,10 @@ import torch
 
 from tests.record.jobs import DEFAULT_STEPS, record, traced_names, traced_steps
 from tracekit.formats import TRACE_CUT
-from tracekit.record import cupti
+from tracekit.record import profiler
+from tracekit.record.limits import _affordable_events
 from tracekit.record.options import LEAST_EVENTS, MOST_EVENTS, RecorderOptions
-from tracekit.record.rank_files import RankFiles
-from tracekit.record.trace_size import _affordable_events
+from tracekit.record.recorder import RankFiles
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows a process's memory and threads.")
 
@@ -78,7 +78,7 @@ def test_cuda_is_called_until_the_thread_that_detaches_cupti_has_ended(monkeypat
     kineto = threading.Thread(target=lambda: [calls.acquire() for _ in range(3)], daemon=True)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda gpu: calls.release())
     monkeypatch.delenv("TEARDOWN_CUPTI", raising=False)
-    with cupti.detaching(0):
+    with profiler.detaching_cupti(0):
         assert os.environ["TEARDOWN_CUPTI"] == "1"
         kineto.start()
     assert (kineto.is_alive(), "TEARDOWN_CUPTI" in os.environ) == (False, False)
@@ -90,7 +90,7 @@ def test_cuda_is_called_until_the_thread_that_detaches_cupti_has_ended(monkeypat
 def test_cupti_stays_where_detaching_may_crash_a_cuda_graph(monkeypatch, cuda, variable, wanted):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setenv("TEARDOWN_CUPTI", variable)
-    assert cupti.can_detach() is wanted
+    assert profiler.can_detach_cupti() is wanted
 
 
 def test_a_restarted_rank_keeps_what_it_recorded_before(tmp_path):

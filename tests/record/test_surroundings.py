@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracekit.record import gpu
-from tracekit.record.environment import launcher_of, with_recorder, without_recorder
+from tracekit.record import machine
+from tracekit.record.attach import with_recorder, without_recorder
 from tracekit.record.options import RecorderOptions
+from tracekit.record.sidecar import launcher_of
 
 
 @pytest.mark.parametrize("users", [{}, {"PYTHONPATH": "src", "PYTHONUNBUFFERED": "1"}])
@@ -46,4 +47,4 @@ def test_processes_are_listed_on_a_mig_slice_and_on_a_whole_gpu(monkeypatch, vis
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpu.bytes_by_process(0, uuid) == {41: 1000}
+    assert machine.bytes_by_process(0, uuid) == {41: 1000}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -50,3 +51,8 @@ def quietly() -> Iterator[None]:
     finally:
         with suppress(ValueError):  # Another thread may have reset the filters.
             filters.remove(_IGNORE_OWN_WARNINGS)
+
+
+def start_unlisted_thread(run: Callable[[], None]) -> None:
+    """A script that joins every thread in `threading.enumerate()` would wait for a listed one for ever."""
+    _thread.start_new_thread(run, ())

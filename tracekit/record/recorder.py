@@ -1,10 +1,11 @@
-"""One process's recording: when to write a snapshot, a trace and the sidecar."""
+"""One process's recording: when to save a snapshot, a trace and the sidecar, and the writing of those files."""
 
 from __future__ import annotations
 
 import atexit
 import multiprocessing.util
 import os
+import pickle
 import threading
 import time
 from collections.abc import Iterator
@@ -17,21 +18,29 @@ import torch
 
 from tracekit.collector import collector_paused
 from tracekit.errors import TracekitError
-from tracekit.record import facts, gpu, termination
-from tracekit.record.environment import launcher_of
-from tracekit.record.facts import Occasion
-from tracekit.record.folder import prepare_folder
-from tracekit.record.given_config import GivenConfigs
-from tracekit.record.guard import harmless
+from tracekit.record import machine, sidecar, termination
+from tracekit.record.deepspeed_config import GivenConfigs
+from tracekit.record.folder import (
+    SIDECAR,
+    SNAPSHOT,
+    START,
+    TRACE,
+    atomically,
+    move_aside,
+    prepare_folder,
+    rank_file,
+    recorded_files,
+)
+from tracekit.record.guard import harmless, warn
 from tracekit.record.holders.walk import Failure, last_memory_error, walk
+from tracekit.record.limits import Ticker
 from tracekit.record.options import RecorderOptions
 from tracekit.record.owners import Holdings, find_holdings
 from tracekit.record.patches import Patches
+from tracekit.record.profiler import Session
 from tracekit.record.progress import Event, note
-from tracekit.record.rank_files import RankFiles
-from tracekit.record.session import Session
+from tracekit.record.sidecar import Occasion
 from tracekit.record.step_hooks import StepHooks
-from tracekit.record.ticker import Ticker
 from tracekit.record.tracing import Tracer
 
 # A job that catches its errors, such as a search for the batch size, must not spend its time on snapshots.
@@ -46,6 +55,9 @@ _SECONDS_BETWEEN_COUNTS = 0.2
 
 _active: list[Recorder] = []
 
+# A file's inode and time of change tell whether it is still the one that this process wrote.
+_Stamp = tuple[int, int]
+
 
 class Recorder:
     def __init__(self, options: RecorderOptions) -> None:
@@ -58,9 +70,9 @@ class Recorder:
         self._ticker = Ticker(self._tick)
         self._configs = GivenConfigs()
         self._files = RankFiles(options)
-        self._place = facts.place()
+        self._place = sidecar.place()
         # Libraries set the launchers' variables for themselves later on.
-        self._launcher = launcher_of(os.environ)
+        self._launcher = sidecar.launcher_of(os.environ)
         self._holdings: Holdings | None = None
         self._walks: dict[str, dict[str, Any]] = {}  # The latest of each occasion is kept.
         self._unsaved: tuple[Occasion, Failure] | None = None  # The last failure, until it is saved.
@@ -72,8 +84,8 @@ class Recorder:
         self._start_is_saved = False
         self._counted_at = 0.0
         # A notebook may have used the GPU before, and torch's counters go back to then.
-        self._entries_before = gpu.history_entries()
-        self._peaks_before = gpu.peaks()
+        self._entries_before = machine.history_entries()
+        self._peaks_before = machine.gpu_peaks()
 
     @property
     def _running(self) -> bool:
@@ -106,7 +118,7 @@ class Recorder:
         self._steps += 1
         if self._steps == 1:
             note(self._options, Event.BEGAN_WORK)
-            self._place = facts.place()
+            self._place = sidecar.place()
         if not self._start_is_saved and not self._tracer.is_tracing:
             self._save_start_if_due()
         self._tracer.step(self._steps)
@@ -115,7 +127,7 @@ class Recorder:
 
     def _save_start_if_due(self) -> None:
         """Saves set-up and the first steps while the history has them, and before a trace, which saving would stall."""
-        entries = gpu.history_entries() - self._entries_before
+        entries = machine.history_entries() - self._entries_before
         after_a_trace = entries * (self._steps + self._options.steps + 1) / self._steps
         if entries and (self._steps >= _FIRST_STEPS or after_a_trace >= self._options.max_entries):
             self._save(Occasion("steps"))
@@ -129,7 +141,7 @@ class Recorder:
         if in_first_step and time.monotonic() - self._counted_at > _SECONDS_BETWEEN_COUNTS:
             self._counted_at = time.monotonic()
             # One step with many micro-batches can wrap the history by itself.
-            if gpu.history_entries() - self._entries_before >= self._options.max_entries / 2:
+            if machine.history_entries() - self._entries_before >= self._options.max_entries / 2:
                 self._save_snapshot_alone()
         return in_first_step or not self._tracer.is_over
 
@@ -176,7 +188,7 @@ class Recorder:
 
     def _is_at_saved_failure(self) -> bool:
         """What was saved at a failure that the job never got past shows more than the unwound stack does."""
-        return self._unsaved is None and gpu.allocation_count() == self._allocations_at_failure
+        return self._unsaved is None and machine.allocation_count() == self._allocations_at_failure
 
     def _on_failure(self, gpu_index: int, request_bytes: int, *_: int) -> None:
         if not self._running:
@@ -185,7 +197,7 @@ class Recorder:
             self._unsaved = Occasion("oom", gpu_index, request_bytes), Failure.now()
         with harmless("save the error"):
             # cuDNN tries one workspace after another, and those failures all show the same memory.
-            if gpu.allocation_count() == self._allocations_at_failure:
+            if machine.allocation_count() == self._allocations_at_failure:
                 return
             self._failures += 1
             is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_LATER_FAILURES
@@ -199,7 +211,7 @@ class Recorder:
 
     def _claim_files(self) -> bool:
         """A helper process that only runs a model has rank 0 too, and must not replace the one that trains."""
-        self._place = facts.place(self._place)
+        self._place = sidecar.place(self._place)
         trains = self._hooks.has_optimizer and self._steps > 0
         return self._files.claim(self._place.rank, may_replace=trains or self._failures > 0)
 
@@ -209,7 +221,7 @@ class Recorder:
         try:
             self._saved_at = time.monotonic()
             if occasion.gpu_index is None:
-                occasion = replace(occasion, gpu_index=gpu.busiest())
+                occasion = replace(occasion, gpu_index=machine.busiest_gpu())
             # A launcher or a loader's worker imports torch too, and does no work of its own.
             has_worked = occasion.gpu_index is not None or self._steps > 0
             if has_worked and self._claim_files():
@@ -234,7 +246,7 @@ class Recorder:
             self._find_holdings()
         given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
         walks = [{"occasion": name, **found} for name, found in self._walks.items()]
-        text = facts.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
+        text = sidecar.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
         self._files.write_sidecar(self._place.rank, text)
 
     def _walk(self, occasion: Occasion, error: BaseException | None) -> None:
@@ -243,7 +255,7 @@ class Recorder:
             if error is not None and "oom" in self._walks:
                 # A library may have moved its tensors off the GPU as the error passed, as Lightning does.
                 self._walks["caught"] = self._walks["oom"]
-            self._allocations_at_failure = gpu.allocation_count()
+            self._allocations_at_failure = machine.allocation_count()
             self._walks["oom"] = walk(occasion.device, failure, error)
         elif occasion.gpu_index is not None or not self._walks:
             # SIGTERM may come during backward, whose thread frees saved tensors without waiting for Python.
@@ -251,7 +263,7 @@ class Recorder:
 
     def _new_peaks(self, index: int) -> dict[str, int]:
         before = self._peaks_before[index] if self._peaks_before else {}
-        return {name: size for name, size in gpu.peaks()[index].items() if size > before.get(name, 0)}
+        return {name: size for name, size in machine.gpu_peaks()[index].items() if size > before.get(name, 0)}
 
     def finish(self, occasion: str) -> None:
         if not self._running:
@@ -301,7 +313,7 @@ def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
     """Records inside the block, and then leaves the process as it was."""
     if _active:
         raise TracekitError(path, "this process is being recorded already", "Use one recording at a time")
-    prepare_folder(path, facts.place().rank)
+    prepare_folder(path, sidecar.place().rank)
     recorder = Recorder(RecorderOptions(str(path), steps, stacks))
     recorder.start()
     try:
@@ -309,3 +321,64 @@ def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
     finally:
         recorder.finish("exit")
         recorder.detach()
+
+
+class RankFiles:
+    def __init__(self, options: RecorderOptions) -> None:
+        self._options = options
+        self._folder = Path(options.folder)
+        self._written: dict[Path, _Stamp | None] = {}
+        self._whole_history: Path | None = None  # The snapshot on disk, while it begins with the recording.
+
+    def claim(self, rank: int, may_replace: bool) -> bool:
+        """Tells whether this process may write the rank's files, and moves those of another process aside if so."""
+        foreign = [path for path in recorded_files(self._folder, rank) if self._written.get(path) != _stamp(path)]
+        if not foreign:
+            return True
+        if not may_replace:
+            return False
+        subfolder = move_aside(foreign, self._folder)
+        warn(
+            f"an earlier process was recorded as rank {rank}, and its files are now in {subfolder.name}/. "
+            "Unless the job was restarted, give each process its own RANK"
+        )
+        return True
+
+    def write_trace(self, rank: int, session: Session) -> None:
+        with self._writing("trace", rank, TRACE) as path:
+            session.write(path)
+
+    def write_snapshot(self, rank: int) -> None:
+        """Replaces the rank's snapshot, but keeps the last whole one beside the first whose history has wrapped."""
+        with self._writing("snapshot", rank, SNAPSHOT) as path, atomically(path) as partial:
+            snapshot = torch.cuda.memory._snapshot()
+            with partial.open("wb") as file:
+                pickle.dump(snapshot, file)
+            has_wrapped = any(len(history) >= self._options.max_entries for history in snapshot["device_traces"])
+            if has_wrapped and self._whole_history == path:
+                with self._writing("start of the history", rank, START) as start:
+                    path.rename(start)
+            self._whole_history = None if has_wrapped else path
+
+    def write_sidecar(self, rank: int, text: str) -> None:
+        with self._writing("sidecar", rank, SIDECAR) as path, atomically(path) as partial:
+            partial.write_text(text)
+
+    @contextmanager
+    def _writing(self, what: str, rank: int, suffix: str) -> Iterator[Path]:
+        path = rank_file(self._folder, rank, suffix)
+        with harmless(f"write the {what}"):
+            try:
+                yield path
+            except Exception:
+                note(self._options, Event.COULD_NOT_WRITE)
+                raise
+            self._written[path] = _stamp(path)
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tracekit.record import compiler, moments
 from tracekit.record.guard import harmless
-from tracekit.record.module_calls import ModuleCalls
-from tracekit.record.patches import Patches
+from tracekit.record.patches import (
+    Patches,
+    Uncompiled,
+    graph_may_break,
+    has_compiled,
+    run_while_compiling,
+    skip_own_frame,
+)
+from tracekit.record.profiler import in_backward, in_graph_capture, in_program_tracing
+
+# torch reads this attribute at the start of every module call, and goes on as usual if it is None.
+_READ_AT_EACH_MODULE_CALL = "_compiled_call_impl"
 
 
 class StepListener(Protocol):
@@ -67,12 +77,12 @@ class StepHooks:
 
     def _step_ended(self) -> None:
         self._note_optimizer()  # It may be older than the recording.
-        if moments.in_graph_capture():
+        if in_graph_capture():
             self._stepped_in_capture = True
-        elif moments.in_backward():
+        elif in_backward():
             self._stepped_in_backward = True
             self.module_calls.start()
-        elif not moments.in_program_tracing():
+        elif not in_program_tracing():
             self._listener.on_step()
 
     # torch's optimizers
@@ -85,11 +95,11 @@ class StepHooks:
                 self._listener.on_optimizer_built()
 
     def _optimizer_hook(self) -> Callable[..., None]:
-        after_step = compiler.Uncompiled(self._after_optimizer, self._patches)
+        after_step = Uncompiled(self._after_optimizer, self._patches)
 
-        @compiler.run_while_compiling
+        @run_while_compiling
         def may_leave_graph() -> bool:
-            if compiler.graph_may_break():
+            if graph_may_break():
                 return True
             self._listener.on_hidden_step()
             return False
@@ -99,7 +109,7 @@ class StepHooks:
             if not torch.compiler.is_compiling() or may_leave_graph():
                 after_step.call(optimizer)
 
-        compiler.skip_own_frame(hook, self._patches)
+        skip_own_frame(hook, self._patches)
         return hook
 
     def _after_optimizer(self, optimizer: object) -> None:
@@ -153,7 +163,7 @@ class StepHooks:
 
     def _before_model(self, module: torch.nn.Module) -> None:
         with harmless("count a step"):
-            if moments.in_backward() or moments.in_graph_capture() or moments.in_program_tracing():
+            if in_backward() or in_graph_capture() or in_program_tracing():
                 return
             if self._stepped_in_backward:
                 self._stepped_in_backward = False
@@ -172,3 +182,46 @@ class StepHooks:
             self._models_in_pass.clear()
         self._models_in_pass.add(id(module))
         return repeated
+
+
+class ModuleCalls:
+    """A descriptor that stands in for that attribute, and always gives None.
+
+    A global forward hook would be plainer, but it makes torch.compile warn, and changes the stack of every allocation.
+    """
+
+    def __init__(self, on_outermost: Callable[[torch.nn.Module], None], patches: Patches) -> None:
+        self.count = 0
+        self._watching = False
+        self._on_outermost = Uncompiled(on_outermost, patches)
+        self._module_call = torch.nn.Module._wrapped_call_impl.__code__
+        skip_own_frame(ModuleCalls.__get__, patches)
+        patches.on_undo(self.stop)
+
+    def start(self) -> None:
+        self._watching = True
+        self._put_in_place(self)
+
+    def stop(self) -> None:
+        self._watching = False
+        self._put_in_place(None)
+
+    def _put_in_place(self, value: ModuleCalls | None) -> None:
+        # Compiled code depends on what the class held, and any change would have it compiled again.
+        if vars(torch.nn.Module).get(_READ_AT_EACH_MODULE_CALL) is not value and not has_compiled():
+            setattr(torch.nn.Module, _READ_AT_EACH_MODULE_CALL, value)
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> None:
+        # The compiler would start on any helper function, so all of this is in one.
+        if torch.compiler.is_compiling() or not self._watching:
+            return
+        caller = sys._getframe(1)
+        if caller.f_code is not self._module_call:
+            return
+        self.count += 1
+        frame: FrameType | None = caller.f_back
+        while frame is not None:
+            if frame.f_code is self._module_call:
+                return
+            frame = frame.f_back
+        self._on_outermost.call(module)

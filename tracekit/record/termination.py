@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tracekit.record.guard import start_unlisted_thread
 from tracekit.record.patches import Patches
-from tracekit.record.ticker import start_unlisted_thread
 
 # torchrun follows SIGTERM with SIGKILL after 30 seconds.
 _SAVE_SECONDS = 20

@@ -10,16 +10,21 @@ from typing import Any, Protocol
 
 import torch
 
-from tracekit.record import facts, gpu, host, moments
+from tracekit.record import machine, sidecar
 from tracekit.record.guard import harmless
-from tracekit.record.module_calls import ModuleCalls
+from tracekit.record.limits import Interruption, TraceSize
 from tracekit.record.options import RecorderOptions
-from tracekit.record.other_profilers import OtherProfilers, another_is_running
 from tracekit.record.patches import Patches
+from tracekit.record.profiler import (
+    OtherProfilers,
+    Session,
+    another_is_running,
+    in_backward,
+    in_graph_capture,
+    in_program_tracing,
+)
 from tracekit.record.progress import Event, note
-from tracekit.record.session import Session
-from tracekit.record.ticker import Interruption
-from tracekit.record.trace_size import TraceSize
+from tracekit.record.step_hooks import ModuleCalls
 
 # Two neighbouring steps are steady if the longer takes at most this many times the shorter.
 _STEADY_RATIO = 1.25
@@ -88,7 +93,7 @@ class Tracer:
             else:
                 self._finish(inside_step=False)
                 del session
-                host.release_freed_memory()
+                machine.release_freed_memory()
 
     def begin_work(self) -> None:
         """The first step begins, and what it takes of the host's memory is measured from here."""
@@ -113,11 +118,11 @@ class Tracer:
         else:
             note(self._options, Event.TRACE_WAS_FULL)
         del session
-        host.release_freed_memory()
+        machine.release_freed_memory()
 
     def _end_if_full_anywhere(self) -> None:
         with harmless("write the trace"):
-            if not (moments.in_program_tracing() or torch.compiler.is_compiling()):
+            if not (in_program_tracing() or torch.compiler.is_compiling()):
                 self.end_if_full()
 
     def start_over(self) -> None:
@@ -164,7 +169,7 @@ class Tracer:
 
     def _is_steady(self) -> bool:
         # Without a GPU the trace is the only record of memory, and must not be missed.
-        if gpu.busiest() is None or len(self._step_ends) >= _LATEST_START_STEP:
+        if machine.busiest_gpu() is None or len(self._step_ends) >= _LATEST_START_STEP:
             return True
         lengths = [later - earlier for earlier, later in itertools.pairwise(self._step_ends[-3:])]
         return len(lengths) == 2 and max(lengths) <= _STEADY_RATIO * min(lengths)
@@ -174,9 +179,9 @@ class Tracer:
             self._give_way()
             return
         self._wants_steps = False  # A profiler that fails to start is not tried again.
-        session = Session(gpu.busiest(), self._options.stacks, self._others)
+        session = Session(machine.busiest_gpu(), self._options.stacks, self._others)
         session.start(number, self._at_thread_end)
-        self._size.begin_trace(facts.place().local_world_size or 1)
+        self._size.begin_trace(sidecar.place().local_world_size or 1)
         self._interruption.install()
         self._module_calls.count = 0
         self._session, self._wants_steps, self._missed_a_step = session, True, False
@@ -185,7 +190,7 @@ class Tracer:
 
     def _can_stop(self) -> bool:
         session = self._session
-        if session is None or not session.is_on_this_thread or moments.in_backward() or moments.in_graph_capture():
+        if session is None or not session.is_on_this_thread or in_backward() or in_graph_capture():
             return False
         # Stopping a displaced profiler now would end the job's own trace.
         return not self._others.trace_is_open

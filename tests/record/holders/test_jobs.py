@@ -13,9 +13,9 @@ from tests.record.test_deepspeed import ADAM, needs, record_one_rank
 
 FAILING = """
 import itertools, torch
-from tracekit.record import gpu, recorder
+from tracekit.record import machine, recorder
 # A GPU's count of allocations tells the recorder that the job went on after a failure.
-gpu.allocation_count = itertools.count().__next__
+machine.allocation_count = itertools.count().__next__
 def run_out_of_memory():
     for active in recorder._active:
         active._on_failure(None, 1 << 30)
@@ -109,7 +109,9 @@ def test_a_job_that_retries_with_a_smaller_batch_behaves_as_it_does_unrecorded(t
 
 
 @pytest.mark.parametrize(
-    "reason", ["recorder._FAILURES_ALWAYS_SAVED = 1", "gpu.allocation_count = lambda: 7"], ids=["many", "no allocation"]
+    "reason",
+    ["recorder._FAILURES_ALWAYS_SAVED = 1", "machine.allocation_count = lambda: 7"],
+    ids=["many", "no allocation"],
 )
 def test_a_failure_too_soon_after_others_is_walked_from_its_traceback_at_exit(tmp_path, reason):
     script = f"""

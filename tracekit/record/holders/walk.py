@@ -13,7 +13,7 @@ import torch
 
 from tracekit.collector import collector_paused
 from tracekit.privacy import masked
-from tracekit.record import gpu
+from tracekit.record import machine
 from tracekit.record.guard import quietly
 from tracekit.record.holders import frames, models, statement, tensors
 from tracekit.record.holders.frames import Call
@@ -88,7 +88,7 @@ def walk(
 def walk_now(device: str | int | None) -> tuple[dict[str, Any], int]:
     """Returns a walk of the process as it is, and the bytes that the allocator was asked for on that device."""
     if device is None:
-        device = "cpu" if (busiest := gpu.busiest()) is None else busiest
+        device = "cpu" if (busiest := machine.busiest_gpu()) is None else busiest
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if chosen.type != "cuda" or not torch.cuda.is_initialized():
         return walk(str(chosen)), 0

@@ -1,4 +1,4 @@
-"""The sidecar: what a snapshot or a trace lacks."""
+"""Builds the sidecar, rankN.tracekit.json, which holds what the process knows and no snapshot or trace does."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,10 +14,9 @@ import torch
 
 from tracekit._version import __version__
 from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
-from tracekit.record import gpu, host
-from tracekit.record.given_config import GivenConfig
+from tracekit.record import machine
+from tracekit.record.deepspeed_config import GivenConfig, storable
 from tracekit.record.owners import Holdings
-from tracekit.record.stored_config import storable
 
 # These are the only variables that are stored.
 ENVIRONMENT = (
@@ -67,6 +67,22 @@ def place(earlier: Place | None = None) -> Place:
     return Place(rank, _first_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"), local)
 
 
+def launcher_of(environment: Mapping[str, str]) -> str | None:
+    """Names the launcher that started this process, by the variables that each one sets.
+
+    accelerate starts its ranks through torchrun or DeepSpeed, and Slurm can start any of them, hence the order.
+    """
+    if "ACCELERATE_DYNAMO_MODE" in environment or "ACCELERATE_CONFIG_DS_FIELDS" in environment:
+        return "accelerate"
+    if "TORCHELASTIC_RUN_ID" in environment:
+        return "torchrun"
+    if "CROSS_SIZE" in environment and "LOCAL_SIZE" in environment:
+        return "deepspeed" if environment["CROSS_SIZE"] == "1" else "deepspeed-multinode"
+    if "SLURM_PROCID" in environment:
+        return "slurm"
+    return None
+
+
 def sidecar_text(
     where: Place,
     occasion: Occasion,
@@ -86,8 +102,8 @@ def sidecar_text(
         "versions": _versions(),
         "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
         "failed_request_bytes": occasion.failed_request_bytes,
-        "gpu": {} if occasion.gpu_index is None else gpu.describe(occasion.gpu_index) | peaks,
-        "host": host.describe(),
+        "gpu": {} if occasion.gpu_index is None else machine.describe_gpu(occasion.gpu_index) | peaks,
+        "host": machine.describe_host(),
         **_held(holdings, occasion.device),
         "walks": walks,
     }
