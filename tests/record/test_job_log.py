@@ -38,7 +38,8 @@ def test_a_log_stays_within_its_limit_and_keeps_whole_lines_at_both_ends(count, 
 
 def test_a_full_disk_costs_the_middle_of_the_log_and_is_reported(tmp_path):
     job = ["sh", "-c", f"seq 100000; echo '{message()}'; exit 1"]
-    shell = ["sh", "-c", 'ulimit -f 8; exec "$@"', "sh", *RECORD, *job]
+    # Under this limit Python would cache truncated bytecode, which every later run would fail to import.
+    shell = ["sh", "-c", 'ulimit -f 8; export PYTHONDONTWRITEBYTECODE=1; exec "$@"', "sh", *RECORD, *job]
     done = subprocess.run(shell, cwd=tmp_path, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert (done.returncode, len(done.stdout.splitlines())) == (1, 100_001)
     assert "could not write all of job.log" in done.stderr
