@@ -36,7 +36,7 @@ def written(tmp_path, source):
     ],
 )
 def test_a_variable_is_dead_only_if_no_way_onward_reads_it(tmp_path, source, is_read):
-    assert is_read_again(Sources().places(*written(tmp_path, source)), "x") == is_read
+    assert is_read_again(Sources().locate(*written(tmp_path, source)), "x") == is_read
 
 
 METER = """
@@ -93,8 +93,8 @@ def test_whether_a_holder_flows_into_backward(tmp_path, source, flows):
 
 def test_a_statement_is_stored_on_one_line_without_comments_or_secrets(tmp_path):
     file, line = written(tmp_path, "x = load(  # my note\n    name,  # here\n    password='hunter2',\n)")
-    assert text_of(Sources().places(file, line)[0].statement) == "x = load(name, password='***')"
+    assert text_of(Sources().locate(file, line)[0].statement) == "x = load(name, password='***')"
 
 
 def test_a_file_that_has_changed_into_nonsense_has_no_statements(tmp_path):
-    assert Sources().places(*written(tmp_path, "def (  # here")) == []
+    assert Sources().locate(*written(tmp_path, "def (  # here")) == []

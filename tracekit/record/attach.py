@@ -13,12 +13,13 @@ from typing import Any
 
 from tracekit.record.options import STARTUP_FOLDER, VARIABLE, RecorderOptions
 from tracekit.record.patches import Patches, when_imported
-from tracekit.record.progress import Event, note
+from tracekit.record.progress import Progress, report_progress
 
 _UNBUFFERED = "PYTHONUNBUFFERED"
 
 
 def when_torch_is_imported() -> None:
+    """Starts the recorder once this process has imported torch. A process that never does is left alone."""
     options = RecorderOptions.from_environment()
     if options is None:
         return
@@ -26,10 +27,10 @@ def when_torch_is_imported() -> None:
     def start(_: ModuleType) -> None:
         from tracekit.record.recorder import record_this_process
 
-        note(options, Event.IMPORTED_TORCH)
+        report_progress(options, Progress.IMPORTED_TORCH)
         record_this_process(options)
 
-    note(options, Event.STARTED_PYTHON)
+    report_progress(options, Progress.STARTED_PYTHON)
     follow_multinode_launchers(options)
     when_imported("torch", start)
 

@@ -20,10 +20,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tracekit.privacy import is_secret_name, masked
-from tracekit.record.guard import harmless
+from tracekit.record.guard import warn_on_failure
 from tracekit.record.patches import Patches
 
-Document = dict[str, Any]
+ConfigDict = dict[str, Any]
 
 # Lightning builds or edits the config before DeepSpeed sees it.
 _EDITING_LIBRARIES = ("lightning", "pytorch_lightning")
@@ -39,16 +39,18 @@ _AUTO = "auto"
 
 
 class GivenConfig(NamedTuple):
-    config: Document
+    config: ConfigDict
     path: str | None  # It is None where the script gave a dictionary or the text itself.
 
 
 class GivenConfigs:
+    """Keeps each DeepSpeed config as the user wrote it, before the Trainer or accelerate fills it in."""
+
     def __init__(self) -> None:
         # Each pair is a dictionary that the libraries go on to edit, and a copy of what the user gave, if anything.
-        self._pairs: list[tuple[Document, GivenConfig | None]] = []
+        self._loaded: list[tuple[ConfigDict, GivenConfig | None]] = []
         # A script may edit its own dictionary between two engines, so this list has the latest copy first.
-        self._scripts_own: list[tuple[Document, GivenConfig | None]] = []
+        self._given_directly: list[tuple[ConfigDict, GivenConfig | None]] = []
 
     def watch(self, patches: Patches) -> None:
         def watch_accelerate(module: ModuleType) -> None:
@@ -67,42 +69,42 @@ class GivenConfigs:
         patches.when_imported("deepspeed.runtime.config", watch_deepspeed)
 
     def original_of(self, edited: object) -> GivenConfig | None:
-        return next((given for live, given in self._pairs + self._scripts_own if live is edited), None)
+        return next((given for live, given in self._loaded + self._given_directly if live is edited), None)
 
     def _is_known(self, document: object) -> bool:
-        return any(live is document for live, _ in self._pairs)
+        return any(live is document for live, _ in self._loaded)
 
-    def _load_in_accelerate(self, load: Callable[..., None], holder: Any, /, *args: Any, **kwargs: Any) -> None:
-        """The Trainer's class derives from this one, and both fill in "auto" only after it has loaded the document."""
-        load(holder, *args, **kwargs)
-        with harmless("keep the DeepSpeed config"):
+    def _load_in_accelerate(self, load: Callable[..., None], instance: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Wraps `HfDeepSpeedConfig.__init__`. accelerate and the Trainer fill in "auto" only after that has run."""
+        load(instance, *args, **kwargs)
+        with warn_on_failure("keep the DeepSpeed config"):
             source = args[0] if args else kwargs["config_file_or_dict"]
             if self._is_known(source):  # The Trainer loads accelerate's half-filled config again.
                 given = self.original_of(source)
             elif _was_generated_by_plugin(source):
                 given = None
             else:
-                given = _as_given(holder.config, source)
-            self._pairs.append((holder.config, given))
+                given = _as_given(instance.config, source)
+            self._loaded.append((instance.config, given))
 
     def _load_in_initialize(self, load: Callable[..., Any], config: object, *args: Any, **kwargs: Any) -> Any:
-        """Later releases of `deepspeed.initialize` read the file themselves, and pass on only the dictionary."""
+        """Wraps `load_ds_config`, with which newer `deepspeed.initialize` reads the file and then drops its path."""
         document = load(config, *args, **kwargs)
-        with harmless("keep the DeepSpeed config"):
+        with warn_on_failure("keep the DeepSpeed config"):
             if document is not config:
-                self._pairs.append((document, _as_given(document, config)))
+                self._loaded.append((document, _as_given(document, config)))
         return document
 
-    def _load_in_deepspeed(self, load: Callable[..., None], holder: Any, /, *args: Any, **kwargs: Any) -> None:
-        load(holder, *args, **kwargs)
-        with harmless("keep the DeepSpeed config"):
+    def _load_in_deepspeed(self, load: Callable[..., None], instance: Any, /, *args: Any, **kwargs: Any) -> None:
+        load(instance, *args, **kwargs)
+        with warn_on_failure("keep the DeepSpeed config"):
             source = args[0] if args else kwargs["config"]
-            document = holder._param_dict
+            document = instance._param_dict
             if not self._is_known(document) and not _is_called_from(_EDITING_LIBRARIES):
-                self._scripts_own.insert(0, (document, _as_given(document, source)))
+                self._given_directly.insert(0, (document, _as_given(document, source)))
 
 
-def _as_given(document: Document, source: object) -> GivenConfig:
+def _as_given(document: ConfigDict, source: object) -> GivenConfig:
     path = None
     # The libraries also take a whole config as text, which can be too long for a file's name.
     with suppress(OSError):
@@ -112,7 +114,10 @@ def _as_given(document: Document, source: object) -> GivenConfig:
 
 
 def _was_generated_by_plugin(source: object) -> bool:
-    """Given no config, accelerate's plugin makes one from its arguments, and has no `hf_ds_config` until then."""
+    """Tells whether accelerate's plugin made this config from its arguments, because the user gave none.
+
+    The plugin has no `hf_ds_config` until it has done that.
+    """
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("tracekit."):
         frame = frame.f_back
@@ -131,6 +136,10 @@ def _is_called_from(packages: tuple[str, ...]) -> bool:
 
 
 def storable(block: dict[str, Any], holds_arguments: bool = False) -> dict[str, Any]:
+    """Returns a config, or a block of one, without unknown keys and secrets.
+
+    A block that `holds_arguments` of an optimizer or a scheduler also keeps numbers under any name.
+    """
     kept = {}
     for key, value in block.items():
         is_known = key in _known_keys() or (holds_arguments and _is_numeric(value))
@@ -159,6 +168,7 @@ def _is_numeric(value: object) -> bool:
 
 @cache
 def _known_keys() -> frozenset[str]:
+    """Returns the keys that the job's release of DeepSpeed knows, from the source of its config modules."""
     modules = [module for name, module in list(sys.modules.items()) if _CONFIG_MODULE.fullmatch(name)]
     keys = {quoted or field for module in modules for quoted, field in _KEY.findall(inspect.getsource(module))}
     return frozenset(keys - _MONITORS)

@@ -20,18 +20,18 @@ from typing import BinaryIO
 from tracekit.errors import TracekitError
 from tracekit.formats import ATTEMPT_FOLDER, LOG_BEGAN
 from tracekit.record.guard import say
-from tracekit.record.progress import BEAT_SECONDS, PROGRESS_FILES, progress_file
+from tracekit.record.progress import HEARTBEAT_SECONDS, PROGRESS_FILES, progress_file
 
 SNAPSHOT, TRACE, SIDECAR = "snapshot.pickle", "trace.json.gz", "tracekit.json"
 # This is the last snapshot that still held the start of the job, once a later one does not.
-START = "start.snapshot.pickle"
+START_SNAPSHOT = "start.snapshot.pickle"
 
 _LOG_NAME = re.compile(r"job\d*\.log")
-# A command that has missed this many beats was killed.
-_MISSED_BEATS = 8
+# A command that has missed this many touches of its progress file was killed.
+_MISSED_HEARTBEATS = 8
 _POLL_SECONDS = 0.05
-# Moving takes milliseconds, so a turn that lasts this long was left behind by a command that was killed.
-_LONGEST_TURN_SECONDS = 10
+# Moving takes milliseconds, so a lock that is held this long was left behind by a command that was killed.
+_STALE_LOCK_SECONDS = 10
 
 
 def rank_file(folder: Path, rank: int, suffix: str) -> Path:
@@ -41,7 +41,8 @@ def rank_file(folder: Path, rank: int, suffix: str) -> Path:
 def recorded_files(folder: Path, rank: int | None = None) -> list[Path]:
     """Lists one rank's files, or every rank's."""
     stem = "rank*" if rank is None else f"rank{rank}"
-    return sorted({path for suffix in (SNAPSHOT, START, TRACE, SIDECAR) for path in folder.glob(f"{stem}.{suffix}")})
+    suffixes = (SNAPSHOT, START_SNAPSHOT, TRACE, SIDECAR)
+    return sorted({path for suffix in suffixes for path in folder.glob(f"{stem}.{suffix}")})
 
 
 def prepare_folder(folder: Path, rank: int) -> None:
@@ -88,7 +89,7 @@ def _writing_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields the path to write. Readers skip names that begin with a dot, and never see half a file."""
+    """Yields a hidden path to write, which is renamed to `path` afterwards, so that no reader sees half a file."""
     partial = path.with_name(f".{os.getpid()}.{path.name}")
     try:
         yield partial
@@ -103,13 +104,13 @@ def joining_attempt(folder: Path) -> Iterator[tuple[BinaryIO, Path]]:
     with ExitStack() as files:
         with _writing_in(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            with _turn(folder):
+            with _one_at_a_time(folder):
                 moved, earlier = _moved_files(folder), _files_of_attempt(folder)
             is_retry = bool(earlier) and not _is_running(folder)
-            with _turn(folder):
+            with _one_at_a_time(folder):
                 # Of several machines that retry at once, only the first moves anything.
                 if is_retry and _moved_files(folder) == moved:
-                    _begin_anew(earlier, folder)
+                    _start_new_attempt(earlier, folder)
                 log = files.enter_context(_new_log(folder))
                 progress = files.enter_context(progress_file(Path(log.name)))
         yield log, progress
@@ -119,10 +120,10 @@ def _files_of_attempt(folder: Path) -> list[Path]:
     """Lists what the recorder wrote. A log of the same name may be the user's own, as from `tee`."""
     ranks = recorded_files(folder)
     logs = [path for path in sorted(folder.iterdir()) if _LOG_NAME.fullmatch(path.name)]
-    return [*ranks, *(path for path in logs if ranks or _is_recorders(path))]
+    return [*ranks, *(path for path in logs if ranks or _is_tracekit_log(path))]
 
 
-def _is_recorders(log: Path) -> bool:
+def _is_tracekit_log(log: Path) -> bool:
     with suppress(OSError), log.open("rb") as file:
         return file.read(len(LOG_BEGAN)) == LOG_BEGAN.encode()
     return False
@@ -133,16 +134,18 @@ def _moved_files(folder: Path) -> set[Path]:
 
 
 def _is_running(folder: Path) -> bool:
-    first = _beats(folder)
-    deadline = time.monotonic() + _MISSED_BEATS * BEAT_SECONDS
+    """Tells whether another command is recording into the folder, by waiting for it to touch its progress file."""
+    first = _heartbeats(folder)
+    deadline = time.monotonic() + _MISSED_HEARTBEATS * HEARTBEAT_SECONDS
     while first and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        if _beats(folder) != first:
+        if _heartbeats(folder) != first:
             return True
     return False
 
 
-def _beats(folder: Path) -> dict[Path, int]:
+def _heartbeats(folder: Path) -> dict[Path, int]:
+    """Returns when each progress file was last touched."""
     beats = {}
     for path in folder.glob(PROGRESS_FILES):
         # Opening the file makes a network file system ask its server, and not its cache.
@@ -151,7 +154,7 @@ def _beats(folder: Path) -> dict[Path, int]:
     return beats
 
 
-def _begin_anew(earlier: list[Path], folder: Path) -> None:
+def _start_new_attempt(earlier: list[Path], folder: Path) -> None:
     subfolder = move_aside(earlier, folder)
     for path in folder.glob(PROGRESS_FILES):
         path.unlink(missing_ok=True)
@@ -159,16 +162,16 @@ def _begin_anew(earlier: list[Path], folder: Path) -> None:
 
 
 @contextmanager
-def _turn(folder: Path) -> Iterator[None]:
+def _one_at_a_time(folder: Path) -> Iterator[None]:
     """Lets one command at a time into the block. Making a folder is atomic on every file system."""
-    token, deadline = folder / ".starting", time.monotonic() + _LONGEST_TURN_SECONDS
+    lock, deadline = folder / ".starting", time.monotonic() + _STALE_LOCK_SECONDS
     while time.monotonic() < deadline:
         with suppress(FileExistsError):
-            token.mkdir()
+            lock.mkdir()
             break
         time.sleep(_POLL_SECONDS)
     try:
         yield
     finally:
         with suppress(OSError):
-            token.rmdir()
+            lock.rmdir()

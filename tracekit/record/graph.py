@@ -40,7 +40,7 @@ def profile(module: torch.nn.Module, inputs: tuple[Any, ...], warmup: int, repea
 
 
 class _HooklessTracer(fx.Tracer):
-    """ZeRO-3's hooks would try to gather weights for FX's proxies."""
+    """Traces without running the modules' hooks. ZeRO-3's would try to gather weights for FX's proxies."""
 
     def call_module(self, module: torch.nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return super().call_module(module, module.forward, args, kwargs)
@@ -55,7 +55,7 @@ def _graph_of(module: torch.nn.Module) -> fx.Graph:
 
 
 def _copies(values: Any) -> Any:
-    """A node may work in place. Weights are too large to copy, and forward does not write to them."""
+    """Clones the tensors, since a node may work in place. Weights are left, being large and only read in forward."""
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor if isinstance(tensor, torch.nn.Parameter) else tensor.clone()
@@ -63,7 +63,7 @@ def _copies(values: Any) -> Any:
     return tree_map_only(torch.Tensor, copy, values)
 
 
-def _form(tensor: torch.Tensor) -> tuple[object, ...]:
+def _timing_key(tensor: torch.Tensor) -> tuple[object, ...]:
     """Returns what an operator's time depends on."""
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad
 
@@ -74,15 +74,17 @@ def _milliseconds_since(began: float) -> float:
 
 @contextmanager
 def _gathered(values: list[Any]) -> Iterator[None]:
-    """ZeRO-3's weights are whole only around the node that uses them."""
-    away = [item for item in values if getattr(getattr(item, "ds_status", None), "name", None) == "NOT_AVAILABLE"]
-    if away:
-        away[0].all_gather(param_list=away)
+    """Gathers any ZeRO-3 weights among `values` for the block, and then partitions them again."""
+    partitioned = [
+        item for item in values if getattr(getattr(item, "ds_status", None), "name", None) == "NOT_AVAILABLE"
+    ]
+    if partitioned:
+        partitioned[0].all_gather(param_list=partitioned)
     try:
         yield
     finally:
-        if away:
-            away[0].partition(param_list=away, has_been_updated=False)
+        if partitioned:
+            partitioned[0].partition(param_list=partitioned, has_been_updated=False)
 
 
 def storages(values: Any, device: torch.device) -> dict[int, int]:
@@ -93,7 +95,7 @@ def storages(values: Any, device: torch.device) -> dict[int, int]:
 
 
 class GraphMemory:
-    """Names the memory that is not the graph's own doing. Whatever else is allocated is its activations."""
+    """Divides allocated memory into weights, inputs, workspaces and what was there before. The rest is activations."""
 
     def __init__(self, module: torch.nn.Module, inputs: Any, device: torch.device) -> None:
         self.device = device
@@ -107,7 +109,7 @@ class GraphMemory:
         }
         self._workspace = 0
         known = self._weights | self._inputs | storages(self._sharded, device)
-        self._older = max(0, self._allocated() - sum(known.values()))
+        self._allocated_before = max(0, self._allocated() - sum(known.values()))
 
     def _allocated(self) -> int:
         return int(torch.cuda.memory_allocated(self.device)) if self.device.type == "cuda" else 0
@@ -123,7 +125,7 @@ class GraphMemory:
         """Returns the storages that count on the host, whose allocator keeps no totals: the weights and `values`."""
         return self._weights | storages([self._sharded, values], self.device)
 
-    def named(self, level: int, values: Any) -> dict[str, int]:
+    def by_category(self, level: int, values: Any) -> dict[str, int]:
         """Divides the `level` of allocated bytes into categories, while the graph holds `values`."""
         inputs = self._inputs.keys() if self.device.type == "cuda" else self._inputs.keys() & self.on_host(values)
         sizes = {
@@ -131,13 +133,15 @@ class GraphMemory:
             categories.PARAMETER_GATHERED: sum(storages(self._sharded, self.device).values()),
             categories.INPUT: sum(self._inputs[address] for address in inputs),
             categories.WORKSPACE: self._workspace,
-            categories.BEFORE_CAPTURE: self._older,
+            categories.BEFORE_CAPTURE: self._allocated_before,
         }
         sizes[categories.ACTIVATION] = level - sum(sizes.values())
         return {category: size for category, size in sizes.items() if size > 0}
 
 
 class _Runner(fx.Interpreter):
+    """Runs the graph once. Nodes with the same operator and shapes share one timing."""
+
     def __init__(
         self, module: torch.nn.Module, graph: fx.Graph, memory: GraphMemory, warmup: int, repeats: int
     ) -> None:
@@ -162,13 +166,13 @@ class _Runner(fx.Interpreter):
             return getattr(self, node.op)(node.target, *values)
 
         with _gathered([*tree_leaves(arguments), *(layer.parameters() if layer is not None else ())]):
-            shapes = tree_map_only(torch.Tensor, _form, arguments)
+            shapes = tree_map_only(torch.Tensor, _timing_key, arguments)
             signature = repr((node.target if layer is None else (layer, layer.training), shapes))
             if signature not in self._times:
                 with self._memory.watching_workspaces():
                     self._times[signature] = self._time(run, arguments)
             result, sizes = self._measure(run, arguments)
-            self.levels.append(self._memory.named(sizes[0], list(self.env.values())))
+            self.levels.append(self._memory.by_category(sizes[0], list(self.env.values())))
         output = sum(
             item.numel() * item.element_size() for item in tree_leaves(result) if isinstance(item, torch.Tensor)
         )
@@ -211,6 +215,7 @@ class _Runner(fx.Interpreter):
 
 
 def _across_ranks(own: GraphProfile) -> GraphProfile:
+    """Combines the profiles of all ranks: times are means, and bytes are maxima."""
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
         return own

@@ -22,7 +22,7 @@ class NodeProfile(NamedTuple):
     wall_ms: float
     level_bytes: int  # This much is allocated as the node starts.
     change_bytes: int
-    peak_bytes: int  # This is counted from that level.
+    peak_bytes: int  # The most that the node adds to `level_bytes` while it runs.
     output_bytes: int
 
 

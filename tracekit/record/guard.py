@@ -1,4 +1,4 @@
-"""Keeps the recorder's own failures away from the job."""
+"""Keeps the recorder's own errors, warnings and threads from disturbing the job."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def harmless(doing: str) -> Iterator[None]:
+def warn_on_failure(doing: str) -> Iterator[None]:
     """Turns a failure of the recorder into a warning, so that the job goes on."""
     try:
         yield
@@ -41,8 +41,8 @@ def harmless(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """The warnings that recording causes are not the job's, which may have turned warnings into errors."""
+def ignoring_own_warnings() -> Iterator[None]:
+    """Hides torch's and tracekit's warnings inside the block, since the job may have turned warnings into errors."""
     # The list is edited directly, since catch_warnings() would make Python repeat each warning that it showed once.
     filters: Any = warnings.filters
     filters.insert(0, _IGNORE_OWN_WARNINGS)
@@ -54,5 +54,5 @@ def quietly() -> Iterator[None]:
 
 
 def start_unlisted_thread(run: Callable[[], None]) -> None:
-    """A script that joins every thread in `threading.enumerate()` would wait for a listed one for ever."""
+    """Starts a thread that `threading.enumerate()` omits. A script that joins all those would wait for it for ever."""
     _thread.start_new_thread(run, ())

@@ -46,7 +46,7 @@ done
 
 
 def run_job(command: Sequence[str], options: RecorderOptions) -> Outcome:
-    """Returns once the job has ended and its output has been delivered."""
+    """Runs the job, and returns once it has ended and its output has been delivered."""
     output.reserve_closed_streams()
     with joining_attempt(Path(options.folder)) as (file, progress):
         log = output.JobLog(file)
@@ -85,7 +85,7 @@ def _start(command: Sequence[str], environment: dict[str, str], log: BinaryIO) -
 
 
 def _close_inherited_descriptors() -> None:
-    """Leaves the job as their only holder, so that the other end of a pipe notices when the job closes it."""
+    """Closes the command's copies of what the job inherited, so that a pipe ends as soon as the job closes it."""
     with suppress(OSError):
         for descriptor in [int(entry.name) for entry in Path("/dev/fd").iterdir()]:
             # The listing includes the descriptor that it was read through, which is closed by now.
@@ -112,7 +112,7 @@ def _forwarding_signals(
         with _handling(ignored, None):
             job = start()
         if witness:
-            witness.guard(job)
+            witness.attach_to(job)
         threading.Thread(target=_pass_on, args=(received, job, witness), daemon=True).start()
         yield job
 
@@ -132,7 +132,7 @@ def _handling(numbers: list[int], handler: Callable[[int], None] | None) -> Iter
 
 @contextmanager
 def _witness(command: Sequence[str]) -> Iterator[_Witness | None]:
-    """Yields None on a system without a shell, where every signal is then passed on."""
+    """Runs a witness inside the block. It yields None on a system without a shell, where every signal is passed on."""
     witness = None
     with suppress(OSError):
         witness = _Witness(command)
@@ -140,7 +140,7 @@ def _witness(command: Sequence[str]) -> Iterator[_Witness | None]:
         yield witness
     finally:
         if witness:
-            witness.dismiss()
+            witness.close()
 
 
 def _pass_on(received: SimpleQueue[tuple[int, float]], job: subprocess.Popen[bytes], witness: _Witness | None) -> None:
@@ -154,6 +154,8 @@ def _pass_on(received: SimpleQueue[tuple[int, float]], job: subprocess.Popen[byt
 
 
 class _Witness:
+    """A shell in the job's process group. A signal that reaches it too went to the group, so the job has had it."""
+
     def __init__(self, command: Sequence[str]) -> None:
         self._reported_at: dict[int, float] = {}
         self._reports = threading.Condition()
@@ -179,7 +181,7 @@ class _Witness:
                     self._reported_at[number] = time.monotonic()
                     self._reports.notify_all()
 
-    def guard(self, job: subprocess.Popen[bytes]) -> None:
+    def attach_to(self, job: subprocess.Popen[bytes]) -> None:
         """Has the job killed if the command is, so that it does not keep its GPU unseen."""
         # What the witness saw before now did not reach the job.
         self._reported_at.clear()
@@ -187,15 +189,17 @@ class _Witness:
             self._input.write(f"{job.pid}\n".encode())
 
     def also_received(self, number: int, received_at: float) -> bool:
+        """Tells whether the witness got this signal at about the time that the command did. It may wait to see."""
+
         def reported() -> bool:
             return self._reported_at.get(number, float("-inf")) > received_at - _WITNESS_SECONDS
 
         with self._reports:
             found = self._reports.wait_for(reported, received_at + _WITNESS_SECONDS - time.monotonic())
-            self._reported_at.pop(number, None)  # Each report answers for one signal.
+            self._reported_at.pop(number, None)  # A report counts for one signal only.
             return found
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.wait()
         self._input.close()

@@ -15,29 +15,29 @@ from collections.abc import Callable
 from types import FrameType
 
 from tracekit.record import machine
-from tracekit.record.guard import harmless, start_unlisted_thread
+from tracekit.record.guard import start_unlisted_thread, warn_on_failure
 from tracekit.record.options import LEAST_EVENTS, MOST_EVENTS
 from tracekit.record.patches import Patches, Uncompiled, skip_own_frame
 
-# Measured with shapes and memory, in torch 2.11 and 2.13: 290 to 350 bytes, and then 2,600 to 3,100.
+# An event's host memory, measured with shapes and memory in torch 2.11 and 2.13: 290 to 350 bytes, then 2,600 to 3,100.
 _BYTES_WHILE_TRACING = 300
 _BYTES_ONCE_STOPPED = 3000
-# The smallest module makes about this many. It is the only bound where the system does not show a process's memory.
+# The smallest module makes about this many. It is the only estimate where the system does not show a process's memory.
 _EVENTS_PER_MODULE_CALL = 10
 # The ranks of a machine stop their profilers together, and may take this share of its free memory between them.
 _SHARE_OF_FREE_MEMORY = 0.5
-# Both are chosen. A trace with fewer events than this share of its limit was ended by the job's own growth, which was
-# seen only in part. So the next trace allows for this many times as much.
+# If a trace that seemed full has less than this share of its limit, the job's own growth was taken for events. Only
+# part of that growth had been seen, so the next trace discounts this many times as much. Neither figure is measured.
 _SHARE_THAT_CONFIRMS = 0.5
 _ALLOWANCE_FACTOR = 4
 
-# The profiler can take 2 MB in this time.
+# The trace can grow by 2 MB between two ticks.
 _TICK_SECONDS = 0.01
-# These modules change the state of the recording.
-_BUSY_MODULES = ("tracekit.record.recorder", "tracekit.record.tracing")
+# These modules change the state of the recording, so the trace may not be ended while one of them is running.
+_UNINTERRUPTIBLE_MODULES = ("tracekit.record.recorder", "tracekit.record.tracing")
 
 
-class TraceSize:
+class TraceBudget:
     """Estimates how many events the profiler holds, and decides how many a trace may have.
 
     torch keeps every event in host memory, and gives no count until the profiler has stopped. By then each event takes
@@ -48,39 +48,48 @@ class TraceSize:
     def __init__(self, max_events: int | None) -> None:
         self._max_events = max_events
         self._limit = 0
-        self._level = self._highest = 0
+        self._baseline = self._highest = 0
         self._rise_in_a_step = 0
         self._allowance = 0
 
     def begin_step(self) -> None:
-        """Notes by how much the untraced step that has just ended rose, and starts to measure the next."""
+        """Notes how far host memory rose in the untraced step that has just ended, and starts to measure the next."""
         self.sample()
-        self._rise_in_a_step = self._highest - self._level if self._level else 0
+        self._rise_in_a_step = self._highest - self._baseline if self._baseline else 0
         # Events that filled memory which the job had freed would not show as growth.
         machine.release_freed_memory()
-        self._level = self._highest = machine.private_bytes()
+        self._baseline = self._highest = machine.private_bytes()
 
     def sample(self) -> None:
         self._highest = max(self._highest, machine.private_bytes())
 
     def begin_trace(self, ranks_per_host: int) -> None:
-        self._level = self._highest = machine.private_bytes()  # Starting the profiler has loaded its libraries.
-        self._limit = self._max_events or _affordable_events(self._level, machine.free_bytes_per_rank(ranks_per_host))
+        self._baseline = self._highest = machine.private_bytes()  # Starting the profiler has loaded its libraries.
+        if self._max_events:
+            self._limit = self._max_events
+        else:
+            self._limit = _affordable_events(self._baseline, machine.free_bytes_per_rank(ranks_per_host))
 
     def is_full(self, module_calls: int) -> bool:
-        by_memory = (self._highest - self._level - self._rise_in_a_step - self._allowance) // _BYTES_WHILE_TRACING
+        by_memory = (self._highest - self._baseline - self._rise_in_a_step - self._allowance) // _BYTES_WHILE_TRACING
         return max(by_memory, module_calls * _EVENTS_PER_MODULE_CALL) > self._limit
 
-    def was_mistaken(self, events: int) -> bool:
-        """Tells from a written trace's count whether the job itself had grown, and allows for that if so."""
+    def correct_overestimate(self, events: int) -> bool:
+        """Tells whether a trace that seemed full had far fewer `events`, because it was the job that had grown.
+
+        If so, the next trace's estimate allows for that growth.
+        """
         if events > _SHARE_THAT_CONFIRMS * self._limit:
             return False
-        self._allowance = _ALLOWANCE_FACTOR * max(0, self._highest - self._level)
+        self._allowance = _ALLOWANCE_FACTOR * max(0, self._highest - self._baseline)
         return True
 
 
 def _affordable_events(own_bytes: int, free_bytes: int) -> int:
-    """A large job has long steps, so its trace may take as much memory as the job does, if the machine has that."""
+    """Returns the default limit on a trace's events.
+
+    A large job has long steps, so its trace may take as much memory as the job does, if the machine has that.
+    """
     affordable = min(own_bytes, int(_SHARE_OF_FREE_MEMORY * free_bytes)) // _BYTES_ONCE_STOPPED
     return min(max(LEAST_EVENTS, affordable), MOST_EVENTS)
 
@@ -98,13 +107,13 @@ class Ticker:
             start_unlisted_thread(self._run)
 
     def _run(self) -> None:
-        with harmless("watch the size of the recording"):
+        with warn_on_failure("watch the size of the recording"):
             while self._tick():
                 time.sleep(_TICK_SECONDS)
             self._running_in = None
 
 
-class Interruption:
+class MainThreadCall:
     """Lets another thread have `function` run on the main one, between two of its bytecodes.
 
     Python does that for a signal's handler. No signal is sent, so none of the job's system calls is cut short.
@@ -114,7 +123,7 @@ class Interruption:
         self._function = Uncompiled(function, patches)
         self._patches = patches
         self._number: int | None = None
-        skip_own_frame(Interruption._handle, patches)
+        skip_own_frame(MainThreadCall._handle, patches)
 
     def install(self) -> None:
         """Does nothing off the main thread, or on a system that has no spare signals."""
@@ -133,7 +142,7 @@ class Interruption:
     def _handle(self, _: int, frame: FrameType | None) -> None:
         # The recorder must not interrupt itself. The request comes again with the next tick.
         while frame is not None:
-            if frame.f_globals.get("__name__") in _BUSY_MODULES:
+            if frame.f_globals.get("__name__") in _UNINTERRUPTIBLE_MODULES:
                 return
             frame = frame.f_back
         self._function.call()

@@ -36,7 +36,7 @@ def allocation_count() -> int:
 
 
 def history_entries() -> int:
-    """Returns how many entries the fullest GPU's history has been given. A block's end takes two."""
+    """Returns how many entries the longest memory history of any GPU has been given. A free takes two."""
     counts = zip(_statistic_by_gpu("allocation.all.allocated"), _statistic_by_gpu("allocation.all.freed"), strict=True)
     return max((allocated + 2 * freed for allocated, freed in counts), default=0)
 
@@ -71,7 +71,7 @@ def describe_gpu(index: int) -> dict[str, Any]:
 
 
 def bytes_by_process(index: int, uuid: object) -> dict[int, int]:
-    """Returns nothing without nvidia-ml-py, or on another vendor's GPU."""
+    """Returns each process's memory on a GPU, by its id. It is empty without nvidia-ml-py or an NVIDIA GPU."""
     nvml = sys.modules.get("pynvml")  # torch has imported it, if it is installed.
     if nvml is None:
         return {}
@@ -97,6 +97,7 @@ def _nvml_handle(nvml: Any, index: int, uuid: object) -> object:
 
 
 def describe_host(root: Path = Path("/")) -> dict[str, int]:
+    """Returns the sidecar's `host` block, with the limit on memory that a container or Slurm sets."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     found = {"cores": cores, "threads": torch.get_num_threads()}
     with suppress(OSError, KeyError):  # Only Linux has these files.

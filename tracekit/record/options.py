@@ -1,4 +1,4 @@
-"""What to record, as it travels from the command to the job's processes."""
+"""The options of `tracekit record`, which reach the job's processes in an environment variable."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 VARIABLE = "PYTHON_TRACEKIT_RECORD"
 # With this folder on PYTHONPATH, every Python process loads the recorder as it starts.
 STARTUP_FOLDER = str(Path(__file__).parent / "startup")
-# By default a trace's limit lies between these, by the size of the job. They take 0.4 and 3 GB of host memory.
+# The default limit on a trace's events grows with the job between these two, which take 0.4 and 3 GB of host memory.
 LEAST_EVENTS, MOST_EVENTS = 130_000, 1_000_000
 
 

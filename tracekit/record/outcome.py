@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracekit.record.folder import SIDECAR, recorded_files
-from tracekit.record.progress import Event
+from tracekit.record.progress import Progress
 
 _SIGNAL_STATUS_BASE = 128
 _LONGEST_SCRIPT_BYTES = 1 << 20
@@ -24,9 +24,11 @@ _KEEP_SEARCH_PATH = "Keep the old value, as in PYTHONPATH=src:$PYTHONPATH"
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the job ended, and how far each of its Python processes got."""
+
     command: Sequence[str]
     return_code: int  # It is negative where a signal ended the job.
-    processes: list[set[Event]] | None  # It is None where the job removed the folder.
+    processes: list[set[Progress]] | None  # Each process's events, or None if the job removed the folder.
 
     @property
     def status(self) -> int:
@@ -35,7 +37,7 @@ class Outcome:
             return _SIGNAL_STATUS_BASE - self.return_code
         return self.return_code
 
-    def saw(self, event: Event) -> bool:
+    def saw(self, event: Progress) -> bool:
         return any(event in events for events in self.processes or ())
 
 
@@ -44,7 +46,7 @@ def closing_message(outcome: Outcome, folder: Path, steps: int) -> str:
     abrupt_end = _abrupt_end(outcome)
     if any(not path.name.endswith(SIDECAR) for path in files):
         next_command = f"Next: tracekit analyze {shlex.quote(str(folder))}"
-        if outcome.saw(Event.TRACE_WAS_FULL):
+        if outcome.saw(Progress.TRACE_WAS_FULL):
             next_command = f"The trace ended early, at its limit of events, which --max-events sets. {next_command}"
         if abrupt_end:
             return f"recorded, but not to the end: {abrupt_end}. {next_command}"
@@ -59,9 +61,9 @@ def closing_message(outcome: Outcome, folder: Path, steps: int) -> str:
 
 def _abrupt_end(outcome: Outcome) -> str | None:
     """Says how the job ended, if that left a process no chance to write its files."""
-    unfinished = [events for events in outcome.processes or () if Event.FINISHED not in events]
-    cut_short = any(Event.BEGAN_WORK in events for events in unfinished)
-    if outcome.return_code < 0 and (cut_short or not outcome.saw(Event.BEGAN_WORK)):
+    unfinished = [events for events in outcome.processes or () if Progress.FINISHED not in events]
+    cut_short = any(Progress.BEGAN_WORK in events for events in unfinished)
+    if outcome.return_code < 0 and (cut_short or not outcome.saw(Progress.BEGAN_WORK)):
         return f"the job was ended by {_signal_name(-outcome.return_code)} before the recorder could write"
     if not cut_short:
         return None
@@ -78,17 +80,17 @@ def _signal_name(number: int) -> str:
 
 
 def _why_no_capture(outcome: Outcome, steps: int) -> str:
-    if outcome.saw(Event.COULD_NOT_WRITE):
+    if outcome.saw(Progress.COULD_NOT_WRITE):
         return "the recorder could not write its files. Its warning above says why"
-    if outcome.saw(Event.STEPS_INSIDE_GRAPH):
+    if outcome.saw(Progress.STEPS_INSIDE_GRAPH):
         return "the job used no GPU, and its optimizer steps cannot be seen inside torch.compile(fullgraph=True)"
-    if not outcome.saw(Event.BEGAN_WORK):
+    if not outcome.saw(Progress.BEGAN_WORK):
         return _why_no_work(outcome)
     if steps == 0:
         return "a job without a GPU has only its trace, which --steps 0 turns off"
-    if outcome.saw(Event.OTHER_PROFILER):
+    if outcome.saw(Progress.OTHER_PROFILER):
         return "a job without a GPU has only its trace, and another profiler came first"
-    if outcome.saw(Event.STEPS_CHANGED_THREAD):
+    if outcome.saw(Progress.STEPS_CHANGED_THREAD):
         return "a job without a GPU has only its trace, which needs two steps in a row on one thread"
     return "the job allocated nothing on a GPU, and ended before a second step could be traced"
 
@@ -96,11 +98,11 @@ def _why_no_capture(outcome: Outcome, steps: int) -> str:
 def _why_no_work(outcome: Outcome) -> str:
     if flag := _isolating_flag(outcome.command):
         return f"python -{flag} keeps the recorder out"
-    if not outcome.saw(Event.IMPORTED_TORCH) and (place := _where_search_path_is_replaced(outcome.command)):
+    if not outcome.saw(Progress.IMPORTED_TORCH) and (place := _where_search_path_is_replaced(outcome.command)):
         return f"{place} replaces PYTHONPATH, which carries the recorder. {_KEEP_SEARCH_PATH}"
-    if outcome.saw(Event.IMPORTED_TORCH):
+    if outcome.saw(Progress.IMPORTED_TORCH):
         return "no process used a GPU, took an optimizer step or, having no optimizer, was seen to run a model twice"
-    if outcome.saw(Event.STARTED_PYTHON):
+    if outcome.saw(Progress.STARTED_PYTHON):
         return "no Python process that loaded the recorder imported torch"
     return (
         "no Python process loaded the recorder. It travels in PYTHONPATH, "

@@ -12,7 +12,7 @@ from typing import IO, BinaryIO
 
 from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP
 
-STANDARD_INPUT, STANDARD_OUTPUT, STANDARD_ERROR = 0, 1, 2
+STANDARD_OUTPUT, STANDARD_ERROR = 1, 2
 # One read of this size empties a pipe, even one that the job has enlarged.
 _READ_BYTES = 1 << 20
 _POLL_MILLISECONDS = 100
@@ -21,7 +21,7 @@ _LINGER_SECONDS = 1
 
 # This is chosen to hold DeepSpeed's timers for 200,000 steps, and still be read in seconds.
 LIMIT_BYTES = 64 << 20
-# A full log keeps one part in this many at each end, and so has half of its room again.
+# A full log keeps a quarter of itself at each end, and so has half of its room again.
 _KEPT_ONE_IN = 4
 _GAP = f"{LOG_GAP}.\n".encode()
 
@@ -40,7 +40,10 @@ def streams_share_a_file() -> bool:
 
 
 class JobLog:
-    """All of it is on disk at every moment, since a scheduler may kill the command along with the job."""
+    """Writes job.log. It keeps the output's start and end, whatever the job prints and however full the disk is.
+
+    Nothing is buffered, since a scheduler may kill the command along with the job.
+    """
 
     def __init__(self, file: BinaryIO, limit: int = LIMIT_BYTES) -> None:
         self.failure: OSError | None = None  # The first write that failed.
@@ -80,7 +83,7 @@ class JobLog:
         return written
 
     def _drop_the_middle(self) -> bool:
-        """Moves the end of the file up to its start, and tells whether that made room."""
+        """Cuts out the middle of the file, and tells whether that made room."""
         kept = self._size // _KEPT_ONE_IN
         if kept <= len(_GAP):
             return False
@@ -113,7 +116,7 @@ def _first_line_break(text: bytes) -> int:
 
 
 class Relay:
-    """Copies one pipe. It waits for a slow reader, as the job itself would."""
+    """Copies one of the job's pipes to the log and to a stream. It waits for a slow reader, as the job would."""
 
     def __init__(self, pipe: IO[bytes], destination: int, log: JobLog) -> None:
         self._pipe = pipe
@@ -131,14 +134,14 @@ class Relay:
         self._thread.join()
 
     def _run(self) -> None:
-        # Closing the pipe passes a reader's departure on to the job, as in `train.py | head`.
+        # If the reader leaves, as in `train.py | head`, closing the pipe gives the job its SIGPIPE.
         with self._pipe, suppress(BrokenPipeError, EOFError):
             while time.monotonic() < self._deadline:
                 self._copy_some()
             # The first read takes what a slow reader kept waiting, and the second finds the pipe's end.
             self._copy_some()
             self._copy_some()
-            self._hand_over()
+            self._leave_to_cat()
 
     def _copy_some(self) -> None:
         if not _becomes_ready(self._pipe.fileno(), for_writing=False):
@@ -160,8 +163,8 @@ class Relay:
             except OSError:  # A full disk costs this copy of the output, and does not stop the job.
                 return
 
-    def _hand_over(self) -> None:
-        """Leaves `cat` to serve a process that outlives the job, which a closed pipe would kill."""
+    def _leave_to_cat(self) -> None:
+        """Has `cat` go on copying for a process that outlives the job, which a closed pipe would kill."""
         with suppress(OSError):
             subprocess.Popen(["cat"], stdin=self._pipe, stdout=self._destination, stderr=subprocess.DEVNULL)
 

@@ -14,10 +14,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tracekit.record.guard import harmless
+from tracekit.record.guard import warn_on_failure
 
 
 class Patches:
+    """Changes to the job's libraries, kept in one list so that they can be undone."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
@@ -55,17 +57,17 @@ class Patches:
 
 def when_imported(name: str, then: Callable[[ModuleType], None]) -> Callable[[], None]:
     """Calls `then` with the module, at once if it is imported already. Returns a function that ends the watch."""
-    watcher = _Watcher(name, then)
+    watcher = _ImportWatcher(name, then)
     if name in sys.modules:
-        with harmless(f"attach to {name}"):
+        with warn_on_failure(f"attach to {name}"):
             then(sys.modules[name])
     else:
         sys.meta_path.insert(0, watcher)
     return watcher.cancel
 
 
-class _Watcher:
-    """A finder that finds nothing itself, and calls back when one module has been run."""
+class _ImportWatcher:
+    """An entry of `sys.meta_path` that lets a module be imported as usual, and calls back once it has run."""
 
     def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
         self._name = name
@@ -89,7 +91,7 @@ class _Watcher:
                 run(module)
                 if module.__name__ == name and self in sys.meta_path:
                     self.cancel()
-                    with harmless(f"attach to {name}"):
+                    with warn_on_failure(f"attach to {name}"):
                         self._then(module)
 
             loader.exec_module = run_and_tell
@@ -115,11 +117,12 @@ class Uncompiled:
 
 
 def skip_own_frame(function: Callable[..., Any], patches: Patches) -> None:
-    """Keeps the compiler from starting on `function`. It may still trace through it, which breaks no graph."""
+    """Keeps torch.compile from compiling `function` on its own. It may still inline it, which breaks no graph."""
     patches.when_imported("torch._dynamo", lambda dynamo: dynamo.eval_frame.skip_code(function.__code__))
 
 
 def has_compiled() -> bool:
+    """Tells whether torch.compile has done any work in this process."""
     utilities = sys.modules.get("torch._dynamo.utils")
     return any(getattr(utilities, "counters", {}).values())
 
@@ -134,7 +137,7 @@ def graph_may_break() -> bool:
         return False
 
 
-def run_while_compiling(function: Callable[[], bool]) -> Callable[[], bool]:
+def assume_constant_result(function: Callable[[], bool]) -> Callable[[], bool]:
     """Has the compiler call `function` once and keep the answer, as `torch.compiler.assume_constant_result` does.
 
     That decorator would import the compiler.

@@ -24,7 +24,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity, profile
 
 from tracekit.formats import TRACE_CUT
 from tracekit.record.folder import atomically
-from tracekit.record.guard import quietly
+from tracekit.record.guard import ignoring_own_warnings
 from tracekit.record.patches import Patches
 
 _LARGEST_EMPTY_TRACE_BYTES = 1 << 20
@@ -56,12 +56,12 @@ _DETACH_POLL_SECONDS = 0.002
 
 
 def in_backward() -> bool:
-    """Autograd puts the thread's earlier profiler back after each node, whatever was done inside it."""
+    """Tells whether this thread is in backward, where autograd undoes a profiler's start or stop after each node."""
     return bool(torch._C._current_graph_task_id() != _NO_BACKWARD_PASS)
 
 
 def in_graph_capture() -> bool:
-    """Work is only noted during the capture of a CUDA graph, and waiting for the GPU would fail the capture."""
+    """Tells whether a CUDA graph is being captured. No kernel runs then, and waiting for the GPU fails the capture."""
     try:
         return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     except RuntimeError:  # After an error in a kernel, every CUDA call fails.
@@ -69,18 +69,18 @@ def in_graph_capture() -> bool:
 
 
 def in_program_tracing() -> bool:
-    """Tools such as torch.jit.trace and torch.export would put the profiler's own operators in their programs."""
+    """Tells whether torch.jit.trace, torch.export or the like is tracing, which would record the profiler's ops."""
     return bool(torch._C._get_tracing_state() or torch._C._len_torch_dispatch_stack())
 
 
-def another_is_running() -> bool:
+def another_profiler_is_running() -> bool:
     on_this_thread = torch.autograd._profiler_enabled()
     on_any_thread = getattr(profiler, "_is_profiler_enabled", False)
     return bool(on_this_thread or on_any_thread or any(name in os.environ for name in _OUTSIDE_PROFILER_VARIABLES))
 
 
 class OtherProfilers:
-    """Calls back just before the job starts any of torch's profilers."""
+    """Calls `give_way` just before the job starts a profiler, since torch allows only one at a time."""
 
     def __init__(self, give_way: Callable[[], None]) -> None:
         # All threads share one Kineto session, which each of the job's traces takes over.
@@ -132,7 +132,9 @@ class _ThreadEnd:
             self.then()
 
 
-class Session:
+class ProfilerSession:
+    """One run of torch's profiler. Only the thread that started it may stop it, or the process crashes."""
+
     def __init__(self, gpu: int | None, stacks: bool, others: OtherProfilers) -> None:
         self.steps = 0
         self.events_written: int | None = None
@@ -144,7 +146,7 @@ class Session:
         activities = [ProfilerActivity.CPU]
         if gpu is not None:
             activities.append(ProfilerActivity.CUDA)
-        with quietly():
+        with ignoring_own_warnings():
             self._profiler = profile(
                 activities=activities,
                 schedule=lambda _: ProfilerAction.RECORD,
@@ -159,7 +161,7 @@ class Session:
         return threading.get_ident() == self._thread
 
     @property
-    def was_displaced(self) -> bool:
+    def was_taken_over(self) -> bool:
         """Tells whether the job began a trace on another thread, which threw this one's events away."""
         return self._others.traces_begun != self._traces_before
 
@@ -171,7 +173,7 @@ class Session:
             self._thread_values.end = _ThreadEnd(at_thread_end)
 
     def next_step(self) -> None:
-        with quietly():
+        with ignoring_own_warnings():
             self._profiler.step()
 
     def mark_as_cut(self) -> None:
@@ -189,10 +191,10 @@ class Session:
             if is_last_trace and self._gpu is not None and can_detach_cupti():
                 ending = detaching_cupti(self._gpu)
         inner = self._profiler.profiler
-        # torch would now wait for the GPU without a limit. Its releases ask one or the other attribute.
+        # torch would now wait for the GPU without a limit. Which of the two it reads depends on its release.
         inner.use_device, inner.use_cuda = None, False
         with self._as_own_profiler(), ending:
-            if self.was_displaced:
+            if self.was_taken_over:
                 inner._prepare_trace()  # Kineto crashes if it is stopped without a session.
             self._profiler.stop()
 
@@ -208,9 +210,10 @@ class Session:
 
     @contextmanager
     def _as_own_profiler(self) -> Iterator[None]:
+        """Keeps `OtherProfilers` from taking the calls inside the block for the job's."""
         self._others.own_is_starting = True
         try:
-            with quietly():
+            with ignoring_own_warnings():
                 yield
         finally:
             self._others.own_is_starting = False
@@ -218,7 +221,7 @@ class Session:
     def write(self, path: Path) -> None:
         plain = path.with_name(f".{os.getpid()}.trace.json")
         try:
-            with quietly():
+            with ignoring_own_warnings():
                 self._profiler.export_chrome_trace(str(plain))
             self.events_written = plain.stat().st_size // _JSON_BYTES_PER_EVENT
             # A job that ends with the step at which tracing began leaves a trace of its exit alone.

@@ -16,10 +16,12 @@ from pathlib import Path
 from tracekit.record.options import RecorderOptions
 
 PROGRESS_FILES = ".job*.progress"
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
-class Event(Enum):
+class Progress(Enum):
+    """An event in one of the job's processes that the command's closing message may need."""
+
     STARTED_PYTHON = "started-python"
     IMPORTED_TORCH = "imported-torch"
     BEGAN_WORK = "began-work"  # It started CUDA or took a step.
@@ -31,7 +33,8 @@ class Event(Enum):
     STEPS_INSIDE_GRAPH = "steps-inside-graph"
 
 
-def note(options: RecorderOptions, event: Event) -> None:
+def report_progress(options: RecorderOptions, event: Progress) -> None:
+    """Appends an event to the command's progress file. A `tracekit.recording` block has none."""
     if options.progress_file is None:
         return
     # The file is never created here: a process that outlives the command would leave it behind.
@@ -55,7 +58,7 @@ def progress_file(log: Path) -> Iterator[Path]:
     ended = threading.Event()
 
     def beat() -> None:
-        while not ended.wait(BEAT_SECONDS):
+        while not ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
                 os.utime(path)
 
@@ -68,16 +71,16 @@ def progress_file(log: Path) -> Iterator[Path]:
             path.unlink()
 
 
-def read_progress(path: Path) -> list[set[Event]] | None:
+def read_progress(path: Path) -> list[set[Progress]] | None:
     """Returns the events of each process, or None if the file is gone."""
     try:
         lines = path.read_text(errors="replace").splitlines()
     except OSError:
         return None
-    by_process: dict[str, set[Event]] = {}
+    by_process: dict[str, set[Progress]] = {}
     for line in lines:
         process, _, event = line.rpartition(" ")
         # On a network file system, lines from two machines can overwrite each other.
         with suppress(ValueError):
-            by_process.setdefault(process, set()).add(Event(event))
+            by_process.setdefault(process, set()).add(Progress(event))
     return list(by_process.values())

@@ -23,7 +23,7 @@ from tracekit.record.deepspeed_config import GivenConfigs
 from tracekit.record.folder import (
     SIDECAR,
     SNAPSHOT,
-    START,
+    START_SNAPSHOT,
     TRACE,
     atomically,
     move_aside,
@@ -31,14 +31,14 @@ from tracekit.record.folder import (
     rank_file,
     recorded_files,
 )
-from tracekit.record.guard import harmless, warn
+from tracekit.record.guard import warn, warn_on_failure
 from tracekit.record.holders.walk import Failure, last_memory_error, walk
 from tracekit.record.limits import Ticker
 from tracekit.record.options import RecorderOptions
-from tracekit.record.owners import Holdings, find_holdings
+from tracekit.record.owners import Owners, find_owners
 from tracekit.record.patches import Patches
-from tracekit.record.profiler import Session
-from tracekit.record.progress import Event, note
+from tracekit.record.profiler import ProfilerSession
+from tracekit.record.progress import Progress, report_progress
 from tracekit.record.sidecar import Occasion
 from tracekit.record.step_hooks import StepHooks
 from tracekit.record.tracing import Tracer
@@ -50,16 +50,18 @@ _SECONDS_BETWEEN_LATER_FAILURES = 60
 _LOCK_SECONDS = 20
 # A job that gets no trace has the start of its history saved after this many steps, or sooner if that would wrap.
 _FIRST_STEPS = 20
-# The allocator takes longer than this to fill half of a history.
+# During the first step the history's length is checked this often. Filling half of it takes the allocator longer.
 _SECONDS_BETWEEN_COUNTS = 0.2
 
 _active: list[Recorder] = []
 
 # A file's inode and time of change tell whether it is still the one that this process wrote.
-_Stamp = tuple[int, int]
+_FileVersion = tuple[int, int]
 
 
 class Recorder:
+    """Hears of the job's steps, its out-of-memory errors and its end, and saves the files that each calls for."""
+
     def __init__(self, options: RecorderOptions) -> None:
         self._options = options
         self._process = os.getpid()
@@ -70,12 +72,12 @@ class Recorder:
         self._ticker = Ticker(self._tick)
         self._configs = GivenConfigs()
         self._files = RankFiles(options)
-        self._place = sidecar.place()
+        self._rank_info = sidecar.find_rank()
         # Libraries set the launchers' variables for themselves later on.
         self._launcher = sidecar.launcher_of(os.environ)
-        self._holdings: Holdings | None = None
+        self._owners: Owners | None = None
         self._walks: dict[str, dict[str, Any]] = {}  # The latest of each occasion is kept.
-        self._unsaved: tuple[Occasion, Failure] | None = None  # The last failure, until it is saved.
+        self._unsaved_failure: tuple[Occasion, Failure] | None = None  # The last failure, until it is saved.
         self._steps = 0
         self._failures = 0
         self._saved_at = 0.0
@@ -93,19 +95,19 @@ class Recorder:
 
     def start(self) -> None:
         _active.append(self)
-        with harmless("watch the job's steps"):
+        with warn_on_failure("watch the job's steps"):
             self._hooks.install()
             self._tracer.install()
             self._configs.watch(self._patches)
-        with harmless("record CUDA memory"):
+        with warn_on_failure("record CUDA memory"):
             # This waits until the job itself starts CUDA: it may fork first, or set CUDA_VISIBLE_DEVICES.
             if torch.backends.cuda.is_built():
                 torch.cuda._lazy_call(self._start_history)
 
     def _start_history(self) -> None:
-        with harmless("record CUDA memory"):
+        with warn_on_failure("record CUDA memory"):
             if self in _active:
-                note(self._options, Event.BEGAN_WORK)
+                report_progress(self._options, Progress.BEGAN_WORK)
                 # Frees get no stacks, since taking one while an exception unwinds clears that exception.
                 torch.cuda.memory._record_memory_history(
                     context="alloc", stacks="python", max_entries=self._options.max_entries
@@ -117,8 +119,8 @@ class Recorder:
             return
         self._steps += 1
         if self._steps == 1:
-            note(self._options, Event.BEGAN_WORK)
-            self._place = sidecar.place()
+            report_progress(self._options, Progress.BEGAN_WORK)
+            self._rank_info = sidecar.find_rank()
         if not self._start_is_saved and not self._tracer.is_tracing:
             self._save_start_if_due()
         self._tracer.step(self._steps)
@@ -149,12 +151,12 @@ class Recorder:
         """Saves in the middle of whatever the job is doing, so it makes no CUDA call and touches no tensor."""
         with self._lock:
             if not self._start_is_saved and self._claim_files():
-                self._files.write_snapshot(self._place.rank)
+                self._files.write_snapshot(self._rank_info.rank)
             self._start_is_saved = True
 
     def on_first_optimizer(self) -> None:
         if self._running:
-            self._steps, self._holdings = 0, None
+            self._steps, self._owners = 0, None
             self._tracer.start_over()
 
     def on_optimizer_built(self) -> None:
@@ -173,13 +175,13 @@ class Recorder:
             self._begin_work()
         self._tracer.end_if_full()
 
-    def on_hidden_step(self) -> None:
-        note(self._options, Event.STEPS_INSIDE_GRAPH)
+    def on_step_inside_graph(self) -> None:
+        report_progress(self._options, Progress.STEPS_INSIDE_GRAPH)
 
-    def on_trace(self, session: Session) -> None:
+    def on_trace(self, session: ProfilerSession) -> None:
         if self._running and self._claim_files():
-            self._find_holdings()
-            self._files.write_trace(self._place.rank, session)
+            self._find_owners()
+            self._files.write_trace(self._rank_info.rank, session)
 
     def on_tracing_over(self) -> None:
         # This is all that a job will leave if it is killed without warning.
@@ -187,33 +189,40 @@ class Recorder:
             self._save(Occasion("steps"))
 
     def _is_at_saved_failure(self) -> bool:
-        """What was saved at a failure that the job never got past shows more than the unwound stack does."""
-        return self._unsaved is None and machine.allocation_count() == self._allocations_at_failure
+        """Tells whether the job has allocated nothing since a failure that was saved.
+
+        Those files show more than new ones would, since the error has unwound the stack.
+        """
+        return self._unsaved_failure is None and machine.allocation_count() == self._allocations_at_failure
 
     def _on_failure(self, gpu_index: int, request_bytes: int, *_: int) -> None:
+        """The allocator calls this when a request fails, before it raises the out-of-memory error."""
         if not self._running:
             return
-        with harmless("note the error"):
-            self._unsaved = Occasion("oom", gpu_index, request_bytes), Failure.now()
-        with harmless("save the error"):
+        with warn_on_failure("note the error"):
+            self._unsaved_failure = Occasion("oom", gpu_index, request_bytes), Failure.now()
+        with warn_on_failure("save the error"):
             # cuDNN tries one workspace after another, and those failures all show the same memory.
             if machine.allocation_count() == self._allocations_at_failure:
                 return
             self._failures += 1
             is_due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_LATER_FAILURES
             if self._failures <= _FAILURES_ALWAYS_SAVED or is_due:
-                self._holdings = None
+                self._owners = None
                 self._save(Occasion("oom", gpu_index, request_bytes))
 
-    def _find_holdings(self) -> None:
-        with harmless("find the model's and the optimizer's tensors"):
-            self._holdings = find_holdings()
+    def _find_owners(self) -> None:
+        with warn_on_failure("find the model's and the optimizer's tensors"):
+            self._owners = find_owners()
 
     def _claim_files(self) -> bool:
-        """A helper process that only runs a model has rank 0 too, and must not replace the one that trains."""
-        self._place = sidecar.place(self._place)
+        """Tells whether this process may write its rank's files.
+
+        A helper process that only runs a model has rank 0 too, and must not replace the one that trains.
+        """
+        self._rank_info = sidecar.find_rank(self._rank_info)
         trains = self._hooks.has_optimizer and self._steps > 0
-        return self._files.claim(self._place.rank, may_replace=trains or self._failures > 0)
+        return self._files.claim(self._rank_info.rank, may_replace=trains or self._failures > 0)
 
     def _save(self, occasion: Occasion) -> None:
         if not self._lock.acquire(timeout=_LOCK_SECONDS):
@@ -232,26 +241,27 @@ class Recorder:
 
     def _write(self, occasion: Occasion) -> None:
         # The failure that ends a job may have come too soon after caught ones to be saved.
-        error = last_memory_error() if self._unsaved and occasion.name != "oom" else None
-        if self._unsaved and error is not None:
-            occasion, _ = self._unsaved
+        error = last_memory_error() if self._unsaved_failure and occasion.name != "oom" else None
+        if self._unsaved_failure and error is not None:
+            occasion, _ = self._unsaved_failure
         peaks = {}
         if occasion.gpu_index is not None:
-            self._files.write_snapshot(self._place.rank)
+            self._files.write_snapshot(self._rank_info.rank)
             self._start_is_saved = True
             peaks = self._new_peaks(occasion.gpu_index)
-        with harmless("find what holds the memory"):
+        with warn_on_failure("find what holds the memory"):
             self._walk(occasion, error)
-        if self._holdings is None:
-            self._find_holdings()
-        given = self._configs.original_of(self._holdings.engine_document) if self._holdings else None
+        if self._owners is None:
+            self._find_owners()
+        given = self._configs.original_of(self._owners.engine_config_object) if self._owners else None
         walks = [{"occasion": name, **found} for name, found in self._walks.items()]
-        text = sidecar.sidecar_text(self._place, occasion, self._holdings, self._launcher, given, peaks, walks)
-        self._files.write_sidecar(self._place.rank, text)
+        text = sidecar.sidecar_text(self._rank_info, occasion, self._owners, self._launcher, given, peaks, walks)
+        self._files.write_sidecar(self._rank_info.rank, text)
 
     def _walk(self, occasion: Occasion, error: BaseException | None) -> None:
         if occasion.name == "oom":
-            failure, self._unsaved = self._unsaved[1] if self._unsaved else None, None
+            failure = self._unsaved_failure[1] if self._unsaved_failure else None
+            self._unsaved_failure = None
             if error is not None and "oom" in self._walks:
                 # A library may have moved its tensors off the GPU as the error passed, as Lightning does.
                 self._walks["caught"] = self._walks["oom"]
@@ -262,30 +272,31 @@ class Recorder:
             self._walks[occasion.name] = walk(occasion.device, follows_graphs=occasion.name != "sigterm")
 
     def _new_peaks(self, index: int) -> dict[str, int]:
+        """Returns those of the GPU's peaks that were reached during this recording."""
         before = self._peaks_before[index] if self._peaks_before else {}
         return {name: size for name, size in machine.gpu_peaks()[index].items() if size > before.get(name, 0)}
 
     def finish(self, occasion: str) -> None:
         if not self._running:
             return
-        with harmless("write the trace"):
+        with warn_on_failure("write the trace"):
             self._tracer.end_with_job()
-        with harmless("write the snapshot"):
+        with warn_on_failure("write the snapshot"):
             if not self._is_at_saved_failure():
                 self._save(Occasion(occasion))
-        note(self._options, Event.FINISHED)
+        report_progress(self._options, Progress.FINISHED)
         if self in _active:
             _active.remove(self)
 
     def detach(self) -> None:
-        with harmless("stop recording"):
+        with warn_on_failure("stop recording"):
             self._patches.undo()
             if torch.cuda.is_initialized():
                 torch.cuda.memory._record_memory_history(enabled=None)
 
     def after_fork(self) -> None:
-        """A child that was forked before any work may be a rank. One that was forked later is a loader's worker."""
-        with harmless("follow a fork"):
+        """Goes on in a child that was forked before any work, and may be a rank. A later one is a loader's worker."""
+        with warn_on_failure("follow a fork"):
             self._tracer.forget_in_child()
             if not self._steps and not torch.cuda._is_in_bad_fork():
                 self._process, self._lock = os.getpid(), threading.RLock()
@@ -304,7 +315,7 @@ def record_this_process(options: RecorderOptions) -> None:
     multiprocessing.util.register_after_fork(recorder, finish_with_multiprocessing)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=recorder.after_fork)
-    with harmless("watch for SIGTERM"):
+    with warn_on_failure("watch for SIGTERM"):
         termination.before_termination(lambda: recorder.finish("sigterm"))
 
 
@@ -313,7 +324,7 @@ def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
     """Records inside the block, and then leaves the process as it was."""
     if _active:
         raise TracekitError(path, "this process is being recorded already", "Use one recording at a time")
-    prepare_folder(path, sidecar.place().rank)
+    prepare_folder(path, sidecar.find_rank().rank)
     recorder = Recorder(RecorderOptions(str(path), steps, stacks))
     recorder.start()
     try:
@@ -324,15 +335,19 @@ def record_block(path: Path, steps: int, stacks: bool) -> Iterator[None]:
 
 
 class RankFiles:
+    """Writes one process's files, and settles which process a rank's files belong to."""
+
     def __init__(self, options: RecorderOptions) -> None:
         self._options = options
         self._folder = Path(options.folder)
-        self._written: dict[Path, _Stamp | None] = {}
-        self._whole_history: Path | None = None  # The snapshot on disk, while it begins with the recording.
+        self._written: dict[Path, _FileVersion | None] = {}
+        self._whole_history: Path | None = None  # The snapshot on disk, if its history has not wrapped.
 
     def claim(self, rank: int, may_replace: bool) -> bool:
         """Tells whether this process may write the rank's files, and moves those of another process aside if so."""
-        foreign = [path for path in recorded_files(self._folder, rank) if self._written.get(path) != _stamp(path)]
+        foreign = [
+            path for path in recorded_files(self._folder, rank) if self._written.get(path) != _file_version(path)
+        ]
         if not foreign:
             return True
         if not may_replace:
@@ -344,19 +359,19 @@ class RankFiles:
         )
         return True
 
-    def write_trace(self, rank: int, session: Session) -> None:
+    def write_trace(self, rank: int, session: ProfilerSession) -> None:
         with self._writing("trace", rank, TRACE) as path:
             session.write(path)
 
     def write_snapshot(self, rank: int) -> None:
-        """Replaces the rank's snapshot, but keeps the last whole one beside the first whose history has wrapped."""
+        """Replaces the rank's snapshot. When the history first wraps, the old one is kept as the start snapshot."""
         with self._writing("snapshot", rank, SNAPSHOT) as path, atomically(path) as partial:
             snapshot = torch.cuda.memory._snapshot()
             with partial.open("wb") as file:
                 pickle.dump(snapshot, file)
             has_wrapped = any(len(history) >= self._options.max_entries for history in snapshot["device_traces"])
             if has_wrapped and self._whole_history == path:
-                with self._writing("start of the history", rank, START) as start:
+                with self._writing("start of the history", rank, START_SNAPSHOT) as start:
                     path.rename(start)
             self._whole_history = None if has_wrapped else path
 
@@ -367,16 +382,16 @@ class RankFiles:
     @contextmanager
     def _writing(self, what: str, rank: int, suffix: str) -> Iterator[Path]:
         path = rank_file(self._folder, rank, suffix)
-        with harmless(f"write the {what}"):
+        with warn_on_failure(f"write the {what}"):
             try:
                 yield path
             except Exception:
-                note(self._options, Event.COULD_NOT_WRITE)
+                report_progress(self._options, Progress.COULD_NOT_WRITE)
                 raise
-            self._written[path] = _stamp(path)
+            self._written[path] = _file_version(path)
 
 
-def _stamp(path: Path) -> _Stamp | None:
+def _file_version(path: Path) -> _FileVersion | None:
     try:
         status = path.stat()
     except OSError:

@@ -16,10 +16,10 @@ from tracekit._version import __version__
 from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
 from tracekit.record import machine
 from tracekit.record.deepspeed_config import GivenConfig, storable
-from tracekit.record.owners import Holdings
+from tracekit.record.owners import Owners
 
-# These are the only variables that are stored.
-ENVIRONMENT = (
+# These are the only environment variables that are stored.
+_STORED_VARIABLES = (
     "CUBLAS_WORKSPACE_CONFIG",
     "CUDA_VISIBLE_DEVICES",
     "OMP_NUM_THREADS",
@@ -30,7 +30,7 @@ ENVIRONMENT = (
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft")
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int | None
     local_world_size: int | None
@@ -40,7 +40,7 @@ class Place(NamedTuple):
 class Occasion:
     """Why the files are written and, at an out-of-memory error, what failed."""
 
-    name: str
+    name: str  # It is "oom", "steps", "exit" or "sigterm".
     gpu_index: int | None = None
     failed_request_bytes: int | None = None
 
@@ -56,15 +56,15 @@ def _first_number(*variables: str) -> int | None:
     return None
 
 
-def place(earlier: Place | None = None) -> Place:
-    """Finds the process's place in the job. `earlier` stands where the process group has already been destroyed."""
+def find_rank(earlier: RankInfo | None = None) -> RankInfo:
+    """Returns the process's rank and the job's size. `earlier` is kept if the process group has been destroyed."""
     local = _first_number("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Place(torch.distributed.get_rank(), torch.distributed.get_world_size(), local)
+        return RankInfo(torch.distributed.get_rank(), torch.distributed.get_world_size(), local)
     if earlier and earlier.world_size:
         return earlier
     rank = _first_number("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID", "LOCAL_RANK") or 0
-    return Place(rank, _first_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"), local)
+    return RankInfo(rank, _first_number("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"), local)
 
 
 def launcher_of(environment: Mapping[str, str]) -> str | None:
@@ -84,9 +84,9 @@ def launcher_of(environment: Mapping[str, str]) -> str | None:
 
 
 def sidecar_text(
-    where: Place,
+    rank_info: RankInfo,
     occasion: Occasion,
-    holdings: Holdings | None,
+    owners: Owners | None,
     launcher: str | None,
     given: GivenConfig | None,
     peaks: dict[str, int],
@@ -95,16 +95,16 @@ def sidecar_text(
     sidecar = {
         "format": SIDECAR_FORMAT,
         "version": SIDECAR_VERSION,
-        **where._asdict(),
+        **rank_info._asdict(),
         "written_at": occasion.name,
         "device": occasion.device,
         "platform": sys.platform,
         "versions": _versions(),
-        "environment": {name: os.environ[name] for name in ENVIRONMENT if name in os.environ},
+        "environment": {name: os.environ[name] for name in _STORED_VARIABLES if name in os.environ},
         "failed_request_bytes": occasion.failed_request_bytes,
         "gpu": {} if occasion.gpu_index is None else machine.describe_gpu(occasion.gpu_index) | peaks,
         "host": machine.describe_host(),
-        **_held(holdings, occasion.device),
+        **_owner_keys(owners, occasion.device),
         "walks": walks,
     }
     if launcher is not None:
@@ -122,17 +122,17 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _held(holdings: Holdings | None, device: str) -> dict[str, Any]:
-    if holdings is None:
+def _owner_keys(owners: Owners | None, device: str) -> dict[str, Any]:
+    if owners is None:
         return {"deepspeed_config": None, "trained_parameters": None, "owners_time_ns": None, "owners": []}
-    config = holdings.deepspeed_config
+    config = owners.deepspeed_config
     return {
         "deepspeed_config": None if config is None else storable(config),
-        "trained_parameters": holdings.trained_parameters,
-        "owners_time_ns": holdings.time_ns,
+        "trained_parameters": owners.trained_parameters,
+        "owners_time_ns": owners.time_ns,
         "owners": [
             {"address": address, "bytes": size, "category": category, "name": name}
-            for (held_on, address), (size, category, name) in holdings.blocks.items()
-            if held_on == device
+            for (block_device, address), (size, category, name) in owners.blocks.items()
+            if block_device == device
         ],
     }

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tracekit.record.guard import harmless
+from tracekit.record.guard import warn_on_failure
 from tracekit.record.patches import (
     Patches,
     Uncompiled,
+    assume_constant_result,
     graph_may_break,
     has_compiled,
-    run_while_compiling,
     skip_own_frame,
 )
 from tracekit.record.profiler import in_backward, in_graph_capture, in_program_tracing
@@ -39,19 +39,19 @@ class StepListener(Protocol):
     def on_model_call(self) -> None:
         """A model is about to run, and the profiler may be stopped here."""
 
-    def on_hidden_step(self) -> None:
+    def on_step_inside_graph(self) -> None:
         """An optimizer's step is being compiled into a graph, where it cannot be counted."""
 
 
 class StepHooks:
-    """A step is one of the first optimizer or DeepSpeed engine. In a job with neither, it is a pass of the model."""
+    """Reports each step of the first optimizer or DeepSpeed engine. With neither, a step is a pass of the model."""
 
     def __init__(self, listener: StepListener, patches: Patches) -> None:
         self.has_optimizer = False
         self.module_calls = ModuleCalls(self._before_model, patches)
         self._listener = listener
         self._patches = patches
-        self._leader: Callable[[], object] = lambda: None
+        self._first_stepper: Callable[[], object] = lambda: None
         self._engine_steps = False
         self._models_in_pass: set[int] = set()
         self._stepped_in_backward = False
@@ -69,11 +69,11 @@ class StepHooks:
             self.has_optimizer = True
             self._listener.on_first_optimizer()
 
-    def _leads(self, stepper: object) -> bool:
-        """Of several optimizers or engines, the first one's steps are the job's."""
-        if self._leader() is None:
-            self._leader = weakref.ref(stepper)
-        return self._leader() is stepper
+    def _is_first_stepper(self, stepper: object) -> bool:
+        """Tells whether this is the first optimizer or engine that stepped. Only its steps count, while it lives."""
+        if self._first_stepper() is None:
+            self._first_stepper = weakref.ref(stepper)
+        return self._first_stepper() is stepper
 
     def _step_ended(self) -> None:
         self._note_optimizer()  # It may be older than the recording.
@@ -90,18 +90,18 @@ class StepHooks:
     def _build_optimizer(self, build: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         build(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            with harmless("watch the optimizer"):
+            with warn_on_failure("watch the optimizer"):
                 self._note_optimizer()
                 self._listener.on_optimizer_built()
 
     def _optimizer_hook(self) -> Callable[..., None]:
         after_step = Uncompiled(self._after_optimizer, self._patches)
 
-        @run_while_compiling
+        @assume_constant_result
         def may_leave_graph() -> bool:
             if graph_may_break():
                 return True
-            self._listener.on_hidden_step()
+            self._listener.on_step_inside_graph()
             return False
 
         def hook(optimizer: object, *_: object) -> None:
@@ -113,8 +113,8 @@ class StepHooks:
         return hook
 
     def _after_optimizer(self, optimizer: object) -> None:
-        with harmless("count a step"):
-            if not self._engine_steps and self._leads(optimizer):
+        with warn_on_failure("count a step"):
+            if not self._engine_steps and self._is_first_stepper(optimizer):
                 self._step_ended()
 
     # A step that was captured in a CUDA graph happens each time that the graph is replayed.
@@ -122,7 +122,7 @@ class StepHooks:
     def _end_capture(self, end: Callable[..., Any], graph: object, /, *args: Any, **kwargs: Any) -> Any:
         stepped, self._stepped_in_capture = self._stepped_in_capture, False
         if stepped:
-            with harmless("watch a CUDA graph"):
+            with warn_on_failure("watch a CUDA graph"):
                 if not self._stepping_graphs:
                     self._patches.wrap(torch.cuda.CUDAGraph, "replay", self._replay)
                 self._stepping_graphs.add(graph)
@@ -130,7 +130,7 @@ class StepHooks:
 
     def _replay(self, replay: Callable[..., Any], graph: object, /, *args: Any, **kwargs: Any) -> Any:
         result = replay(graph, *args, **kwargs)
-        with harmless("count a step"):
+        with warn_on_failure("count a step"):
             if graph in self._stepping_graphs:
                 self._step_ended()
         return result
@@ -153,16 +153,16 @@ class StepHooks:
     def _step_engine(self, step: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
         skipped_before = getattr(engine, "skipped_steps", 0)
         result = step(engine, *args, **kwargs)
-        with harmless("count a step"):
+        with warn_on_failure("count a step"):
             overflowed = getattr(engine, "skipped_steps", 0) != skipped_before
-            if not overflowed and self._leads(engine):
+            if not overflowed and self._is_first_stepper(engine):
                 self._step_ended()
         return result
 
     # Models
 
     def _before_model(self, module: torch.nn.Module) -> None:
-        with harmless("count a step"):
+        with warn_on_failure("count a step"):
             if in_backward() or in_graph_capture() or in_program_tracing():
                 return
             if self._stepped_in_backward:
@@ -173,7 +173,10 @@ class StepHooks:
             self._listener.on_model_call()
 
     def _begins_pass(self, module: torch.nn.Module) -> bool:
-        """A pass may call several models, such as an encoder and a decoder. The next begins when one comes again."""
+        """Tells whether this call begins a new forward pass.
+
+        A pass may call several models, such as an encoder and a decoder. The next begins when one is called again.
+        """
         # Losses and image transforms are modules too, and a loader's worker may run a model of its own.
         if next(torch.nn.Module.parameters(module), None) is None or torch.utils.data.get_worker_info():
             return False
@@ -185,9 +188,10 @@ class StepHooks:
 
 
 class ModuleCalls:
-    """A descriptor that stands in for that attribute, and always gives None.
+    """Counts the calls of all modules, and reports the outermost ones.
 
-    A global forward hook would be plainer, but it makes torch.compile warn, and changes the stack of every allocation.
+    It is a descriptor that stands in for `nn.Module._compiled_call_impl`, and always gives None. A global forward hook
+    would be plainer, but it makes torch.compile warn, and changes the stack of every allocation.
     """
 
     def __init__(self, on_outermost: Callable[[torch.nn.Module], None], patches: Patches) -> None:
@@ -212,7 +216,7 @@ class ModuleCalls:
             setattr(torch.nn.Module, _READ_AT_EACH_MODULE_CALL, value)
 
     def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> None:
-        # The compiler would start on any helper function, so all of this is in one.
+        # torch.compile would try to compile any helper function, so all of this is in one.
         if torch.compiler.is_compiling() or not self._watching:
             return
         caller = sys._getframe(1)

@@ -23,7 +23,7 @@ _NO_DESCRIPTOR = -1
 
 
 def before_termination(save: Callable[[], None]) -> None:
-    """Does nothing where the job handles the signal itself: it will then exit in the ordinary way."""
+    """Has `save` called when SIGTERM arrives, unless the job handles the signal and so exits in the ordinary way."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if os.name == "posix" and on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         _Termination(save).install()
@@ -53,7 +53,10 @@ class _Termination:
         return bool(self._current_handler(signal.SIGTERM) == self._handle)
 
     def _hide_handler(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Scripts install a handler only where there is none, or call the earlier one, so they must see the default."""
+        """Wraps `signal.signal` and `signal.getsignal`, so that they give the default in place of this handler.
+
+        Scripts install their own only where there is none, or call the earlier one from it.
+        """
         handler = call(*args, **kwargs)
         return signal.SIG_DFL if handler == self._handle else handler
 
@@ -65,7 +68,10 @@ class _Termination:
         self._save_and_end()
 
     def _watch(self) -> None:
-        """Python runs handlers between bytecodes, and a rank that is stuck in a collective never reaches the next."""
+        """Saves from another thread if the main one does not reach the handler.
+
+        Python runs handlers between bytecodes, and a rank that is stuck in a collective never reaches the next.
+        """
         while received := os.read(self._arrivals, _SIGNALS_PER_READ):
             if signal.SIGTERM in received and self._is_installed():
                 time.sleep(_HANDLER_SECONDS)

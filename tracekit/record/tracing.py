@@ -11,19 +11,19 @@ from typing import Any, Protocol
 import torch
 
 from tracekit.record import machine, sidecar
-from tracekit.record.guard import harmless
-from tracekit.record.limits import Interruption, TraceSize
+from tracekit.record.guard import warn_on_failure
+from tracekit.record.limits import MainThreadCall, TraceBudget
 from tracekit.record.options import RecorderOptions
 from tracekit.record.patches import Patches
 from tracekit.record.profiler import (
     OtherProfilers,
-    Session,
-    another_is_running,
+    ProfilerSession,
+    another_profiler_is_running,
     in_backward,
     in_graph_capture,
     in_program_tracing,
 )
-from tracekit.record.progress import Event, note
+from tracekit.record.progress import Progress, report_progress
 from tracekit.record.step_hooks import ModuleCalls
 
 # Two neighbouring steps are steady if the longer takes at most this many times the shorter.
@@ -34,7 +34,7 @@ _MOST_ATTEMPTS = 3
 
 
 class TraceListener(Protocol):
-    def on_trace(self, session: Session) -> None:
+    def on_trace(self, session: ProfilerSession) -> None:
         """The profiler has stopped, and its trace is worth writing."""
 
     def on_tracing_over(self) -> None:
@@ -42,6 +42,8 @@ class TraceListener(Protocol):
 
 
 class Tracer:
+    """Starts the profiler once the step time is steady, and stops it after the wanted steps or when it must."""
+
     def __init__(
         self, options: RecorderOptions, listener: TraceListener, module_calls: ModuleCalls, patches: Patches
     ) -> None:
@@ -50,16 +52,16 @@ class Tracer:
         self._module_calls = module_calls
         self._others = OtherProfilers(self._give_way)
         self._patches = patches
-        self._size = TraceSize(options.max_events)
-        self._interruption = Interruption(self._end_if_full_anywhere, patches)
+        self._budget = TraceBudget(options.max_events)
+        self._main_thread_call = MainThreadCall(self._end_if_full_between_bytecodes, patches)
         self._wants_steps = options.steps > 0
         self._gave_way = False
-        self._session: Session | None = None
+        self._session: ProfilerSession | None = None
         self._attempts = 0
         self._step_ends: list[float] = []
         self._found_steady = False
         self._missed_a_step = False
-        self._muted = False
+        self._disabled_record_function = False
         # Steps can end on several threads at once, and only one of them may start the profiler.
         self._starting = threading.Lock()
 
@@ -78,6 +80,7 @@ class Tracer:
             self._module_calls.start()
 
     def step(self, number: int) -> None:
+        """Starts, advances or ends the trace, as a step has just ended."""
         session = self._session
         if session is None:
             self._start_if_steady(number)
@@ -96,32 +99,36 @@ class Tracer:
                 machine.release_freed_memory()
 
     def begin_work(self) -> None:
-        """The first step begins, and what it takes of the host's memory is measured from here."""
+        """Starts to measure the host memory that the first step takes."""
         if self._wants_steps and self._session is None:
-            self._size.begin_step()
+            self._budget.begin_step()
 
     def tick(self) -> None:
         """Measures the trace from another thread, which cannot stop the profiler itself."""
-        self._size.sample()
-        if self._session is not None and self._size.is_full(self._module_calls.count):
-            self._interruption.request()
+        self._budget.sample()
+        if self._session is not None and self._budget.is_full(self._module_calls.count):
+            self._main_thread_call.request()
 
     def end_if_full(self) -> None:
         session = self._session
-        if session is None or not (self._can_stop() and self._size.is_full(self._module_calls.count)):
+        if session is None or not (self._can_stop() and self._budget.is_full(self._module_calls.count)):
             return
         may_try_again = self._wants_steps and self._attempts < _MOST_ATTEMPTS
         self._finish()
-        if may_try_again and session.events_written is not None and self._size.was_mistaken(session.events_written):
+        if (
+            may_try_again
+            and session.events_written is not None
+            and self._budget.correct_overestimate(session.events_written)
+        ):
             self._wants_steps = True
             self._module_calls.start()  # Without an optimizer, they are what ends a step.
         else:
-            note(self._options, Event.TRACE_WAS_FULL)
+            report_progress(self._options, Progress.TRACE_WAS_FULL)
         del session
         machine.release_freed_memory()
 
-    def _end_if_full_anywhere(self) -> None:
-        with harmless("write the trace"):
+    def _end_if_full_between_bytecodes(self) -> None:
+        with warn_on_failure("write the trace"):
             if not (in_program_tracing() or torch.compiler.is_compiling()):
                 self.end_if_full()
 
@@ -142,11 +149,11 @@ class Tracer:
             self._stop_and_keep(job_is_ending=True)
 
     def forget_in_child(self) -> None:
-        """A forked child inherits a running profiler, whose events would pile up for as long as the child lives."""
+        """Switches off the profiler that a forked child inherits, whose events would pile up as long as it lives."""
         self._starting = threading.Lock()
         if self._session is not None:
             self._wants_steps = False
-            self._muted = True
+            self._disabled_record_function = True
             torch.autograd._enable_record_function(False)
 
     def _start_if_steady(self, number: int) -> None:
@@ -154,7 +161,7 @@ class Tracer:
             self._module_calls.stop()
             return
         self._step_ends.append(time.perf_counter())
-        self._size.begin_step()
+        self._budget.begin_step()
         self._found_steady = self._found_steady or self._is_steady()
         if self._found_steady and self._starting.acquire(blocking=False):
             try:
@@ -175,14 +182,14 @@ class Tracer:
         return len(lengths) == 2 and max(lengths) <= _STEADY_RATIO * min(lengths)
 
     def _start(self, number: int) -> None:
-        if another_is_running():
+        if another_profiler_is_running():
             self._give_way()
             return
         self._wants_steps = False  # A profiler that fails to start is not tried again.
-        session = Session(machine.busiest_gpu(), self._options.stacks, self._others)
+        session = ProfilerSession(machine.busiest_gpu(), self._options.stacks, self._others)
         session.start(number, self._at_thread_end)
-        self._size.begin_trace(sidecar.place().local_world_size or 1)
-        self._interruption.install()
+        self._budget.begin_trace(sidecar.find_rank().local_world_size or 1)
+        self._main_thread_call.install()
         self._module_calls.count = 0
         self._session, self._wants_steps, self._missed_a_step = session, True, False
         self._attempts += 1
@@ -192,10 +199,10 @@ class Tracer:
         session = self._session
         if session is None or not session.is_on_this_thread or in_backward() or in_graph_capture():
             return False
-        # Stopping a displaced profiler now would end the job's own trace.
+        # If the job's own trace has taken over, stopping now would end that one.
         return not self._others.trace_is_open
 
-    def _stop(self, job_is_ending: bool = False) -> Session:
+    def _stop(self, job_is_ending: bool = False) -> ProfilerSession:
         session, self._session = self._session, None
         assert session is not None
         # The next profiler, ours or the job's, would only attach CUPTI again.
@@ -205,11 +212,12 @@ class Tracer:
     def _stop_and_keep(self, job_is_ending: bool = False) -> None:
         session = self._stop(job_is_ending)
         if self._missed_a_step and not session.steps:
-            note(self._options, Event.STEPS_CHANGED_THREAD)
-        elif not session.was_displaced:
+            report_progress(self._options, Progress.STEPS_CHANGED_THREAD)
+        elif not session.was_taken_over:
             self._listener.on_trace(session)
 
     def _finish(self, inside_step: bool = True) -> None:
+        """Wants no more steps and, if the profiler can be stopped here, has the trace written."""
         self._wants_steps = False
         if self._session is not None and self._can_stop():
             self._module_calls.stop()
@@ -227,11 +235,11 @@ class Tracer:
                 self._listener.on_tracing_over()
 
     def _drop_for_threads(self) -> None:
-        note(self._options, Event.STEPS_CHANGED_THREAD)
+        report_progress(self._options, Progress.STEPS_CHANGED_THREAD)
         self._drop()
 
     def _at_thread_end(self) -> None:
-        with harmless("write the trace"):
+        with warn_on_failure("write the trace"):
             if self._session is None:
                 return
             if self._session.steps:
@@ -240,8 +248,8 @@ class Tracer:
                 self._drop_for_threads()
 
     def _begin_capture(self, begin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Ends the trace first. A job that goes on to replay its graph may never take another step that can be seen."""
-        with harmless("write the trace"):
+        """Ends the trace before a CUDA graph is captured. A job that replays it may take no more visible steps."""
+        with warn_on_failure("write the trace"):
             if self._session is not None and self._session.steps:
                 self._finish()
             else:
@@ -250,8 +258,9 @@ class Tracer:
         return begin(*args, **kwargs)
 
     def _give_way(self) -> None:
-        with harmless("write the trace"):
-            if self._muted:
+        """Ends tracing for good, since another profiler is running or about to start."""
+        with warn_on_failure("write the trace"):
+            if self._disabled_record_function:
                 torch.autograd._enable_record_function(True)
             first_time, self._gave_way = not self._gave_way, True
             if self._session is not None:
@@ -260,4 +269,4 @@ class Tracer:
                 self._wants_steps = False
                 self._listener.on_tracing_over()
             if first_time:
-                note(self._options, Event.OTHER_PROFILER)
+                report_progress(self._options, Progress.OTHER_PROFILER)

@@ -39,13 +39,13 @@ def payload_paths():
     threads = list(frames.running_calls().values())
     tracked = tracked_objects()
     calls, modules = [call for calls in threads for call in calls], roots.namespaces(threads)
-    closed = [
+    skipped = [
         *modules,
         *sys.modules.values(),
         *calls,
         *(part for call in calls for part in (call.frame, call.variables)),
     ]
-    heap = Heap(lambda kind: None, closed, Limits(seconds=300))
+    heap = Heap(lambda kind: None, skipped, Limits(seconds=300))
     variables = list(roots.named_roots(threads, lambda call: False, None))
     heap.explore(value for _, value in variables)
     heap.explore([value for namespace in modules for value in namespace.values()])
@@ -55,7 +55,7 @@ def payload_paths():
     labels = {id(payload): payload.label for payload in heap.instances_of(Payload)}
     leading = heap.leading_to(labels)
     starts = [root for root, _ in variables if root.key in leading]
-    starts += roots.nameless_roots(heap, [key for key in leading if key not in named])
+    starts += roots.unnamed_roots(heap, [key for key in leading if key not in named])
     paths = PathFinder(heap, set(leading), lambda thing: [], id).best_paths(starts)
     return {label: paths[key].exact() for key, label in labels.items()}
 
@@ -242,9 +242,9 @@ class Checks(unittest.TestCase):
         history.append(
             next(iter(frames.running_calls().values()))[-1],
         )
-        places = sources.places(history[0].file, history[0].line)
+        locations = sources.locate(history[0].file, history[0].line)
         text = "history.append(next(iter(frames.running_calls().values()))[-1])"
-        self.assertEqual(source.text_of(places[0].statement), text)
+        self.assertEqual(source.text_of(locations[0].statement), text)
         self.assertEqual([line.text for line in sources.lines_that_add([__file__], ["history"], None)], [text])
-        self.assertEqual([source.is_read_again(places, name) for name in ("sources", "spent")], [True, False])
+        self.assertEqual([source.is_read_again(locations, name) for name in ("sources", "spent")], [True, False])
         history.clear()

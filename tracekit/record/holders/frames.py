@@ -1,4 +1,4 @@
-"""The calls in progress and their variables, read without a trace of the reading."""
+"""Reads the calls in progress and their variables, without changing them or keeping them alive."""
 
 from __future__ import annotations
 
@@ -15,17 +15,27 @@ from typing import NamedTuple
 
 _OWN_FOLDER = str(Path(__file__).parents[2] / "_")[:-1]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_TYPED_CODE = ("<ipython-input", "<stdin>", "<string>", "<python-input")
+_INTERACTIVE_FILES = ("<ipython-input", "<stdin>", "<string>", "<python-input")
 # A frame's own dictionary of locals is referred to by the frame, by `variables_of`, and by getrefcount's argument.
-_UNSHARED = 3
+_UNSHARED_REFCOUNT = 3
 # Before Python 3.13, reading a frame's variables rewrites a dictionary that the frame keeps and locals() returns.
 _FRAMES_KEEP_A_COPY = sys.version_info < (3, 13)
-_CALLS = ("CALL", "CALL_FUNCTION")
+_CALL_OPCODES = ("CALL", "CALL_FUNCTION")
 # These instructions only read what locals() gave, as in `f(**locals())`, `"x" in locals()` and `locals().get("x")`.
-_PASSING_USES = ("DICT_MERGE", "DICT_UPDATE", "CONTAINS_OP", "LOAD_METHOD", "LOAD_ATTR", "BINARY_OP", "BINARY_MODULO")
+_READ_ONLY_OPCODES = (
+    "DICT_MERGE",
+    "DICT_UPDATE",
+    "CONTAINS_OP",
+    "LOAD_METHOD",
+    "LOAD_ATTR",
+    "BINARY_OP",
+    "BINARY_MODULO",
+)
 
 
 class Call(NamedTuple):
+    """A stack frame, with its line and a copy of its variables."""
+
     frame: FrameType
     line: int
     variables: dict[str, object]
@@ -45,8 +55,9 @@ class Call(NamedTuple):
 
 @cache
 def is_users_file(file: str) -> bool:
+    """Tells whether a file is the user's own code, and not a library's or generated."""
     if file.startswith("<"):
-        return file.startswith(_TYPED_CODE)
+        return file.startswith(_INTERACTIVE_FILES)
     if "site-packages" in file or "dist-packages" in file or file.startswith((_STANDARD_LIBRARY, _OWN_FOLDER)):
         return False
     # The compiler writes the code that it generates to a folder of this name.
@@ -77,18 +88,23 @@ def variables_of(frame: FrameType, is_being_traced: bool = False, held: Containe
     variables = dict(found)
     # A debugger may stop this frame's thread at any moment, and write an emptied copy back.
     is_being_traced = is_being_traced or type(frame.f_trace) is FunctionType or type(frame.f_trace) is MethodType
-    if type(found) is dict and sys.getrefcount(found) <= _UNSHARED + (id(found) in held) and not is_being_traced:
+    if (
+        type(found) is dict
+        and sys.getrefcount(found) <= _UNSHARED_REFCOUNT + (id(found) in held)
+        and not is_being_traced
+    ):
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             found.pop(name, None)
     return variables
 
 
 def _may_keep_its_locals(code: CodeType) -> bool:
+    """Tells whether a function calls locals() and may store the result."""
     steps = dis.get_instructions(code) if "locals" in code.co_names else iter(())
     for step in steps:
         if step.opname == "LOAD_GLOBAL" and step.argval == "locals":
-            next((later for later in steps if later.opname in _CALLS), None)
-            if next(steps, step).opname not in _PASSING_USES:
+            next((later for later in steps if later.opname in _CALL_OPCODES), None)
+            if next(steps, step).opname not in _READ_ONLY_OPCODES:
                 return True
     return False
 
@@ -104,14 +120,14 @@ def _calls_from(frame: FrameType | None) -> list[Call]:
     calls: list[Call] = []
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
-            is_being_traced = bool(calls) and _was_handed(frame, calls[-1])
+            is_being_traced = bool(calls) and _is_traced_by(frame, calls[-1])
             calls.append(Call(frame, frame.f_lineno or 0, variables_of(frame, is_being_traced)))
         frame = frame.f_back
     return calls[::-1]
 
 
-def _was_handed(frame: FrameType, callee: Call) -> bool:
-    """A tracing or profiling function is handed the frame that it interrupts, by name or first among its `*args`."""
+def _is_traced_by(frame: FrameType, callee: Call) -> bool:
+    """Tells whether `callee` is a trace or profile function: it has `frame` by name or first among its `*args`."""
     values = callee.variables.values()
     return any(value is frame or (type(value) is tuple and value and value[0] is frame) for value in values)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tracekit.privacy import masked
 from tracekit.record.holders import tensors
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import ANY_ITEM, OF_A_VIEW, Via
+from tracekit.record.holders.links import ANY_ITEM, VIEW_BASE, Via
 from tracekit.record.holders.models import Models
 from tracekit.record.holders.paths import Path, PathFinder
 from tracekit.record.holders.roots import Root
@@ -23,11 +23,13 @@ from tracekit.vocabulary import holdings
 _OWN_PATH_SHARE = 0.1
 # What letting go would free takes a search for each holder, so it is worked out for holders of this share or more.
 _SEARCHED_SHARE = 0.05
-_REGISTERS = {Via.PARAMETER: ".parameters()", Via.BUFFER: ".buffers()"}
+_MODULE_ITERATORS = {Via.PARAMETER: ".parameters()", Via.BUFFER: ".buffers()"}
 _NAME = re.compile(r"(?:^|[.(])([A-Za-z_]\w*)")
 
 
 class _Identity(NamedTuple):
+    """What the blocks of one holder have in common."""
+
     function: str | None  # The function whose variable the path begins at.
     before: str  # The path up to a model, or else the whole path.
     after: str  # For a model's tensors, the path from their modules on.
@@ -41,7 +43,7 @@ class Holder:
 
     identity: _Identity
     paths: dict[Block, Path] = field(default_factory=dict)
-    also: Path | None = None  # Another path, which keeps most of the blocks that are `shared`.
+    other_path: Path | None = None  # Another path, which keeps most of the blocks that are `shared`.
     shared: set[Block] = field(default_factory=set)
 
     @property
@@ -49,7 +51,8 @@ class Holder:
         return sum(block.size for block in self.paths)
 
     @property
-    def first(self) -> Path:
+    def largest(self) -> Path:
+        """The path of the largest block, which stands for the holder."""
         return self.paths[max(self.paths, key=lambda block: block.size)]
 
     @property
@@ -57,16 +60,16 @@ class Holder:
         if not self.identity.after:
             return self.identity.before
         # The innermost module that has all of them names them, such as a teacher inside a training module.
-        start, _ = _module_run(self.first)
-        runs = [[link.text for link in path.links[slice(*_module_run(path))]] for path in self.paths.values()]
+        start, _ = _submodule_span(self.largest)
+        runs = [[link.text for link in path.links[slice(*_submodule_span(path))]] for path in self.paths.values()]
         common = [texts[0] for texts in takewhile(lambda texts: len(set(texts)) == 1, zip(*runs, strict=False))]
-        return self.first.general(start) + "".join(common) + self.identity.after
+        return self.largest.general(start) + "".join(common) + self.identity.after
 
     @property
     def variable(self) -> str:
         """The variable, attribute or container that would have to let go."""
-        path = self.first
-        if self.identity.after and path.inside_from == _module_run(path)[1]:
+        path = self.largest
+        if self.identity.after and path.inside_from == _submodule_span(path)[1]:
             return self.path.removesuffix(self.identity.after)
         return path.general(path.inside_from)
 
@@ -76,9 +79,9 @@ class Holder:
         return _NAME.findall(re.sub(r"\[.*?\]", "", self.variable))
 
 
-def _module_run(path: Path) -> tuple[int, int]:
+def _submodule_span(path: Path) -> tuple[int, int]:
     """Returns where a path enters a model's modules, and where it reaches a weight or a buffer. Both are 0 if never."""
-    stop = next((index for index, link in enumerate(path.links) if link.via in _REGISTERS), 0)
+    stop = next((index for index, link in enumerate(path.links) if link.via in _MODULE_ITERATORS), 0)
     start = stop
     while start and path.links[start - 1].via is Via.SUBMODULE:
         start -= 1
@@ -87,20 +90,22 @@ def _module_run(path: Path) -> tuple[int, int]:
 
 def _identify(path: Path, weight: object, models: Models, optimizers: Sequence[str]) -> _Identity:
     vias = [link.via for link in path.links]
-    register = next((via for via in vias if via in _REGISTERS), None)
+    via_module = next((via for via in vias if via in _MODULE_ITERATORS), None)
     holds = holdings.GRAPH if Via.GRAPH in vias else holdings.GRADIENTS if Via.GRADIENT in vias else holdings.TENSORS
-    if register is None:
+    if via_module is None:
         is_state = holds == holdings.TENSORS and path.exact().startswith(tuple(optimizers))
         return _Identity(path.root.function, path.general(), "", holdings.OPTIMIZER_STATE if is_state else holds, None)
-    start, stop = _module_run(path)
-    after = _REGISTERS[register] + ANY_ITEM + path.general().removeprefix(path.general(stop + 1))
+    start, stop = _submodule_span(path)
+    after = _MODULE_ITERATORS[via_module] + ANY_ITEM + path.general().removeprefix(path.general(stop + 1))
     if holds == holdings.TENSORS:
-        holds = holdings.WEIGHTS if register is Via.PARAMETER else holdings.BUFFERS
+        holds = holdings.WEIGHTS if via_module is Via.PARAMETER else holdings.BUFFERS
     role = models.role_of(weight) if tensors.is_weight(weight) else None
     return _Identity(path.root.function, path.general(start), after, holds, role)
 
 
-class Holders:
+class HolderTable:
+    """All the holders of a device's blocks, largest first."""
+
     def __init__(self, heap: Heap, paths: Mapping[int, Path], blocks: Mapping[int, Block], models: Models) -> None:
         """`blocks` has the block of each tensor on the device, by its id."""
         self._heap, self._paths, self._models = heap, paths, models
@@ -121,7 +126,7 @@ class Holders:
         return next(filter(tensors.is_weight, near), None)
 
     def large(self) -> list[list[Holder]]:
-        """Returns the holders that matter, with those of one variable together."""
+        """Returns the holders of each variable that keeps a large share of the memory."""
         by_variable: defaultdict[tuple[str | None, str], list[Holder]] = defaultdict(list)
         for holder in self.all:
             by_variable[holder.identity.function, holder.variable].append(holder)
@@ -132,7 +137,7 @@ class Holders:
         living = [root for root in roots if root.is_lasting]
         for holders in self.large():
             # A function's argument repeats its caller's variable, and ends with the call.
-            own = holders[0].first.root
+            own = holders[0].largest.root
             rivals = [root for root in living if root.key != own.key or root.function in (None, own.function)]
             others = finder.best_paths(rivals, {path.edge for holder in holders for path in holder.paths.values()})
             for holder in holders:
@@ -143,18 +148,18 @@ class Holders:
                         holder.shared.add(block)
                         sizes[other.general()] += block.size
                         examples[other.general()] = other
-                holder.also = examples[sizes.most_common(1)[0][0]] if sizes else None
+                holder.other_path = examples[sizes.most_common(1)[0][0]] if sizes else None
 
     def block_rows(self, unused: set[Block], for_training: set[int]) -> list[dict[str, Any]]:
-        """`unused` blocks are reached only from variables that are never read again."""
+        """Returns the sidecar's `blocks`. The `unused` are reached only from variables that are never read again."""
         rows = []
         for number, holder in enumerate(self.all):
             for block, path in holder.paths.items():
                 keys = self.tensors[block]
                 shape, dtype, _ = tensors.describe(self._heap.objects[keys[0]])
                 row = {"address": block.address, "bytes": block.size, "holder": number, "shape": shape, "dtype": dtype}
-                in_hand = [key for key in keys if OF_A_VIEW not in self._paths[key].links[-1:]]
-                used = sum(tensors.describe(self._heap.objects[key]).used for key in in_hand)
+                named_directly = [key for key in keys if VIEW_BASE not in self._paths[key].links[-1:]]
+                used = sum(tensors.describe(self._heap.objects[key]).used for key in named_directly)
                 is_large = block.size >= _OWN_PATH_SHARE * self.total
                 optional = {
                     "used_bytes": used if shape is not None and used < block.size else None,

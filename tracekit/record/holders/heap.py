@@ -15,7 +15,7 @@ from typing import Any
 
 from tracekit.record.holders.frames import variables_of
 
-# It gives the references of an object that keeps some of them in C++, where the collector cannot see.
+# A reader gives the references of an object that keeps some of them in C++, where the collector cannot see.
 Reader = Callable[[Any], list[object]]
 
 _CONTAINERS = (list, tuple, dict, set, frozenset, deque)
@@ -55,22 +55,25 @@ def tracked_objects() -> list[object]:
 
 
 class Heap:
-    """Objects are known by their ids. They are kept alive until this is dropped, so that no id is reused."""
+    """The objects that a walk has met, and what refers to each.
 
-    def __init__(self, reader_for: Callable[[type], Reader | None], closed: Iterable[object], limits: Limits) -> None:
-        """`closed` objects are never entered. They are modules and running frames, whose variables are roots."""
+    Objects are known by their ids, called keys. They are kept alive until this is dropped, so that no id is reused.
+    """
+
+    def __init__(self, reader_for: Callable[[type], Reader | None], skipped: Iterable[object], limits: Limits) -> None:
+        """`skipped` objects are never entered. They are modules and running frames, whose variables are roots."""
         self.objects: dict[int, object] = {}
-        self.referrers: dict[int, Any] = {id(thing): deque(maxlen=0) for thing in closed}
+        self.referrers: dict[int, Any] = {id(thing): deque(maxlen=0) for thing in skipped}
         self.long_containers: dict[int, list[object]] = {}  # This has the items that were followed in each.
         self.stopped_by: str | None = None  # This names the limit that ended the walk early.
         self.limits = limits
-        self.allow(limits.seconds)
+        self.set_deadline(limits.seconds)
         self._reader_for = reader_for
         # Hashing a class could run its metaclass's code, so classes are known by their ids too.
-        self._kinds: dict[int, tuple[type, Reader | None, Any]] = {}
+        self._types: dict[int, tuple[type, Reader | None, Any]] = {}
         self._references = 0
 
-    def allow(self, seconds: float) -> None:
+    def set_deadline(self, seconds: float) -> None:
         self._deadline = time.monotonic() + seconds
 
     def is_out_of_time(self) -> bool:
@@ -90,7 +93,7 @@ class Heap:
 
     def explore(self, roots: Iterable[object]) -> None:
         """Adds all that the roots lead to, nearest first."""
-        objects, referrers, kinds = self.objects, self.referrers, self._kinds
+        objects, referrers, kinds = self.objects, self.referrers, self._types
         queue: deque[object] = deque()
         long_ones: dict[int, object] = {}
         for root in filter(gc.is_tracked, roots):
@@ -108,12 +111,12 @@ class Heap:
             is_postponed = not queue
             thing = long_ones.popitem()[1] if is_postponed else queue.popleft()
             parent = id(thing)
-            _, reader, container = kinds.get(id(type(thing))) or self._learn(type(thing))
+            _, reader, container = kinds.get(id(type(thing))) or self._classify(type(thing))
             if container and container.__len__(thing) > _LONG_CONTAINER:
                 if not is_postponed:
                     long_ones[parent] = thing
                     continue
-                children = self.long_containers[parent] = self._some_of(thing, container)
+                children = self.long_containers[parent] = self._items_within_limit(thing, container)
             else:
                 children = reader(thing) if reader else gc.get_referents(thing)
             until_check -= 1 + len(children)
@@ -128,17 +131,18 @@ class Heap:
                     objects[key], referrers[key] = child, [parent]
                     add(child)
 
-    def _learn(self, kind: type) -> tuple[type, Reader | None, Any]:
+    def _classify(self, kind: type) -> tuple[type, Reader | None, Any]:
+        """Notes a type's reader, and the built-in container that it derives from, if it has either."""
         container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-        self._kinds[id(kind)] = kind, self._reader_for(kind), container
-        return self._kinds[id(kind)]
+        self._types[id(kind)] = kind, self._reader_for(kind), container
+        return self._types[id(kind)]
 
     def instances_of(self, *bases: type) -> list[object]:
-        wanted = {key for key, (kind, _, _) in self._kinds.items() if issubclass(kind, bases)}
+        wanted = {key for key, (kind, _, _) in self._types.items() if issubclass(kind, bases)}
         return [thing for thing in self.objects.values() if id(type(thing)) in wanted]
 
-    def _some_of(self, thing: Any, container: Any) -> list[object]:
-        """Returns the items that may lead on, or as many of them as half of the remaining objects allow."""
+    def _items_within_limit(self, thing: Any, container: Any) -> list[object]:
+        """Returns a long container's items that can refer to others, up to half of the objects still allowed."""
         room, length = (self.limits.objects - len(self.objects)) // 2, container.__len__(thing)
         if length <= room:
             return list(filter(gc.is_tracked, gc.get_referents(thing)))
@@ -149,9 +153,9 @@ class Heap:
             self.stopped_by = "objects"
         return items
 
-    def has_items_to_name(self, thing: object) -> bool:
-        """Tells whether an object is short enough to be copied, which it takes to spell its keys or its indices."""
-        _, _, container = self._kinds.get(id(type(thing))) or self._learn(type(thing))
+    def is_short(self, thing: object) -> bool:
+        """Tells whether an object is short enough to be copied, without which its keys or indices cannot be named."""
+        _, _, container = self._types.get(id(type(thing))) or self._classify(type(thing))
         return not container or container.__len__(thing) <= _LONG_CONTAINER
 
     def _is_at_a_limit(self) -> bool:
@@ -176,7 +180,7 @@ class Heap:
 
         C code or the interpreter's stack has the others. The caller must hold none of the objects itself.
         """
-        # Counting is itself a reference or two, by Python's release. An object that only a dictionary holds shows them.
+        # Counting adds a reference or two, by Python's release. An object that only a dictionary holds shows how many.
         probe: dict[int, object] = {0: []}
         own = sys.getrefcount(probe[0])
         return {key for key in keys if sys.getrefcount(self.objects[key]) - own > len(self.referrers[key])}

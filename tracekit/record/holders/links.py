@@ -1,4 +1,4 @@
-"""Spells each reference as Python would, by reading the object's own storage and never through its methods."""
+"""Writes each reference as Python source, such as `.weight` or `[3]`, without calling any method of the object."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ _IS_BUILT_IN = 1 << 8  # This is Py_TPFLAGS_IMMUTABLETYPE, which only a class wr
 
 
 class Via(Enum):
+    """The way in which one object refers to another."""
+
     ATTRIBUTE = auto()
     FIELD = auto()  # A named item of a small record.
     ITEM = auto()  # One of any number of items.
@@ -51,17 +53,19 @@ class Via(Enum):
     HIDDEN = auto()  # C code keeps it, under no name.
 
 
-_MODULE_REGISTERS = {"_modules": Via.SUBMODULE, "_parameters": Via.PARAMETER, "_buffers": Via.BUFFER}
+_MODULE_DICTS = {"_modules": Via.SUBMODULE, "_parameters": Via.PARAMETER, "_buffers": Via.BUFFER}
 
 
 class Link(NamedTuple):
+    """One step of a path."""
+
     via: Via
     text: str  # Such as ".weight" or "[3]".
 
 
-A_KEY = Link(Via.ITEM, f".keys(){ANY_ITEM}")
-OF_A_VIEW = Link(Via.HIDDEN, "._base")
-Linked = tuple[Link, object]
+DICT_KEY = Link(Via.ITEM, f".keys(){ANY_ITEM}")
+VIEW_BASE = Link(Via.HIDDEN, "._base")
+Reference = tuple[Link, object]  # A link, and the object that it leads to.
 
 
 def class_name(thing: object) -> str:
@@ -69,6 +73,7 @@ def class_name(thing: object) -> str:
 
 
 def instance_dict(thing: object) -> dict[Any, Any]:
+    """Returns an object's or a class's own `__dict__`, whatever its class overrides."""
     if issubclass(type(thing), type):
         namespace: dict[str, Any] = gc.get_referents(_CLASS_DICT(thing))[0]
         return namespace
@@ -93,7 +98,7 @@ def attributes_of(thing: object) -> dict[str, Any]:
 
 
 def _slots_of(kind: type) -> list[tuple[str, Any]]:
-    """A tensor's classes have a thousand attributes, which are too many to search again for each tensor."""
+    """Returns a class's slots. A built-in class's are cached, since a tensor's has a thousand attributes to search."""
     if _CLASS_FLAGS(kind) & _IS_BUILT_IN:
         return _remembered_slots(kind)
     return _search_for_slots(kind) if "__slots__" in _CLASS_DICT(kind) else []
@@ -110,23 +115,23 @@ _remembered_slots = cache(_search_for_slots)
 def members_of(thing: object) -> dict[str, Any]:
     """Returns an object's attributes, with a module's weights, buffers and submodules among them."""
     found = attributes_of(thing)
-    for register in _MODULE_REGISTERS:
-        if issubclass(type(found.get(register)), dict):
-            found.update(item for item in list(dict.items(found[register])) if type(item[0]) is str)
+    for module_dict in _MODULE_DICTS:
+        if issubclass(type(found.get(module_dict)), dict):
+            found.update(item for item in list(dict.items(found[module_dict])) if type(item[0]) is str)
     return found
 
 
-def links_of(thing: Any, heap: Heap, leads_on: Collection[int], native: list[Linked]) -> list[Linked]:
+def links_of(thing: Any, heap: Heap, leads_on: Collection[int], native: list[Reference]) -> list[Reference]:
     """Returns an object's references to those in `leads_on`. `native` has the ones that torch keeps in C++."""
     kind = type(thing)
     # These only stand between an object and what it holds, and get no place in a path.
     passed_over = {id(kind), id(instance_dict(thing))}
-    is_short = heap.has_items_to_name(thing)
-    links = [*native, *(_items(thing, leads_on) if is_short else ()), *_captured(thing, heap, passed_over)]
+    is_short = heap.is_short(thing)
+    links = [*native, *(_items(thing, leads_on) if is_short else ()), *_captured_variables(thing, heap, passed_over)]
     for name, value in attributes_of(thing).items():
-        if name in _MODULE_REGISTERS and issubclass(type(value), dict):
+        if name in _MODULE_DICTS and issubclass(type(value), dict):
             passed_over.add(id(value))
-            links += [(Link(_MODULE_REGISTERS[name], _member(key)), one) for key, one in list(dict.items(value))]
+            links += [(Link(_MODULE_DICTS[name], _member(key)), one) for key, one in list(dict.items(value))]
         elif id(value) in leads_on and id(value) not in passed_over:
             links.append((Link(Via.ATTRIBUTE, _member(name)), value))
     passed_over.update(id(child) for _, child in links)
@@ -153,11 +158,11 @@ def _member(name: Any) -> str:
     return f"[{name}]" if name.isdecimal() else f".{name}"
 
 
-def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
+def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Reference]:
     kind = type(thing)
     if issubclass(kind, dict):
         pairs = list(dict.items(thing))
-        yield from ((A_KEY, key) for key, _ in pairs if id(key) in leads_on)
+        yield from ((DICT_KEY, key) for key, _ in pairs if id(key) in leads_on)
         entries = [(key, value) for key, value in pairs if id(value) in leads_on]
         for key, value in entries:
             if _is_short_key(key):
@@ -172,7 +177,7 @@ def _items(thing: Any, leads_on: Collection[int]) -> Iterator[Linked]:
         yield Link(via, ANY_ITEM if base in (set, frozenset) else f"[{index}]"), value
 
 
-def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]:
+def _captured_variables(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Reference]:
     """Yields the variables that a function, a paused generator, a frame or an error's traceback keeps."""
     kind = type(thing)
     if kind is FunctionType:
@@ -193,7 +198,7 @@ def _captured(thing: Any, heap: Heap, passed_over: set[int]) -> Iterator[Linked]
         yield from _variables(Via.CLOSURE, f".{_SUSPENDED_FRAMES[kind]}", heap.variables_in(frame))
 
 
-def _variables(via: Via, prefix: str, variables: dict[str, object]) -> Iterator[Linked]:
+def _variables(via: Via, prefix: str, variables: dict[str, object]) -> Iterator[Reference]:
     for name, value in variables.items():
         if is_name(name):
             yield Link(via, f"{prefix}.f_locals[{name!r}]"), value

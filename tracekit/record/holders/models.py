@@ -21,7 +21,7 @@ _MOST_INPUTS = 4
 
 
 def modes() -> dict[str, Any]:
-    """Returns the current thread's modes. It is cheap enough to call at every failure."""
+    """Returns the current thread's grad mode and autocast dtype. It is cheap enough to call at every failure."""
     autocast = str(torch.get_autocast_dtype("cuda")).removeprefix("torch.") if torch.is_autocast_enabled() else None
     return {"grad_enabled": torch.is_grad_enabled(), "autocast": autocast}
 
@@ -34,15 +34,16 @@ def is_model_call(call: Call) -> bool:
     return call.function in ("forward", "_call_impl") and is_module(call.variables.get("self"))
 
 
-def _values(module: object, register: str) -> list[Any]:
-    found: Any = attributes_of(module).get(register)
+def _registered(module: object, module_dict: str) -> list[Any]:
+    """Returns the values of a module's `_modules` or `_parameters`."""
+    found: Any = attributes_of(module).get(module_dict)
     return [one for one in dict.values(found) if one is not None] if issubclass(type(found), dict) else []
 
 
-def _parts(model: object) -> list[object]:
+def _submodules(model: object) -> list[object]:
     found, seen = [model], {id(model)}
     for module in found:
-        fresh = {id(child): child for child in _values(module, "_modules") if id(child) not in seen}
+        fresh = {id(child): child for child in _registered(module, "_modules") if id(child) not in seen}
         seen.update(fresh)
         found += fresh.values()
     return found
@@ -55,12 +56,12 @@ def _stepped_by(optimizer: object) -> list[object]:
 
 
 class Models:
-    """What the modules and optimizers among some objects say of the job."""
+    """The modules and optimizers among some objects, and which weights those optimizers step."""
 
     def __init__(self, objects: Sequence[object]) -> None:
         self._modules = [thing for thing in objects if is_module(thing)]
         self.optimizers = [thing for thing in objects if issubclass(type(thing), torch.optim.Optimizer)]
-        self._owners = {id(one): module for module in self._modules for one in _values(module, "_parameters")}
+        self._owners = {id(one): module for module in self._modules for one in _registered(module, "_parameters")}
         self._stepped = {id(weight) for optimizer in self.optimizers for weight in _stepped_by(optimizer)}
         # An optimizer may step copies of the weights, as DeepSpeed's does. Which weights those are is then unknown.
         self._steps_copies = not self._stepped <= self._owners.keys()
@@ -71,20 +72,20 @@ class Models:
         return TRAINED if self.wants_gradient(weight) else UNSTEPPED
 
     def wants_gradient(self, leaf: object) -> bool:
-        """Tells whether a leaf's gradient may be of use. That of an input, as in an attack or a PINN, always may."""
+        """Tells whether a leaf's gradient may be of use. That of an input, as in an adversarial attack, always may."""
         return self._steps_copies or id(leaf) in self._stepped or id(leaf) not in self._owners
 
     def layer_of(self, weight: object) -> str | None:
         return class_name(self._owners[id(weight)]) if id(weight) in self._owners else None
 
     def describe(self, paths: Mapping[int, Path], calls: Sequence[Call]) -> dict[str, Any]:
-        inner = {id(child) for module in self._modules for child in _values(module, "_modules")}
+        inner = {id(child) for module in self._modules for child in _registered(module, "_modules")}
         outermost = [module for module in self._modules if id(module) not in inner and id(module) in paths]
         running = [call.variables["self"] for call in calls if is_model_call(call)]
         models, weights = [], []
         for model in outermost:
-            parts = _parts(model)
-            if own := {id(one) for part in parts for one in _values(part, "_parameters")}:
+            parts = _submodules(model)
+            if own := {id(one) for part in parts for one in _registered(part, "_parameters")}:
                 models.append(_model(model, parts, paths[id(model)], running))
                 weights.append(own)
         optimizers = []

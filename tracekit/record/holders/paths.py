@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tracekit.record.holders.heap import Heap
-from tracekit.record.holders.links import A_KEY, ANY_ITEM, OF_A_VIEW, Link, Linked, Via, class_name, links_of
+from tracekit.record.holders.links import ANY_ITEM, DICT_KEY, VIEW_BASE, Link, Reference, Via, class_name, links_of
 from tracekit.record.holders.roots import Reach, Root, has_users_class
 
-# These are chosen, on the scale of the roots' costs. A model leads to its own weights for nothing, so it names them.
+# These are chosen on the scale of the roots' costs. A model's links to its own weights are free, so it names them.
 _COSTS = {Via.SUBMODULE: 0, Via.PARAMETER: 0, Via.BUFFER: 0, Via.GRADIENT: 0, Via.CLOSURE: 8, Via.TRACEBACK: 20}
 _USUAL_COST = 1
 _PRIVATE_COST = 4
@@ -24,6 +24,8 @@ Edge = tuple[int, int]  # The ids of what refers and of what is referred to. A r
 
 
 class Path(NamedTuple):
+    """A way from a root to an object. Its first links name the holder, and the rest lead on inside that."""
+
     root: Root
     links: tuple[Link, ...]
     edge: Edge  # The reference that the holder would have to drop.
@@ -33,11 +35,11 @@ class Path(NamedTuple):
         return any(link.via is via for link in self.links)
 
     def exact(self) -> str:
-        """Spells the path of one tensor, such as `model.layers[3].fc.weight`."""
+        """Returns the path of one tensor, such as `model.layers[3].fc.weight`."""
         return self.root.name + "".join(link.text for link in self.links)
 
     def general(self, stop: int | None = None) -> str:
-        """Spells the path up to a link, with [*] in place of each index that has many like it."""
+        """Returns the path up to link `stop`, with [*] in place of each index that has many like it."""
         return self.root.name + "".join(map(_generalised, self.links[:stop]))
 
 
@@ -50,16 +52,21 @@ class PathFinder:
     """Searches the part of the heap that leads to blocks."""
 
     def __init__(
-        self, heap: Heap, keys: Collection[int], hidden: Callable[[object], list[Linked]], age: Callable[[Any], int]
+        self,
+        heap: Heap,
+        keys: Collection[int],
+        native_links: Callable[[object], list[Reference]],
+        sequence_number: Callable[[Any], int],
     ) -> None:
-        """`hidden` gives the references that torch keeps in C++, and `age` orders the nodes of autograd's graph."""
-        self._heap, self._keys, self._hidden, self._age = heap, keys, hidden, age
+        """`native_links` gives the references that torch keeps in C++. `sequence_number` orders autograd's nodes."""
+        self._heap, self._keys = heap, keys
+        self._native_links, self._sequence_number = native_links, sequence_number
         self._links: dict[int, list[tuple[Link, int]]] = {}
 
     def links(self, key: int) -> list[tuple[Link, int]]:
         if key not in self._links:
             thing = self._heap.objects[key]
-            found = links_of(thing, self._heap, self._keys, self._hidden(thing))
+            found = links_of(thing, self._heap, self._keys, self._native_links(thing))
             self._links[key] = [(link, id(child)) for link, child in found]
         return self._links[key]
 
@@ -92,7 +99,7 @@ class PathFinder:
         return paths
 
     def _shortened(self, path: Path, key: int) -> Path:
-        """Begins anew at an object of the user's class that only a library's insides lead to, such as a trainer's."""
+        """Restarts the path as `(ClassName)` at an object of the user's class that only a library's internals reach."""
         if path.inside_from is not None or path.root.reach is not Reach.NAMED:
             return path
         is_obscure = not path.root.is_users or any(link.text.startswith("._") for link in path.links[:-1])
@@ -101,14 +108,14 @@ class PathFinder:
         return Path(replace(path.root, name=f"({class_name(thing)})", is_users=True, call=None), (), path.edge)
 
     def _graph_cost(self, root: Root, edge: Edge) -> int:
-        """Decides which of the tensors that lead to a node of the graph gets it.
+        """Returns the cost of entering autograd's graph, which decides the tensor that a shared node is counted under.
 
         Of the user's own it is the oldest, since a newer one only keeps the node by way of that one. Among the
         variables of a model's calls it is the newest, so that the pass is one holder and not dozens.
         """
         # The edge leads from a tensor to its node, or from a node that a variable has to what that node holds.
-        age = max(self._age(self._heap.objects[key]) for key in edge)
-        return age if root.is_users and not root.is_in_model else (1 << 65) - age
+        number = max(self._sequence_number(self._heap.objects[key]) for key in edge)
+        return number if root.is_users and not root.is_in_model else (1 << 65) - number
 
     def reached_from(self, keys: Iterable[int], avoiding: Collection[int] = ()) -> set[int]:
         found = list(keys)
@@ -121,17 +128,18 @@ class PathFinder:
 
 
 def _cost_of(link: Link) -> int:
-    if link.via is Via.HIDDEN or link == A_KEY:
+    if link.via is Via.HIDDEN or link == DICT_KEY:
         return _PRIVATE_COST
     return _COSTS.get(link.via, _PRIVATE_COST if link.text.startswith("._") else _USUAL_COST)
 
 
 def _extended(path: Path, link: Link, edge: Edge) -> Path:
+    """Returns the path with one more link, and notes whether the holder ends there."""
     links: Sequence[Link] = path.links
     if link.via is Via.ATTRIBUTE and link in links:
         # A linked list or a tree repeats an attribute, and all its nodes are one holder.
         links = links[: links.index(link)]
-    if link.via is Via.GRAPH and OF_A_VIEW in links[-1:]:
+    if link.via is Via.GRAPH and VIEW_BASE in links[-1:]:
         links = links[:-1]  # A view's own graph leads to that of its base.
     if link.text and len(links) < _LONGEST_PATH:
         links = (*links, link)

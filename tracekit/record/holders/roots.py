@@ -25,7 +25,7 @@ _LIBRARY_DEPTH_COST = 10
 _LIBRARY_MODULE_COST = 5000
 _LAST_ERROR = ("last_value", "last_exc", "last_traceback")
 # IPython puts these among the user's variables, and they lead to all that its shell keeps.
-_SHELLS_OWN = ("get_ipython", "exit", "quit")
+_IPYTHON_NAMES = ("get_ipython", "exit", "quit")
 
 
 class Reach(IntEnum):
@@ -38,6 +38,8 @@ class Reach(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Root:
+    """The start of a path: a variable, or an object that no variable leads to."""
+
     name: str
     key: int  # The id of its object.
     cost: int = 0
@@ -98,7 +100,7 @@ def global_roots(namespace: dict[str, Any], top_level: Mapping[int, Call], keys:
         cost = _PRIVATE_COST * name.startswith("_")
         if namespace is vars(sys) and name in _LAST_ERROR:
             cost += _LAST_ERROR_COST + _LAST_ERROR.index(name)
-        elif not is_users or name in _SHELLS_OWN:
+        elif not is_users or name in _IPYTHON_NAMES:
             cost += _LIBRARY_MODULE_COST
         elif not is_script:
             cost += _SELF_COST
@@ -106,7 +108,7 @@ def global_roots(namespace: dict[str, Any], top_level: Mapping[int, Call], keys:
         yield Root(shown if is_script else f"{module}.{shown}", id(value), cost, is_users=is_users, call=call)
 
 
-def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
+def unnamed_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
     """Yields an object to begin at for each group that leads to a block, and that no variable leads to.
 
     A group is garbage only if it is a cycle of Python's own references, and those are all that its members have. So
@@ -129,9 +131,9 @@ def nameless_roots(heap: Heap, unreached: list[int]) -> Iterator[Root]:
         uncovered -= _below(group[0], referents, uncovered)
         is_cycle = any(parent in within for parent in heap.referrers[group[0]])
         is_garbage = is_cycle and outside.isdisjoint(group) and not any(map(heap.is_native, group))
-        key = min(group, key=lambda key: _obscurity(heap.objects[key]))
-        yield _nameless(heap, key, Reach.GARBAGE if is_garbage else Reach.UNNAMED)
-    yield from (_nameless(heap, key, Reach.UNNAMED, _PRIVATE_COST) for key in outside)
+        key = min(group, key=lambda key: _naming_rank(heap.objects[key]))
+        yield _unnamed_root(heap, key, Reach.GARBAGE if is_garbage else Reach.UNNAMED)
+    yield from (_unnamed_root(heap, key, Reach.UNNAMED, _PRIVATE_COST) for key in outside)
 
 
 def _topmost_group(heap: Heap, start: int, within: set[int], referents: Mapping[int, list[int]]) -> list[int]:
@@ -146,7 +148,7 @@ def _topmost_group(heap: Heap, start: int, within: set[int], referents: Mapping[
 
 
 def _below(start: int, referents: Mapping[int, list[int]], within: set[int]) -> set[int]:
-    """Stays `within` some objects, so that a large graph is not searched again for each that leads into it."""
+    """Returns `start` and all that it leads to. Staying `within` some objects saves searching a large graph again."""
     found, queue = {start}, [start]
     for key in queue:
         fresh = within.intersection(referents[key]) - found
@@ -155,8 +157,8 @@ def _below(start: int, referents: Mapping[int, list[int]], within: set[int]) -> 
     return found
 
 
-def _obscurity(thing: object) -> tuple[bool, bool, bool]:
-    """Ranks the members of a cycle. The user would recognise an error, or an object of a class of their own."""
+def _naming_rank(thing: object) -> tuple[bool, bool, bool]:
+    """Orders a cycle's members by how well they would name it: an error first, then an object of the user's class."""
     is_plain = "__module__" not in instance_dict(type(thing)) and type(thing) is not FrameType
     return not issubclass(type(thing), BaseException), not has_users_class(thing), is_plain
 
@@ -167,5 +169,5 @@ def has_users_class(thing: object) -> bool:
     return is_users_file(file) if type(file) is str else type(module) is str and module == "__main__"
 
 
-def _nameless(heap: Heap, key: int, reach: Reach, cost: int = 0) -> Root:
+def _unnamed_root(heap: Heap, key: int, reach: Reach, cost: int = 0) -> Root:
     return Root(f"({reach.name.lower()} {class_name(heap.objects[key])})", key, cost, reach)

@@ -19,7 +19,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _ADDING_METHODS = ("append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put")
 _DROPPING_THE_GRAPH = ("item", "detach", "tolist", "numpy", "float", "int", "len")
-_READERS_OF_ALL = ("locals", "globals", "vars", "eval", "exec")
+_READS_ANY_VARIABLE = ("locals", "globals", "vars", "eval", "exec")
 _RUNS_BACKWARD = re.compile(r"(\w*_)?backward(_fn|_step)?|grad|vjp|jacobian")
 
 
@@ -29,7 +29,7 @@ class Line(NamedTuple):
     text: str
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A statement, by the block that it is in. `owner` is the statement or the module whose block that is."""
 
     owner: ast.AST
@@ -57,13 +57,13 @@ class Sources:
                 self._trees[file] = ast.Module([], [])
         return self._trees[file]
 
-    def places(self, file: str, line: int) -> list[Place]:
+    def locate(self, file: str, line: int) -> list[Location]:
         """Returns the statement at a line, and then each that encloses it, as far as its function."""
-        found: list[Place] = []
+        found: list[Location] = []
         owner: ast.AST = self.tree(file)
-        while place := _place_in(owner, line):
-            found = [place] if isinstance(owner, _SCOPES) else [place, *found]
-            owner = place.statement
+        while location := _location_in(owner, line):
+            found = [location] if isinstance(owner, _SCOPES) else [location, *found]
+            owner = location.statement
         return found
 
     def _mentioning(self, files: Iterable[str], name: str) -> Iterator[tuple[str, tuple[str, ...], ast.stmt]]:
@@ -78,7 +78,7 @@ class Sources:
         found = []
         for file, scope, statement in self._mentioning(files, name):
             carriers = flows.setdefault((file, *scope), {name})
-            if carriers.isdisjoint(_names_with_graphs(statement)):
+            if carriers.isdisjoint(_names_keeping_graph(statement)):
                 continue
             if any(runs_backward(called_name(node)) for node in own_nodes(statement) if isinstance(node, ast.Call)):
                 found.append(Line(file, statement.lineno, text_of(statement)))
@@ -100,7 +100,7 @@ class Sources:
         return list(dict.fromkeys(found))[:_MOST_LINES]
 
     def calls_on(self, files: Iterable[str], name: str, methods: Sequence[str]) -> list[Line]:
-        """Finds the statements that call one of an object's methods. An empty one stands for the object itself."""
+        """Finds the statements that call one of an object's `methods`. An empty name means calling the object."""
         endings = [f"{name}.{method}".rstrip(".") for method in methods]
         found = []
         for file, _, statement in self._mentioning(files, name):
@@ -119,11 +119,11 @@ def _blocks_of(owner: ast.AST) -> Iterator[list[ast.stmt]]:
             yield block
 
 
-def _place_in(owner: ast.AST, line: int) -> Place | None:
+def _location_in(owner: ast.AST, line: int) -> Location | None:
     for block in _blocks_of(owner):
         for position, statement in enumerate(block):
             if statement.lineno <= line <= (statement.end_lineno or 0):
-                return Place(owner, block, position)
+                return Location(owner, block, position)
     return None
 
 
@@ -143,13 +143,13 @@ def own_nodes(statement: ast.stmt) -> Iterator[ast.AST]:
 
 
 def text_of(statement: ast.stmt) -> str:
-    """Returns a statement on one line and without comments. Of a loop or the like it is the heading."""
+    """Returns a statement on one line and without comments. Of a loop or the like it is the first line."""
     text = masked(ast.unparse(statement).partition("\n")[0])
     return text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
 
 
 def dotted(node: ast.AST) -> str | None:
-    """Spells `a.b[k].c` as "a.b.c", or returns None if it does not begin with a variable."""
+    """Returns "a.b.c" for `a.b[k].c`, or None if the expression does not begin with a variable."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Subscript):
@@ -165,15 +165,15 @@ def called_name(call: ast.Call) -> str:
     return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
 
 
-def _names_with_graphs(node: ast.AST) -> Iterator[str]:
-    """Yields the names that a statement reads, except where it takes only their numbers."""
+def _names_keeping_graph(node: ast.AST) -> Iterator[str]:
+    """Yields the names that a statement reads, except inside a call that drops the graph, such as `.item()`."""
     if isinstance(node, ast.Call) and called_name(node) in _DROPPING_THE_GRAPH:
         return
     if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
         yield node.id if isinstance(node, ast.Name) else node.attr
     for child in ast.iter_child_nodes(node):
         if not isinstance(child, ast.stmt):
-            yield from _names_with_graphs(child)
+            yield from _names_keeping_graph(child)
 
 
 def stored_names(statement: ast.stmt) -> set[str]:
@@ -206,28 +206,30 @@ def _adds_to(statement: ast.stmt, names: Sequence[str]) -> bool:
     return any(is_carried_over or isinstance(node, ast.Subscript) for node in stored)
 
 
-def is_read_again(places: Sequence[Place], name: str) -> bool:
-    """Tells whether a function may yet read a variable's present value, from the first of `places` on.
+def is_read_again(locations: Sequence[Location], name: str) -> bool:
+    """Tells whether a function may yet read a variable's present value, from the first of `locations` on.
 
     It errs towards yes: only a plain assignment that is sure to run ends the value's life.
     """
-    statement = places[0].statement
-    if _reads([statement], name) or any(isinstance(place.owner, ast.Try) for place in places if _reads_in(place, name)):
+    statement = locations[0].statement
+    if _reads([statement], name) or any(
+        isinstance(location.owner, ast.Try) for location in locations if _reads_in(location, name)
+    ):
         return True
     if _assigns(statement, name):
         return False
-    for place in places:
-        verdict = _first_use(place.later, name)
+    for location in locations:
+        verdict = _first_use(location.later, name)
         if verdict is not None:
             return verdict
-        if isinstance(place.owner, _LOOPS) and _is_read_next_time(place.owner, name):
+        if isinstance(location.owner, _LOOPS) and _is_read_next_time(location.owner, name):
             return True
     return False
 
 
-def _reads_in(place: Place, name: str) -> bool:
+def _reads_in(location: Location, name: str) -> bool:
     """Tells whether another block of the enclosing statement reads it, as a handler of errors may."""
-    return any(_reads(block, name) for block in _blocks_of(place.owner) if block is not place.block)
+    return any(_reads(block, name) for block in _blocks_of(location.owner) if block is not location.block)
 
 
 def _is_read_next_time(loop: ast.For | ast.AsyncFor | ast.While, name: str) -> bool:
@@ -254,7 +256,11 @@ def _reads(nodes: Iterable[ast.AST], name: str) -> bool:
         if isinstance(node, ast.AugAssign) and dotted(node.target) == name:
             return True
         # A later `del` needs the variable as much as a read does.
-        if isinstance(node, ast.Name) and node.id in (name, *_READERS_OF_ALL) and not isinstance(node.ctx, ast.Store):
+        if (
+            isinstance(node, ast.Name)
+            and node.id in (name, *_READS_ANY_VARIABLE)
+            and not isinstance(node.ctx, ast.Store)
+        ):
             return True
     return False
 
@@ -267,11 +273,11 @@ def _targets(target: ast.expr) -> set[str]:
     return {node.id for node in ast.walk(target) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
-def calls_to_come(places: Sequence[Place]) -> Iterator[ast.Call]:
-    """Yields the calls that the rest of this turn of the function makes. A later loop works on other data."""
-    yield from (node for node in own_nodes(places[0].statement) if isinstance(node, ast.Call))
-    for place in places:
-        for statement in place.later:
+def later_calls(locations: Sequence[Location]) -> Iterator[ast.Call]:
+    """Yields the calls in the running statement and after it. Later loops are left out: they work on other data."""
+    yield from (node for node in own_nodes(locations[0].statement) if isinstance(node, ast.Call))
+    for location in locations:
+        for statement in location.later:
             if not isinstance(statement, (*_LOOPS, *_SCOPES)):
                 yield from (node for node in ast.walk(statement) if isinstance(node, ast.Call))
 

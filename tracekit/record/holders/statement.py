@@ -13,12 +13,12 @@ from tracekit.record.holders import tensors
 from tracekit.record.holders.frames import Call, is_users_file
 from tracekit.record.holders.links import attributes_of, class_name, members_of
 from tracekit.record.holders.source import (
-    Place,
+    Location,
     Sources,
     called_name,
-    calls_to_come,
     dotted,
     is_read_again,
+    later_calls,
     own_nodes,
     runs_backward,
     stored_names,
@@ -32,18 +32,20 @@ _MOST_OPERANDS = 8
 # The arguments of these functions are the shape of a new tensor.
 _FACTORIES = ("zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full")
 # These frames only pass a module's call on.
-_PASSING_ON = ("_wrapped_call_impl", "_call_impl", "inner", "decorate_context", "wrapper", "__torch_function__")
+_WRAPPER_FUNCTIONS = ("_wrapped_call_impl", "_call_impl", "inner", "decorate_context", "wrapper", "__torch_function__")
 _UNKNOWN = object()
 
 
 def failing_statements(calls: Sequence[Call], sources: Sources) -> list[dict[str, Any]]:
     """Describes the calls that say most about a failure, innermost first."""
-    telling = [call for call in reversed(calls) if is_users_file(call.file) or call.function not in _PASSING_ON]
-    own = [call for call in telling[_INNERMOST_CALLS:] if is_users_file(call.file)]
+    informative = [
+        call for call in reversed(calls) if is_users_file(call.file) or call.function not in _WRAPPER_FUNCTIONS
+    ]
+    own = [call for call in informative[_INNERMOST_CALLS:] if is_users_file(call.file)]
     found = []
-    for call in telling[:_INNERMOST_CALLS] + own[:_USERS_CALLS]:
-        places = sources.places(call.file, call.line)
-        statement = places[0].statement if places else None
+    for call in informative[:_INNERMOST_CALLS] + own[:_USERS_CALLS]:
+        locations = sources.locate(call.file, call.line)
+        statement = locations[0].statement if locations else None
         found.append(
             {
                 "file": call.file,
@@ -58,6 +60,7 @@ def failing_statements(calls: Sequence[Call], sources: Sources) -> list[dict[str
 
 
 def operand(name: str, tensor: object) -> Iterator[dict[str, Any]]:
+    """Yields the description of a tensor that has a plain shape, and nothing for any other object."""
     shape, dtype, _ = tensors.describe(tensor)
     if shape is not None:
         yield {"name": name, "shape": shape, "dtype": dtype, "is_weight": tensors.is_weight(tensor)}
@@ -122,26 +125,31 @@ def backward_follows(calls: Sequence[Call], sources: Sources) -> bool | None:
     """Tells whether any call in progress goes on to run backward. It is None if the source of one is missing."""
     verdict: bool | None = False
     for call in reversed(calls):
-        if call.function in _PASSING_ON and not is_users_file(call.file):
+        if call.function in _WRAPPER_FUNCTIONS and not is_users_file(call.file):
             continue
         if not is_users_file(call.file) and not any(map(runs_backward, call.frame.f_code.co_names)):
             continue
-        places = sources.places(call.file, call.line)
-        if not places:
+        locations = sources.locate(call.file, call.line)
+        if not locations:
             verdict = None
             continue
         # The call that is in progress has a frame of its own, which says how far it has got.
         running = {id(other.frame.f_code) for other in calls}
-        for later in calls_to_come(places):
+        for later in later_calls(locations):
             helper = _value_of(later.func, call)
             is_waiting = type(helper) is FunctionType and id(helper.__code__) not in running
-            if runs_backward(called_name(later)) or (is_waiting and _differentiates(helper.__code__, later, places[0])):
+            if runs_backward(called_name(later)) or (
+                is_waiting and _helper_runs_backward(helper.__code__, later, locations[0])
+            ):
                 return True
     return verdict
 
 
-def _differentiates(helper: CodeType, call: ast.Call, running: Place) -> bool:
-    """A helper with a loop is a training run of its own, unless it is handed what the running statement makes."""
+def _helper_runs_backward(helper: CodeType, call: ast.Call, running: Location) -> bool:
+    """Tells whether a function that is yet to be called would run backward on the present graph.
+
+    One with a loop is taken for a training run of its own, unless it is handed what the running statement makes.
+    """
     if not any(runs_backward(name) and name != "grad" for name in helper.co_names):
         return False
     given = {node.id for node in ast.walk(call) if isinstance(node, ast.Name)}
@@ -152,8 +160,8 @@ def _differentiates(helper: CodeType, call: ast.Call, running: Place) -> bool:
 
 def may_be_used(name: str, call: Call, sources: Sources, functions: Iterable[FunctionType]) -> bool:
     """Tells whether the job may yet use a variable of a call. A global may be used by any of its `functions`."""
-    code, places = call.frame.f_code, sources.places(call.file, call.line)
-    if not places or name in (*code.co_cellvars, *code.co_freevars) or is_read_again(places, name):
+    code, locations = call.frame.f_code, sources.locate(call.file, call.line)
+    if not locations or name in (*code.co_cellvars, *code.co_freevars) or is_read_again(locations, name):
         return True
     if not call.is_top_level:
         return False

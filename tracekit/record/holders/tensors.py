@@ -12,7 +12,7 @@ import torch
 import torch.utils.checkpoint
 
 from tracekit.record.holders.heap import EARLIER_NODES, Reader
-from tracekit.record.holders.links import OF_A_VIEW, Link, Linked, Via, class_name, instance_dict
+from tracekit.record.holders.links import VIEW_BASE, Link, Reference, Via, class_name, instance_dict
 
 _BASE = torch.Tensor.__mro__[1]
 _IN_GRAPH = Link(Via.GRAPH, ".grad_fn")
@@ -29,12 +29,14 @@ _CHECKPOINT_FRAME = torch.utils.checkpoint._CheckpointFrame
 
 
 class Block(NamedTuple):
+    """The memory of one storage, which all its views share."""
+
     device: str
     address: int
     size: int
 
 
-class Described(NamedTuple):
+class TensorInfo(NamedTuple):
     shape: tuple[int, ...] | None
     dtype: str | None
     used: int  # The bytes that its elements take. A view uses fewer than its block has.
@@ -48,6 +50,7 @@ def without_overrides() -> Iterator[None]:
 
 
 def read(tensor: object, name: str) -> Any:
+    """Returns a tensor's attribute as torch's base class has it, whatever a subclass overrides."""
     return vars(_BASE)[name].__get__(tensor)
 
 
@@ -66,7 +69,7 @@ def has_storage(kind: type) -> bool:
 
 
 def is_node(kind: type) -> bool:
-    """Nodes in C++ have no base class in common, so they are known by a method that only they have."""
+    """Tells whether this is a class of autograd nodes. Those in C++ share no base, so a method marks them."""
     if issubclass(kind, torch._C._FunctionBase):
         return True
     return type(kind) is type and "_register_hook_dict" in vars(kind) and "next_functions" in vars(kind)
@@ -87,29 +90,29 @@ def block_of(thing: object) -> Block | None:
         return None
 
 
-def describe(thing: object) -> Described:
+def describe(thing: object) -> TensorInfo:
     if not is_tensor(thing) or read(thing, "is_nested") or _has_own_sizes(thing):
-        return Described(None, None, 0)
+        return TensorInfo(None, None, 0)
     shape = read(thing, "shape")
     if not all(type(size) is int for size in shape):  # The compiler's stand-ins have symbols for sizes.
-        return Described(None, None, 0)
+        return TensorInfo(None, None, 0)
     dtype = str(read(thing, "dtype")).removeprefix("torch.")
-    return Described(tuple(shape), dtype, shape.numel() * _BASE.element_size(thing))
+    return TensorInfo(tuple(shape), dtype, shape.numel() * _BASE.element_size(thing))
 
 
 def _has_own_sizes(tensor: object) -> bool:
-    """A subclass that handles its own operators may work out its sizes in Python too."""
+    """Tells whether a tensor has `__torch_dispatch__`, so that asking for its sizes may run Python code."""
     return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
-def age_of(node: Any) -> int:
-    """Returns a node's number, which is higher for a newer one. Anything else has 0."""
+def sequence_number(node: Any) -> int:
+    """Returns an autograd node's number, which is higher for a newer one. Anything else has 0."""
     with suppress(RuntimeError):  # Its half in C++ may be gone.
         return int(vars(_base_of(node))["_sequence_nr"](node)) if is_node(type(node)) else 0
     return 0
 
 
-def weight_of(node: Any) -> object | None:
+def accumulated_leaf(node: Any) -> object | None:
     """Returns the leaf that a node accumulates the gradient of, if it is such a node."""
     return node.variable if class_name(node) == "AccumulateGrad" and is_node(type(node)) else None
 
@@ -142,20 +145,20 @@ class NativeReferences:
     def __init__(self, follows_graphs: bool) -> None:
         self._follows_graphs = follows_graphs
         self._nodes = 0
-        self._links: dict[int, list[Linked]] = {}
+        self._links: dict[int, list[Reference]] = {}
 
     def reader_for(self, kind: type) -> Reader | None:
         return self._referents if has_storage(kind) or is_node(kind) or kind is _CHECKPOINT_FRAME else None
 
-    def links(self, thing: object) -> list[Linked]:
+    def links(self, thing: object) -> list[Reference]:
         return self._links.get(id(thing), [])
 
-    def asked(self) -> list[int]:
+    def visited(self) -> list[int]:
         """Returns the ids of all the tensors, storages, nodes and checkpoints that were met."""
         return list(self._links)
 
     def _referents(self, thing: object) -> list[object]:
-        links: list[Linked] = []
+        links: list[Reference] = []
         with suppress(RuntimeError):  # One odd tensor must not cost the names of all the others.
             if is_tensor(thing):
                 links += self._of_tensor(thing)
@@ -168,10 +171,10 @@ class NativeReferences:
         seen = [*gc.get_referents(thing), *dict.values(instance_dict(thing)), *(child for _, child in links)]
         return list({id(child): child for child in seen}.values())
 
-    def _of_tensor(self, tensor: object) -> Iterator[Linked]:
+    def _of_tensor(self, tensor: object) -> Iterator[Reference]:
         if read(tensor, "is_leaf") or read(tensor, "retains_grad"):
             yield Link(Via.GRADIENT, ".grad"), read(tensor, "grad")
-        yield OF_A_VIEW, read(tensor, "_base")
+        yield VIEW_BASE, read(tensor, "_base")
         if not _has_own_sizes(tensor):
             for part in _PARTS_OF_SPARSE.get(read(tensor, "layout"), ()):
                 # A part is a view. Unless it is detached too, it leads to a new sparse tensor, and so on without end.
@@ -179,7 +182,7 @@ class NativeReferences:
         if self._follows_graphs:
             yield _IN_GRAPH, read(tensor, "grad_fn")
 
-    def _of_node(self, node: object) -> Iterator[Linked]:
+    def _of_node(self, node: object) -> Iterator[Reference]:
         if self._follows_graphs:
             earlier = vars(_base_of(node))["next_functions"].__get__(node)
             self._nodes += 1
@@ -189,12 +192,12 @@ class NativeReferences:
                 # reference. It holds nothing that the node does not hold already.
                 vars(_base_of(node))["metadata"].__get__(node)[EARLIER_NODES] = earlier
             yield from ((_IN_GRAPH, other) for other, _ in earlier)
-            # The last to be given is entered first, so a walk that is cut short has these of each node that it met.
+            # What is yielded last is entered first, so even a walk that is cut short has each node's saved tensors.
             yield from ((_IN_GRAPH, saved) for _, saved in saved_by(node))
-            yield _IN_GRAPH, weight_of(node)
+            yield _IN_GRAPH, accumulated_leaf(node)
 
-    def _of_checkpoint(self, frame: object) -> Iterator[Linked]:
-        """Newer releases of torch keep a checkpoint's inputs in objects that the collector does not know."""
+    def _of_checkpoint(self, frame: object) -> Iterator[Reference]:
+        """Yields a checkpoint's inputs, which newer releases of torch keep where the collector cannot see."""
         for saved in instance_dict(frame).get("saved_args", ()) if self._follows_graphs else ():
             if type(saved) is torch._C._autograd.SavedTensor:
                 yield _IN_GRAPH, saved.data

@@ -14,14 +14,14 @@ import torch
 from tracekit.collector import collector_paused
 from tracekit.privacy import masked
 from tracekit.record import machine
-from tracekit.record.guard import quietly
+from tracekit.record.guard import ignoring_own_warnings
 from tracekit.record.holders import frames, models, statement, tensors
 from tracekit.record.holders.frames import Call
-from tracekit.record.holders.grouping import Holder, Holders
+from tracekit.record.holders.grouping import Holder, HolderTable
 from tracekit.record.holders.heap import Heap, Limits, tracked_objects
 from tracekit.record.holders.links import CACHED_FUNCTION, Via
 from tracekit.record.holders.paths import PathFinder
-from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, nameless_roots, namespaces
+from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, namespaces, unnamed_roots
 from tracekit.record.holders.source import Line, Sources
 from tracekit.record.holders.tensors import Block
 from tracekit.vocabulary import holdings
@@ -30,16 +30,16 @@ from tracekit.vocabulary import holdings
 _SECONDS_FOR_PATHS = 10
 _MOST_SEARCHED_FILES = 200
 _BACKWARD_CALLS = ("_engine_run_backward", "backward", "grad")
-# A metric of a library keeps what these calls give it.
-_FEEDING_METHODS = ("update", "")
+# A library's metric keeps what is passed to `metric.update(...)`, or to `metric(...)` for the empty name.
+_METRIC_UPDATE_METHODS = ("update", "")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """What must be noted when a request fails, since it is gone once the error has left the function."""
+    """The thread's state as an allocation fails. It is noted at once, since it is gone when the stack unwinds."""
 
     time_ns: int
-    modes: dict[str, Any]
+    modes: dict[str, Any]  # Whether gradients are enabled, and autocast's dtype.
     node: dict[str, Any] | None  # The node that backward was running.
 
     @staticmethod
@@ -74,7 +74,7 @@ def walk(
     """
     began = time.time_ns()
     # A collection would run the job's finalizers, and free garbage that the job would still have had.
-    with collector_paused(), quietly(), tensors.without_overrides():
+    with collector_paused(), ignoring_own_warnings(), tensors.without_overrides():
         threads = list(frames.running_calls().values())
         calls = frames.unwound_calls(error) if error is not None else _with_caller_of_backward(threads)
         threads = [calls, *threads] if error is not None else threads
@@ -97,7 +97,7 @@ def walk_now(device: str | int | None) -> tuple[dict[str, Any], int]:
 
 
 def _with_caller_of_backward(threads: list[list[Call]]) -> list[Call]:
-    """Backward runs on a thread of autograd's own, while the thread that called it waits."""
+    """Returns this thread's calls. On autograd's own thread, those of the thread that waits for backward come first."""
     own, *others = threads
     if torch._C._current_autograd_node() is None or any(call.function in _BACKWARD_CALLS[:1] for call in own):
         return own
@@ -105,6 +105,8 @@ def _with_caller_of_backward(threads: list[list[Call]]) -> list[Call]:
 
 
 class _Walk:
+    """Searches the heap when it is made. `result` then describes what was found."""
+
     def __init__(
         self, device: str, threads: list[list[Call]], tracked: list[object], follows_graphs: bool, limits: Limits
     ) -> None:
@@ -112,9 +114,9 @@ class _Walk:
         self._sources, native = Sources(), tensors.NativeReferences(follows_graphs)
         self._calls = [call for calls in threads for call in calls]
         modules = namespaces(threads)
-        closed = [*modules, *list(sys.modules.values()), *self._calls]
-        closed += [part for call in self._calls for part in (call.frame, call.variables)]
-        self._heap = heap = Heap(native.reader_for, closed, limits)
+        skipped = [*modules, *list(sys.modules.values()), *self._calls]
+        skipped += [part for call in self._calls for part in (call.frame, call.variables)]
+        self._heap = heap = Heap(native.reader_for, skipped, limits)
         variables = list(named_roots(threads, models.is_model_call, sys.exc_info()[1]))
         heap.explore(value for _, value in variables)
         # The script's globals come before the libraries', which are many and seldom hold anything.
@@ -124,24 +126,24 @@ class _Walk:
         if not heap.stopped_by:
             heap.explore(tracked)
         tracked.clear()
-        heap.allow(_SECONDS_FOR_PATHS)
+        heap.set_deadline(_SECONDS_FOR_PATHS)
 
-        blocks = _blocks_on(device, heap, native.asked(), named)
+        blocks = _blocks_on(device, heap, native.visited(), named)
         leading = heap.leading_to(blocks)
         keys = set(leading)
         top_level = {id(call.frame.f_globals): call for call in self._calls if call.is_top_level}
         self._roots = [root for namespace in modules for root in global_roots(namespace, top_level, keys)]
         self._roots += [root for root, _ in variables if root.key in keys]
         if not heap.stopped_by:
-            self._roots += nameless_roots(heap, [key for key in leading if key not in named])
-        self._finder = PathFinder(heap, keys, native.links, tensors.age_of)
+            self._roots += unnamed_roots(heap, [key for key in leading if key not in named])
+        self._finder = PathFinder(heap, keys, native.links, tensors.sequence_number)
         self._paths = self._finder.best_paths(self._roots)
         of_interest = heap.instances_of(torch.nn.Module, torch.optim.Optimizer, FunctionType)
         self._models = models.Models([thing for thing in of_interest if type(thing) is not FunctionType])
-        self._holders = Holders(heap, self._paths, blocks, self._models)
+        self._holders = HolderTable(heap, self._paths, blocks, self._models)
         functions: list[Any] = [thing for thing in of_interest if type(thing) is FunctionType]
         self._functions = [one for one in functions if frames.is_users_file(one.__code__.co_filename)]
-        self._nodes = {key for key in native.asked() if tensors.is_node(type(heap.objects[key]))}
+        self._nodes = {key for key in native.visited() if tensors.is_node(type(heap.objects[key]))}
 
     def result(self, calls: Sequence[Call], failure: Failure | None) -> dict[str, Any]:
         self._holders.find_other_paths(self._finder, self._roots)
@@ -170,7 +172,7 @@ class _Walk:
         return found
 
     def _holder(self, holder: Holder) -> dict[str, Any]:
-        root = holder.first.root
+        root = holder.largest.root
         return {
             "path": masked(holder.path),
             "variable": masked(holder.variable),
@@ -180,27 +182,27 @@ class _Walk:
             "reach": root.reach.name.lower(),
             "is_users": root.is_users,
             "is_in_model": root.is_in_model,
-            "is_in_traceback": holder.first.has(Via.TRACEBACK),
+            "is_in_traceback": holder.largest.has(Via.TRACEBACK),
         }
 
     def _details(self, holder: Holder, dead: Sequence[Root], unused: set[Block]) -> dict[str, Any]:
-        """Adds what takes a search of its own, and so is found for large holders only."""
+        """Returns the fields that take a search of their own, and so are stored for large holders only."""
         own = [key for block in holder.paths if block in unused for key in self._holders.tensors[block]]
         above = set(self._heap.leading_to(own))
-        is_graph = holder.identity.holds == holdings.GRAPH and holder.first.root.is_users and holder.names
+        is_graph = holder.identity.holds == holdings.GRAPH and holder.largest.root.is_users and holder.names
         backward = self._sources.backward_of(self._files_for(holder), holder.names[-1]) if is_graph else None
         return {
-            "also": masked(holder.also.general(holder.also.inside_from)) if holder.also else None,
+            "also": masked(holder.other_path.general(holder.other_path.inside_from)) if holder.other_path else None,
             "unused_variables": sorted({root.name for root in dead if root.key in above}),
-            "cycle": self._cycle_through(holder.first.root),
-            "is_cache": type(self._heap.objects.get(holder.first.edge[0])) is CACHED_FUNCTION,
+            "cycle": self._cycle_through(holder.largest.root),
+            "is_cache": type(self._heap.objects.get(holder.largest.edge[0])) is CACHED_FUNCTION,
             "added_at": [line._asdict() for line in self._lines_that_add(holder)],
             "backward_at": backward._asdict() if backward else None,
         }
 
     def _files_for(self, holder: Holder) -> list[str]:
         """Returns the user's files that may name a holder. An attribute can be anywhere, and a variable only near."""
-        root, functions = holder.first.root, self._functions
+        root, functions = holder.largest.root, self._functions
         files = [call.file for call in self._calls if frames.is_users_file(call.file)]
         if len(holder.names) == 1:
             files = [root.call.file] if root.call and root.is_users else []
@@ -210,15 +212,15 @@ class _Walk:
         return list(dict.fromkeys([*files, *(one.__code__.co_filename for one in functions)]))[:_MOST_SEARCHED_FILES]
 
     def _lines_that_add(self, holder: Holder) -> list[Line]:
-        root, names = holder.first.root, holder.names
+        root, names = holder.largest.root, holder.names
         if not names or holder.identity.holds == holdings.OPTIMIZER_STATE or root.reach is not Reach.NAMED:
             return []
         files = self._files_for(holder)
         found = self._sources.lines_that_add(files, names, root.function)
-        return found or (self._sources.calls_on(files, names[-2], _FEEDING_METHODS) if len(names) > 1 else [])
+        return found or (self._sources.calls_on(files, names[-2], _METRIC_UPDATE_METHODS) if len(names) > 1 else [])
 
     def _cycle_through(self, root: Root) -> str | None:
-        """Spells the way from a piece of garbage back to itself."""
+        """Returns the path of the reference cycle that a garbage root is in."""
         if root.reach is not Reach.GARBAGE:
             return None
         for key, path in self._finder.best_paths([root]).items():
@@ -236,6 +238,7 @@ class _Walk:
         ]
 
     def _blocks_only_of(self, dead: Sequence[Root]) -> set[Block]:
+        """Returns the blocks that the `dead` variables lead to, and no other live root does."""
         if not dead or self._heap.stopped_by:
             return set()
         living = (root.key for root in self._roots if root not in dead and root.reach is not Reach.GARBAGE)
@@ -244,11 +247,11 @@ class _Walk:
         return {block for block, keys in by_block if in_use.isdisjoint(keys) and not unused.isdisjoint(keys)}
 
     def _saved_for_training(self) -> set[int]:
-        """Returns all that hangs from the nodes through which a gradient would flow to a leaf that wants one."""
+        """Returns the ids of all that autograd saved in those nodes whose gradient reaches a leaf that needs it."""
         objects, nodes = self._heap.objects, self._nodes
         if self._heap.stopped_by:  # The weights may lie beyond the last node that was met.
             return set(objects)
-        leaves = ((key, tensors.weight_of(objects[key])) for key in nodes)
+        leaves = ((key, tensors.accumulated_leaf(objects[key])) for key in nodes)
         wanted = [key for key, leaf in leaves if leaf is not None and self._models.wants_gradient(leaf)]
         needed = self._heap.leading_to(wanted, nodes)
         return self._finder.reached_from((key for key in needed if key in self._paths), avoiding=nodes)
