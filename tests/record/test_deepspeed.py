@@ -1,39 +1,22 @@
 """Real DeepSpeed, accelerate and Trainer jobs on the CPU. Each test is skipped without its libraries."""
 
-import importlib.util
 import json
 import os
-import socket
 import sys
-import textwrap
 
 import pytest
 
-from tests.record.jobs import DEFAULT_STEPS, record, record_command, sidecar, traced_names, traced_steps
+from tests.record.jobs import (
+    ADAM,
+    DEFAULT_STEPS,
+    needs,
+    record_command,
+    record_one_rank,
+    sidecar,
+    traced_names,
+    traced_steps,
+)
 from tracekit.record.options import STARTUP_FOLDER, VARIABLE
-
-# DeepSpeed would otherwise compile its shared-memory collectives, which one rank has no use for.
-PREAMBLE = """
-import deepspeed, torch
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-"""
-ADAM = {"type": "Adam", "params": {"torch_adam": True}}
-
-
-def needs(*libraries):
-    missing = [name for name in libraries if importlib.util.find_spec(name) is None]
-    return pytest.mark.skipif(bool(missing), reason=f"Not installed: {', '.join(missing)}.")
-
-
-def record_one_rank(folder, script):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    place = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    script = PREAMBLE + textwrap.dedent(script)
-    status, _, errors = record(folder, script, DS_ACCELERATOR="cpu", HF_HUB_OFFLINE="1", **place)
-    assert status == 0, errors
-    assert "tracekit: warning" not in errors
 
 
 @needs("deepspeed")

@@ -1,7 +1,8 @@
+"""Whole jobs under `tracekit record`, and what the analysis makes of their recordings."""
+
 import json
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -10,7 +11,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, findings, first_device
-from tests.record.jobs import PARAMETER_BYTES, TRAINING, record, sidecar, start, training
+from tests.record.jobs import PARAMETER_BYTES, TRAINING, record, record_two_ranks, sidecar, start, training
 
 
 @pytest.fixture(scope="module")
@@ -56,10 +57,6 @@ def test_a_plain_job_has_a_platform_and_no_launcher_or_config(recorded):
 
 
 def test_torchrun_with_two_ranks(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     script = """
         train(5)
         import atexit, sys, tracekit
@@ -72,7 +69,7 @@ def test_torchrun_with_two_ranks(tmp_path):
         sys.stdout.flush()
         os._exit(0)
     """
-    status, output, errors = record(tmp_path, training(script), launcher)
+    status, output, errors = record_two_ranks(tmp_path, training(script))
     assert status == 0, errors
     assert output.count(str(2 * 512 * 4)) == 2
     ranks = tracekit.analyze(tmp_path / "run", jobs=1).ranks
@@ -90,17 +87,30 @@ def test_sigterm_saves_and_still_ends_the_job(tmp_path):
     assert first_device(tracekit.analyze(tmp_path / "run"))["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
 
 
-def test_a_scripts_own_profiler_and_loader_workers_are_left_to_work(tmp_path):
+@pytest.fixture(scope="module")
+def with_own_profiler(tmp_path_factory):
+    """A job that starts a profiler in the middle of the recorder's trace, and drops its model before it exits."""
+    folder = tmp_path_factory.mktemp("with_own_profiler")
     script = """
         train(2)
         with torch.profiler.profile() as own:
             train(1)
         loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
         print(sum(event.name == "aten::linear" for event in own.events()), len(list(loader)))
+        del model, optimizer
     """
-    status, output, errors = record(tmp_path, training(script))
+    return folder, record(folder, training(script))
+
+
+def test_a_scripts_own_profiler_and_loader_workers_are_left_to_work(with_own_profiler):
+    folder, (status, output, errors) = with_own_profiler
     assert (status, output) == (0, "2 4\n"), errors
-    assert (tmp_path / "run/rank0.trace.json.gz").exists()
+    assert (folder / "run/rank0.trace.json.gz").exists()
+
+
+def test_a_trace_cut_short_by_the_scripts_profiler_still_has_its_owners(with_own_profiler):
+    device = first_device(tracekit.analyze(with_own_profiler[0] / "run"))
+    assert device["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
 
 
 def test_the_recorders_failure_is_a_warning(tmp_path):
@@ -164,12 +174,6 @@ def test_an_owner_corrects_a_built_in_rule_and_not_the_users(tmp_path):
 def test_a_leak_shows_within_the_default_three_steps(tmp_path):
     record(tmp_path, TRAINING + "kept = []\nfor _ in range(6):\n    train(1)\n    kept.append(torch.ones(1 << 20))")
     assert "4.0 MiB" in findings(tracekit.analyze(tmp_path / "run"))["memory-growth"]["title"]
-
-
-def test_a_trace_cut_short_by_the_scripts_profiler_still_has_its_owners(tmp_path):
-    script = TRAINING + "train(2)\nwith torch.profiler.profile():\n    train(1)\ndel model, optimizer"
-    assert record(tmp_path, script)[0] == 0
-    assert first_device(tracekit.analyze(tmp_path / "run"))["peak"]["by_category"]["parameter"] == PARAMETER_BYTES
 
 
 def test_a_cpu_job_of_one_step_is_told_that_nothing_was_traced(tmp_path):

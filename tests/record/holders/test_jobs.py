@@ -1,15 +1,13 @@
 """The walk in real jobs on the CPU. No allocator fails there, so each job calls the recorder's observer itself."""
 
 import json
-import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
 
-from tests.record.jobs import HANG_SECONDS, record, sidecar
-from tests.record.test_deepspeed import ADAM, needs, record_one_rank
+from tests.record.jobs import ADAM, HANG_SECONDS, needs, record, record_one_rank, record_two_ranks, sidecar
 
 FAILING = """
 import itertools, torch
@@ -165,11 +163,7 @@ def test_a_leak_is_named_on_each_rank_under_fsdp(tmp_path):
         torch.distributed.barrier()
         torch.distributed.destroy_process_group()
     """
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    status, _, errors = record(tmp_path, FAILING + LEAKING + textwrap.dedent(script), launcher)
+    status, _, errors = record_two_ranks(tmp_path, FAILING + LEAKING + textwrap.dedent(script))
     assert status == 0, errors
     for rank in range(2):
         assert_leak_is_named(walk_at_failure(tmp_path, rank))

@@ -1,4 +1,7 @@
-"""What the recorder reads of the host."""
+"""What the recorder reads of the host and the GPU."""
+
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,3 +28,19 @@ def test_the_tightest_limit_above_the_process_is_noted(tmp_path, groups, limits,
         (tmp_path / name).write_text(text)
     found = machine.describe_host(tmp_path)
     assert (found.get("limit_bytes"), found["resident_bytes"], found["used_bytes"]) == (wanted, 200 * 1024, 400 * 1024)
+
+
+@pytest.mark.parametrize(
+    ("visible", "uuid", "device"), [("MIG-abc", None, "MIG-abc"), ("0", "abc", "MIG-abc"), ("0", "abc", "GPU-abc")]
+)
+def test_processes_are_listed_on_a_mig_slice_and_on_a_whole_gpu(monkeypatch, visible, uuid, device):
+    processes = {device: [SimpleNamespace(pid=41, usedGpuMemory=1000)]}
+    nvml = SimpleNamespace(
+        NVMLError=KeyError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByUUID=lambda name: processes[name],
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: handle,
+    )
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert machine.bytes_by_process(0, uuid) == {41: 1000}

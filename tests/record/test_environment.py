@@ -1,11 +1,7 @@
-"""The job's environment, its launcher and its GPU's other users."""
-
-import sys
-from types import SimpleNamespace
+"""The variables that carry the recorder into a job, and those that tell its launcher."""
 
 import pytest
 
-from tracekit.record import machine
 from tracekit.record.attach import with_recorder, without_recorder
 from tracekit.record.options import RecorderOptions
 from tracekit.record.sidecar import launcher_of
@@ -32,19 +28,3 @@ def test_the_recorders_variables_can_be_taken_out_again(monkeypatch, users):
 )
 def test_the_launcher_is_the_one_that_the_user_ran(variables, launcher):
     assert launcher_of(variables) == launcher
-
-
-@pytest.mark.parametrize(
-    ("visible", "uuid", "device"), [("MIG-abc", None, "MIG-abc"), ("0", "abc", "MIG-abc"), ("0", "abc", "GPU-abc")]
-)
-def test_processes_are_listed_on_a_mig_slice_and_on_a_whole_gpu(monkeypatch, visible, uuid, device):
-    processes = {device: [SimpleNamespace(pid=41, usedGpuMemory=1000)]}
-    nvml = SimpleNamespace(
-        NVMLError=KeyError,
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByUUID=lambda name: processes[name],
-        nvmlDeviceGetComputeRunningProcesses=lambda handle: handle,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", nvml)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert machine.bytes_by_process(0, uuid) == {41: 1000}

@@ -1,6 +1,8 @@
 """What a walk stores of a failure. The scripts call `fail()` where the allocator would call the recorder."""
 
+import json
 import runpy
+import subprocess
 import sys
 import textwrap
 import types
@@ -8,11 +10,18 @@ from unittest import mock
 
 import pytest
 
-torch = pytest.importorskip("torch")
+from tests.record.holders.scenes import walk
+from tests.record.jobs import HANG_SECONDS
+from tracekit.record.holders import frames, statement
+from tracekit.record.holders.source import Sources
 
-from tracekit.record.holders import frames, statement  # noqa: E402
-from tracekit.record.holders.source import Sources  # noqa: E402
-from tracekit.record.holders.walk import Failure, walk  # noqa: E402
+WALK_AT_FAILURE = f"""
+import json, pathlib, torch
+from tracekit.record.holders.heap import Limits
+from tracekit.record.holders.walk import Failure, walk
+def fail():
+    pathlib.Path("walk.json").write_text(json.dumps(walk("cpu", Failure.now(), limits=Limits(seconds={HANG_SECONDS}))))
+"""
 
 
 def run(tmp_path, source, look):
@@ -20,6 +29,13 @@ def run(tmp_path, source, look):
     (tmp_path / "job.py").write_text("import torch\n" + textwrap.dedent(source))
     runpy.run_path(str(tmp_path / "job.py"), {"fail": lambda *_: found.append(look()) or 0})
     return found[0]
+
+
+def walk_in_own_process(tmp_path, source):
+    """A walk sees every optimizer in the process, and one that another test has left would change the roles."""
+    (tmp_path / "job.py").write_text(WALK_AT_FAILURE + textwrap.dedent(source))
+    subprocess.run([sys.executable, "job.py"], cwd=tmp_path, check=True, timeout=HANG_SECONDS)
+    return json.loads((tmp_path / "walk.json").read_text())
 
 
 def calls_of_the_job():
@@ -87,11 +103,11 @@ def test_the_jobs_state_and_what_it_does_not_need(tmp_path):
     student(needed)
     print(target, own)
     """
-    found = run(tmp_path, source, lambda: walk("cpu", Failure.now()))
+    found = walk_in_own_process(tmp_path, source)
     model = {"path": "student", "kind": "Failing", "is_running": True, "training": False, "checkpointing": True}
     assert model in found["models"]
     assert {"path": "optimizer", "kind": "SGD", "steps": ["student"]} in found["optimizers"]
-    assert (found["inputs"][0]["shape"], found["failure"]["grad_enabled"]) == ((800, 100), True)
+    assert (found["inputs"][0]["shape"], found["failure"]["grad_enabled"]) == ([800, 100], True)
     holders = {holder["path"]: holder for holder in found["holders"]}
     assert [holders[f"{name}.parameters()[*]"]["role"] for name in ("student", "teacher")] == ["trained", "unstepped"]
 
