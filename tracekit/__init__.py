@@ -48,11 +48,11 @@ _LAZY = {
     "profile_graph": "record.public",
     "Holders": "api.holders",
     "holders": "api.holders",
-    "Prediction": "api.prediction",
+    "Prediction": "api.predictions",
     "recording": "record.public",
-    "Rule": "rules.categories.custom",
+    "Rule": "rules.custom",
     "tune": "api.analysis",
-    "Tuning": "api.tuning",
+    "Tuning": "api.predictions",
 }
 
 
