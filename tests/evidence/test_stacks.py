@@ -21,3 +21,13 @@ def test_a_search_finds_the_stacks_that_were_added_since_the_last_one():
     of_a_new_frame = stacks.add([frame("forward", 11)])
     assert stacks.containing(is_forward) == [first, of_known_frames, of_a_new_frame]
     assert pickle.loads(pickle.dumps(stacks)).containing(is_forward) == [first, of_known_frames, of_a_new_frame]
+
+
+def test_a_search_by_innermost_frame_finds_the_stacks_that_were_added_since_the_last_one():
+    stacks, is_forward = Stacks(), frame_test(Kind.PYTHON, "forward")
+    forward, main = (stacks.add_frame(Frame(Kind.PYTHON, name, "train.py")) for name in ("forward", "main"))
+    first = stacks.add([forward])
+    assert stacks.ending_in(is_forward) == [first]
+    stacks.add([main, forward])
+    later = stacks.add([forward, main])
+    assert stacks.ending_in(is_forward) == [first, later]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 from tracekit.frameworks import registry
 from tracekit.vocabulary.frames import NO_STACK, Frame, Kind
@@ -73,6 +73,7 @@ class Stacks:
         # Rules ask the same of every device, and many rows share a stack, so these answers are kept.
         self._containing: dict[Callable[[Frame], bool], list[int]] = {}
         self._site_frames: dict[int, tuple[Frame | None, Frame | None]] = {}
+        self._innermost: list[int | None] = []
         self._frame_ids: dict[Frame, int] = {}
         self._stack_ids: dict[tuple[int, ...], int] = {(): NO_STACK}
 
@@ -115,7 +116,7 @@ class Stacks:
     def ending_in(self, test: Callable[[Frame], bool]) -> list[int]:
         """Returns the stacks whose innermost Python frame, wrappers aside, passes `test`."""
         wanted = self._passing(test)
-        return [number for number, frame in enumerate(self._innermost) if frame in wanted]
+        return [number for number, frame in enumerate(self._innermost_frames()) if frame in wanted]
 
     def site(self, stack: int) -> str | None:
         """Says where a stack is, in a few words: the library line that ran and the user's line that led there."""
@@ -153,10 +154,11 @@ class Stacks:
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_passed": {}, "_containing": {}}  # Their keys are closures.
 
-    @cached_property
-    def _innermost(self) -> list[int | None]:
-        telling = self._passing(_is_telling)
-        return [next((frame for frame in stack if frame in telling), None) for stack in self.stacks]
+    def _innermost_frames(self) -> list[int | None]:
+        """Returns each stack's innermost Python frame, wrappers aside. Only new stacks are searched."""
+        telling, added = self._passing(_is_telling), self.stacks[len(self._innermost) :]
+        self._innermost += [next((frame for frame in stack if frame in telling), None) for stack in added]
+        return self._innermost
 
 
 def _is_telling(frame: Frame) -> bool:
