@@ -1,4 +1,4 @@
-"""Collects a run's failures, and works out which of them the job did not go on from."""
+"""Collects a run's out-of-memory messages, errors and kills, and works out which of them ended the job."""
 
 from __future__ import annotations
 
@@ -10,24 +10,26 @@ from tracekit.evidence.log import ErrorKind, FailureForm, JobError, Kill, Log, O
 from tracekit.parsers.bounds import IMPOSSIBLE_REQUEST
 from tracekit.parsers.log import tracebacks
 from tracekit.parsers.log.handlers import COUNT, MAX_KEPT
-from tracekit.parsers.log.lines import Line, take_apart
-from tracekit.parsers.log.oom_message import allocator_messages, device_name
+from tracekit.parsers.log.lines import Line, parse_line
+from tracekit.parsers.log.oom_message import device_name, read_oom_messages
 from tracekit.parsers.log.progress import Progress
 from tracekit.parsers.log.skimmer import Skimmer
 from tracekit.parsers.log.tracebacks import Traceback, Tracebacks
-from tracekit.parsers.log.wordings import EXCEPTIONS, WORDINGS, Event, Wording
+from tracekit.parsers.log.wordings import EXCEPTION_KINDS, WORDINGS, Event, Wording
 from tracekit.privacy import masked
 from tracekit.units import GIB, KIB
 
 TRIGGERS = frozenset((*tracebacks.TRIGGERS, *(wording.trigger for wording in WORDINGS)))
 
-# These are chosen.
-_STEPS_OF_A_SURVIVOR = 3  # Other ranks may still report the step that failed.
-_ERRORS_KEPT = 200
+# These limits are chosen.
+# A job survived a failure if this many steps follow it. One is too few: other ranks may still report the failed step.
+_STEPS_TO_SURVIVE = 3
+_MAX_ERRORS = 200
 _ERROR_CHARACTERS = 160  # So much of an error's text fits in a title.
-_UNITS = "KMGTP"
-# Of the errors since the job last made progress, the first of the earliest of these kinds is the cause.
-_BLAME = (
+
+_UNIT_PREFIXES = "KMGTP"
+# Among the errors since the job last made progress, the cause is sought in these groups of kinds, in this order.
+_CAUSE_PRIORITY = (
     (ErrorKind.ON_THE_DEVICE,),
     (ErrorKind.IN_THE_CODE, ErrorKind.UNEXPLAINED, ErrorKind.MAY_BE_MEMORY),
     (ErrorKind.STOPPED,),
@@ -38,22 +40,24 @@ _BLAME = (
 
 
 class Failures:
+    """Collects one run's failures. `finish` writes those that count into its `Log`."""
+
     def __init__(self, log: Log, skimmer: Skimmer, progress: Progress) -> None:
-        self.host_memory: tuple[int, int] | None = None  # What was in use at a kill, and all that there is.
+        self.host_memory: tuple[int, int] | None = None  # The host's used and total bytes at a kill.
         self._log = log
         self._skimmer = skimmer
         self._progress = progress
         self._tracebacks = Tracebacks(skimmer.previous)
-        self._messages: dict[OomMessage, tuple[OomMessage, int]] = {}  # Each has the step at which it last stands.
+        self._messages: dict[OomMessage, tuple[OomMessage, int]] = {}  # Each has the step of its last occurrence.
         self._errors: list[JobError] = []
-        self._errors_step = 0
-        self._message_step: int | None = None
+        self._last_error_step = 0
+        self._last_message_step: int | None = None
         self._launcher_failed = False
         self._is_cleaning_up = False
 
     @property
-    def wants_all(self) -> bool:
-        return self._tracebacks.wants_all
+    def needs_every_line(self) -> bool:
+        return self._tracebacks.needs_every_line
 
     @property
     def has_any(self) -> bool:
@@ -61,51 +65,55 @@ class Failures:
         return bool(self._messages or self._log.kill or self._launcher_failed or is_uncaught)
 
     def feed(self, text: str, triggers: Sequence[str]) -> None:
-        if not self.wants_all and TRIGGERS.isdisjoint(triggers):
+        if not self.needs_every_line and TRIGGERS.isdisjoint(triggers):
             return
-        line = take_apart(text)
+        line = parse_line(text)
         role = self._tracebacks.feed(line)
         if role.is_quoted:
             return
         present = [wording for wording in WORDINGS if wording.trigger in triggers] if triggers else []
-        is_known = False
+        is_oom = False
         if role.exception or any(wording.event is Event.ALLOCATOR for wording in present):
-            is_known = self._read_allocator(line)
+            is_oom = self._add_oom_messages(line)
         seen = set()
         for wording in present:
             match = re.search(wording.pattern or re.escape(wording.trigger), line.bare)
             if match and wording.event is not Event.ALLOCATOR and (wording.event not in seen or match.groupdict()):
                 seen.add(wording.event)
-                self._take(wording, match, line, role.exception)
-        if role.exception and not (is_known or seen):
-            kind = next((kind for kind, words in EXCEPTIONS if re.search(words, role.exception)), ErrorKind.UNEXPLAINED)
+                self._add_event(wording, match, line, role.exception)
+        if role.exception and not (is_oom or seen):
+            kind = next(
+                (kind for kind, words in EXCEPTION_KINDS if re.search(words, role.exception)), ErrorKind.UNEXPLAINED
+            )
             self._add_error(kind, role.exception, line)
 
     def forget_errors(self) -> None:
-        """The job has gone on, or says that it has finished, so it caught whatever it printed before."""
-        # Or else this is one rank of several, or standard error was put before standard output.
+        """Drops the errors so far. The job has trained on or finished, so it must have caught them."""
+        # An uncaught error before more training is odd. It may be another rank's, or stderr was put before stdout.
         self._log.went_on_after_error |= any(error.is_uncaught for error in self._errors)
         self._errors = []
 
     def finish(self, is_last: bool) -> None:
+        """Sets the log's error and messages. `is_last` says that the file ends with this run."""
         log = self._log
-        if self._has_gone_on_from(self._errors_step):
+        if self._has_trained_since(self._last_error_step):
             self.forget_errors()
-        if is_last and (cut := self._tracebacks.unanswered()) and not cut.is_interleaved:
+        if is_last and (cut := self._tracebacks.without_exception()) and not cut.is_interleaved:
             log.is_cut_short = True
-            self._errors.append(JobError(ErrorKind.CUT_OFF, "", site=_site(cut), is_uncaught=cut.reaches_the_top))
-        log.error = self._first_real_error()
+            self._errors.append(JobError(ErrorKind.CUT_OFF, "", site=_site(cut), is_uncaught=cut.starts_at_entry_point))
+        log.error = self._root_cause()
         if log.error and any(error.kind is ErrorKind.DIED for error in self._errors):
             log.error = replace(log.error, is_uncaught=True)
-        # Ranks that evaluate by themselves go on until the launcher stops them, so later steps prove nothing then.
+        # If the launcher failed and no error explains it, the last message was fatal even though steps follow it:
+        # ranks that evaluate independently go on until the launcher stops them.
         is_unexplained = self._launcher_failed and not (log.error and log.error.kind is not ErrorKind.SECONDHAND)
-        fatal_step = self._message_step if is_unexplained else None
+        fatal_step = self._last_message_step if is_unexplained else None
         log.messages = tuple(
-            replace(message, survived=self._has_gone_on_from(step) and step != fatal_step)
+            replace(message, survived=self._has_trained_since(step) and step != fatal_step)
             for message, step in self._messages.values()
         )
         if log.error and log.error.kind is ErrorKind.ON_THE_DEVICE:
-            # A failed kernel spoils the context, and a library that then tries to start says that it lacks memory.
+            # A failed kernel spoils the CUDA context. A library that then tries to start wrongly reports no memory.
             spoiled = [one for one in log.messages if one.form is FailureForm.OUTSIDE_ALLOCATOR and not one.survived]
             log.messages = tuple(message for message in log.messages if message not in spoiled)
             if spoiled:
@@ -123,11 +131,12 @@ class Failures:
         elif not log.kill and all(message.survived for message in log.messages):
             log.error = JobError(ErrorKind.DIED, f"exit status {log.exit_status}", is_uncaught=True)
 
-    def _has_gone_on_from(self, step: int) -> bool:
-        return self._progress.watched - step >= _STEPS_OF_A_SURVIVOR
+    def _has_trained_since(self, step: int) -> bool:
+        return self._progress.steps_observed - step >= _STEPS_TO_SURVIVE
 
-    def _first_real_error(self) -> JobError | None:
-        for kinds in _BLAME:
+    def _root_cause(self) -> JobError | None:
+        """Returns the error that best explains why the job ended."""
+        for kinds in _CAUSE_PRIORITY:
             if errors := [error for error in self._errors if error.kind in kinds]:
                 # Libraries print errors that they go on from, often before anything else.
                 first = next(
@@ -136,15 +145,16 @@ class Failures:
                 return replace(first, is_uncaught=first.is_uncaught or self._launcher_failed)
         return None
 
-    def _read_allocator(self, line: Line) -> bool:
-        messages = allocator_messages(line, self._skimmer.following())
+    def _add_oom_messages(self, line: Line) -> bool:
+        """Keeps the messages of torch's allocator that start in the line, and tells whether there are any."""
+        messages = read_oom_messages(line, self._skimmer.following())
         for message in messages:
             self._add_message(message, line)
             if message.capacity and message.allocated is None and self._skimmer.is_unfinished():
                 self._log.is_cut_short = True
         return bool(messages)
 
-    def _take(self, wording: Wording, match: re.Match[str], line: Line, exception: str | None) -> None:
+    def _add_event(self, wording: Wording, match: re.Match[str], line: Line, exception: str | None) -> None:
         event, found = wording.event, {name: text for name, text in match.groupdict().items() if text}
         if event in (Event.DEVICE_FULL, Event.HOST_FULL):
             self._add_message(_message_of(wording, found, line.rank), line)
@@ -162,45 +172,45 @@ class Failures:
 
     def _add_message(self, message: OomMessage, line: Line) -> None:
         traceback, progress = self._tracebacks.of(line), self._progress
-        earlier, _ = self._messages.pop(message, (None, 0))  # A repeat counts where it last stands.
+        earlier, _ = self._messages.pop(message, (None, 0))  # A repeated message moves to the end.
         if earlier and earlier.traceback and (not traceback or not traceback.calls or traceback.is_chained):
-            message = earlier  # What wraps an error repeats its text, under frames that say less.
+            message = earlier  # An exception that wraps another repeats its text, under less useful frames.
         elif traceback:
             message = replace(message, traceback=traceback.stacks(), code=traceback.code())
         if len(self._messages) >= MAX_KEPT:
             del self._messages[next(iter(self._messages))]
-        message = replace(message, steps_before=progress.steps if progress.is_counted else None)
-        self._messages[message], self._message_step = (message, progress.watched), progress.watched
+        message = replace(message, steps_before=progress.steps if progress.has_step_count else None)
+        self._messages[message], self._last_message_step = (message, progress.steps_observed), progress.steps_observed
 
     def _add_error(self, kind: ErrorKind, text: str, line: Line) -> None:
         traceback = self._tracebacks.of(line)
-        follows_a_message = self._message_step is not None and not self._has_gone_on_from(self._message_step)
+        follows_a_message = self._last_message_step is not None and not self._has_trained_since(self._last_message_step)
         # A kernel's assertion is printed when the device is next waited for, which may be after the traceback.
         if (follows_a_message and not text.startswith("Assertion `")) or (traceback and traceback.is_ignored):
             return
-        if self._has_gone_on_from(self._errors_step):
+        if self._has_trained_since(self._last_error_step):
             self.forget_errors()
-        self._errors_step = self._progress.watched
+        self._last_error_step = self._progress.steps_observed
         is_uncaught = kind in (ErrorKind.ON_THE_DEVICE, ErrorKind.STOPPED, ErrorKind.DIED) or bool(
-            traceback and traceback.reaches_the_top
+            traceback and traceback.starts_at_entry_point
         )
         error = JobError(kind, _shortened(text), line.rank, _site(traceback), is_uncaught)
         if traceback and traceback.is_chained:
-            self._chain(error)
-        if len(self._errors) < _ERRORS_KEPT:
+            self._link_to_cause(error)
+        if len(self._errors) < _MAX_ERRORS:
             self._errors.append(error)
 
-    def _chain(self, outer: JobError) -> None:
-        """Marks the error that `outer` was raised from. Only the outer one's frames reach the program's top."""
+    def _link_to_cause(self, outer: JobError) -> None:
+        """Marks the error that `outer` was raised from. Only `outer`'s frames show whether it was caught."""
         for index in reversed(range(len(self._errors))):
             if (inner := self._errors[index]).rank == outer.rank:
                 self._errors[index] = replace(inner, is_uncaught=outer.is_uncaught, led_to=outer.text)
                 return
 
     def _add_retries(self, wording: Wording, count: int) -> None:
-        retries = self._log.retries = self._log.retries or Retries(wording.who or "")
-        if retries.source != wording.who:
-            return  # It counts the same retries over again.
+        retries = self._log.retries = self._log.retries or Retries(wording.source or "")
+        if retries.source != wording.source:
+            return  # A second library counts the same retries.
         if wording.event is Event.RETRIES_SO_FAR:
             count = max(0, count - retries.count)
         retries.count += count
@@ -208,7 +218,7 @@ class Failures:
 
     def _add_kill(self, wording: Wording, found: dict[str, str], line: Line) -> None:
         kill = self._log.kill = self._log.kill or Kill(during=self._progress.unfinished_bar)
-        kill.proof = kill.proof or wording.who
+        kill.proof = kill.proof or wording.source
         kill.is_first_failure |= wording.event is Event.FIRST_FAILURE_IS_A_KILL
         if summary := re.search(r"\brank\s{0,9}: (\d{1,7}) \(local_rank", self._skimmer.previous()):
             kill.rank = int(summary[1])
@@ -223,14 +233,14 @@ class Failures:
 def _message_of(wording: Wording, found: dict[str, str], rank: int | None) -> OomMessage:
     request = int(found.pop("bytes", 0))
     if size := re.match(r"([\d.]+) ?(\w)", found.pop("size", "")):
-        request = round(float(size[1]) * KIB ** (_UNITS.index(size[2]) + 1))
+        request = round(float(size[1]) * KIB ** (_UNIT_PREFIXES.index(size[2]) + 1))
     return OomMessage(
         request=min(request, IMPOSSIBLE_REQUEST),
         rank=rank,
         device="cpu" if wording.event is Event.HOST_FULL else device_name(wording.accelerator),
         accelerator=wording.accelerator,
         form=wording.form,
-        library=wording.who,
+        library=wording.source,
         details=tuple(found.items()),
     )
 

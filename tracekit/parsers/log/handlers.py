@@ -1,4 +1,4 @@
-"""A table of patterns, each with the method that takes in its matches."""
+"""A table from triggers to the methods that read their lines, and what those methods share."""
 
 from __future__ import annotations
 
@@ -6,15 +6,25 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from tracekit.units import GIB
+
 _Handler = TypeVar("_Handler", bound=Callable[[Any, re.Match[str]], None])
 
-# This is chosen, so that a month's log does not fill the memory. It holds for each kind of line.
+# About this many records of each kind are kept. It is chosen so that a month's log does not fill the memory.
 MAX_KEPT = 5000
+# These are groups for patterns. Their lengths are bounded, so that damaged text cannot give an enormous number.
 NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)"
 COUNT = r"(\d{1,15})"
 
 
+def gibibytes(text: str) -> int:
+    """Converts a printed number of GiB to bytes."""
+    return round(float(text) * GIB)
+
+
 class Handlers:
+    """The methods of one class that read log lines. Each is registered by the decorator `on`."""
+
     def __init__(self) -> None:
         self._by_trigger: dict[str, list[tuple[str, Callable[[Any, re.Match[str]], None]]]] = {}
 
@@ -36,6 +46,7 @@ class Handlers:
         return register
 
     def dispatch(self, owner: object, line: str, triggers: Iterable[str]) -> None:
+        """Calls `owner`'s methods that are registered for the triggers, once for each match in the line."""
         for trigger in triggers:
             for pattern, handler in self._by_trigger.get(trigger, ()):
                 for match in re.finditer(pattern, line):

@@ -1,4 +1,4 @@
-"""What terminals, launchers and CI systems write around a job's own text."""
+"""Removes what terminals, launchers and log collectors put around a job's text: colours, prefixes and JSON."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ DECORATION = (
     r"(?:\x1b|\^\[|#033|\\u001[bB])\[[0-9;?]{0,40}[A-Za-z]|\x1b\([AB0]|\x1b\][^\x07\x1b\n]{0,400}(?:\x07|\x1b\\)|\x00+"
 )
 HARD_SPACE = "\xa0"  # Text that was copied from a web page has these.
+
 _RANK = re.compile(
     r"(?:\[rank\d{1,7}\]:)?\[rank(\d{1,7})\]:|\[\d{1,7},(?:mpirank:)?(\d{1,7})(?:,[\w.-]{1,60})?\]<std(?:out|err)>:"
 )
@@ -28,12 +29,14 @@ _PREFIX = re.compile(
       | (?:[A-Za-z][\w.-]{{0,60}}\d|[\d.]{{1,15}}):(?=\s)            # pdsh's host, and srun's task
     )){{1,8}}"""
 )
-_CHANGING = re.compile(rf"{_TIME}|ERROR .*| ")
+# Without these parts, a prefix is the same on all the lines of one process.
+_VARIES_BY_LINE = re.compile(rf"{_TIME}|ERROR .*| ")
 # A progress bar leaves its line unfinished, so the next thing printed lands behind it.
 _BAR_END = re.compile(r"(?:it/s|s/it)[^\]]{0,300}\]")
 
 
-_RECORD = re.compile(rb'(?m)^\{ ?"[^\n]*\}\r?$')
+# Docker and cloud loggers store each line of output as a JSON object.
+_JSON_RECORD = re.compile(rb'(?m)^\{ ?"[^\n]*\}\r?$')
 # These fields hold what the job printed. Under any other name, text counts if it has several lines, as a traceback has.
 _MESSAGE_FIELDS = frozenset(("log", "message", "msg", "text", "textpayload", "event", "line", "error", "exception"))
 
@@ -42,7 +45,7 @@ class Line(NamedTuple):
     """A line, taken apart into who wrote it and what it says."""
 
     text: str
-    bare: str  # It lacks what launchers and progress bars put before it.
+    bare: str  # This is the text without what launchers and progress bars put before it.
     rank: int | None
     writer: int | str  # This tells one process's lines from another's, as far as the prefix does.
 
@@ -58,7 +61,8 @@ def without_prefix(line: str) -> str:
     return line[match.end() :] if match else line
 
 
-def take_apart(text: str) -> Line:
+def parse_line(text: str) -> Line:
+    """Splits a line into its writer and its own text."""
     if ranked := _RANK.search(text):
         rank = int(ranked[1] or ranked[2])
         return Line(text, without_prefix(text[ranked.start() :]), rank, rank)
@@ -68,12 +72,12 @@ def take_apart(text: str) -> Line:
         behind = bare[bar.end() :]
         bare = without_prefix(behind)
         prefix = behind[: len(behind) - len(bare)] or prefix
-    return Line(text, bare, None, _CHANGING.sub("", prefix))
+    return Line(text, bare, None, _VARIES_BY_LINE.sub("", prefix))
 
 
 def unwrapped(lines: bytes) -> bytes:
-    """Returns whole lines with each record replaced by the text in it. One that holds only figures stays as it is."""
-    return _RECORD.sub(_text_of, lines) if b'{"' in lines or b'{ "' in lines else lines
+    """Replaces each line that is a JSON record by the text in it. A record that holds only numbers stays as it is."""
+    return _JSON_RECORD.sub(_text_of, lines) if b'{"' in lines or b'{ "' in lines else lines
 
 
 def _text_of(line: re.Match[bytes]) -> bytes:
@@ -81,7 +85,7 @@ def _text_of(line: re.Match[bytes]) -> bytes:
         texts = list(_texts(msgspec.json.decode(line[0])))
     except (ValueError, RecursionError):
         return line[0]
-    # A carriage return ends a line too, and leaves the file's lines their numbers.
+    # A carriage return ends a line too, but is not counted, so line numbers remain those of the file.
     return "\r".join(texts).replace("\n", "\r").encode() if texts else line[0]
 
 

@@ -1,4 +1,4 @@
-"""The figures of torch's out-of-memory message, in each of its wordings."""
+"""Reads the sizes in torch's out-of-memory message, in each wording that torch has had."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from itertools import islice
 
 from tracekit.evidence.log import FailureForm, OomMessage
 from tracekit.parsers.bounds import IMPOSSIBLE_REQUEST
-from tracekit.parsers.log.lines import Line, take_apart
+from tracekit.parsers.log.lines import Line, parse_line
 from tracekit.parsers.log.wordings import WORDINGS, Event
 from tracekit.units import parse_bytes
 
 _SIZE = r"(\d{1,20}(?:\.\d{1,9})?(?:bytes|[KMG]i?B))"
+# A message opens with words such as "CUDA out of memory", which also name the accelerator.
 _OPENINGS = {wording.pattern: wording.accelerator for wording in WORDINGS if wording.event is Event.ALLOCATOR}
 _START = re.compile("|".join(f"(?P<{name}_{index}>{words})" for index, (words, name) in enumerate(_OPENINGS.items())))
-_LAST_FIGURE = re.compile(r"but unallocated|reserved in total|cached\)|\w pool\.")
+# These words follow the last size in each wording. A line without them may have been wrapped.
+_MESSAGE_END = re.compile(r"but unallocated|reserved in total|cached\)|\w pool\.")
 _RAISED = re.compile(r"Error: ?$")
 # torch 2.3 writes the device's index as a raw byte.
 _RAW_INDEX = re.compile(r"(?<=GPU )[\x01-\x09\x0b\x0c\x0e\x0f](?= has)")
@@ -26,21 +28,21 @@ _MESSAGE_CHARACTERS = 8000
 _MESSAGES_PER_LINE = 64
 _OPENING_CHARACTERS = 24  # This holds either side of a break in the longest opening, "MPS backend out of memory".
 _RAISED_CHARACTERS = 8  # This holds "Error: ".
-_NO_FIGURE = IMPOSSIBLE_REQUEST  # torch prints 2^64 bytes for "unknown".
+_UNKNOWN_SIZE = IMPOSSIBLE_REQUEST  # torch prints 2^64 bytes for "unknown".
 
 
-def allocator_messages(line: Line, following: Iterable[str]) -> list[OomMessage]:
-    """Returns the messages that open in a line. Mere mentions of the error, with no request, are passed over."""
+def read_oom_messages(line: Line, following: Iterable[str]) -> list[OomMessage]:
+    """Returns the messages that start in a line. Mere mentions of the error, with no request, are passed over."""
     text, messages, continuation = line.text, [], _continuation(line, following)
     if not _START.search(text):
-        if not _wraps_in_opening(text, second := next(continuation, "")):
+        if not _is_opening_wrapped(text, second := next(continuation, "")):
             return []
         text += second
-    later = [] if _LAST_FIGURE.search(text[-_MESSAGE_CHARACTERS:]) else list(_up_to_the_next(continuation))
+    later = [] if _MESSAGE_END.search(text[-_MESSAGE_CHARACTERS:]) else list(_up_to_next_message(continuation))
     for start in islice(_START.finditer(text), _MESSAGES_PER_LINE):
         accelerator = (start.lastgroup or "").partition("_")[0]
         body = _body(text[start.end() : start.end() + _MESSAGE_CHARACTERS] + "".join(later))
-        if message := _message(body, accelerator, line.rank):
+        if message := _parse_message(body, accelerator, line.rank):
             messages.append(message)
         elif _RAISED.search(text[max(0, start.start() - _RAISED_CHARACTERS) : start.start()]):
             # A bug in torch's own formatting cut it short, or its wording is not known.
@@ -50,18 +52,18 @@ def allocator_messages(line: Line, following: Iterable[str]) -> list[OomMessage]
 
 def _continuation(line: Line, following: Iterable[str]) -> Iterator[str]:
     """Returns the lines that a message may have wrapped into, without other ranks' lines."""
-    later = (take_apart(text[:_MESSAGE_CHARACTERS]) for text in islice(following, _WRAPPED_LINES))
+    later = (parse_line(text[:_MESSAGE_CHARACTERS]) for text in islice(following, _WRAPPED_LINES))
     return (one.bare for one in later if one.rank in (line.rank, None))
 
 
-def _up_to_the_next(lines: Iterator[str]) -> Iterator[str]:
+def _up_to_next_message(lines: Iterator[str]) -> Iterator[str]:
     for line in lines:
         yield line
         if _START.search(line):
             return
 
 
-def _wraps_in_opening(line: str, following: str) -> bool:
+def _is_opening_wrapped(line: str, following: str) -> bool:
     """Tells whether the opening words of a message are split between two lines."""
     end = line[-_OPENING_CHARACTERS:]
     start = _START.search(end + following[:_OPENING_CHARACTERS])
@@ -74,7 +76,7 @@ def _body(text: str) -> str:
     return re.sub(r"[\s\x00-\x1f*`]+", "", _RAW_INDEX.sub(lambda index: str(ord(index[0])), text))
 
 
-def _message(body: str, accelerator: str, rank: int | None) -> OomMessage | None:
+def _parse_message(body: str, accelerator: str, rank: int | None) -> OomMessage | None:
     """Returns the figures of a message, or None if it states no request."""
 
     def size(*patterns: str) -> int | None:
@@ -83,7 +85,7 @@ def _message(body: str, accelerator: str, rank: int | None) -> OomMessage | None
             if match := re.search(pattern.replace("#", _SIZE), body):
                 # MPS writes GB for GiB.
                 found = parse_bytes(re.sub(r"([KMG])B", r"\1iB", match[1]))
-                return found if found < _NO_FIGURE else None
+                return found if found < _UNKNOWN_SIZE else None
         return None
 
     if body.startswith(".Triedtoallocatemorethan1EB"):
@@ -115,7 +117,7 @@ def _message(body: str, accelerator: str, rank: int | None) -> OomMessage | None
         cached=cached,
         private=size("with#allocatedinprivatepools"),
         this_process=this_process,
-        other_processes=tuple(process for process in processes if process[1] < _NO_FIGURE),
+        other_processes=tuple(process for process in processes if process[1] < _UNKNOWN_SIZE),
         old_wording="alreadyallocated" in body,
     )
 
@@ -126,7 +128,10 @@ def _device(body: str, accelerator: str) -> str | None:
 
 
 def device_name(accelerator: str | None, index: str | None = None) -> str | None:
-    """Names a device as torch does, which calls ROCm's "cuda" too. With no index, only another kind is named."""
+    """Names a device as torch does, which calls ROCm's "cuda" too.
+
+    With no index, a CUDA or ROCm device is None, and any other kind is taken to be number 0.
+    """
     if accelerator in ("cuda", "hip", None):
         return f"cuda:{index}" if index else None
     return f"{accelerator}:{index or 0}"

@@ -13,7 +13,9 @@ from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.parsers.deepspeed_config import load_hjson, settings_of
 from tracekit.parsers.log.lines import without_prefix
 
-_BLOCK = re.compile(r"\b(json = |zero_config \.+ )(\{.*)")
+TRIGGERS = ("json = {", "zero_config .", ":print]")
+
+_BLOCK_START = re.compile(r"\b(json = |zero_config \.+ )(\{.*)")
 _ZERO_LINE = re.compile(r"\bzero_config \.+ (stage=.*)")
 _OFFLOAD = re.compile(r"\b(offload_\w{1,20})=\w+\(((?:[^()]|\([^()]*\))*)\)")
 _FIELD = re.compile(r"\b(\w+)=(?:<\w+\.\w+: )?'?([\w,.+-]*\w)")
@@ -23,7 +25,6 @@ _PRINTED_FIELDS = {
     **{key: key for key in (config_keys.MICRO_BATCH, config_keys.ACCUMULATION, config_keys.GLOBAL_BATCH)},
 }
 _PRINTED = re.compile(rf":print\]\s+({'|'.join(_PRINTED_FIELDS)})[ .]+(\w+)")
-TRIGGERS = ("json = {", "zero_config .", ":print]")
 _JSON_LINE = re.compile(r'\s*(?:"|[{}\[\]][\s,{}\[\]]*$|(?:-?\d[\d.eE+-]*|true|false|null),?\s*$)')
 _AFTER_UNKNOWN_PREFIX = re.compile(r'\s("\w{1,80}":.*\n?|[}\]],?\s*$)')
 # This is chosen, far above a real config's length, so that a block that never closes is given up.
@@ -47,12 +48,12 @@ class PrintedConfig:
 
     def feed(self, line: str) -> None:
         """Takes in a line that has one of the `TRIGGERS`, or that comes while a block is open."""
-        if block := _BLOCK.search(line):
+        if block := _BLOCK_START.search(line):
             self._block, self._block_is_zero, self._depth = [], block[1] != "json = ", 0
             self._extend(block[2] + "\n")
         elif zero := _ZERO_LINE.search(line):
             offloads = {name: _fields(inside) for name, inside in _OFFLOAD.findall(zero[1])}
-            self._keep_zero(_fields(_OFFLOAD.sub("", zero[1])) | offloads)
+            self._keep_zero_settings(_fields(_OFFLOAD.sub("", zero[1])) | offloads)
         elif printed := _PRINTED.search(line):
             self._fields[_PRINTED_FIELDS[printed[1]]] = _value(printed[2])
         elif self._block:
@@ -79,11 +80,11 @@ class PrintedConfig:
         with suppress(ValueError):  # Another rank's lines came between.
             document = load_hjson(text)
             if isinstance(document, dict) and self._block_is_zero:
-                self._keep_zero(document)
+                self._keep_zero_settings(document)
             elif isinstance(document, dict) and any("batch_size" in key for key in document):
                 self._document = document
 
-    def _keep_zero(self, block: dict[str, Any]) -> None:
+    def _keep_zero_settings(self, block: dict[str, Any]) -> None:
         """Keeps those of the printed ZeRO settings that the analysis knows."""
         known = {*config_keys.DEFAULTS, config_keys.OVERLAP}
         settings = settings_of({"zero_optimization": block})

@@ -1,4 +1,7 @@
-"""Reads a log, and tells its runs apart. Launchers and progress bars write around everything, so little is anchored."""
+"""Reads a log, and splits it into the runs of the job that it holds.
+
+Launchers and progress bars write around everything, so few patterns are anchored to the start of a line.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from typing import IO
 from tracekit.evidence.job import FactSource
 from tracekit.evidence.log import Log
 from tracekit.formats import LOG_BEGAN, LOG_ENDED, LOG_GAP
-from tracekit.parsers.log import failures, figures, statements
-from tracekit.parsers.log.lines import take_apart
+from tracekit.parsers.log import failures, measurements, stated_facts
+from tracekit.parsers.log.lines import parse_line
 from tracekit.parsers.log.progress import Progress
 from tracekit.parsers.log.skimmer import Skimmer
 
@@ -22,12 +25,12 @@ _SEARCHED_CHARACTERS = 4000  # at each end of a line, whose middle may be a laun
 _MESSAGE_LINE_CHARACTERS = 1 << 16  # Many ranks' messages may share a line.
 _MAX_RUNS = 64
 _MAX_HELD_LINES = 2000
-_MAX_OPENINGS = 4096
+_MAX_START_UPS = 4096
 
 # A process prints each of these once as it starts: DeepSpeed's launcher and engine, torchrun, the Trainer, torchtitan.
-_LAUNCHES = (":main] cmd = ", "Setting OMP_NUM_THREADS environment variable")
-_OPENINGS = (
-    *_LAUNCHES,
+_LAUNCHER_LINES = (":main] cmd = ", "Setting OMP_NUM_THREADS environment variable")
+_START_UP_LINES = (
+    *_LAUNCHER_LINES,
     "DeepSpeed info: version",
     "Stage 3 initialize beginning",
     "Before initializing optimizer states",
@@ -35,38 +38,38 @@ _OPENINGS = (
     "Starting job: ",
     "DeepSpeedEngine configuration:",
 )
-_FINISHES = ("'train_runtime'", "exits successfully", "Training completed", "train metrics *")
+_FINISH_LINES = ("'train_runtime'", "exits successfully", "Training completed", "train metrics *")
 _RECORDERS_LINES = (LOG_BEGAN, LOG_GAP, LOG_ENDED)
 _EXIT_STATUS = re.compile(rf"{re.escape(LOG_ENDED)} (\d{{1,10}})\.")
 # The Trainer reports on a run once, as a dict and as a table. Each machine prints the dict, with the same loss.
-_REPORT = re.compile(r"\* train metrics \*|'train_runtime'(?:.{0,400}'train_loss': ([^,}]{1,30}))?")
+_TRAINER_REPORT = re.compile(r"\* train metrics \*|'train_runtime'(?:.{0,400}'train_loss': ([^,}]{1,30}))?")
 
-_Statement = tuple[str, Sequence[str]]  # This is a line and its triggers.
+_HeldLine = tuple[str, Sequence[str]]  # This is a line and its triggers.
 
 
 def read_log(path: Path, file: IO[bytes]) -> Log:
     """Returns the last run in a log, with the latest of the others in its `earlier`."""
     triggers = [
-        *_OPENINGS,
-        *_FINISHES,
+        *_START_UP_LINES,
+        *_FINISH_LINES,
         *_RECORDERS_LINES,
-        *figures.triggers(),
-        *statements.triggers(),
+        *measurements.triggers(),
+        *stated_facts.triggers(),
         *failures.TRIGGERS,
     ]
     skimmer = Skimmer(file, triggers)
     runs: deque[Log] = deque(maxlen=_MAX_RUNS)
     reader = _RunReader(Log(path), skimmer)
 
-    def wants_all() -> bool:
-        return reader.wants_all
+    def needs_every_line() -> bool:
+        return reader.needs_every_line
 
     is_recorded = False
-    for text in skimmer.lines(wants_all):
+    for text in skimmer.lines(needs_every_line):
         found = skimmer.triggers_in(text)
         is_recorded = is_recorded or LOG_BEGAN in found
-        # The triggers come in their order, and those that can open a run are the first.
-        if found and reader.is_ended_by(found[0], text):
+        # The triggers come in their order, and those that can start a run are the first.
+        if found and reader.is_start_of_next_run(found[0], text):
             held = reader.release_held()
             runs.append(reader.finish(is_last=False))
             reader = _RunReader(Log(path, number=runs[-1].number + 1, first_line=skimmer.line_number()), skimmer, held)
@@ -76,72 +79,77 @@ def read_log(path: Path, file: IO[bytes]) -> Log:
     return replace(runs.pop(), earlier=tuple(runs))
 
 
-def _cut(text: str, at_each_end: int) -> str:
+def _without_middle(text: str, at_each_end: int) -> str:
     return text if len(text) <= 2 * at_each_end else f"{text[:at_each_end]} {text[-at_each_end:]}"
 
 
 class _RunReader:
-    def __init__(self, log: Log, skimmer: Skimmer, held: Sequence[_Statement] = ()) -> None:
+    """Feeds the lines of one run to the collectors. `held` has the lines that the run before it held back."""
+
+    def __init__(self, log: Log, skimmer: Skimmer, held: Sequence[_HeldLine] = ()) -> None:
         self._log = log
         self._skimmer = skimmer
         self._progress = Progress()
         self._failures = failures.Failures(log, skimmer, self._progress)
-        self._figures = figures.Figures(log, skimmer, self._progress)
-        self._statements = statements.Statements()
-        self._openings: set[tuple[str, int | str]] = set()
-        # A job prints its model and its arguments before any opening. So what is stated after the latest step or
-        # failure is held back, until it is known whether it is the start of another run.
-        self._held: list[_Statement] = []
+        self._measurements = measurements.Measurements(log, skimmer, self._progress)
+        self._stated_facts = stated_facts.StatedFacts()
+        self._start_ups: set[tuple[str, int | str]] = set()  # Each start-up line that was seen, with its writer.
+        # A job prints its model and its arguments before any start-up line. So such lines that follow the latest
+        # step or failure are held back, until it is known whether they belong to this run or to the next.
+        self._held: list[_HeldLine] = []
         self._held_at_step = 0
         self._has_finished = False
-        self._reports: dict[str, str | None] = {}  # Each form of the Trainer's report has the loss that it gave.
-        for statement in held:
-            self._statements.feed(*statement)
+        self._reported_losses: dict[str, str | None] = {}  # The loss in the Trainer's report, by trigger.
+        for held_line in held:
+            self._stated_facts.feed(*held_line)
 
     @property
-    def wants_all(self) -> bool:
-        return self._failures.wants_all or self._statements.wants_all
+    def needs_every_line(self) -> bool:
+        return self._failures.needs_every_line or self._stated_facts.needs_every_line
 
-    def is_ended_by(self, trigger: str, line: str) -> bool:
-        """Tells whether the line is of another run. Ranks and engines repeat an opening, but only before any work."""
-        if trigger in self._reports and (report := _REPORT.search(line)):
-            return report[1] is None or report[1] != self._reports[trigger]
-        if trigger not in _OPENINGS:
+    def is_start_of_next_run(self, trigger: str, line: str) -> bool:
+        """Tells whether the line belongs to a new run.
+
+        Ranks and engines repeat a start-up line within one run, but only before it has trained or failed.
+        """
+        if trigger in self._reported_losses and (report := _TRAINER_REPORT.search(line)):
+            return report[1] is None or report[1] != self._reported_losses[trigger]
+        if trigger not in _START_UP_LINES:
             return False
-        if trigger in _LAUNCHES and (self._has_finished or self._progress.has_trained):
+        if trigger in _LAUNCHER_LINES and (self._has_finished or self._progress.has_trained):
             return True
-        return self._has_worked() and (trigger, take_apart(line).writer) in self._openings
+        return self._has_trained_or_failed() and (trigger, parse_line(line).writer) in self._start_ups
 
     def feed(self, line: str, triggers: Sequence[str]) -> None:
-        text = _cut(line, _SEARCHED_CHARACTERS)
+        text = _without_middle(line, _SEARCHED_CHARACTERS)
         self._progress.feed(text)
-        self._figures.feed(text, triggers)
-        self._failures.feed(_cut(line, _MESSAGE_LINE_CHARACTERS), triggers)
+        self._measurements.feed(text, triggers)
+        self._failures.feed(_without_middle(line, _MESSAGE_LINE_CHARACTERS), triggers)
         for trigger in triggers:
-            if trigger in _OPENINGS and len(self._openings) < _MAX_OPENINGS:
-                self._openings.add((trigger, take_apart(text).writer))
-            elif trigger in _FINISHES:
+            if trigger in _START_UP_LINES and len(self._start_ups) < _MAX_START_UPS:
+                self._start_ups.add((trigger, parse_line(text).writer))
+            elif trigger in _FINISH_LINES:
                 self._has_finished = True
                 self._failures.forget_errors()
-                if report := _REPORT.search(text):
-                    self._reports[trigger] = report[1]
+                if report := _TRAINER_REPORT.search(text):
+                    self._reported_losses[trigger] = report[1]
             elif trigger == LOG_GAP:
                 self._log.has_gap = True
             elif trigger == LOG_ENDED and (status := _EXIT_STATUS.search(text)):
                 self._log.exit_status = int(status[1])
-        self._state(text, triggers)
+        self._feed_or_hold_facts(text, triggers)
 
-    def release_held(self) -> list[_Statement]:
+    def release_held(self) -> list[_HeldLine]:
         held, self._held = self._held, []
         return held
 
     def finish(self, is_last: bool) -> Log:
         log = self._log
         self._commit_held()
-        self._figures.finish()
+        self._measurements.finish()
         self._failures.finish(is_last)
-        log.facts = self._statements.facts(log.path).with_defaults(
-            FactSource.LOG, host_resident=self._figures.host_resident()
+        log.facts = self._stated_facts.facts(log.path).with_defaults(
+            FactSource.LOG, host_resident=self._measurements.host_resident()
         )
         if self._failures.host_memory:
             used, total = self._failures.host_memory
@@ -150,22 +158,27 @@ class _RunReader:
         log.stops_midway = (
             is_last and not self._has_finished and self._progress.is_cut_off_at(self._skimmer.last_line())
         )
-        has_signs = self._progress.is_job_output or bool(self._openings) or log.exit_status is not None
+        has_signs = self._progress.is_job_output or bool(self._start_ups) or log.exit_status is not None
         log.is_job_output = has_signs or log.has_trained
         return log
 
-    def _has_worked(self) -> bool:
+    def _has_trained_or_failed(self) -> bool:
         return self._progress.has_trained or self._has_finished or self._failures.has_any
 
-    def _state(self, text: str, triggers: Sequence[str]) -> None:
-        if self._progress.watched != self._held_at_step or len(self._held) >= _MAX_HELD_LINES:
+    def _feed_or_hold_facts(self, text: str, triggers: Sequence[str]) -> None:
+        if self._progress.steps_observed != self._held_at_step or len(self._held) >= _MAX_HELD_LINES:
             self._commit_held()
-        if not self._statements.wants_all and statements.may_precede_an_opening(triggers) and self._has_worked():
+        if (
+            not self._stated_facts.needs_every_line
+            and stated_facts.may_precede_start_up(triggers)
+            and self._has_trained_or_failed()
+        ):
             self._held.append((text, triggers))
         else:
-            self._statements.feed(text, triggers)
+            self._stated_facts.feed(text, triggers)
 
     def _commit_held(self) -> None:
-        self._held_at_step = self._progress.watched
-        for statement in self.release_held():
-            self._statements.feed(*statement)
+        """Counts the lines that were held back as this run's."""
+        self._held_at_step = self._progress.steps_observed
+        for held_line in self.release_held():
+            self._stated_facts.feed(*held_line)

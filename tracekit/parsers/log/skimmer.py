@@ -16,16 +16,18 @@ from tracekit.parsers.log.lines import DECORATION, HARD_SPACE, unwrapped
 
 # These are chosen. A block fits the processor's cache, and a longer line is cut into blocks.
 _BLOCK_BYTES = 1 << 20
-_OPENING_LINES = 20  # These are always read, since they show whether the text is a job's output at all.
+_FIRST_LINES = 20  # These are always read, since they show whether the text is a job's output at all.
+# `previous` and `following` see this far from the current line.
 _BEHIND_BYTES = 1000
 _AHEAD_BYTES = 1 << 15
+
 _BYTE_ORDER_MARK = "\ufeff"
-# Literals alone let polars use its fastest search.
-_NOT_PLAIN = rf"\x1b|\^\[|#033|\\u001|\x00|{HARD_SPACE}"
+# This is a quick test for `DECORATION`. It has only literals, which lets polars use its fastest search.
+_MAY_BE_DECORATION = rf"\x1b|\^\[|#033|\\u001|\x00|{HARD_SPACE}"
 _LINE = re.compile(rb"[^\r\n]+")
 # Of the lines between two that matter, only the last with one of these is read. It shows how far the job had come.
-# The last is a loss, with or without a capital.
-_PROGRESS = (b"it/s", b"s/it", b"oss")
+# "oss" finds both "loss" and "Loss".
+_PROGRESS_MARKS = (b"it/s", b"s/it", b"oss")
 
 
 class _Block(NamedTuple):
@@ -41,20 +43,23 @@ class Skimmer:
         self._file = file
         self._triggers = list(dict.fromkeys(triggers))
         self._any_trigger = "|".join(map(pl.escape_regex, self._triggers))
-        self._present: list[str] = []
-        self._behind = self._block = self._next_block = b""
+        self._block_triggers: list[str] = []
+        self._previous_tail = self._block = self._next_block = b""
         self._start = self._end = 0
-        self._lines_behind = 0
+        self._lines_before_block = 0
         self._yielded = 0
 
-    def lines(self, wants_all: Callable[[], bool]) -> Iterator[str]:
-        """Yields each line that holds a trigger, the latest progress before it, and every line while `wants_all`."""
+    def lines(self, needs_every_line: Callable[[], bool]) -> Iterator[str]:
+        """Yields each line that holds a trigger, and the last line of progress before it.
+
+        While `needs_every_line()` is true, as inside a traceback, no line is skipped.
+        """
         for (block, hits, present), following in pairwise(chain(self._blocks(), [_Block(b"", [], [])])):
-            self._lines_behind += self._block.count(b"\n")
-            self._behind, self._block, self._end = self._block[-_BEHIND_BYTES:], block, 0
-            self._next_block, self._present = following.data, present
+            self._lines_before_block += self._block.count(b"\n")
+            self._previous_tail, self._block, self._end = self._block[-_BEHIND_BYTES:], block, 0
+            self._next_block, self._block_triggers = following.data, present
             for hit in (*hits, len(block)):
-                while self._end < hit and (self._yielded < _OPENING_LINES or wants_all()):
+                while self._end < hit and (self._yielded < _FIRST_LINES or needs_every_line()):
                     if (line := _LINE.search(block, self._end)) is None:
                         break
                     yield self._line_at(line.start())
@@ -65,26 +70,27 @@ class Skimmer:
 
     def triggers_in(self, line: str) -> list[str]:
         """Returns the triggers that a line of the present block holds, in the order that they were given."""
-        return [trigger for trigger in self._present if trigger in line]
+        return [trigger for trigger in self._block_triggers if trigger in line]
 
     def previous(self) -> str:
         """Returns the end of the nearest line above that is not blank."""
         above = self._block[max(0, self._start - _BEHIND_BYTES) : self._start]
         if self._start < _BEHIND_BYTES:
-            above = self._behind + above
+            above = self._previous_tail + above
         return _decoded(b"".join(above.rstrip().splitlines()[-1:]))
 
     def last_line(self) -> str:
         """Returns the end of the last line that is not blank, once `lines` is exhausted."""
-        return _decoded(b"".join((self._behind + self._block[-_BEHIND_BYTES:]).rstrip().splitlines()[-1:]))
+        return _decoded(b"".join((self._previous_tail + self._block[-_BEHIND_BYTES:]).rstrip().splitlines()[-1:]))
 
     def following(self) -> Iterator[str]:
+        """Yields the next lines, without moving on from the current one."""
         ahead = self._block[self._end : self._end + _AHEAD_BYTES]
         ahead += self._next_block[: _AHEAD_BYTES - len(ahead)]
         return (_decoded(line[0]) for line in _LINE.finditer(ahead))
 
     def line_number(self) -> int:
-        return self._lines_behind + self._block.count(b"\n", 0, self._start) + 1
+        return self._lines_before_block + self._block.count(b"\n", 0, self._start) + 1
 
     def is_unfinished(self) -> bool:
         """Tells whether the file ends in this line, with no line break."""
@@ -101,11 +107,12 @@ class Skimmer:
         return max(self._block.rfind(b"\n", self._end, offset), self._block.rfind(b"\r", self._end, offset)) + 1
 
     def _last_progress(self, before: int) -> int | None:
+        """Returns an offset in the last unread line of progress above the line at `before`, or None."""
         end = self._start_of_line(before) if before < len(self._block) else before
         if end - self._end <= len(b"\r\n"):
             return None
-        *bars, loss = _PROGRESS
-        # A bar's unit turns over when its rate crosses one step a second.
+        *bars, loss = _PROGRESS_MARKS
+        # A bar's unit changes between it/s and s/it when its rate crosses one step a second.
         found = self._block.rfind(bars[0], self._end, end)
         found = max(found, self._block.rfind(bars[1], max(found, self._end), end))
         if found < 0:
@@ -119,11 +126,12 @@ class Skimmer:
             if not more or not end or len(data) - end > _BLOCK_BYTES:
                 end = len(data)
             rest = data[end:]
-            yield self._searched(data[:end])
+            yield self._search_block(data[:end])
 
-    def _searched(self, block: bytes) -> _Block:
+    def _search_block(self, block: bytes) -> _Block:
+        """Returns the block with its JSON records unwrapped, its decoration removed and its triggers located."""
         text = pl.Series([_decoded(block)])
-        if not text.str.contains(f"{self._any_trigger}|{_NOT_PLAIN}").item():
+        if not text.str.contains(f"{self._any_trigger}|{_MAY_BE_DECORATION}").item():
             return _Block(block, [], [])
         if (texts := unwrapped(block)) is not block:
             text = pl.Series([_decoded(texts)])

@@ -1,4 +1,7 @@
-"""Tracebacks as Python, IPython and rich print them, from any number of processes that write to one log."""
+"""Reads tracebacks as Python, IPython and rich print them, from any number of processes that write to one log.
+
+A writer is one such process, as far as the prefixes of its lines tell it from the others.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tracekit.evidence.stacks import Stacks, python_frame
-from tracekit.parsers.log.lines import Line, take_apart
+from tracekit.parsers.log.lines import Line, parse_line
 from tracekit.privacy import masked
 
 # These are chosen, far above what a real traceback takes. They bound the work and the memory on any input.
 _MAX_FRAMES = 1000
 _MAX_WRITERS = 4096
 _LINE_CHARACTERS = 2000
-_IDLE_LINES = 60  # A traceback is given up when its writer has printed so many lines without a frame.
-_WATCHED_LINES = 1000  # So many lines of all writers are read after a frame.
+_MAX_LINES_WITHOUT_FRAME = 60  # A traceback is given up when its writer has printed more than this.
+_LINES_AFTER_FRAME = 1000  # After a frame, no line is skipped for this long, whoever writes it.
 _TRAILING_LINES = 12  # An exception's text may go on for so many lines.
 
 _HEADER = "Traceback (most recent call last)"
@@ -36,6 +39,7 @@ _NOTEBOOK_FRAMES = (
         rf"\s*\[?(?P<file>\S{{1,400}}\.py|<ipython-input[^>]{{0,80}}>)(?:\]\(\S{{1,200}}\))? in {_NAME}(?:\(|\s*$)"
     ),
 )
+# IPython numbers its lines of code, and marks the one that ran with an arrow.
 _ARROW = re.compile(r"\s*-{1,8}> ?(\d{1,9})(.*)")
 _NUMBERED = re.compile(r"\s*(?:\d{1,9}(?: |$)|\(\.\.\.\))")
 # rich draws a box, and folds a long path anywhere inside it.
@@ -43,6 +47,7 @@ _BOX_SIDES = "│|"
 _BOXED_FRAME = re.compile(r"(.{1,400}):(\d{1,9}) ?in ?([\w<>]{1,200})")
 _BOXED_CODE = re.compile(r"(❱|>|\\u2771)? {0,9}\d{1,9}(?: (.*)|$)")
 _EXCEPTION = re.compile(r"[\w.]{0,200}(?:Error|Exception|Interrupt|Exit)(?:\([\w.]{1,80}\))?(?::|\s*$)")
+# Where processes interleave, an exception may start in the middle of a line.
 _GLUED_EXCEPTION = re.compile(r"\b[\w.]{1,200}Error: ")
 # Any class may be raised. A name is taken for one only directly below a frame and its code.
 _ANY_EXCEPTION = re.compile(r" ?(?:\w{1,80}\.){0,12}[A-Z][A-Za-z]{0,80}[a-z]\w{0,80}(?:: |$)")
@@ -69,15 +74,15 @@ class Traceback:
     calls: list[_Call] = field(default_factory=list)  # The outermost comes first.
     is_chained: bool = False  # It follows from the exception before it.
     is_ignored: bool = False  # Python printed it and went on.
-    unfinished: int = 0  # The headers that no exception has answered yet.
+    open_headers: int = 0  # The "Traceback" headers whose exception has not been printed yet.
     is_interleaved: bool = False
-    is_open: bool = True
-    is_boxed: bool = False
-    margin: str = ""  # This is a logger's prefix that nothing else knows, with zeros for its digits.
-    folded: str = ""  # This is what a box has shown so far of a frame's heading.
+    is_open: bool = True  # More frames may follow.
+    is_boxed: bool = False  # rich drew it.
+    margin: str = ""  # This is an unrecognised prefix on each of its lines, with zeros for its digits.
+    partial_heading: str = ""  # This is the part read so far of a frame's heading that rich has folded.
     frameless_code: str = ""  # This is the failing line, where a paste starts below the last frame.
     awaiting_code: _Call | None = None
-    idle: int = 0
+    lines_since_frame: int = 0
 
     def stacks(self) -> Stacks | None:
         """Returns the frames as stack 1 of a table of their own."""
@@ -94,16 +99,20 @@ class Traceback:
         return tuple(masked(max(call.code, key=call.code.__getitem__, default="")) for call in reversed(self.calls))
 
     @property
-    def reaches_the_top(self) -> bool:
+    def starts_at_entry_point(self) -> bool:
+        """Tells whether the outermost frame is where the process began, so that nothing caught the exception."""
         return bool(self.calls) and bool(_ENTRY_POINT.search(f"{self.calls[0].file}:{self.calls[0].name}"))
 
     @property
     def may_end_here(self) -> bool:
-        """Tells whether the last line was a frame or its code, and no other process's text can have come between."""
-        return self.is_open and bool(self.calls) and not self.idle and not self.is_interleaved
+        """Tells whether the next line may be the exception.
 
-    def add(self, file: str, line: int, name: str) -> None:
-        self.idle = 0
+        That needs the last line to be a frame or its code, with no other process's text in between.
+        """
+        return self.is_open and bool(self.calls) and not self.lines_since_frame and not self.is_interleaved
+
+    def add_frame(self, file: str, line: int, name: str) -> None:
+        self.lines_since_frame = 0
         call = _Call(file, line, name)
         if self.is_interleaved:
             # However the copies of one traceback are shuffled, its frames first appear in their true order.
@@ -115,23 +124,24 @@ class Traceback:
         self.calls.append(call)
         self.awaiting_code = call
 
-    def quote(self, code: str) -> None:
+    def add_code(self, code: str) -> None:
+        """Takes in the line of source that is printed under the latest frame."""
         if not self.calls:
             self.frameless_code = code.strip()
-        if self.awaiting_code and len(self.awaiting_code.code) < _IDLE_LINES:
+        if self.awaiting_code and len(self.awaiting_code.code) < _MAX_LINES_WITHOUT_FRAME:
             self.awaiting_code.code[code.strip()] += 1
         self.awaiting_code = None
 
 
 @dataclass(frozen=True)
-class Role:
+class LineRole:
     """What a line is to the traceback that it stands in."""
 
     is_quoted: bool = False  # It is a frame or source code, so its words report nothing.
     exception: str | None = None  # The line from the exception's name on.
 
 
-_QUOTED, _OTHER = Role(is_quoted=True), Role()
+_QUOTED, _OTHER = LineRole(is_quoted=True), LineRole()
 
 
 class Tracebacks:
@@ -140,115 +150,117 @@ class Tracebacks:
     def __init__(self, previous: Callable[[], str]) -> None:
         self._previous = previous  # It returns the line above the one that is being fed.
         self._latest: dict[int | str, Traceback] = {}
-        self._announced: dict[int | str, str] = {}  # The line that says how the next traceback comes about.
-        self._watch = 0
+        self._announcements: dict[int | str, str] = {}  # The `_CHAINED` or `_IGNORED` line before the next one.
+        self._lines_to_read = 0
 
     @property
-    def wants_all(self) -> bool:
-        return self._watch > 0
+    def needs_every_line(self) -> bool:
+        return self._lines_to_read > 0
 
     def of(self, line: Line) -> Traceback | None:
         """Returns the traceback that the line stands in, or closely follows."""
         return self._latest.get(line.writer)
 
-    def unanswered(self) -> Traceback | None:
+    def without_exception(self) -> Traceback | None:
         """Returns a traceback that has frames and no exception yet."""
-        return next((one for one in self._latest.values() if one.is_open and one.calls and one.unfinished), None)
+        return next((one for one in self._latest.values() if one.is_open and one.calls and one.open_headers), None)
 
-    def feed(self, line: Line) -> Role:
-        self._watch -= 1
-        if self._watch == 0:
+    def feed(self, line: Line) -> LineRole:
+        """Adds a line to its writer's traceback, and returns what part of it the line is."""
+        self._lines_to_read -= 1
+        if self._lines_to_read == 0:
             self._latest.clear()
         text, traceback = line.bare[:_LINE_CHARACTERS], self.of(line)
         if _HEADER in text:
-            traceback = self._begin(line, text)
+            traceback = self._read_header(line, text)
         elif traceback and traceback.margin and _DIGIT.sub("0", text[: len(traceback.margin)]) == traceback.margin:
             text = text[len(traceback.margin) :]
         if text.lstrip().startswith(_CHAINED + _IGNORED):
-            if len(self._announced) < _MAX_WRITERS:
-                self._announced[line.writer] = text.lstrip()
+            if len(self._announcements) < _MAX_WRITERS:
+                self._announcements[line.writer] = text.lstrip()
             return _OTHER
         role = self._read(line, text)
         if role is _OTHER and traceback:
-            traceback.idle += 1
-            if traceback.idle > (_IDLE_LINES if traceback.is_open else _TRAILING_LINES):
+            traceback.lines_since_frame += 1
+            if traceback.lines_since_frame > (_MAX_LINES_WITHOUT_FRAME if traceback.is_open else _TRAILING_LINES):
                 del self._latest[line.writer]
-                self._watch = self._watch if self._latest else 0
+                self._lines_to_read = self._lines_to_read if self._latest else 0
         return role
 
-    def _begin(self, line: Line, text: str) -> Traceback:
+    def _read_header(self, line: Line, text: str) -> Traceback:
         before, traceback = text.partition(_HEADER)[0], self.of(line)
-        if traceback and traceback.is_open and traceback.unfinished:
+        if traceback and traceback.is_open and traceback.open_headers:
             traceback.is_interleaved = True
         else:
             # DataParallel and the DataLoader raise a worker's error again, with the inner frames in its text.
             outer = traceback.calls if traceback and before.endswith("Original ") else []
-            traceback = self._open(line)
+            traceback = self._new_traceback(line)
             traceback.calls = outer[:]
             traceback.is_boxed = before.endswith(("─ ", "- ")) and "Exception Group" not in before
             # IPython puts the exception's name there, which is no prefix.
             margin = "" if _ANY_EXCEPTION.fullmatch(before.rstrip()) else before.rstrip("╭─ ")
             traceback.margin = _DIGIT.sub("0", margin)
-        traceback.unfinished += text.count(_HEADER)
-        traceback.is_interleaved |= traceback.unfinished > 1
+        traceback.open_headers += text.count(_HEADER)
+        traceback.is_interleaved |= traceback.open_headers > 1
         return traceback
 
-    def _open(self, line: Line) -> Traceback:
-        announced = self._announced.pop(line.writer, "")
+    def _new_traceback(self, line: Line) -> Traceback:
+        announced = self._announcements.pop(line.writer, "")
         self._latest.pop(line.writer, None)
         if len(self._latest) >= _MAX_WRITERS:
             del self._latest[next(iter(self._latest))]
-        self._watch = _WATCHED_LINES
+        self._lines_to_read = _LINES_AFTER_FRAME
         traceback = Traceback(is_chained=announced.startswith(_CHAINED), is_ignored=announced.startswith(_IGNORED))
         return self._latest.setdefault(line.writer, traceback)
 
-    def _opened(self, line: Line) -> Traceback:
+    def _current_or_new(self, line: Line) -> Traceback:
         """Returns the writer's open traceback. People often paste one without its first lines."""
         traceback = self.of(line)
-        self._watch = _WATCHED_LINES
-        return traceback if traceback and traceback.is_open else self._open(line)
+        self._lines_to_read = _LINES_AFTER_FRAME
+        return traceback if traceback and traceback.is_open else self._new_traceback(line)
 
-    def _read(self, line: Line, text: str) -> Role:
+    def _read(self, line: Line, text: str) -> LineRole:
+        """Reads one line: a frame, its code, an exception, or something else."""
         traceback, content = self.of(line), text.strip().strip(_MARKDOWN)
         is_open = traceback is not None and traceback.is_open
         if content.startswith("│") or (traceback and is_open and traceback.is_boxed and content.startswith("|")):
             content = content.strip(_BOX_SIDES).strip()
             if not is_open and not (content.startswith("❱") or _BOXED_FRAME.fullmatch(content)):
                 return _OTHER  # Tables are drawn with the same lines.
-            _read_boxed(self._opened(line), content)
+            _read_boxed(self._current_or_new(line), content)
             return _QUOTED
         frames = _PYTHON_FRAME.findall(text)
         for file, number, name in frames:
-            self._opened(line).add(file, int(number), name)
+            self._current_or_new(line).add_frame(file, int(number), name)
         glued = _GLUED_EXCEPTION.search(content) if "Error: " in content else None
         if _HEADER in text and not glued:
             return _QUOTED
         if _EXCEPTION.match(content) or (traceback and traceback.may_end_here and _ANY_EXCEPTION.match(text)):
-            return self._close(line, content)
+            return self._read_exception(line, content)
         if (is_open or frames) and glued and not _is_source(content, glued):
-            return self._close(line, content[glued.start() :])
+            return self._read_exception(line, content[glued.start() :])
         if frames or self._read_notebook_frame(line, text):
             return _QUOTED
         if not is_open and _ARROW.match(text):
-            traceback, is_open = self._opened(line), True
+            traceback, is_open = self._current_or_new(line), True
         return _read_code(traceback, text) if traceback and is_open else _OTHER
 
     def _read_notebook_frame(self, line: Line, text: str) -> bool:
         frame = next(filter(None, (form.match(text) for form in _NOTEBOOK_FRAMES)), None)
         if frame:
-            found, traceback = frame.groupdict(), self._opened(line)
+            found, traceback = frame.groupdict(), self._current_or_new(line)
             name = (found["name"] or "<module>").rpartition(".")[2]
             name = "<module>" if name.startswith("<cell") else name
-            traceback.add(found.get("file") or "<ipython-input>", int(found.get("line") or 0), name)
+            traceback.add_frame(found.get("file") or "<ipython-input>", int(found.get("line") or 0), name)
         return frame is not None
 
-    def _close(self, line: Line, exception: str) -> Role:
-        traceback = self._opened(line)
-        if not traceback.calls and (above := take_apart(self._previous()).bare).startswith(_CODE_INDENT):
+    def _read_exception(self, line: Line, exception: str) -> LineRole:
+        traceback = self._current_or_new(line)
+        if not traceback.calls and (above := parse_line(self._previous()).bare).startswith(_CODE_INDENT):
             traceback.frameless_code = traceback.frameless_code or above.strip()
-        traceback.unfinished = max(0, traceback.unfinished - max(1, len(_GLUED_EXCEPTION.findall(exception))))
-        traceback.is_open, traceback.idle, traceback.awaiting_code = traceback.unfinished > 0, 0, None
-        return Role(exception=exception)
+        traceback.open_headers = max(0, traceback.open_headers - max(1, len(_GLUED_EXCEPTION.findall(exception))))
+        traceback.is_open, traceback.lines_since_frame, traceback.awaiting_code = traceback.open_headers > 0, 0, None
+        return LineRole(exception=exception)
 
 
 def _is_source(content: str, name: re.Match[str]) -> bool:
@@ -257,18 +269,19 @@ def _is_source(content: str, name: re.Match[str]) -> bool:
     return bool(_ARROW.match(content) or _NUMBERED.match(content)) or before.endswith(("except ", '"', "'"))
 
 
-def _read_code(traceback: Traceback, text: str) -> Role:
+def _read_code(traceback: Traceback, text: str) -> LineRole:
+    """Reads a line of an open traceback that is neither a frame nor an exception."""
     if arrow := _ARROW.match(text):
         if traceback.awaiting_code:
             traceback.awaiting_code.line = int(arrow[1])
-        traceback.quote(arrow[2])
+        traceback.add_code(arrow[2])
         return _QUOTED
     if _NUMBERED.match(text) and "%|" not in text and text.startswith(" "):
         return _QUOTED
     if not text.strip(" ^~") or text.lstrip().startswith(("╰", "[Previous line repeated")):
         return _QUOTED
     if traceback.awaiting_code:
-        traceback.quote(text)
+        traceback.add_code(text)
         return _QUOTED if text.startswith("  ") else _OTHER
     if text.startswith(_CODE_INDENT) and traceback.may_end_here:
         return _QUOTED  # From Python 3.13 a call that spans several lines is quoted whole.
@@ -276,22 +289,23 @@ def _read_code(traceback: Traceback, text: str) -> Role:
 
 
 def _read_boxed(traceback: Traceback, content: str) -> None:
+    """Reads one line from inside rich's box: a line of code, or a piece of a frame's heading."""
     code = _BOXED_CODE.match(content)
-    if not content or content.startswith(("╭", "│", "╰", "+-", "|")) or (code and not traceback.folded):
+    if not content or content.startswith(("╭", "│", "╰", "+-", "|")) or (code and not traceback.partial_heading):
         if code and code[1]:
-            traceback.quote((code[2] or "").replace("│", " "))
-        traceback.folded = ""
+            traceback.add_code((code[2] or "").replace("│", " "))
+        traceback.partial_heading = ""
         return
-    had_heading = _BOXED_FRAME.fullmatch(traceback.folded)
+    had_heading = _BOXED_FRAME.fullmatch(traceback.partial_heading)
     if had_heading and code:  # Older releases leave no blank line below a heading.
-        traceback.folded = ""
+        traceback.partial_heading = ""
         _read_boxed(traceback, content)
         return
     if had_heading and not re.fullmatch(r"[\w>]+", content):  # A frame without source has only its heading.
-        traceback.folded, had_heading = "", None
-    traceback.folded = (traceback.folded + content)[-_LINE_CHARACTERS:]
-    if heading := _BOXED_FRAME.fullmatch(traceback.folded):
+        traceback.partial_heading, had_heading = "", None
+    traceback.partial_heading = (traceback.partial_heading + content)[-_LINE_CHARACTERS:]
+    if heading := _BOXED_FRAME.fullmatch(traceback.partial_heading):
         if had_heading and traceback.calls:
             traceback.calls[-1].name = heading[3]
         else:
-            traceback.add(heading[1], int(heading[2]), heading[3])
+            traceback.add_frame(heading[1], int(heading[2]), heading[3])

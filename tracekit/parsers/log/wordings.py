@@ -3,7 +3,8 @@
 The comment above each group names where it is printed. Each was checked against that source, except these, which were
 checked only against quoted output or not at all: torch's retry and rejection warnings, vLLM's newer two on its cache,
 NCCL's on shared memory, and the words of shells, numpy and Windows. A pattern may have these named groups:
-`bytes` or `size` for the request, `rank`, `count`, `used` and `total` in GiB, and any that its form's title uses.
+`bytes` or `size` for the request, `rank`, `count`, `used` and `total` in GiB, and any that the title of its
+`FailureForm` uses.
 """
 
 from __future__ import annotations
@@ -15,24 +16,28 @@ from tracekit.evidence.log import ErrorKind, FailureForm
 
 
 class Event(Enum):
+    """What a line reports."""
+
     ALLOCATOR = auto()  # torch's message opens here. `oom_message.py` reads its figures.
-    DEVICE_FULL = auto()
+    DEVICE_FULL = auto()  # The device ran out of memory, in any other words.
     HOST_FULL = auto()
-    RETRY = auto()
-    RETRIES_SO_FAR = auto()
-    KILL = auto()
-    FIRST_FAILURE_IS_A_KILL = auto()
-    CLEAN_UP = auto()
-    LAUNCHER_FAILED = auto()
-    ERROR = auto()
+    RETRY = auto()  # The allocator flushed its cache and tried a request again.
+    RETRIES_SO_FAR = auto()  # The line gives a running total of those.
+    KILL = auto()  # A process got signal 9.
+    FIRST_FAILURE_IS_A_KILL = auto()  # The launcher names such a kill as what ended the job.
+    CLEAN_UP = auto()  # The launcher is killing the processes that are left.
+    LAUNCHER_FAILED = auto()  # The launcher reports a process that failed in another way.
+    ERROR = auto()  # The failure is not known to be one of memory. The wording gives its `kind`.
 
 
 @dataclass(frozen=True)
 class Wording:
+    """One way in which a library or a system reports an event."""
+
     event: Event
     trigger: str  # This literal is searched for first. Where there is no pattern, it is the whole wording.
     pattern: str | None = None
-    who: str | None = None  # The library or the system that says it.
+    source: str | None = None  # The library or the system that says it.
     form: FailureForm | None = None
     accelerator: str | None = None
     kind: ErrorKind | None = None
@@ -43,8 +48,10 @@ def _allocator(name: str, accelerator: str) -> Wording:
     return Wording(Event.ALLOCATOR, f"{name} out", f"{name} ?out ?of ?memory", accelerator=accelerator)
 
 
-def _outside(who: str, trigger: str, pattern: str | None = None, accelerator: str | None = None) -> Wording:
-    return Wording(Event.DEVICE_FULL, trigger, pattern, who, FailureForm.OUTSIDE_ALLOCATOR, accelerator)
+def _outside_allocator(
+    source: str, trigger: str, pattern: str | None = None, accelerator: str | None = None
+) -> Wording:
+    return Wording(Event.DEVICE_FULL, trigger, pattern, source, FailureForm.OUTSIDE_ALLOCATOR, accelerator)
 
 
 def _vllm(form: FailureForm, trigger: str, pattern: str | None = None) -> Wording:
@@ -106,19 +113,19 @@ WORDINGS = (
     Wording(
         Event.HOST_FULL, "Failed to CUDA host", f"Failed to CUDA host alloc {_BYTES}", "NCCL", FailureForm.PINNED_MEMORY
     ),
-    _outside("NCCL", "Failed to CUDA", f"Failed to CUDA [cm]alloc (?:async )?{_BYTES} bytes"),
-    _outside("NCCL", "Cuda failure", r"Cuda failure \d{0,4} ?'out of memory'"),
+    _outside_allocator("NCCL", "Failed to CUDA", f"Failed to CUDA [cm]alloc (?:async )?{_BYTES} bytes"),
+    _outside_allocator("NCCL", "Cuda failure", r"Cuda failure \d{0,4} ?'out of memory'"),
     _host("while creating shared memory segment", form=FailureForm.SHARED_MEMORY),
     # These are the status codes of the drivers and their libraries, as torch's and Triton's checks print them.
-    _outside("cuBLAS", "CUBLAS_STATUS_ALLOC_FAILED"),
-    _outside("cuDNN", "CUDNN_STATUS_ALLOC_FAILED"),
-    _outside("hipBLAS", "HIPBLAS_STATUS_ALLOC_FAILED", accelerator="hip"),
-    _outside("Triton", "Triton Error", r"Triton Error \[CUDA\]: out of memory"),
-    _outside(
+    _outside_allocator("cuBLAS", "CUBLAS_STATUS_ALLOC_FAILED"),
+    _outside_allocator("cuDNN", "CUDNN_STATUS_ALLOC_FAILED"),
+    _outside_allocator("hipBLAS", "HIPBLAS_STATUS_ALLOC_FAILED", accelerator="hip"),
+    _outside_allocator("Triton", "Triton Error", r"Triton Error \[CUDA\]: out of memory"),
+    _outside_allocator(
         "CUDA", "out of memory", r"CUDA (?:driver )?error: out of memory|cuda runtime error \(2\) : out of memory"
     ),
-    _outside("ROCm", "HIP error: out of memory", accelerator="hip"),
-    _outside("Level Zero", "_OUT_OF_DEVICE_MEMORY", accelerator="xpu"),
+    _outside_allocator("ROCm", "HIP error: out of memory", accelerator="hip"),
+    _outside_allocator("Level Zero", "_OUT_OF_DEVICE_MEMORY", accelerator="xpu"),
     # torch: c10/core/impl/alloc_cpu.cpp, aten/src/ATen/MapAllocator.cpp and torch/csrc/DataLoader.cpp.
     _host("DefaultCPUAllocator", rf"DefaultCPUAllocator: [\w' ]{{1,40}}: you tried to allocate {_BYTES} bytes"),
     _host("unable to mmap", rf"unable to mmap {_BYTES} bytes .{{0,300}}Cannot allocate memory"),
@@ -162,8 +169,8 @@ WORDINGS = (
     Wording(Event.KILL, "kill event", "oom[-_]kill event", "Slurm"),
     Wording(Event.KILL, "Out Of Memory", r"srun: error: .{1,200}: Out Of Memory", "Slurm"),
     Wording(Event.KILL, "OOMKilled", r"(?i)reason\"?:\s{1,20}\"?OOMKilled|\d/\d {1,20}OOMKilled", "Kubernetes"),
-    Wording(Event.KILL, "The node was low on resource: memory", who="Kubernetes"),
-    Wording(Event.KILL, "killed due to the node running low on memory", who="Ray"),
+    Wording(Event.KILL, "The node was low on resource: memory", source="Kubernetes"),
+    Wording(Event.KILL, "killed due to the node running low on memory", source="Ray"),
     Wording(
         Event.KILL, "killed due to memory pressure", r"\b[1-9]\d{0,6} Workers \(tasks / actors\) killed due", "Ray"
     ),
@@ -207,7 +214,7 @@ WORDINGS = (
 )
 
 # An exception that none of the above matches is judged by its line. The first of these that fits decides.
-EXCEPTIONS = (
+EXCEPTION_KINDS = (
     (ErrorKind.STOPPED, r"KeyboardInterrupt|SignalException"),
     (
         ErrorKind.SECONDHAND,

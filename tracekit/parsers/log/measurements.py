@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tracekit.evidence.log import GpuProcess, Log, Reading
-from tracekit.parsers.log.handlers import COUNT, MAX_KEPT, NUMBER, Handlers
+from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
+from tracekit.parsers.log.handlers import COUNT, MAX_KEPT, NUMBER, Handlers, gibibytes
 from tracekit.parsers.log.lines import without_prefix
 from tracekit.parsers.log.progress import Progress
 from tracekit.parsers.log.skimmer import Skimmer
@@ -19,10 +20,13 @@ _HANDLERS = Handlers()
 # These limits are chosen, not measured.
 _PREVIOUS_LINE_CHARACTERS = 400  # searched for a reading's label
 _LABEL_CHARACTERS = 60  # so that a label fits in a sentence
-_ABSURD_BYTES = 1 << 50  # no machine has so much, so such a figure is damaged
-_STEPS_AFTER_SETUP = 2  # A reading that so many steps follow, and none precedes, is of set-up unless it says otherwise.
+# If this many steps follow the last reading and none precedes it, readings are of set-up unless a label says otherwise.
+_STEPS_AFTER_SETUP = 2
+
 _LOGGER_PREFIX = re.compile(r"^.*\[(INFO|WARNING)\] \[[^\]]*\] (\[Rank \d+\] )?|^.*(it/s|s/it)[^\]]*\]")
+# Old releases of DeepSpeed give their timers longer names.
 _OLD_TIMERS = {"forward": "fwd", "backward": "bwd", "backward_allreduce": "bwd_allreduce"}
+# A row of nvidia-smi's table of processes gives the GPU, the process id and the MiB in use.
 _PROCESS_ROW = (
     r"\|\s+(\d{1,3})\s+(?:(?:N/A|\d+)\s+(?:N/A|\d+)\s+)?(\d{1,9})\s+(?:C|C\+G|M\+C)"
     r"\s.{0,200}\s(?:(\d{1,9})MiB|N/A)\s{1,20}\|"
@@ -40,19 +44,17 @@ def triggers() -> list[str]:
     return _HANDLERS.triggers
 
 
-def gibibytes(text: str) -> int:
-    return round(float(text) * GIB)
+class Measurements:
+    """Collects one run's measurements into its `Log`."""
 
-
-class Figures:
     def __init__(self, log: Log, skimmer: Skimmer, progress: Progress) -> None:
         self._log = log
         self._skimmer = skimmer
         self._progress = progress
-        self._trainer: dict[str, int] = {}
+        self._trainer_metrics: dict[str, int] = {}
         self._timers: dict[str, float] = {}
         self._old_allocated = 0
-        self._tables = 0
+        self._smi_tables = 0
         self._overflow_rank: str | None = None
         self._timer_rank: str | None = None
         self._has_read_in_training = False
@@ -70,17 +72,19 @@ class Figures:
         log.readings += self._trainer_readings("gpu")
 
     def host_resident(self) -> int | None:
+        """Returns the most host memory that the Hugging Face Trainer reported, in bytes."""
         return max((reading.peak for reading in self._trainer_readings("cpu")), default=None)
 
     def _trainer_readings(self, side: str) -> Iterator[Reading]:
-        level = self._trainer.get(f"before_init_mem_{side}", 0)
+        """Yields a reading for each of the Trainer's stages, from its deltas. `side` is "cpu" or "gpu"."""
+        level = self._trainer_metrics.get(f"before_init_mem_{side}", 0)
         for stage in ("init", "train", "eval", "test"):
-            if (change := self._trainer.get(f"{stage}_mem_{side}_alloc_delta")) is not None:
+            if (change := self._trainer_metrics.get(f"{stage}_mem_{side}_alloc_delta")) is not None:
                 level = max(0, level + change)
-                peak = level + max(0, self._trainer.get(f"{stage}_mem_{side}_peaked_delta", 0))
+                peak = level + max(0, self._trainer_metrics.get(f"{stage}_mem_{side}_peaked_delta", 0))
                 yield Reading(f"the Trainer's {stage} stage", level, peak, in_setup=stage == "init")
 
-    def _read(self, reading: Reading) -> None:
+    def _add_reading(self, reading: Reading) -> None:
         """Keeps a reading. Of a long log's earlier ones, only that with the highest peak stays."""
         readings = self._log.readings
         readings.append(replace(reading, step=self._step_of(reading)))
@@ -89,48 +93,49 @@ class Figures:
             readings[:-MAX_KEPT] = [max(readings[:-MAX_KEPT], key=lambda one: (not one.in_setup, one.peak))]
 
     def _step_of(self, reading: Reading) -> int | None:
+        """Returns the step that a reading's label names, or else the latest step that the log has shown."""
         if numbers := _STEP_NUMBER.findall(reading.label):
             return int(numbers[-1])
-        return self._global_step or len(self._log.timers) or self._progress.number
+        return self._global_step or len(self._log.timers) or self._progress.step_number
 
     @_HANDLERS.on("global_step", r"\bglobal_step['\"]?[ =:]{1,3}(\d{1,9})")
     def _step_number(self, match: re.Match[str]) -> None:
         self._global_step = int(match[1])
 
     @_HANDLERS.on("Max_MA", rf"\bMA {NUMBER} GB\s+Max_MA {NUMBER} GB\s+CA {NUMBER} GB(?:\s+Max_CA {NUMBER} GB)?")
-    def _memory_usage(self, match: re.Match[str]) -> None:
+    def _see_memory_usage(self, match: re.Match[str]) -> None:
         above = masked(self._skimmer.previous())[-_PREVIOUS_LINE_CHARACTERS:]
         label = without_prefix(_LOGGER_PREFIX.sub("", above)).strip()[-_LABEL_CHARACTERS:]
         allocated, peak, reserved, most = (gibibytes(figure or "0") for figure in match.groups())
         # Max_CA is rounded to whole GiB, so it says something only where it is clearly above CA.
         reserved = most if most - reserved > GIB / 2 else reserved
         in_setup = bool(_SETUP_LABEL.search(label)) and not _STEP_LABEL.search(label)
-        self._read(Reading(f'"{label}"', allocated, peak, reserved, in_setup))
+        self._add_reading(Reading(f'"{label}"', allocated, peak, reserved, in_setup))
 
     @_HANDLERS.on("GigaBytes", rf"(Memory|Max Memory|Cache|Max cache) Allocated {NUMBER} GigaBytes")
-    def _oldest_memory_usage(self, match: re.Match[str]) -> None:
+    def _old_see_memory_usage(self, match: re.Match[str]) -> None:
         size, readings = gibibytes(match[2]), self._log.readings
         if match[1] == "Memory":
             self._old_allocated = size
         elif match[1] == "Max Memory":
-            self._read(Reading("see_memory_usage", self._old_allocated, size))
+            self._add_reading(Reading("see_memory_usage", self._old_allocated, size))
         elif readings:
             readings[-1] = replace(readings[-1], reserved=size)
 
     @_HANDLERS.on("MaxMemAllocated", rf"\bMemAllocated={NUMBER}GB, MaxMemAllocated={NUMBER}GB")
-    def _throughput(self, match: re.Match[str]) -> None:
-        self._read(Reading("a throughput report", gibibytes(match[1]), gibibytes(match[2])))
+    def _throughput_memory(self, match: re.Match[str]) -> None:
+        self._add_reading(Reading("a throughput report", gibibytes(match[1]), gibibytes(match[2])))
 
     @_HANDLERS.on("SamplesPerSec", rf"\b(?:Curr)?SamplesPerSec={NUMBER}")
-    def _rate(self, match: re.Match[str]) -> None:
-        self._progress.step()
+    def _samples_per_second(self, match: re.Match[str]) -> None:
+        self._progress.add_steps()
         if float(match[1]):
             self._log.samples_per_second.append(float(match[1]))
 
     @_HANDLERS.on("GiB(", rf"(?:\bstep: {{1,9}}{COUNT} .{{0,200}})?\bmemory: {{1,4}}{NUMBER}GiB\({NUMBER}%\)")
     def _torchtitans_step(self, match: re.Match[str]) -> None:
         if match[1]:
-            self._progress.reach(int(match[1]))
+            self._progress.update_counter(int(match[1]))
         reserved, percent = gibibytes(match[2]), float(match[3])
         if reserved > (self._log.reserved or 0) and percent:
             self._log.reserved, self._log.capacity = reserved, round(reserved / percent * 100)
@@ -139,11 +144,11 @@ class Figures:
     def _trainer_metric(self, match: re.Match[str]) -> None:
         size = int(match[2]) * (MIB if match[3] else 1)
         # The table rounds down what the dict gives exactly.
-        if abs(size) < _ABSURD_BYTES and (not match[3] or match[1] not in self._trainer):
-            self._trainer[match[1]] = size
+        if abs(size) < IMPOSSIBLE_BYTES and (not match[3] or match[1] not in self._trainer_metrics):
+            self._trainer_metrics[match[1]] = size
 
     @_HANDLERS.on("time (ms)", r"(?:(?:rank=|\[Rank )(\d+)\]? )?time \(ms\)((?: ?\| [^|:]{1,60}: \d{1,9}(?:\.\d+)?)+)")
-    def _wall_clock(self, match: re.Match[str]) -> None:
+    def _wall_clock_breakdown(self, match: re.Match[str]) -> None:
         self._timer_rank = self._timer_rank or match[1]
         if match[1] not in (None, self._timer_rank):
             return
@@ -152,7 +157,7 @@ class Figures:
             if len(self._timers) < MAX_KEPT:
                 self._timers[_OLD_TIMERS.get(name, name)] = float(length)
         if "fwd" in self._timers and "step" in self._timers:  # a step's last line
-            self._progress.step()
+            self._progress.add_steps()
             self._log.timers.add(self._timers["fwd"], self._timers.get("bwd", 0), self._timers["step"])
             self._timers = {}
 
@@ -165,10 +170,10 @@ class Figures:
 
     @_HANDLERS.on("Processes:", r"\| Processes:")
     def _process_table(self, _: re.Match[str]) -> None:
-        self._tables += 1
+        self._smi_tables += 1
         del self._log.processes[:-MAX_KEPT]
 
     @_HANDLERS.on([" C ", "C+G ", "M+C "], _PROCESS_ROW)
     def _process(self, match: re.Match[str]) -> None:
         size = int(match[3]) * MIB if match[3] else None
-        self._log.processes.append(GpuProcess(int(match[1]), int(match[2]), size, self._tables))
+        self._log.processes.append(GpuProcess(int(match[1]), int(match[2]), size, self._smi_tables))

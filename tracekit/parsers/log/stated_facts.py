@@ -9,8 +9,7 @@ from typing import Any
 
 from tracekit.evidence.job import FactSource, JobFacts, Shapes
 from tracekit.parsers.log import printed_config
-from tracekit.parsers.log.figures import gibibytes
-from tracekit.parsers.log.handlers import COUNT, NUMBER, Handlers
+from tracekit.parsers.log.handlers import COUNT, NUMBER, Handlers, gibibytes
 
 _HANDLERS = Handlers()
 
@@ -26,43 +25,48 @@ _ALL_MODEL_KEYS = [key for keys in _MODEL_KEYS.values() for key in keys]
 _MODEL_KEY = rf'^[^{{]{{0,60}}"({"|".join(_ALL_MODEL_KEYS)})": (\d{{1,7}}),?\s*$'
 # Arguments are printed as a command line, a dataclass, a dict or a dotted table.
 _VALUE = r"['\"]?(?:[=:,]| \.{2,80})? ?['\"]?([1-9]\d{0,7})\b"
-_LENGTH = rf"\b(?:(?:max_seq|seq|sequence|cutoff|model_max|max)_len(?:gth)?|block_size){_VALUE}"
+_SEQUENCE_LENGTH = rf"\b(?:(?:max_seq|seq|sequence|cutoff|model_max|max)_len(?:gth)?|block_size){_VALUE}"
 _CONFIG_TRIGGERS = frozenset(printed_config.TRIGGERS)
+# Only DeepSpeed's engine prints these, so they never come before it starts.
 _ENGINES_TRIGGERS = _CONFIG_TRIGGERS | {"CPU Virtual", "DeepSpeed info", "partition count", "arithmetic capability"}
-_MOST_LENGTHS = 4  # This is chosen. With many more, some product would match a request by chance.
+# This is chosen. A failed request is compared with products of these lengths, and many would match it by chance.
+_MAX_SEQUENCE_LENGTHS = 4
 
 
 def triggers() -> list[str]:
     return [*printed_config.TRIGGERS, *_HANDLERS.triggers]
 
 
-def may_precede_an_opening(triggers: Sequence[str]) -> bool:
+def may_precede_start_up(triggers: Sequence[str]) -> bool:
     """Tells whether a line may state a model or an argument, which a job prints before its engine starts."""
     return _ENGINES_TRIGGERS.isdisjoint(triggers) and any(map(_HANDLERS.handles, triggers))
 
 
-class Statements:
-    """Where a log states something twice the later one counts, except for the dimensions of its first model."""
+class StatedFacts:
+    """Collects one run's `JobFacts`.
+
+    Where a log states something twice the later one counts, except for the dimensions of its first model.
+    """
 
     def __init__(self) -> None:
         self._config = printed_config.PrintedConfig()
         self._stated: dict[str, Any] = {}  # These become the fields of `JobFacts` of the same names.
         self._dimensions: dict[str, int] = {}
-        self._lengths: dict[int, None] = {}
+        self._sequence_lengths: dict[int, None] = {}
 
     @property
-    def wants_all(self) -> bool:
+    def needs_every_line(self) -> bool:
         return self._config.in_block
 
     def feed(self, line: str, triggers: Sequence[str]) -> None:
-        if self.wants_all or not _CONFIG_TRIGGERS.isdisjoint(triggers):
+        if self.needs_every_line or not _CONFIG_TRIGGERS.isdisjoint(triggers):
             self._config.feed(line)
         _HANDLERS.dispatch(self, line, triggers)
 
     def facts(self, path: Path) -> JobFacts:
         size = self._dimensions.get
         shapes = Shapes(
-            size("batch"), size("evaluation_batch"), tuple(self._lengths), size("vocabulary"), size("heads")
+            size("batch"), size("evaluation_batch"), tuple(self._sequence_lengths), size("vocabulary"), size("heads")
         )
         return JobFacts().with_defaults(
             FactSource.LOG,
@@ -74,7 +78,7 @@ class Statements:
         )
 
     def _rough_parameters(self) -> int | None:
-        """Sizes the model as a plain transformer, whose layers have 12 squares of the hidden size each."""
+        """Estimates the parameter count as for a plain transformer: 12 x hidden^2 a layer, and the embedding."""
         size = self._dimensions
         if not size.get("hidden") or "layers" not in size:
             return None
@@ -137,7 +141,7 @@ class Statements:
     def _evaluation_batch(self, match: re.Match[str]) -> None:
         self._dimensions["evaluation_batch"] = int(match[1])
 
-    @_HANDLERS.on(["seq_len", "sequence_len", "cutoff_len", "max_len", "block_size"], _LENGTH)
-    def _length(self, match: re.Match[str]) -> None:
-        if len(self._lengths) < _MOST_LENGTHS:
-            self._lengths[int(match[1])] = None
+    @_HANDLERS.on(["seq_len", "sequence_len", "cutoff_len", "max_len", "block_size"], _SEQUENCE_LENGTH)
+    def _sequence_length(self, match: re.Match[str]) -> None:
+        if len(self._sequence_lengths) < _MAX_SEQUENCE_LENGTHS:
+            self._sequence_lengths[int(match[1])] = None
