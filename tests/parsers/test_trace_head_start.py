@@ -15,8 +15,8 @@ TRACE = gzip.decompress((FIXTURES / "mlp-plain/rank0.trace.json.gz").read_bytes(
 BEGIN = """
 import pathlib, sys
 import tracekit.parsers.trace.pieces
-from tracekit.parsers.trace import head_start, rows
-head_start._LEAST_BYTES, rows._ROWS_AT_ONCE = 1, 100
+from tracekit.parsers.trace import head_start, tables
+head_start._LEAST_BYTES, tables._ROWS_AT_ONCE = 1, 100
 head_start.TRACE_HEAD_START.begin([path := pathlib.Path(sys.argv[1])])
 from tracekit.cli import main
 from tracekit.parsers.trace import reader

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.builders import Trace, by_size, findings, first_device, notes
-from tracekit.parsers.trace import rows, stream
-from tracekit.parsers.trace.columns import from_floats
+from tracekit.parsers.trace import stream, tables
+from tracekit.parsers.trace.columns import ns_from_floats
 
 
 def simple():
@@ -59,7 +59,7 @@ def test_times_decoded_as_floats_are_exact(nanoseconds):
     call = f'[{{"ph": "X", "cat": "python_function", "name": "f", "tid": 1, "ts": {text}, "dur": 0.001}}]'
     (decoded,) = msgspec.json.decode(call, type=list[stream.PythonCall])
     times = pl.DataFrame({"ts": [decoded.ts], "dur": [decoded.dur]}, dict.fromkeys(("ts", "dur"), pl.Float64))
-    assert times.select(from_floats(pl.all())).row(0) == (nanoseconds, 1)
+    assert times.select(ns_from_floats(pl.all())).row(0) == (nanoseconds, 1)
 
 
 @given(chunk=st.integers(1, 400), name=st.text('}{],["\\ phé', max_size=12))
@@ -144,6 +144,6 @@ def test_rows_that_are_finished_apart_come_out_in_order(tmp_path, monkeypatch, r
     for size in range(1, 9):
         trace.free(trace.alloc(size * 512, f"aten::operator_{size}"))
     monkeypatch.setattr(stream, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(rows, "_ROWS_AT_ONCE", rows_at_once)
+    monkeypatch.setattr(tables, "_ROWS_AT_ONCE", rows_at_once)
     found = trace.analyze(tmp_path).allocations.select("size", "operator").rows()
     assert found == [(size * 512, f"aten::operator_{size}") for size in range(1, 9)]

@@ -1,4 +1,7 @@
-"""Which snapshots are unpickled in a second process, and what that process does."""
+"""Which snapshots are unpickled in a second process, and what that process does.
+
+This is imported before anything else, so its other imports wait until they are needed.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING
 from tracekit.parsers.second_process import HeadStart
 
 if TYPE_CHECKING:
-    from tracekit.parsers.snapshot.pieces import Entries, Rest
+    from tracekit.parsers.snapshot.pieces import FinalState, HistoryBatch
 
 # This is chosen. A smaller file is read in less time than a process takes to start.
 _LEAST_BYTES = 16 << 20
@@ -26,7 +29,7 @@ def _is_large_pickle(path: Path) -> bool:
         return file.read(1) == _PICKLE_MARK
 
 
-def _pieces(path: Path) -> Iterator[Entries | Rest]:
+def _pieces(path: Path) -> Iterator[HistoryBatch | FinalState]:
     from tracekit.parsers.bounds import Bounds
     from tracekit.parsers.snapshot.pieces import load_snapshot, pieces_of
     from tracekit.parsers.source import open_source

@@ -32,17 +32,17 @@ from tracekit.evidence.capture import (
 )
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
 from tracekit.evidence.stacks import Stacks, python_frame
-from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.bounds import IMPOSSIBLE_BYTES, Bounds
 from tracekit.parsers.second_process import ProcessLostError
 from tracekit.parsers.snapshot.head_start import SNAPSHOT_HEAD_START
 from tracekit.parsers.snapshot.pieces import (
     RELEASE_CODE,
     TORCH_ACTIONS,
-    Entries,
-    FrameLists,
+    FinalState,
+    HistoryBatch,
     RawStack,
     Record,
-    Rest,
+    StackInterner,
     load_snapshot,
     pieces_of,
 )
@@ -62,9 +62,10 @@ _ACTIONS = {
     "oom": OOM,
 }
 _ACTION_OF_CODE = pl.Series([_ACTIONS[name] for name in TORCH_ACTIONS], dtype=EVENTS["action"])
-_MAX_SIZE = 1 << 50
-_SETTINGS_CHARACTERS = 400  # This is chosen, well above the length of all the options together.
 
+_RESERVED_CHANGE = {"segment_alloc": 1, "segment_free": -1}
+
+_SETTINGS_CHARACTERS = 400  # This is chosen, well above the length of all the options together.
 
 _NATIVE_FILE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cu|cuh|h|hpp|S|inc|o)$|\.so(\.\d+){0,4}$|^<(artificial|built-in)>$")
 # These C++ frames are operators. They are renamed as a trace names them so that one rule serves both.
@@ -79,11 +80,8 @@ _OPERATORS = (
 )
 
 
-_SIGNS = {"segment_alloc": 1, "segment_free": -1}
-_MOST_BYTES = 1 << 50
-
-
 def read_snapshot(path: Path, file: io.BufferedReader[Source], bounds: Bounds) -> Capture:
+    """Reads a snapshot, or takes it from the second process if one has begun on this file."""
     try:
         if pieces := SNAPSHOT_HEAD_START.take(path):
             with suppress(ProcessLostError):
@@ -102,20 +100,20 @@ def read_snapshot(path: Path, file: io.BufferedReader[Source], bounds: Bounds) -
         raise TracekitError(path, f"the snapshot is malformed ({detail})", HOW_TO_DUMP) from error
 
 
-def _capture(path: Path, pieces: Iterable[Entries | Rest]) -> Capture:
+def _capture(path: Path, pieces: Iterable[HistoryBatch | FinalState]) -> Capture:
     stacks, parts = Stacks(), [table_of(EVENTS)]
     for piece in pieces:
-        if isinstance(piece, Entries):
+        if isinstance(piece, HistoryBatch):
             parts.append(_events(piece))
         else:
-            snapshot, stack_of_list = piece.snapshot, pl.Series(add_stacks(stacks, piece.frame_lists), dtype=pl.UInt32)
+            snapshot, stack_of_list = piece.snapshot, pl.Series(_add_stacks(stacks, piece.frame_lists), dtype=pl.UInt32)
     events = pl.concat(parts, rechunk=True)
     events = events.with_columns(stack=stack_of_list.gather(events["stack"]))
     raw_segments = snapshot.get("segments") or []
     segments, blocks = _segments(raw_segments), _blocks(raw_segments, stacks)
     # A request that failed has no address, and may be absurd.
     for table in (events.select("action", "address", "size").filter(pl.col("action") != OOM), segments, blocks):
-        if table["address"].has_nulls() or not table["size"].is_between(0, _MAX_SIZE).all():
+        if table["address"].has_nulls() or not table["size"].is_between(0, IMPOSSIBLE_BYTES).all():
             raise ValueError("an address or a size is missing or impossible")
     if any(table["size"].has_nulls() for table in (events, segments, blocks)):
         raise ValueError("a size is missing")
@@ -139,24 +137,24 @@ def _capture(path: Path, pieces: Iterable[Entries | Rest]) -> Capture:
 
 
 def _allocator_settings(settings: Record) -> dict[str, int | float | bool | str]:
-    """Returns those that shape the cache, under the names that PYTORCH_CUDA_ALLOC_CONF gives them."""
+    """Returns the settings that affect the cache, under the names that PYTORCH_CUDA_ALLOC_CONF gives them."""
     found = {key: settings.get(key) for key in ("expandable_segments", "garbage_collection_threshold")}
     limit, divisions = settings.get("max_split_size"), settings.get("roundup_power2_divisions")
     if isinstance(limit, int):
-        found["max_split_size_mb"] = limit >> 20 if 0 < limit < _MAX_SIZE else "unlimited"
+        found["max_split_size_mb"] = limit >> 20 if 0 < limit < IMPOSSIBLE_BYTES else "unlimited"
     if isinstance(divisions, dict):
         found["roundup_power2_divisions"] = max((n for n in divisions.values() if isinstance(n, int)), default=0)
     if isinstance(written := settings.get("PYTORCH_CUDA_ALLOC_CONF"), str):
         found[SETTINGS_AS_WRITTEN] = clean(written)[:_SETTINGS_CHARACTERS]
-    return {key: value for key, value in found.items() if isinstance(value, str | bool) or _is_modest(value)}
+    return {key: value for key, value in found.items() if isinstance(value, str | bool) or _is_plausible_number(value)}
 
 
-def _is_modest(value: object) -> TypeGuard[int | float]:
-    return isinstance(value, int | float) and abs(value) < _MAX_SIZE
+def _is_plausible_number(value: object) -> TypeGuard[int | float]:
+    return isinstance(value, int | float) and abs(value) < IMPOSSIBLE_BYTES
 
 
-def _events(entries: Entries) -> pl.DataFrame:
-    """Returns a batch as a table, whose `stack` still numbers the frame lists."""
+def _events(entries: HistoryBatch) -> pl.DataFrame:
+    """Returns a batch as a table. Its `stack` has the interner's numbers, which `_capture` translates."""
     count, codes = len(entries.codes), pl.Series(entries.codes, dtype=pl.UInt8)
     frame_lists = pl.Series(entries.frame_lists, dtype=pl.UInt32)
     return table_of(
@@ -185,6 +183,7 @@ def _segments(segments: list[Record]) -> pl.DataFrame:
 
 
 def _blocks(segments: list[Record], stacks: Stacks) -> pl.DataFrame:
+    """Returns the blocks that were in use when the snapshot was taken."""
     rows: dict[str, list[Any]] = {name: [] for name in BLOCKS}
     for segment in segments:
         address = segment["address"]
@@ -197,9 +196,9 @@ def _blocks(segments: list[Record], stacks: Stacks) -> pl.DataFrame:
                 rows["size"].append(block.get("requested_size") or older.get("real_size") or block["size"])
                 rows["stack"].append(block.get("frames") or older.get("frames"))
             address += block["size"]
-    frame_lists = FrameLists()
-    numbers = frame_lists.numbers_of(rows["stack"])
-    stack_of_list = add_stacks(stacks, frame_lists.distinct)
+    interner = StackInterner()
+    numbers = interner.numbers_of(rows["stack"])
+    stack_of_list = _add_stacks(stacks, interner.distinct)
     return table_of(BLOCKS, 0, **rows | {"stack": [stack_of_list[number] for number in numbers]})
 
 
@@ -208,6 +207,7 @@ def _device(segment: Record) -> str:
 
 
 def _annotations(marks: list[Record]) -> pl.DataFrame:
+    """Pairs the START and END marks of record_function() into spans."""
     opened: defaultdict[str, list[int]] = defaultdict(list)
     spans = []
     for mark in marks:
@@ -223,8 +223,8 @@ def _annotations(marks: list[Record]) -> pl.DataFrame:
     return table_of(SPANS, len(spans), name=names, kind=[ANNOTATION] * len(spans), start_ns=starts, end_ns=ends)
 
 
-def add_stacks(stacks: Stacks, raw_stacks: Iterable[RawStack]) -> list[int]:
-    """Returns the number that each one has among `stacks`. A frame is parsed only the first time that it is met."""
+def _add_stacks(stacks: Stacks, raw_stacks: Iterable[RawStack]) -> list[int]:
+    """Adds stacks to the table and returns their numbers. Each distinct frame is parsed only once."""
 
     @cache
     def number_of(raw: tuple[Any, Any, Any]) -> int:
@@ -246,10 +246,13 @@ def _parse_frame(name: str, file: str, line: object) -> Frame:
 
 
 def pinned_peak(snapshot: dict[str, Any]) -> int | None:
-    """Returns the most that the host's allocator held. It walks back from the end, as a history may lack its start."""
+    """Returns the most pinned host memory that torch held, or None if the snapshot shows none.
+
+    It works back from the final state, since a history may lack its start.
+    """
     held = peak = sum(int(segment["total_size"]) for segment in snapshot.get("host_segments") or [])
     for entry in reversed(snapshot.get("host_traces") or []):
-        if entry["action"] in _SIGNS:
-            held -= _SIGNS[entry["action"]] * int(entry["size"])
+        if entry["action"] in _RESERVED_CHANGE:
+            held -= _RESERVED_CHANGE[entry["action"]] * int(entry["size"])
             peak = max(peak, held)
-    return peak if 0 < peak < _MOST_BYTES else None
+    return peak if 0 < peak < IMPOSSIBLE_BYTES else None

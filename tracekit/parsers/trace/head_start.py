@@ -1,4 +1,7 @@
-"""Which traces are decoded in a second process, and what that process does."""
+"""Which traces are decoded in a second process, and what that process does.
+
+This is imported before anything else, so its other imports wait until they are needed.
+"""
 
 from __future__ import annotations
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import Source
-from tracekit.parsers.trace.rows import Block
 from tracekit.parsers.trace.stream import EventStream
-from tracekit.parsers.trace.tables import Tables
+from tracekit.parsers.trace.tables import RowBatch, TableBuilder
 from tracekit.vocabulary.note import Note, NoteKind
 
 _METADATA = ("baseTimeNanoseconds", "distributedInfo", "deviceProperties")
@@ -29,38 +28,39 @@ _REPAIRED_EVENTS = NoteKind(
 )
 
 
-class Blocks(NamedTuple):
-    """Rows of the trace's tables, and how many of the file's stored bytes have been read."""
+class RowBatches(NamedTuple):
+    """A piece with rows of the trace's tables. `consumed` counts the bytes read from disk so far, for progress."""
 
-    blocks: list[Block]
+    batches: list[RowBatch]
     consumed: int
 
 
-class Rest(NamedTuple):
+class Summary(NamedTuple):
     """The last piece: what is known of a trace besides its rows."""
 
     metadata: dict[str, Any]
     backend: str
     event_count: int
     python_call_count: int
-    is_legacy: bool
+    is_legacy: bool  # It is from the profiler before Kineto.
     truncated: bool
-    dropped: int
-    dropped_at: int | None
+    dropped: int  # The events that could not be read.
+    dropped_at: int | None  # The byte offset of the first, where it is known.
     damage: list[Note]
 
 
-Piece = Blocks | Rest
+Piece = RowBatches | Summary
 
 
 def pieces_of(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> Iterator[Piece]:
-    stream, tables = EventStream(path, file, head, start, bounds), Tables()
-    for batch in stream:
-        tables.add(batch)
-        if blocks := tables.take_full():
-            yield Blocks(blocks, file.raw.consumed)
-    yield Blocks(tables.take_all(), file.raw.consumed)
-    yield Rest(
+    """Yields a trace's rows, and then its summary. `head` is already read, and its events begin at `start`."""
+    stream, tables = EventStream(path, file, head, start, bounds), TableBuilder()
+    for events in stream:
+        tables.add(events)
+        if batches := tables.take_full():
+            yield RowBatches(batches, file.raw.consumed)
+    yield RowBatches(tables.take_all(), file.raw.consumed)
+    yield Summary(
         metadata={key: stream.metadata(key) for key in _METADATA},
         backend=tables.backend,
         event_count=tables.event_count,
@@ -74,11 +74,12 @@ def pieces_of(path: Path, file: io.BufferedReader[Source], head: bytes, start: i
 
 
 def _damage(stream: EventStream) -> Iterator[Note]:
+    """Yields a note for each kind of damage that the stream met."""
     if stream.truncated:
         yield _TRUNCATED(at=stream.bytes_read)
-    elif stream.cut_after_events():
+    elif stream.is_cut_after_events():
         yield _TRUNCATED_METADATA()
-    elif stream.damaged_outside():
+    elif stream.is_metadata_damaged():
         yield _DAMAGED_METADATA()
     if stream.repaired:
         yield _REPAIRED_EVENTS(count=stream.repaired, at=stream.first_damage)

@@ -35,22 +35,23 @@ from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.second_process import ProcessLostError
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
-from tracekit.parsers.trace.columns import MAX_NS, query_of
+from tracekit.parsers.trace.columns import MAX_NS, query_for
 from tracekit.parsers.trace.head_start import TRACE_HEAD_START
-from tracekit.parsers.trace.pieces import Piece, Rest, pieces_of
-from tracekit.parsers.trace.rows import Block, SpanKind, Table
+from tracekit.parsers.trace.pieces import Piece, Summary, pieces_of
 from tracekit.parsers.trace.stacks import ANNOTATION_NAME, MODULE_PREFIX, attach_stacks, python_calls
-from tracekit.parsers.trace.stream import restored_path
+from tracekit.parsers.trace.stream import restore_windows_path
+from tracekit.parsers.trace.tables import RowBatch, SpanKind, Table
 from tracekit.privacy import masked
 from tracekit.vocabulary.note import Note, NoteKind
 
-# CUDA, ROCm and XPU each have their own words.
+# These are the words in the name of a copy. CUDA, ROCm and XPU each have their own.
 _DIRECTIONS = {
     TO_DEVICE: r"HtoD|[HM]2D|HostToDevice",
     TO_HOST: r"DtoH|D2[HM]|DeviceToHost",
     COLLECTIVE: r"PtoP|P2P",
 }
-_MOSTLY_PYTHON = 0.98
+# A trace is noted as mostly Python if its calls exceed both this share of the events and this count.
+_MOSTLY_PYTHON_SHARE = 0.98
 _MANY_PYTHON_CALLS = 500_000
 _MAX_RANK = 999_999_999
 
@@ -58,34 +59,88 @@ _REPAIRED_PATHS = NoteKind("Repaired {count:plural Windows path} whose backslash
 _UNREADABLE_EVENTS = NoteKind(
     "Left out {count:plural event} that could not be read<, the first at byte {at:,}>.", hides_evidence=True
 )
-MOSTLY_PYTHON = NoteKind(
+_MOSTLY_PYTHON = NoteKind(
     "Python calls are nearly all of the trace. Keep imports and set-up outside the profiled steps."
 )
 OLD_PROFILER = NoteKind("The trace is from the profiler before Kineto: it has no memory events, copies or collectives.")
 
 
 def read_trace(path: Path, file: io.BufferedReader[Source], head: bytes, start: int, bounds: Bounds) -> Capture:
+    """Reads a trace, or takes it from the second process if one has begun on this file.
+
+    `head` is the part of the file that is already read, and its events begin at `start`.
+    """
     if pieces := TRACE_HEAD_START.take(path):
         with suppress(ProcessLostError):
-            return _capture(path, *gather(pieces, file.raw.report))
-    return _capture(path, *gather(pieces_of(path, file, head, start, bounds), file.raw.report))
+            return _capture(path, _collect_tables(pieces, file.raw.report))
+    return _capture(path, _collect_tables(pieces_of(path, file, head, start, bounds), file.raw.report))
 
 
-def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl.DataFrame, rest: Rest) -> Capture:
+def rank_in_head(head: bytes) -> int | None:
+    """Returns the rank if the start of a trace gives it, as most do. Files can then be grouped without being read."""
+    match = re.search(rb'"distributedInfo"\s*:\s*\{[^{}\[]*?"rank"\s*:\s*"?(\d{1,9})\b', head)
+    return int(match[1]) if match else None
+
+
+class _Tables(NamedTuple):
+    spans: pl.DataFrame
+    gpu_work: pl.DataFrame
+    memory: pl.DataFrame
+    summary: Summary
+
+
+def _collect_tables(pieces: Iterable[Piece], on_progress: Callable[[int], None]) -> _Tables:
+    """Joins the pieces into tables, in the file's order. Rows without a time are left out, and counted as dropped.
+
+    Each batch's query runs on another thread while the next pieces are made.
+    """
+    queued: list[tuple[Table, Future[pl.DataFrame]]] = []
+    with ThreadPoolExecutor(1) as background:
+        for piece in pieces:
+            if isinstance(piece, Summary):
+                summary = piece
+                continue
+            on_progress(piece.consumed)
+            for batch in piece.batches:
+                query = query_for(batch)
+                if queued:  # Text would pile up if the queries fell behind.
+                    queued[-1][1].result()
+                queued.append((batch.table, background.submit(query.collect, engine="in-memory")))
+
+    def joined(*tables: Table) -> pl.DataFrame:
+        frames = [frame.result() for table, frame in queued if table in tables]
+        return pl.concat(frames, rechunk=False) if frames else query_for(RowBatch(tables[0], {}, {})).collect()
+
+    spans, gpu_work, memory = joined(Table.SPANS, Table.CALLS), joined(Table.GPU_WORK), joined(Table.MEMORY)
+    untimed = spans["end_ns"].null_count() + gpu_work["end_ns"].null_count() + memory["time_ns"].null_count()
+    if untimed:
+        spans, gpu_work, memory = (
+            spans.drop_nulls("end_ns"),
+            gpu_work.drop_nulls("end_ns"),
+            memory.drop_nulls("time_ns"),
+        )
+    return _Tables(
+        spans, gpu_work, memory.filter(pl.col("size") > 0), summary._replace(dropped=summary.dropped + untimed)
+    )
+
+
+def _capture(path: Path, tables: _Tables) -> Capture:
+    spans, launched, events, summary = tables
     events = events.sort("time_ns", maintain_order=True)
     if spans.is_empty() and events.is_empty() and launched.is_empty():
-        raise _empty(path, rest)
-    base = pl.lit(_integer(rest.metadata["baseTimeNanoseconds"]) or 0, dtype=pl.Int64)
-    written = pl.concat([spans["name"].unique(), launched["name"].unique()]).cast(pl.String).unique().sort()
-    number = pl.col("name").cast(pl.Enum(written)).to_physical().cast(pl.UInt32)
+        raise _no_events_error(path, summary)
+    base = pl.lit(_integer(summary.metadata["baseTimeNanoseconds"]) or 0, dtype=pl.Int64)
+    # Names are replaced by numbers, so that each distinct one is repaired and masked only once.
+    raw_names = pl.concat([spans["name"].unique(), launched["name"].unique()]).cast(pl.String).unique().sort()
+    number = pl.col("name").cast(pl.Enum(raw_names)).to_physical().cast(pl.UInt32)
     spans, launched = spans.with_columns(number), launched.with_columns(number)
-    restored = [restored_path(name) for name in written]
+    restored = [restore_windows_path(name) for name in raw_names]
     texts = [masked(name) for name in restored]
     half_precision = spans["half_precision"].drop_nulls()
     names = pl.Series("name", texts, dtype=pl.String)
     event_stacks, stacks = attach_stacks(events, spans, texts)
-    gpu_work = _gpu_work(launched, spans, names, _gpu_names(launched, events, rest.backend))
-    distributed, gpus = rest.metadata["distributedInfo"], _gpus(rest.metadata["deviceProperties"])
+    gpu_work = _gpu_work(launched, spans, names, _gpu_names(launched, events, summary.backend))
+    distributed, gpus = summary.metadata["distributedInfo"], _gpus(summary.metadata["deviceProperties"])
     distributed = distributed if isinstance(distributed, dict) else {}
     return Capture(
         path=path,
@@ -98,7 +153,7 @@ def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl
         world_size=_integer(distributed.get("world_size"), _MAX_RANK) or None,
         main_device=gpu_work["device"].mode().cast(pl.String).sort()[0] if gpu_work.height else "cpu",
         capacities={
-            f"{rest.backend}:{gpu.get('id', index)}": size
+            f"{summary.backend}:{gpu.get('id', index)}": size
             for index, gpu in enumerate(gpus)
             if (size := _integer(gpu.get("totalGlobalMem"), 1 << 50))
         },
@@ -106,36 +161,31 @@ def _capture(path: Path, spans: pl.DataFrame, launched: pl.DataFrame, events: pl
         contents=Contents(operators=True, operator_clock=True),
         half_precision=half_precision.any() if len(half_precision) else None,
         lacks_history=events.is_empty(),
-        notes=tuple(_notes(rest, sum(map(ne, restored, written)))),
+        notes=tuple(_notes(summary, sum(map(ne, restored, raw_names)))),
     )
 
 
-def rank_in_head(head: bytes) -> int | None:
-    """Most traces give their rank before their events, which lets files be grouped without being read."""
-    match = re.search(rb'"distributedInfo"\s*:\s*\{[^{}\[]*?"rank"\s*:\s*"?(\d{1,9})\b', head)
-    return int(match[1]) if match else None
-
-
 def _spans(spans: pl.DataFrame, names: pl.Series, launched: pl.DataFrame) -> pl.DataFrame:
+    """Returns the host's spans as a table of `SPANS`."""
     kind, number = pl.col("kind"), pl.col("name")
     is_module = pl.lit(names.str.starts_with(MODULE_PREFIX)).gather(number)
     is_annotation = pl.lit(names.str.contains(f"^({ANNOTATION_NAME.pattern})")).gather(number)
     is_runtime = kind == SpanKind.RUNTIME.value
 
-    def called(name: str) -> pl.Expr:
+    def kind_literal(name: str) -> pl.Expr:
         return pl.lit(name, dtype=SPANS["kind"])
 
     return spans.filter((kind != SpanKind.PYTHON.value) | is_module).select(
         pl.lit(names.str.strip_prefix(MODULE_PREFIX).cast(pl.Categorical)).gather(number).alias("name"),
         pl.when(is_module)
-        .then(called(MODULE))
+        .then(kind_literal(MODULE))
         .when(is_annotation | (kind == SpanKind.ANNOTATION.value))
-        .then(called(ANNOTATION))
+        .then(kind_literal(ANNOTATION))
         .when(is_runtime & pl.col("link").is_in(launched["link"].implode()))
-        .then(called(LAUNCH))
+        .then(kind_literal(LAUNCH))
         .when(is_runtime)
-        .then(called(RUNTIME))
-        .otherwise(called(OPERATOR))
+        .then(kind_literal(RUNTIME))
+        .otherwise(kind_literal(OPERATOR))
         .alias("kind"),
         "thread",
         "start_ns",
@@ -148,11 +198,12 @@ def _spans(spans: pl.DataFrame, names: pl.Series, launched: pl.DataFrame) -> pl.
 
 
 def _gpu_work(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpus: dict[int, str]) -> pl.DataFrame:
+    """Returns the kernels and copies as a table of `GPU_WORK`, each with the runtime call that launched it."""
     name = pl.col("name")
     direction = pl.coalesce(*(pl.when(name.str.contains(words)).then(pl.lit(k)) for k, words in _DIRECTIONS.items()))
     bare_name = name.str.replace_all("(anonymous namespace)::", "", literal=True)
     numbers = launched["name"].unique()
-    meanings = pl.DataFrame({"number": numbers, "name": names.gather(numbers)}).with_columns(
+    by_name = pl.DataFrame({"number": numbers, "name": names.gather(numbers)}).with_columns(
         name=bare_name,  # Later stages cut a name at its first bracket.
         direction=direction.fill_null(ON_DEVICE),
         communicates=communicates(bare_name),
@@ -167,7 +218,7 @@ def _gpu_work(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpu
     kernel = pl.when(is_collective).then(pl.lit(COLLECTIVE)).otherwise(pl.lit(KERNEL))
     return (
         launched.rename({"name": "number"})
-        .join(meanings, on="number", maintain_order="left")
+        .join(by_name, on="number", maintain_order="left")
         .join(launches, on="link", how="left", maintain_order="left")
         .with_columns(
             device=pl.col("gpu").replace_strict(gpus, return_dtype=pl.String) if gpus else pl.lit(None, pl.String),
@@ -179,12 +230,16 @@ def _gpu_work(launched: pl.DataFrame, spans: pl.DataFrame, names: pl.Series, gpu
 
 
 def _gpu_names(launched: pl.DataFrame, events: pl.DataFrame, backend: str) -> dict[int, str]:
-    """ROCm numbers one GPU differently in its kernels and in its memory events."""
-    busy = launched["gpu"].unique().to_list()
-    holding = [name for name in events["device"].unique() if name != "cpu"]
-    if len(busy) == len(holding) == 1:
-        return {busy[0]: holding[0]}
-    return {index: f"{backend}:{index}" for index in busy}
+    """Returns the device name for each GPU number among the kernels.
+
+    ROCm numbers one GPU differently in its kernels and in its memory events, so a lone GPU takes the name that its
+    memory has.
+    """
+    with_work = launched["gpu"].unique().to_list()
+    with_memory = [name for name in events["device"].unique() if name != "cpu"]
+    if len(with_work) == len(with_memory) == 1:
+        return {with_work[0]: with_memory[0]}
+    return {index: f"{backend}:{index}" for index in with_work}
 
 
 def _gpus(properties: Any) -> Sequence[dict[str, Any]]:
@@ -192,68 +247,29 @@ def _gpus(properties: Any) -> Sequence[dict[str, Any]]:
 
 
 def _integer(value: Any, most: int = MAX_NS) -> int | None:
+    """Returns a metadata value as an integer from 0 to `most`, or None if it is anything else."""
     if isinstance(value, str) and re.fullmatch("[0-9]{1,19}", value):
         value = int(value)
     return value if type(value) is int and 0 <= value <= most else None
 
 
-def _empty(path: Path, rest: Rest) -> TracekitError:
-    if rest.event_count and not rest.truncated:
+def _no_events_error(path: Path, summary: Summary) -> TracekitError:
+    if summary.event_count and not summary.truncated:
         cause = "the trace holds no operators, kernels or memory events of torch's"
     else:
-        cause = "the trace is truncated before its first event" if rest.truncated else "the trace holds no events"
+        cause = "the trace is truncated before its first event" if summary.truncated else "the trace holds no events"
     return TracekitError(
         path, cause, "Check that the profiler's schedule reached an active step, and export the trace again"
     )
 
 
-def _notes(rest: Rest, paths_restored: int) -> Iterator[Note]:
-    yield from rest.damage
+def _notes(summary: Summary, paths_restored: int) -> Iterator[Note]:
+    yield from summary.damage
     if paths_restored:
         yield _REPAIRED_PATHS(count=paths_restored)
-    if rest.dropped:
-        yield _UNREADABLE_EVENTS(count=rest.dropped, at=rest.dropped_at)
-    if rest.is_legacy:
+    if summary.dropped:
+        yield _UNREADABLE_EVENTS(count=summary.dropped, at=summary.dropped_at)
+    if summary.is_legacy:
         yield OLD_PROFILER()
-    if rest.python_call_count > max(_MOSTLY_PYTHON * rest.event_count, _MANY_PYTHON_CALLS):
-        yield MOSTLY_PYTHON()
-
-
-class Frames(NamedTuple):
-    spans: pl.DataFrame
-    gpu_work: pl.DataFrame
-    memory: pl.DataFrame
-    rest: Rest
-
-
-def gather(pieces: Iterable[Piece], on_progress: Callable[[int], None]) -> Frames:
-    """Returns the tables in the file's order. Rows without a time are left out, and counted as dropped.
-
-    Each frame is finished on another thread while the next pieces are made.
-    """
-    queued: list[tuple[Table, Future[pl.DataFrame]]] = []
-    with ThreadPoolExecutor(1) as background:
-        for piece in pieces:
-            if isinstance(piece, Rest):
-                rest = piece
-                continue
-            on_progress(piece.consumed)
-            for block in piece.blocks:
-                query = query_of(block)
-                if queued:  # Text would pile up if the queries fell behind.
-                    queued[-1][1].result()
-                queued.append((block.table, background.submit(query.collect, engine="in-memory")))
-
-    def joined(*tables: Table) -> pl.DataFrame:
-        frames = [frame.result() for table, frame in queued if table in tables]
-        return pl.concat(frames, rechunk=False) if frames else query_of(Block(tables[0], {}, {})).collect()
-
-    spans, gpu_work, memory = joined(Table.SPANS, Table.CALLS), joined(Table.GPU_WORK), joined(Table.MEMORY)
-    untimed = spans["end_ns"].null_count() + gpu_work["end_ns"].null_count() + memory["time_ns"].null_count()
-    if untimed:
-        spans, gpu_work, memory = (
-            spans.drop_nulls("end_ns"),
-            gpu_work.drop_nulls("end_ns"),
-            memory.drop_nulls("time_ns"),
-        )
-    return Frames(spans, gpu_work, memory.filter(pl.col("size") > 0), rest._replace(dropped=rest.dropped + untimed))
+    if summary.python_call_count > max(_MOSTLY_PYTHON_SHARE * summary.event_count, _MANY_PYTHON_CALLS):
+        yield _MOSTLY_PYTHON()
