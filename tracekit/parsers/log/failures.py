@@ -82,9 +82,8 @@ class Failures:
                 seen.add(wording.event)
                 self._add_event(wording, match, line, role.exception)
         if role.exception and not (is_oom or seen):
-            kind = next(
-                (kind for kind, words in EXCEPTION_KINDS if re.search(words, role.exception)), ErrorKind.UNEXPLAINED
-            )
+            kinds = (kind for kind, words in EXCEPTION_KINDS if re.search(words, role.exception))
+            kind = next(kinds, ErrorKind.UNEXPLAINED)
             self._add_error(kind, role.exception, line)
 
     def forget_errors(self) -> None:

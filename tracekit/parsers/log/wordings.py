@@ -48,9 +48,7 @@ def _allocator(name: str, accelerator: str) -> Wording:
     return Wording(Event.ALLOCATOR, f"{name} out", f"{name} ?out ?of ?memory", accelerator=accelerator)
 
 
-def _outside_allocator(
-    source: str, trigger: str, pattern: str | None = None, accelerator: str | None = None
-) -> Wording:
+def _outside_torch(source: str, trigger: str, pattern: str | None = None, accelerator: str | None = None) -> Wording:
     return Wording(Event.DEVICE_FULL, trigger, pattern, source, FailureForm.OUTSIDE_ALLOCATOR, accelerator)
 
 
@@ -113,19 +111,19 @@ WORDINGS = (
     Wording(
         Event.HOST_FULL, "Failed to CUDA host", f"Failed to CUDA host alloc {_BYTES}", "NCCL", FailureForm.PINNED_MEMORY
     ),
-    _outside_allocator("NCCL", "Failed to CUDA", f"Failed to CUDA [cm]alloc (?:async )?{_BYTES} bytes"),
-    _outside_allocator("NCCL", "Cuda failure", r"Cuda failure \d{0,4} ?'out of memory'"),
+    _outside_torch("NCCL", "Failed to CUDA", f"Failed to CUDA [cm]alloc (?:async )?{_BYTES} bytes"),
+    _outside_torch("NCCL", "Cuda failure", r"Cuda failure \d{0,4} ?'out of memory'"),
     _host("while creating shared memory segment", form=FailureForm.SHARED_MEMORY),
     # These are the status codes of the drivers and their libraries, as torch's and Triton's checks print them.
-    _outside_allocator("cuBLAS", "CUBLAS_STATUS_ALLOC_FAILED"),
-    _outside_allocator("cuDNN", "CUDNN_STATUS_ALLOC_FAILED"),
-    _outside_allocator("hipBLAS", "HIPBLAS_STATUS_ALLOC_FAILED", accelerator="hip"),
-    _outside_allocator("Triton", "Triton Error", r"Triton Error \[CUDA\]: out of memory"),
-    _outside_allocator(
+    _outside_torch("cuBLAS", "CUBLAS_STATUS_ALLOC_FAILED"),
+    _outside_torch("cuDNN", "CUDNN_STATUS_ALLOC_FAILED"),
+    _outside_torch("hipBLAS", "HIPBLAS_STATUS_ALLOC_FAILED", accelerator="hip"),
+    _outside_torch("Triton", "Triton Error", r"Triton Error \[CUDA\]: out of memory"),
+    _outside_torch(
         "CUDA", "out of memory", r"CUDA (?:driver )?error: out of memory|cuda runtime error \(2\) : out of memory"
     ),
-    _outside_allocator("ROCm", "HIP error: out of memory", accelerator="hip"),
-    _outside_allocator("Level Zero", "_OUT_OF_DEVICE_MEMORY", accelerator="xpu"),
+    _outside_torch("ROCm", "HIP error: out of memory", accelerator="hip"),
+    _outside_torch("Level Zero", "_OUT_OF_DEVICE_MEMORY", accelerator="xpu"),
     # torch: c10/core/impl/alloc_cpu.cpp, aten/src/ATen/MapAllocator.cpp and torch/csrc/DataLoader.cpp.
     _host("DefaultCPUAllocator", rf"DefaultCPUAllocator: [\w' ]{{1,40}}: you tried to allocate {_BYTES} bytes"),
     _host("unable to mmap", rf"unable to mmap {_BYTES} bytes .{{0,300}}Cannot allocate memory"),
