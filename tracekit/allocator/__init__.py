@@ -1,1 +1,1 @@
-"""A model of torch's CUDA caching allocator."""
+"""A model of torch's CUDA caching allocator, and its replay over a history."""

@@ -1,4 +1,4 @@
-"""The allocator's model run over a recorded history, to check it, or over a changed one, to predict."""
+"""Runs the allocator's model over a recorded history, to check it, or over a changed one, to predict."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ _MAX_DIVISIONS = 512
 
 @dataclass(frozen=True)
 class Outcome:
+    """How the model fared over one history."""
+
     peak_reserved: int
     failed_at: float | None = None  # the instant of the first request that it could not serve
-    departed_at: int | None = None  # the first event at which it differs from the recording
+    departed_at: int | None = None  # the first event at which the model differs from the recording
 
 
 def options_of(settings: Mapping[str, object], expandable: bool | None, limit: int | None = None) -> AllocatorOptions:
@@ -36,23 +38,23 @@ def options_of(settings: Mapping[str, object], expandable: bool | None, limit: i
 
 def check(events: pl.DataFrame, options: AllocatorOptions) -> Outcome:
     """Replays a complete history, and compares each address with the recorded one."""
-    outcome = _follow(events, options, by_age=False)
+    outcome = _replay_recorded(events, options, by_age=False)
     if outcome.departed_at is None or options.expandable_segments:
         return outcome
     # From torch 2.13 the older segment wins a tie, and not the lower one.
-    newer = _follow(events, options, by_age=True)
+    newer = _replay_recorded(events, options, by_age=True)
     return newer if newer.departed_at is None or newer.departed_at > outcome.departed_at else outcome
 
 
-def _follow(events: pl.DataFrame, options: AllocatorOptions, by_age: bool) -> Outcome:
+def _replay_recorded(events: pl.DataFrame, options: AllocatorOptions, by_age: bool) -> Outcome:
     """Runs the model over the recorded events, and notes where it first departs from them or fails.
 
     Until it departs, the model's segments are numbered as the recorded ones: by age, or else by address.
     """
     allocator, blocks, departed_at, failed_at = Allocator(options), dict[int, int](), None, None
-    ordinary = not options.expandable_segments
+    has_fixed_segments = not options.expandable_segments
     reserves = events.filter(action=RESERVE)["address"]
-    order = {address: number for number, address in enumerate(reserves.unique().sort())}
+    rank_by_address = {address: number for number, address in enumerate(reserves.unique().sort())}
     bases: dict[int, int] = {}  # each segment's recorded address, by its number
     numbers: dict[int, int] = {}  # the reverse
     action = pl.col("action")
@@ -70,15 +72,19 @@ def _follow(events: pl.DataFrame, options: AllocatorOptions, by_age: bool) -> Ou
             if block is None:
                 return Outcome(allocator.peak_reserved, position, position if departed_at is None else departed_at)
             blocks[address], number = block, block >> OFFSET_BITS
-            if departed_at is None and ordinary and bases.get(number, -1) + block - (number << OFFSET_BITS) != address:
+            if (
+                departed_at is None
+                and has_fixed_segments
+                and bases.get(number, -1) + block - (number << OFFSET_BITS) != address
+            ):
                 departed_at = position
-        elif code == _RESERVE and ordinary and departed_at is None:
-            allocator.next_segment = numbers[address] = position if by_age else order[address]
+        elif code == _RESERVE and has_fixed_segments and departed_at is None:
+            allocator.next_segment = numbers[address] = position if by_age else rank_by_address[address]
             bases[numbers[address]] = address
         elif code == _UNRESERVE:
             if (
                 departed_at is not None
-                or not ordinary
+                or not has_fixed_segments
                 or not allocator.release_segment(numbers.get(address, -1) << OFFSET_BITS)
             ):
                 allocator.empty_cache()

@@ -1,4 +1,4 @@
-"""Facts about torch's CUDA caching allocator."""
+"""The sizes that torch's CUDA caching allocator works with, and how it rounds a request."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the parsers hand on: format-neutral tables and facts."""
+"""A capture: one process's snapshot or trace, as tables that do not depend on the file's format."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from tracekit.evidence.stacks import Stacks
 from tracekit.evidence.walk import Walk
 from tracekit.vocabulary.note import Note
 
+# These are the actions of allocator events.
 ALLOC = "alloc"
 FREE = "free"  # the program let go of the block
 RELEASE = "release"  # the allocator may hand it out again: later than FREE if another stream used it
-RESERVE = "reserve"
-UNRESERVE = "unreserve"
+RESERVE = "reserve"  # the allocator got memory from the driver
+UNRESERVE = "unreserve"  # it gave memory back
 OOM = "oom"
 ACTIONS = (ALLOC, FREE, RELEASE, RESERVE, UNRESERVE, OOM)
 
@@ -36,11 +37,13 @@ EVENTS = pl.Schema(
         "device_free": pl.Int64(),  # what the driver had left at an OOM
     }
 )
+
+# These are the kinds of span.
 OPERATOR = "operator"
 ANNOTATION = "annotation"
 MODULE = "module"
 LAUNCH = "launch"  # a runtime call that put work on a GPU
-RUNTIME = "runtime"  # any other
+RUNTIME = "runtime"  # any other runtime call
 
 # What ran on host threads. Of Python's calls, it has only those of modules.
 SPANS = pl.Schema(
@@ -56,7 +59,7 @@ SPANS = pl.Schema(
         "causal": pl.Boolean(),  # for attention
     }
 )
-# The Python calls of the busiest thread, but for those that only pass a call on.
+# The Python calls of the busiest thread, without wrappers that only pass a call on.
 PYTHON_CALLS = pl.Schema(
     {
         "place": pl.Categorical(),  # the function and where it starts, in a few words
@@ -67,6 +70,7 @@ PYTHON_CALLS = pl.Schema(
     }
 )
 
+# These are the kinds of work on a GPU.
 KERNEL = "kernel"
 COLLECTIVE = "collective"
 TO_DEVICE = "host_to_device"
@@ -92,7 +96,8 @@ GPU_WORK = pl.Schema(
         "group_size": pl.Int64(),
     }
 )
-# The allocator's memory when the capture ended.
+
+# The allocator's segments when the capture ended.
 SEGMENTS = pl.Schema(
     {
         "device": pl.Categorical(),
@@ -111,7 +116,7 @@ BLOCKS = pl.Schema(
         "stack": pl.UInt32(),
     }
 )
-# The blocks that the model, the optimizer and the engine were seen to hold at one instant.
+# The blocks that the recorder saw the model, the optimizer and the engine hold, at one instant.
 OWNERS = pl.Schema(
     {
         "device": pl.Categorical(),
@@ -125,7 +130,7 @@ OWNERS = pl.Schema(
 
 
 def table_of(schema: pl.Schema, height: int = 0, **columns: Any) -> pl.DataFrame:
-    """A table of `schema` from the columns that are known; the others are null."""
+    """Returns a table of `schema` with the given columns. The others are filled with `height` nulls."""
     return pl.DataFrame(
         [
             pl.Series(name, columns[name], dtype=dtype)
@@ -157,7 +162,7 @@ class Contents:
 
     @property
     def drives_the_allocator(self) -> bool:
-        """Whether the allocator's model can place its requests as the real one did."""
+        """Whether it has what the allocator's model needs to place each request as the real allocator did."""
         return self.streams and self.requested_sizes
 
 
@@ -175,11 +180,11 @@ class Capture:
     segments: pl.DataFrame = field(default_factory=lambda: table_of(SEGMENTS))
     blocks: pl.DataFrame = field(default_factory=lambda: table_of(BLOCKS))
     owners: pl.DataFrame = field(default_factory=lambda: table_of(OWNERS))
-    walks: tuple[Walk, ...] = ()
+    walks: tuple[Walk, ...] = ()  # These and `owners` come from the sidecar.
     rank: int | None = None
     world_size: int | None = None
     main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all
-    capacities: dict[str, int] = field(default_factory=dict)
+    capacities: dict[str, int] = field(default_factory=dict)  # Each device's total memory, in bytes.
     gpu_model: str | None = None
     expandable_segments: bool | None = None
     allocator_settings: dict[str, int | float | bool | str] = field(default_factory=dict)
@@ -190,6 +195,6 @@ class Capture:
     notes: tuple[Note, ...] = ()
 
     def devices(self) -> list[str]:
-        """Those with memory in the capture, GPUs first."""
+        """Returns the devices that have memory in the capture, GPUs first."""
         names = {*self.events["device"].unique(), *self.segments["device"].unique()}
         return sorted(names, key=lambda name: (name == "cpu", name))

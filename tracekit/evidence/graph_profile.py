@@ -22,7 +22,7 @@ class Node(NamedTuple):
     device_ms: float | None = None
     wall_ms: float | None = None
     at_start: Mapping[str, int] | None = None  # This is by category, where the profile names its memory.
-    # Parsers leave these two to `memory/graph_nodes.py`.
+    # Parsers leave these two for `memory/graph_nodes.py` to fill in.
     category: str = categories.UNKNOWN
     at_peak: Mapping[str, int] | None = None
 
@@ -45,9 +45,10 @@ class Graph:
     nodes: tuple[Node, ...]
     device: str = "cuda:0"
     rank: int | None = None
-    outside_torch: int | None = None  # This is None where every figure includes it, as DeepCompile's do.
+    # The bytes in use outside torch's allocator. It is None where every figure includes them, as DeepCompile's do.
+    outside_torch: int | None = None
 
     @property
     def is_named(self) -> bool:
-        """Tells whether the profile itself says what its memory is."""
+        """Tells whether the profile itself breaks its memory down by category."""
         return all(node.at_start is not None for node in self.nodes)

@@ -28,9 +28,9 @@ class FailureForm(Enum):
 
 
 class ErrorKind(Enum):
-    """What a failure that is not one of memory says about its cause."""
+    """The kinds of failure other than running out of memory, by what they say about the cause."""
 
-    IN_THE_CODE = auto()  # No lack of memory raises it, as with a KeyError.
+    IN_THE_CODE = auto()  # It is a bug such as a KeyError, which no lack of memory raises.
     ON_THE_DEVICE = auto()  # A kernel failed, and every later call fails with it.
     UNEXPLAINED = auto()
     MAY_BE_MEMORY = auto()  # Libraries say this of a full device, and of other things too.
@@ -42,26 +42,26 @@ class ErrorKind(Enum):
 
 @dataclass(frozen=True)
 class OomMessage:
-    """A library's word that memory ran out. torch's figures are rounded to two decimals of their unit."""
+    """An out-of-memory message and its sizes, in bytes. torch rounds those to two decimals of their unit."""
 
     request: int  # 0 if it gives none
     rank: int | None = None
     device: str | None = None
     capacity: int | None = None
     free: int | None = None
-    allowed: int | None = None
+    allowed: int | None = None  # The cap from set_per_process_memory_fraction().
     allocated: int | None = None
-    cached: int | None = None
+    cached: int | None = None  # Reserved, and not allocated.
     private: int | None = None  # The part of `allocated` that is in private pools.
     this_process: int | None = None
     other_processes: tuple[tuple[int, int], ...] = ()  # process id, bytes
     accelerator: str | None = None  # It is named as in `JobFacts`.
     form: FailureForm | None = None
-    library: str | None = None  # Who says so, if not torch's allocator.
+    library: str | None = None  # The library that printed it, if not torch's allocator.
     details: tuple[tuple[str, str], ...] = ()  # That library's own figures, by the names that its wording gives them.
     old_wording: bool = False  # torch 2.0 or earlier, which has no expandable segments
     survived: bool = False  # the log shows training after it
-    # The traceback above the message: stack 1 of its own table.
+    # The traceback above the message, as the only stack of a table. Its number there is 1.
     traceback: Stacks | None = field(default=None, compare=False)
     # The lines of code that it quotes, innermost first.
     code: tuple[str, ...] = field(default=(), compare=False)
@@ -71,19 +71,19 @@ class OomMessage:
 
 @dataclass(frozen=True)
 class JobError:
-    """A failure that no wording ties to memory."""
+    """A failure that the log does not put down to memory."""
 
     kind: ErrorKind
     text: str
     rank: int | None = None
     site: str | None = None
-    is_uncaught: bool = False  # It reached the program's top, or a launcher reports a failure.
+    is_uncaught: bool = False  # Its traceback starts at the program's entry point, or the job is known to have failed.
     led_to: str | None = None  # The error that followed from it, and that a reader may take for the cause.
 
 
 @dataclass(frozen=True)
 class Reading:
-    """The allocator's counters at one point. `peak` is the most since the reading before."""
+    """The allocator's counters as a log printed them once. `peak` is the most since the reading before."""
 
     label: str
     allocated: int
@@ -110,6 +110,7 @@ class Timers:
         self.update.append(update)
 
     def length(self, step: int) -> float:
+        """Returns the time of one whole step."""
         return self.forward[step] + self.backward[step] + self.update[step]
 
     def mean(self) -> float:
@@ -120,13 +121,15 @@ class Timers:
 class Retries:
     """Requests that the allocator served only after it had flushed its cache."""
 
-    source: str
+    source: str  # The library that reports them.
     count: int = 0
-    reports: int = 0
+    reports: int = 0  # The lines that report any.
 
 
 @dataclass(frozen=True)
 class GpuProcess:
+    """A row of nvidia-smi's table of processes."""
+
     gpu: int
     pid: int
     size: int | None
@@ -155,7 +158,7 @@ class Log:
     messages: tuple[OomMessage, ...] = ()
     readings: list[Reading] = field(default_factory=list)
     timers: Timers = field(default_factory=Timers)
-    skipped: set[int] = field(default_factory=set)  # indexes into `timers`
+    skipped: set[int] = field(default_factory=set)  # The steps that an overflow skipped, as indexes into `timers`.
     samples_per_second: list[float] = field(default_factory=list)
     overflows: int = 0
     retries: Retries | None = None
@@ -163,12 +166,12 @@ class Log:
     capacity: int | None = None
     processes: list[GpuProcess] = field(default_factory=list)
     kill: Kill | None = None
-    error: JobError | None = None  # The first that the job did not go on from.
+    error: JobError | None = None  # The error that best explains why the job ended.
     is_job_output: bool = False  # It has a progress bar, a loss, or a line of a launcher or a trainer.
     has_trained: bool = False
     is_cut_short: bool = False  # Its compressed stream, a traceback or a message stops early.
     stops_midway: bool = False  # Its last progress bar is unfinished, and nothing says that the job ended there.
-    went_on_after_error: bool = False  # Training follows a traceback from the program's top.
+    went_on_after_error: bool = False  # Training follows an error that seemed uncaught.
     has_gap: bool = False  # The recorder left out its middle.
     exit_status: int | None = None  # Only the recorder notes it.
     number: int = 1  # Its place among the runs of the file.
@@ -177,7 +180,7 @@ class Log:
 
     @property
     def has_figures(self) -> bool:
-        """Whether it holds something measured. Mere words of a failure are found in scripts and documents too."""
+        """Whether it holds a measurement. The mere words of a failure are also found in scripts and documents."""
         measured = (self.readings, self.timers, self.samples_per_second, self.retries, self.reserved, self.processes)
         has_request = any(message.request for message in self.messages)
         return any(measured) or has_request or bool(self.kill and self.kill.resident)
@@ -188,6 +191,9 @@ class Log:
 
     @property
     def shows_how_it_ended(self) -> bool:
-        """Whether a failure would be in it. Any text lacks one, and so does the log of a job that was cut off."""
+        """Whether the lack of a failure in it means that the job had none.
+
+        It does not for text that shows no training, or for the log of a job that was cut off.
+        """
         has_worked = self.has_trained or self.has_figures
         return self.exit_status is not None or (has_worked and not self.stops_midway)

@@ -16,6 +16,8 @@ from tracekit.frameworks.deepspeed.config import Origin
 
 @dataclass(frozen=True, eq=False)
 class Sidecar:
+    """One rank's sidecar file. docs/sidecar.md describes what it stores."""
+
     path: Path
     rank: int
     facts: JobFacts
@@ -23,7 +25,7 @@ class Sidecar:
     device: str
     gpu_model: str | None
     capacity: int | None
-    failure: OomMessage | None  # the device's account at the out-of-memory error, if there was one
+    failure: OomMessage | None  # the device's memory figures at the out-of-memory error, if there was one
     # These are torch's own counters, or 0 where the recording has none.
     peak: int = 0
     peak_reserved: int = 0
@@ -31,7 +33,7 @@ class Sidecar:
 
 
 def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
-    """Lets the running job's own word outrank a log's or a config file's."""
+    """Returns the job's facts with the sidecar's merged in. Those outrank a log's or a config file's."""
     if sidecar is None:
         return facts
     merged = replace(sidecar.facts, ranks_seen=facts.ranks_seen).completed_by(facts)

@@ -1,4 +1,7 @@
-"""Searches over stretches of time: tables with `start_ns` and `end_ns`."""
+"""Searches over spans: the rows of any table that has `start_ns` and `end_ns`.
+
+An instant here is a time in nanoseconds.
+"""
 
 from __future__ import annotations
 
@@ -12,15 +15,16 @@ NAME = pl.col("name").cast(pl.String)
 NS_PER_MS = 1e6
 BEFORE_ANY_TIME = -(1 << 62)
 
+# These match the names of spans. autograd runs each node of the graph inside a span with the first as its prefix.
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
-# Before torch 1.10 a node ran without that wrapper.
 RECEIVES_GRADIENT = "^torch::autograd::AccumulateGrad$"
+# Before torch 1.10 a node ran without that wrapper.
 BACKWARD_OPERATOR = rf"^{BACKWARD_NODE}|^\w+Backward\d*$|{RECEIVES_GRADIENT}"
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 
 
 def named(spans: pl.DataFrame, pattern: str) -> pl.DataFrame:
-    """Returns the rows whose name holds a match. Each distinct name is tried once."""
+    """Returns the rows whose name contains a match of `pattern`. Each distinct name is tried once."""
     return spans.filter(_has_name(spans, pattern))
 
 
@@ -36,7 +40,7 @@ def in_order(spans: pl.DataFrame) -> pl.DataFrame:
 
 def outermost(spans: pl.DataFrame, among: pl.Expr | bool = True) -> pl.DataFrame:
     """Returns the spans that no other of their thread encloses, in order. `among` narrows down which count."""
-    # Most are enclosed, so only the columns that tell are copied and sorted.
+    # Most are enclosed, so only the columns that decide it are copied and sorted.
     edges = in_order(spans.select("name", "thread", START, END).with_row_index("row").filter(among))
     return spans[
         edges.select(pl.col("row").filter((END.cum_max().shift().over("thread") <= START).fill_null(True)))["row"]
@@ -49,7 +53,7 @@ def tensor_calls(spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def disjoint(spans: pl.DataFrame) -> pl.DataFrame:
-    """Trims spans to cover the same time once, whatever the thread. Of two that overlap, the earlier stays whole."""
+    """Trims spans so that none overlaps another, whatever the thread. Of two that overlap, the earlier stays whole."""
     trimmed = in_order(spans).with_columns(start_ns=pl.max_horizontal(START, END.cum_max().shift()))
     return trimmed.filter(END > START)
 
@@ -85,9 +89,10 @@ def enclosing(rows: pl.DataFrame, instant: str, calls: pl.DataFrame, **columns: 
 
 
 def divide(stretches: pl.DataFrame, layers: Sequence[pl.DataFrame]) -> pl.DataFrame:
-    """Cuts `stretches` into pieces, and adds to each the columns of the first layer that covers it, or nulls.
+    """Cuts `stretches` at the edges of the layers' spans, and gives each piece to the first layer that covers it.
 
-    The stretches and each layer must be disjoint and in order, and all layers must have the same columns.
+    A piece has its stretch's columns and those of the span that covers it, or nulls. The stretches and each layer must
+    be disjoint and in order, and all layers must have the same columns.
     """
     unowned = (
         stretches.select(START, END, _owner=pl.lit(None, pl.UInt32)).with_row_index("_stretch").filter(END > START)

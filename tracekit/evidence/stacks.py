@@ -15,7 +15,8 @@ from tracekit.vocabulary.frames import NO_STACK, Frame, Kind
 
 # Like a framework's own wrappers, these frames only pass a call on. Stored recordings hold the recorder's.
 _WRAPPER_FILE = re.compile(r"(^|/)(contextlib|tracekit/record/\w+)\.py$")
-_SAYS_LESS_THAN_ITS_CALLER = ("nn/modules/module.py", "nn/functional.py", "autograd/graph.py", "autograd/__init__.py")
+# A line in these files says less than the user's line that called it.
+_GENERIC_TORCH_FILES = ("nn/modules/module.py", "nn/functional.py", "autograd/graph.py", "autograd/__init__.py")
 COMPREHENSIONS = frozenset({"<listcomp>", "<genexpr>", "<dictcomp>"})
 _INSTALL_ROOT = re.compile(r"(?s)^.*/(?:site|dist)-packages/")
 # Traces shorten paths to the import root, so a library shows only by its top-level package.
@@ -37,6 +38,7 @@ def python_frame(name: str, file: str, line: int) -> Frame:
 
 @lru_cache(maxsize=1 << 14)
 def is_user_code(frame: Frame) -> bool:
+    """Tells whether a frame is Python code outside every known library."""
     if frame.kind is not Kind.PYTHON:
         return False
     if frame.file.startswith(_NOTEBOOK_CELLS):
@@ -45,6 +47,7 @@ def is_user_code(frame: Frame) -> bool:
 
 
 def is_model_code(frame: Frame) -> bool:
+    """Tells whether a frame is a forward() of the model itself, and not of a wrapper around it."""
     is_forward = frame.kind is Kind.PYTHON and frame.name == "forward"
     return is_forward and not re.search(registry.patterns().around_model_files, frame.file)
 
@@ -64,12 +67,15 @@ def call_test(pattern: str) -> Callable[[Frame], bool]:
 
 
 class Stacks:
-    """Distinct frames and distinct stacks, both known by number. Parsers fill it; later stages read it."""
+    """A table of distinct frames and distinct stacks, each known by its index. Stack 0 is the empty one.
+
+    Parsers fill it, and later stages search it.
+    """
 
     def __init__(self) -> None:
         self.frames: list[Frame] = []
         self.stacks: list[tuple[int, ...]] = [()]
-        self._passed: dict[Callable[[Frame], bool], set[int]] = {}
+        self._passing_frames: dict[Callable[[Frame], bool], set[int]] = {}
         # Rules ask the same of every device, and many rows share a stack, so these answers are kept.
         self._containing: dict[Callable[[Frame], bool], list[int]] = {}
         self._site_frames: dict[int, tuple[Frame | None, Frame | None]] = {}
@@ -78,13 +84,15 @@ class Stacks:
         self._stack_ids: dict[tuple[int, ...], int] = {(): NO_STACK}
 
     def add_frame(self, frame: Frame) -> int:
+        """Returns the frame's number, and adds it if it is new."""
         number = self._frame_ids.setdefault(frame, len(self.frames))
         if number == len(self.frames):
-            self._passed.clear()
+            self._passing_frames.clear()
             self.frames.append(frame)
         return number
 
     def add(self, frame_ids: Iterable[int]) -> int:
+        """Returns the number of the stack that has these frames, and adds it if it is new."""
         stack = tuple(frame_ids)
         number = self._stack_ids.setdefault(stack, len(self.stacks))
         if number == len(self.stacks):
@@ -101,6 +109,7 @@ class Stacks:
         return [self.frames[frame] for frame in self.stacks[stack] if frame in wanted]
 
     def has(self, test: Callable[[Frame], bool]) -> bool:
+        """Tells whether any frame of any stack passes `test`."""
         return bool(self._passing(test))
 
     def containing(self, test: Callable[[Frame], bool]) -> list[int]:
@@ -119,7 +128,11 @@ class Stacks:
         return [number for number, frame in enumerate(self._innermost_frames()) if frame in wanted]
 
     def site(self, stack: int) -> str | None:
-        """Says where a stack is, in a few words: the library line that ran and the user's line that led there."""
+        """Describes a stack in a few words, such as "linear.py:125 <- model.py:24".
+
+        Those are the library's line that ran and the user's line that led there. With no Python frames, operators are
+        named instead.
+        """
         inner, user = self.site_frames(stack)
         if inner:
             return inner.place() if user is None or user == inner else f"{inner.place()} <- {user.place()}"
@@ -129,7 +142,7 @@ class Stacks:
         return " <- ".join(calls[-1:] + nodes[:1]) or None
 
     def call(self, stack: int) -> str | None:
-        """Returns the user's innermost line outside the model."""
+        """Returns the file and line of the user's innermost frame outside the model."""
         return next((frame.place() for frame in self.frames_of(stack, is_user_code) if not is_model_code(frame)), None)
 
     def site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
@@ -139,30 +152,30 @@ class Stacks:
         return self._site_frames[stack]
 
     def _find_site_frames(self, stack: int) -> tuple[Frame | None, Frame | None]:
-        python = self.frames_of(stack, _is_telling)
+        python = self.frames_of(stack, _is_real_call)
         user = next(filter(is_user_code, python), None)
         inner = next((frame for frame in python if not _is_plumbing(frame)), python[0] if python else None)
-        if inner and inner is user and not python[0].file.endswith(_SAYS_LESS_THAN_ITS_CALLER):
+        if inner and inner is user and not python[0].file.endswith(_GENERIC_TORCH_FILES):
             inner = python[0]
         return inner, user
 
     def _passing(self, test: Callable[[Frame], bool]) -> set[int]:
-        if test not in self._passed:
-            self._passed[test] = {number for number, frame in enumerate(self.frames) if test(frame)}
-        return self._passed[test]
+        if test not in self._passing_frames:
+            self._passing_frames[test] = {number for number, frame in enumerate(self.frames) if test(frame)}
+        return self._passing_frames[test]
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_passed": {}, "_containing": {}}  # Their keys are closures.
+        return {**vars(self), "_passing_frames": {}, "_containing": {}}  # Their keys cannot be pickled.
 
     def _innermost_frames(self) -> list[int | None]:
         """Returns each stack's innermost Python frame, wrappers aside. Only new stacks are searched."""
-        telling, added = self._passing(_is_telling), self.stacks[len(self._innermost) :]
-        self._innermost += [next((frame for frame in stack if frame in telling), None) for stack in added]
+        real_calls, added = self._passing(_is_real_call), self.stacks[len(self._innermost) :]
+        self._innermost += [next((frame for frame in stack if frame in real_calls), None) for stack in added]
         return self._innermost
 
 
-def _is_telling(frame: Frame) -> bool:
-    """Says whether this is a Python frame that does more than pass a call on."""
+def _is_real_call(frame: Frame) -> bool:
+    """Tells whether this is a Python frame other than a comprehension or a wrapper that only passes a call on."""
     if frame.kind is not Kind.PYTHON or frame.name in COMPREHENSIONS:
         return False
     return not (_WRAPPER_FILE.search(frame.file) or re.search(registry.patterns().wrapper_files, frame.file))
@@ -170,5 +183,6 @@ def _is_telling(frame: Frame) -> bool:
 
 @lru_cache(maxsize=1 << 14)
 def _is_plumbing(frame: Frame) -> bool:
+    """Tells whether a frame is generated code or a library's inner machinery, which makes a poor site."""
     is_generated = frame.file.startswith("<") and not frame.file.startswith(_NOTEBOOK_CELLS)
     return is_generated or bool(re.search(registry.patterns().plumbing_files, frame.file))

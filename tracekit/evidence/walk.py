@@ -1,4 +1,7 @@
-"""What the recorder found when it walked the live process. docs/sidecar.md describes each field."""
+"""What the recorder found when it walked the live process's objects to see which of them hold device memory.
+
+These structs are decoded straight from a sidecar, so their fields are a stored format. docs/sidecar.md describes each.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,8 @@ Shape = Annotated[tuple[_Large, ...], Meta(max_length=64)]
 
 
 class SourceLine(Struct, frozen=True):
+    """A line of the job's source, with its text if that could be read."""
+
     file: str = ""
     line: _Count = 0
     text: str | None = None
@@ -29,6 +34,8 @@ class SourceLine(Struct, frozen=True):
 
 
 class Operand(Struct, frozen=True):
+    """A tensor that a statement uses, or that the running model was called with."""
+
     name: str
     shape: Shape
     dtype: _Dtype | None = None
@@ -37,12 +44,16 @@ class Operand(Struct, frozen=True):
 
 
 class Statement(SourceLine, frozen=True):
+    """A line that was running at the failure, with the tensors that it names."""
+
     function: str = ""
     is_users: bool = False
     operands: tuple[Operand, ...] = ()
 
 
 class Failure(Struct, frozen=True):
+    """The state of the process at an out-of-memory error."""
+
     time_ns: _Large
     grad_enabled: bool
     autocast: _Dtype | None = None
@@ -66,6 +77,8 @@ class WalkedOptimizer(Struct, frozen=True):
 
 
 class WalkedHolder(Struct, frozen=True):
+    """A variable or an attribute that keeps blocks alive. `path` is the Python expression that reaches it."""
+
     path: str
     variable: str
     function: str | None = None
@@ -89,6 +102,8 @@ class WalkedHolder(Struct, frozen=True):
 
 
 class WalkedBlock(Struct, frozen=True):
+    """One live block of device memory, and the holder that it is counted under."""
+
     address: _Large
     bytes: _Count
     holder: _Count  # Its position among the walk's holders.
@@ -103,6 +118,8 @@ class WalkedBlock(Struct, frozen=True):
 
 
 class Walk(Struct, frozen=True):
+    """One walk of the process, for one device."""
+
     device: str
     time_ns: _Large
     occasion: str = ""

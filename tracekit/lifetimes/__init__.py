@@ -1,1 +1,1 @@
-"""The one replay of a device's events into allocations, and their places in the job's steps."""
+"""Replays a device's events into the lifetimes of its allocations, and places those in the job's steps."""

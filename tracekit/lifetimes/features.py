@@ -1,4 +1,4 @@
-"""The table that category rules read: lifetimes, placed among the phases and operator calls."""
+"""The table that category rules read: each allocation's lifetime, with the phases and operator calls around it."""
 
 from __future__ import annotations
 
@@ -25,20 +25,35 @@ _PHASE_OF_HINT = {
 }
 # A pass that starts within this many events is taken to be under way as the capture begins. It is chosen to leave
 # room for a batch's few tensors, and none for building a model.
-_OPENING_EVENTS = 8
-
-
+_FIRST_EVENTS = 8
 # These operators only describe a tensor, and so say nothing about what their neighbours are for.
 _VIEWS = r"^aten::(view|view_as|narrow|slice|as_strided|detach_?|alias|reshape|flatten|chunk|split|record_stream)$"
-_NAMES = ("operator", "previous_operator", "next_operator", "next_work")
+_OPERATOR_COLUMNS = ("operator", "previous_operator", "next_operator", "next_work")
 
 
 def feature_table(
     lifetimes: Lifetimes, steps: Steps, hints: StackHints, activities: Activities, spans: pl.DataFrame
 ) -> pl.DataFrame:
-    """Returns a row for each allocation, with the phases, steps and operator calls that it lived through.
+    """Returns a row for each allocation and each failed request, with the columns of `LIFETIMES` and these:
 
-    A failed request gets a row as well (`failed`), since what was wanted needs a name too.
+    row                     its index, in the order of allocation
+    failed                  it is a request that ran out of memory, which needs a category too
+    phase                   the phase in which it was made, or for an older block the one that its stack shows
+    phase_start, phase_end  the instants at which that phase began and ended
+    micro_step, step        those in which it was made
+    activity                the activity in which it was made
+    freed_phase             the phase in which it was freed, if it was
+    passes_seen             the forward passes that began while it lived
+    steps_seen              how far the number of the step rose while it lived
+    enters_step             it was alive when an annotated optimizer step began
+    recomputed              checkpointing made it, by running a layer again inside backward
+    regrown_cache           its stack makes a larger block in each pass, as a key-value cache does
+    regrown_collection      likewise outside the model, as when results are concatenated
+    freed_in_opening_step   the capture begins in mid-step, and it was freed before that step's backward ended
+    interrupted             a fatal out-of-memory error cut its phase short
+    after_model             it was made after the model's last request of its micro-step
+
+    `_calls_of_allocations` adds the operators around it.
     """
     born, freed, stack = pl.col("born"), pl.col("freed"), pl.col("stack")
     rows = pl.concat([lifetimes.allocations.with_columns(failed=False), _failed_requests(lifetimes)])
@@ -52,12 +67,14 @@ def feature_table(
     def per_stack(values: pl.Series) -> pl.Expr:
         return pl.lit(values).gather(stack)
 
-    hint = per_stack(pl.Series(hints.hints, dtype=pl.UInt8))
+    hint = per_stack(pl.Series(hints.by_stack, dtype=pl.UInt8))
     # A wrapped history's surviving blocks have lost their events but not their stacks.
-    phase_by_stack = per_stack(pl.Series([_PHASE_OF_HINT[hint] for hint in hints.hints], dtype=pl.Enum(phases.PHASES)))
+    phase_by_stack = per_stack(
+        pl.Series([_PHASE_OF_HINT[hint] for hint in hints.by_stack], dtype=pl.Enum(phases.PHASES))
+    )
     entries = pl.lit(pl.Series(steps.step_entries, dtype=pl.Int64))
     recorded = born != BEFORE
-    named = as_column(map(activities.named.get, range(len(hints.hints))))
+    named = as_column(map(activities.by_stack.get, range(len(hints.by_stack))))
     last_model_request = born.filter(hint == Hint.FORWARD.value).max().over("micro_step")
     return (
         rows.lazy()
@@ -82,8 +99,8 @@ def feature_table(
             passes_seen=interval("micro_step", "freed") - interval("micro_step", "born"),
             steps_seen=interval("step", "freed") - interval("step", "born"),
             activity=pl.when(recorded).then(_activity_at(activities, born)).otherwise(named.gather(stack)),
-            regrown_cache=stack.is_in(activities.caches),
-            regrown_collection=stack.is_in(activities.collections),
+            regrown_cache=stack.is_in(activities.cache_stacks),
+            regrown_collection=stack.is_in(activities.collection_stacks),
             recomputed=hint == Hint.RECOMPUTE.value,
             enters_step=entries.search_sorted(freed, "left") > entries.search_sorted(born, "left"),
             freed_in_opening_step=freed < _opening_step_end(steps),
@@ -93,7 +110,7 @@ def feature_table(
             after_model=born > last_model_request,
         )
         .drop("born_in", "freed_in")
-        .join(calls_of_allocations(lifetimes.events, spans).lazy(), on="born", how="left", maintain_order="left")
+        .join(_calls_of_allocations(lifetimes.events, spans).lazy(), on="born", how="left", maintain_order="left")
         .collect()
     )
 
@@ -123,10 +140,10 @@ def _opening_step_end(steps: Steps) -> int:
     """Returns where the first backward pass ends if the capture begins with a pass under way, or else `BEFORE`."""
     rows = steps.intervals.with_columns(end=pl.col("start").shift(-1))
     backward = rows.filter((pl.col("phase") == phases.BACKWARD) & (pl.col("micro_step") == 0))
-    return backward["end"][0] if backward.height and rows["start"][1] < _OPENING_EVENTS else BEFORE
+    return backward["end"][0] if backward.height and rows["start"][1] < _FIRST_EVENTS else BEFORE
 
 
-def calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+def _calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
     """Returns these columns for each allocation or failed request, by position (`born`):
 
     call                a number shared by the allocations of one call
@@ -148,7 +165,7 @@ def calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFr
         return (
             blocks.with_columns(call=run)
             .filter(pl.col("action") != FREE)
-            .select("call", born="position", **dict.fromkeys(_NAMES, unknown))
+            .select("call", born="position", **dict.fromkeys(_OPERATOR_COLUMNS, unknown))
         )
     # A request outside every call gets a negative number of its own.
     inside = pl.col("time_ns") <= pl.col("end_ns")
@@ -157,7 +174,7 @@ def calls_of_allocations(events: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFr
     ).select(
         pl.when(inside).then("call").otherwise(-1 - pl.col("born")).alias("call"),
         "born",
-        pl.when(inside).then(pl.col(_NAMES)),
+        pl.when(inside).then(pl.col(_OPERATOR_COLUMNS)),
     )
 
 

@@ -1,7 +1,7 @@
-"""One device's events replayed into one row per allocation.
+"""Replays one device's events into one row per allocation.
 
-Instants are positions in the device's events: an allocation holds memory at instant t when
-`born <= t < released`. Position -1 is the moment before the first event.
+An instant is a position in the device's events: an allocation holds memory at instant t when `born <= t < released`.
+Position -1 is the moment before the first event.
 """
 
 from __future__ import annotations
@@ -31,8 +31,8 @@ LIFETIMES = pl.Schema(
 # A block's events come in this order, and any of them may be missing.
 _ALLOCATED, _FREED, _RELEASED = range(3)
 _ABOVE_ANY_ADDRESS = 1 << 63
-# So many frees must repeat their allocating stacks before all are taken to. It is chosen to rule out chance.
-_MIN_ECHOES = 20
+# Freeing stacks count as mere repeats of the allocating ones only if this many are. It is chosen to rule out chance.
+_MIN_REPEATED_STACKS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Lifetimes:
     has_gaps: bool
 
     def peak(self) -> int:
-        """Returns the first instant of the highest level."""
+        """Returns the first instant at which the allocated bytes are highest."""
         return (self.allocated.arg_max() or 0) - 1
 
     def peak_reserved(self) -> int | None:
@@ -72,6 +72,11 @@ def bytes_of(rows: pl.DataFrame) -> int:
 def live_at(instant: int) -> pl.Expr:
     """Selects the allocations that hold memory at an instant."""
     return (pl.col("born") <= instant) & (pl.col("released") > instant)
+
+
+def instant_of(time_ns: int | None, times: pl.Series) -> int:
+    """Returns the last event at or before a time. Where either has no clock, it is the end of the history."""
+    return len(times) if time_ns is None or times.has_nulls() else int((times <= time_ns).sum()) - 1
 
 
 def replay(capture: Capture, device: str) -> Lifetimes:
@@ -97,7 +102,7 @@ def replay(capture: Capture, device: str) -> Lifetimes:
 
 
 def _pair_events(events: pl.DataFrame) -> pl.DataFrame:
-    """Returns a row for each block that has an event. A block's events are a run of those at its address."""
+    """Returns a row for each block that has an event, by pairing the consecutive events at each address."""
     action, position = pl.col("action"), pl.col("position")
     events = events.filter(action.is_in([ALLOC, FREE, RELEASE]))
     key = _pair_by_size(events) if events["address"].has_nulls() else events["address"]
@@ -144,7 +149,7 @@ def _pair_events(events: pl.DataFrame) -> pl.DataFrame:
         .drop("starts")
         .collect()
     )
-    return _without_echoed_stacks(paired.cast(LIFETIMES))
+    return _without_repeated_free_stacks(paired.cast(LIFETIMES))
 
 
 def _pair_by_size(events: pl.DataFrame) -> pl.Series:
@@ -161,18 +166,21 @@ def _pair_by_size(events: pl.DataFrame) -> pl.Series:
     return pl.Series(keys, dtype=pl.UInt64)
 
 
-def _without_echoed_stacks(allocations: pl.DataFrame) -> pl.DataFrame:
+def _without_repeated_free_stacks(allocations: pl.DataFrame) -> pl.DataFrame:
     """Clears the freeing stacks if they only repeat the allocating ones, as they do with context="alloc"."""
     stack, free_stack = pl.col("stack"), pl.col("free_stack")
     ended = allocations.filter((pl.col("freed") != NEVER) & (pl.col("born") != BEFORE) & (stack != NO_STACK))
-    if ended.height < _MIN_ECHOES or not (ended["stack"] == ended["free_stack"]).all():
+    if ended.height < _MIN_REPEATED_STACKS or not (ended["stack"] == ended["free_stack"]).all():
         return allocations
     # A block from before the history has no allocating stack, and takes the one that its free repeats.
     return allocations.with_columns(stack=pl.max_horizontal(stack, free_stack), free_stack=pl.lit(NO_STACK, pl.UInt32))
 
 
 def _older_blocks(events: pl.DataFrame, paired: pl.DataFrame, blocks: pl.DataFrame) -> pl.DataFrame:
-    """Returns the memory that no event touches: blocks of the final state, or else what the first total implies."""
+    """Returns the memory that is older than the capture and that no event touches.
+
+    A snapshot lists those blocks in its final state. A trace gives only a total, which becomes one block.
+    """
     older = blocks.join(paired.select("address"), on="address", how="anti", maintain_order="left")
     counted = events.filter(pl.col("total_allocated").is_not_null()).head(1)
     if counted.height:
@@ -212,8 +220,3 @@ def _reserved_levels(events: pl.DataFrame, segments: pl.DataFrame) -> pl.Series 
     levels = pl.concat([pl.Series([0]), changes.cum_sum()])
     opening: int = max(bytes_of(segments) - levels[-1], -levels.bottom_k(1)[0])
     return levels + opening
-
-
-def instant_of(time_ns: int | None, times: pl.Series) -> int:
-    """Returns the last event at or before a time. Where either has no clock, it is the end of the history."""
-    return len(times) if time_ns is None or times.has_nulls() else int((times <= time_ns).sum()) - 1

@@ -1,1 +1,4 @@
-"""The rules that give each allocation its category, where they belong to no one framework."""
+"""The rules that give each allocation its category. `labelling.py` tries them in order.
+
+A framework's own rules are with it, in `frameworks/`.
+"""

@@ -1,4 +1,4 @@
-"""Forward and backward passes of any model."""
+"""Rules for what the forward and backward passes of any model make: activations, gradients and scratch."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _WEIGHTS = labelled(categories.PARAMETER, categories.PARAMETER_GATHERED)
 # These thresholds are chosen. docs/measurements.md ("Categories") scores the rules as a whole.
 # No embedding is smaller than this.
 _SMALLEST_EMBEDDING = 2 * MIB
-# A line that makes only so many sizes may match weights by chance.
+# A line that makes no more distinct sizes than this may match weights by chance.
 _FEW_SIZES = 2
 # A tied weight's first gradient lives through this share of backward, from the output layer to the embedding.
 _MOST_OF_BACKWARD = 0.8
@@ -45,11 +45,12 @@ _HALF_WIDTH = 0.5
 _WIDENINGS = (2, 4)
 # Both are chosen. A widened weight is this many times a layer's usual output, and a transformer's layer saves at least
 # this many other blocks.
-_TOWERING_RATIO = 8
-_LEAST_BLOCKS_OF_A_LAYER = 6
+_OUTSIZE_RATIO = 8
+_MIN_BLOCKS_PER_LAYER = 6
 
 
 def _freed_as_gradient(evidence: Evidence) -> pl.Expr:
+    """Matches what was freed where gradients are: in zero_grad(), or by a framework's reduction."""
     patterns = registry.patterns()
     by_name = evidence.freed_within(patterns.gradient_reducer_files) | evidence.freed_within("", "zero_grad")
     # ZeRO-3 reduces a leaf module's gradients, such as a block of experts', from a hook on the module.
@@ -58,6 +59,7 @@ def _freed_as_gradient(evidence: Evidence) -> pl.Expr:
 
 
 def _autocast_copy(evidence: Evidence) -> pl.Expr:
+    """Matches the 16-bit copies of weights that a linear or convolution layer makes just before its output."""
     cast = (evidence.at(r"torch/nn/modules/(linear|conv)\.py") & (pl.col("call") == pl.col("call").shift(-1))) | (
         evidence.under("aten::(linear|addmm|conv.*)") & evidence.under("aten::_to_copy")
     )
@@ -65,25 +67,28 @@ def _autocast_copy(evidence: Evidence) -> pl.Expr:
 
 
 def _widened_weight(evidence: Evidence) -> pl.Expr:
-    """Matches the saved blocks of the lines that make nothing but weights' sizes, all multiplied by one factor.
+    """Matches quantised weights that were converted to a wider type and saved for backward.
 
-    Attention's scores also tower over the rest, and may have such a size by chance. But they come in one size, and
-    only once in a whole layer's worth of other blocks.
+    They come from lines whose saved blocks all have a weight's size times one factor. Attention's scores are also far
+    larger than other blocks, and may have such a size by chance. But they come in one size, and only once in a whole
+    layer's worth of other blocks.
     """
     saved = IN_FORWARD & OUTLIVES_PHASE & HAS_STACK & LARGER_THAN_A_SCALAR
-    own = saved & ~evidence.at(r"torch/nn/")
-    towers = _TOWERING_RATIO * SIZE.filter(saved & evidence.at(r"torch/nn/")).median() <= SIZE
+    outside_torch_nn = saved & ~evidence.at(r"torch/nn/")
+    outsize = _OUTSIZE_RATIO * SIZE.filter(saved & evidence.at(r"torch/nn/")).median() <= SIZE
     widest = SIZE.filter(labelled(categories.PARAMETER)).max() * max(_WIDENINGS)
-    if not evidence.table.select((own & towers & (widest >= SIZE)).any()).item():
+    if not evidence.table.select((outside_torch_nn & outsize & (widest >= SIZE)).any()).item():
         return pl.lit(False)
-    blocks = evidence.table.select("stack", "size", own=own, towers=towers).filter("own")
+    blocks = evidence.table.select("stack", "size", outside_torch_nn=outside_torch_nn, outsize=outsize).filter(
+        "outside_torch_nn"
+    )
     blocks = blocks.with_columns(
-        (evidence.sized_like(labelled(categories.PARAMETER), factor) & pl.col("towers")).alias(f"times {factor}")
+        (evidence.sized_like(labelled(categories.PARAMETER), factor) & pl.col("outsize")).alias(f"times {factor}")
         for factor in _WIDENINGS
     )
-    others = evidence.table.select((saved & ~towers).sum()).item()
+    others = evidence.table.select((saved & ~outsize).sum()).item()
     is_widened = pl.any_horizontal(pl.col(f"times {factor}").all() for factor in _WIDENINGS)
-    is_no_attention = (SIZE.n_unique() > 1) | (pl.len() * _LEAST_BLOCKS_OF_A_LAYER > others)
+    is_no_attention = (SIZE.n_unique() > 1) | (pl.len() * _MIN_BLOCKS_PER_LAYER > others)
     lines = blocks.group_by("stack").agg(matches=is_widened & is_no_attention).filter("matches")
     widened = saved & pl.col("stack").is_in(lines["stack"].implode())
     # Nobody quantises only a few small weights.

@@ -1,6 +1,7 @@
-"""Blocks older than a late history. They have exact sizes and no stacks, and mirror what was recorded.
+"""Rules for blocks that were allocated before a snapshot's history was switched on.
 
-Which of several equal blocks is which cannot be known, so only the totals of these labels hold.
+They have exact sizes and no stacks, so they are matched by size with blocks that were recorded: a weight is as large as
+its gradient. Which of several equal blocks is which cannot be known, so only the totals of these labels hold.
 """
 
 from __future__ import annotations
@@ -31,30 +32,34 @@ from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.labels import Basis, Role, Scaling
 
+# An anonymous block is older than the history, has no stack and no label yet, and is never freed.
 _ANONYMOUS = ~RECORDED & ~HAS_STACK & NEVER_FREED & UNLABELLED & pl.col("address").is_not_null()
-# A master this small divides too many sizes by chance to say which block holds its weights. The size is chosen.
-_LARGEST_MINOR_MASTER = 1 << 16
-# Forward and backward each have one.
-_MAX_WORKSPACES = 2
-
-
-def _mirroring(evidence: Evidence, models: pl.Expr, per: str, copies: int = 1) -> pl.Expr:
-    """Matches up to `copies` anonymous blocks for each block of the same size that meets `models` in one `per`."""
-    counts = evidence.table.filter(models).group_by("size", per).len().group_by("size").agg(pl.col("len").max())
-    blocks = evidence.table.filter(_ANONYMOUS).join(counts, on="size", maintain_order="left")
-    rows = blocks.filter(pl.int_range(pl.len()).over("size") < copies * pl.col("len"))["row"]
-    return pl.col("row").is_in(rows.implode())
-
 
 _WEIGHT_GRADIENT = labelled(categories.GRADIENT) & IN_BACKWARD & OUTLIVES_PHASE & RECORDED
 _STEP_GRADIENT = labelled(categories.GRADIENT) & IN_OPTIMIZER & ENTERS_STEP & RECORDED
 # A history of forward passes alone records no gradient, but those of an earlier step still have their stacks.
 _OLDER_GRADIENT = labelled(categories.GRADIENT) & ~RECORDED & HAS_STACK & ~(IN_BACKWARD & RECORDED).any()
 
+# Master weights this small divide too many sizes by chance to identify their 16-bit block. The size is chosen.
+_MAX_AMBIGUOUS_MASTER = 1 << 16
+# Forward and backward each have one.
+_MAX_WORKSPACES = 2
+
+
+def _same_size_as(evidence: Evidence, recorded: pl.Expr, per: str, copies: int = 1) -> pl.Expr:
+    """Matches up to `copies` anonymous blocks for each block of their size that meets `recorded`.
+
+    Those are counted within one step or micro-step, as the column `per` says.
+    """
+    counts = evidence.table.filter(recorded).group_by("size", per).len().group_by("size").agg(pl.col("len").max())
+    blocks = evidence.table.filter(_ANONYMOUS).join(counts, on="size", maintain_order="left")
+    rows = blocks.filter(pl.int_range(pl.len()).over("size") < copies * pl.col("len"))["row"]
+    return pl.col("row").is_in(rows.implode())
+
 
 def _weights(evidence: Evidence) -> pl.Expr:
     if not evidence.uses(WRAPPERS):
-        return _mirroring(evidence, _WEIGHT_GRADIENT | _OLDER_GRADIENT, "micro_step")
+        return _same_size_as(evidence, _WEIGHT_GRADIENT | _OLDER_GRADIENT, "micro_step")
     masters = evidence.table.filter(labelled(categories.MASTER_WEIGHT))["size"]
     if evidence.uses(f"{STAGE_3}|{PARTITIONING}"):
         return evidence.first(_ANONYMOUS & (masters.sum() == 2 * SIZE))
@@ -64,7 +69,7 @@ def _weights(evidence: Evidence) -> pl.Expr:
     rows = [
         blocks.filter((2 * SIZE) % size == 0).sort(size == SIZE, "size", descending=[False, True])["row"]
         for size in masters
-        if size > _LARGEST_MINOR_MASTER
+        if size > _MAX_AMBIGUOUS_MASTER
     ]
     return pl.col("row").is_in([found[0] for found in rows if len(found)])
 
@@ -75,11 +80,11 @@ def _gradient_partition(evidence: Evidence) -> pl.Expr:
 
 
 def _moments(evidence: Evidence) -> pl.Expr:
-    """Matches what is left of each stepped size once the weights have had theirs."""
+    """Matches the optimizer's two moments: the blocks of a gradient's size that remain once weights are labelled."""
     if evidence.uses(WRAPPERS):
-        return _mirroring(evidence, _STEP_GRADIENT, "step", copies=2)
+        return _same_size_as(evidence, _STEP_GRADIENT, "step", copies=2)
     # DDP's buckets and an averaged copy can have these sizes too, but only a stepped optimizer has state.
-    return _mirroring(evidence, _WEIGHT_GRADIENT, "micro_step", copies=2) & ~SAW_FIRST_PASS
+    return _same_size_as(evidence, _WEIGHT_GRADIENT, "micro_step", copies=2) & ~SAW_FIRST_PASS
 
 
 def _bucket(evidence: Evidence) -> pl.Expr:
@@ -113,7 +118,7 @@ RULES = (
         "master-weights",
         categories.MASTER_WEIGHT,
         "as large as a full-precision gradient of DeepSpeed's step",
-        lambda evidence: _mirroring(evidence, _STEP_GRADIENT & evidence.uses(WRAPPERS), "step"),
+        lambda evidence: _same_size_as(evidence, _STEP_GRADIENT & evidence.uses(WRAPPERS), "step"),
     ),
     _rule(
         "weights",

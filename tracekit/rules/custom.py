@@ -29,7 +29,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-# A name this like a built-in category is taken for a slip. It is chosen high, to leave users their own names.
+# A name this similar to a built-in category is taken for a typo. It is chosen high, to leave users their own.
 _MISSPELLING_LIKENESS = 0.9
 # This exceeds any block, and still fits the table's 64-bit sizes.
 _NO_LIMIT = 1 << 62
@@ -84,12 +84,17 @@ class Rule:
             raise ValueError("a rule needs at least one of file, function, operator, phase, min_size, max_size")
 
 
+Rules = str | os.PathLike[str] | Rule | Iterable[str | os.PathLike[str] | Rule]
+
+
 def _size(value: object) -> int | None:
     size = None if value is None else parse_bytes(str(value))
     return size and min(size, _NO_LIMIT)
 
 
 def compile_rule(rule: Rule) -> CategoryRule:
+    """Turns a user's rule into one that `labelling.py` can apply."""
+
     def applies(evidence: Evidence) -> pl.Expr:
         largest = _size(rule.max_size)
         condition = SIZE.is_between(_size(rule.min_size) or 0, _NO_LIMIT if largest is None else largest)
@@ -103,10 +108,13 @@ def compile_rule(rule: Rule) -> CategoryRule:
     return CategoryRule(f"custom.{rule.name}", rule.category, "Your own rule.", applies)
 
 
-Rules = str | os.PathLike[str] | Rule | Iterable[str | os.PathLike[str] | Rule]
+def load_rules(rules: Rules) -> list[Rule]:
+    """Returns the given rules in order, with each path replaced by the rules in its file."""
+    given = [rules] if isinstance(rules, str | os.PathLike | Rule) else rules
+    return [rule for one in given for rule in ([one] if isinstance(one, Rule) else _read_rules(local_path(one)))]
 
 
-def read_rules(path: Path) -> list[Rule]:
+def _read_rules(path: Path) -> list[Rule]:
     remedy = "Write each rule as a [[rule]] table with a name, a category and at least one condition"
     try:
         document = tomllib.loads(decode_text(path.read_bytes()))
@@ -128,8 +136,3 @@ def _rule(path: Path, number: int, table: dict[str, Any]) -> Rule:
         return Rule(**{"name": "", "category": "", **table})
     except ValueError as error:
         raise TracekitError(path, f"in rule {number}, {error}", "Correct that rule") from error
-
-
-def load_rules(rules: Rules) -> list[Rule]:
-    given = [rules] if isinstance(rules, str | os.PathLike | Rule) else rules
-    return [rule for one in given for rule in ([one] if isinstance(one, Rule) else read_rules(local_path(one)))]

@@ -1,4 +1,4 @@
-"""What is left, by lifetime."""
+"""The last rules, which label by lifetime what no other rule has: inputs, the user's tensors and scratch."""
 
 from __future__ import annotations
 
@@ -30,6 +30,9 @@ from tracekit.vocabulary.labels import Scaling
 
 # Where no model was seen at all, being outside it says nothing.
 _OUTSIDE_PASSES = (IN_SETUP | AFTER_BACKWARD) & (IN_FORWARD | IN_BACKWARD | labelled(categories.PARAMETER)).any()
+
+_WEIGHTS = labelled(categories.PARAMETER, categories.MASTER_WEIGHT)
+
 # The last batch is never freed, but a block that also sees more passes than this is no batch. The count is chosen.
 _MAX_PASSES_OF_LAST_BATCH = 2
 # What is this many times the largest block of any forward pass is no batch. The ratio is chosen too.
@@ -37,6 +40,7 @@ _DATA_SET_RATIO = 16
 
 
 def _input(evidence: Evidence) -> pl.Expr:
+    """Matches batches: made outside the model, alive when a forward pass begins, and gone within a step."""
     # A trainer may upload all micro-batches of a step at once, so a batch can see several passes.
     one_step = pl.col("steps_seen") <= 1
     # Evaluation has no steps, and what stays through many of its passes is a result.
@@ -45,13 +49,12 @@ def _input(evidence: Evidence) -> pl.Expr:
         (PASSES_SEEN > 0) & one_step & ~(NEVER_FREED & (PASSES_SEEN > _MAX_PASSES_OF_LAST_BATCH) & BETWEEN_STEPS.not_())
     )
     # A job that fails in its first step shows no difference between a batch and the whole data set but the size.
-    feeds_a_pass &= ~(IN_SETUP & NEVER_FREED & (_DATA_SET_RATIO * SIZE.filter(IN_FORWARD).max() <= SIZE)).fill_null(
-        False
-    )
+    is_data_set = IN_SETUP & NEVER_FREED & (_DATA_SET_RATIO * SIZE.filter(IN_FORWARD).max() <= SIZE)
+    feeds_a_pass &= ~is_data_set.fill_null(False)
     return _OUTSIDE_PASSES & (evidence.within("", registry.patterns().batch_movers) | (feeds_a_pass & ~IN_OPTIMIZER))
 
 
-def _state_by_lifetime(evidence: Evidence) -> pl.Expr:
+def _optimizer_state_by_lifetime(evidence: Evidence) -> pl.Expr:
     first_update = pl.col("step") == 0
     unnamed = ~HAS_STACK | ~evidence.at("").any()
     return (
@@ -59,18 +62,16 @@ def _state_by_lifetime(evidence: Evidence) -> pl.Expr:
         & KEPT_TO_THE_END
         & first_update
         & unnamed
-        & (evidence.sized_like(_STEPPED) | (IN_OPTIMIZER & LASTS))
+        & (evidence.sized_like(_WEIGHTS) | (IN_OPTIMIZER & LASTS))
     )
 
-
-_STEPPED = labelled(categories.PARAMETER, categories.MASTER_WEIGHT)
 
 RULES = (
     CategoryRule(
         "lifetime.optimizer-state",
         categories.OPTIMIZER_STATE,
         "With no stacks: made after the first backward pass, as large as a weight, and never freed.",
-        _state_by_lifetime,
+        _optimizer_state_by_lifetime,
     ),
     CategoryRule(
         "lifetime.input",

@@ -30,8 +30,6 @@ from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import Frame, Kind
 
 _LABEL_COLUMNS = ("category", "rule", "role", "scaling", "basis")
-
-
 _NAMED_KINDS = (Kind.OPERATOR, Kind.ANNOTATION, Kind.NATIVE)
 # torch's allocator rounds requests up to 512 bytes, and does not split a large block to save 1 MiB or less.
 _SMALL_BLOCK_SLACK = 511
@@ -59,18 +57,21 @@ def built_in_rules() -> list[CategoryRule]:
 def label(
     features: pl.DataFrame, stacks: Stacks, exact_sizes: bool, users_rules: Sequence[CategoryRule] = ()
 ) -> pl.DataFrame:
-    """Returns `features` with the columns of a label. A rule with a category of the user's own is left for later."""
+    """Returns `features` with the columns of a label.
+
+    A user's rule overrides the built-in ones. If its category is the user's own, it waits for `with_own_categories`.
+    """
     table = owned.corrected(_apply(built_in_rules(), features, stacks, exact_sizes))
     users_rules = [rule for rule in users_rules if rule.category in categories.MEANINGS]
     if not users_rules:
         return table
-    claims = _apply(users_rules, features, stacks, exact_sizes)
-    disputed = claims.filter(claims["category"] != table["category"])
+    users_labels = _apply(users_rules, features, stacks, exact_sizes)
+    disputed = users_labels.filter(users_labels["category"] != table["category"])
     if disputed.height:
         # Built-in rules read one another's labels, so they run again with the user's corrections in place.
         corrections = [_only_for(rule, disputed.filter(rule=rule.name)["row"]) for rule in users_rules]
         table = owned.corrected(_apply((*corrections, *built_in_rules()), features, stacks, exact_sizes))
-    return _overlaid(table, claims)
+    return _with_users_labels(table, users_labels)
 
 
 def with_own_categories(
@@ -79,18 +80,19 @@ def with_own_categories(
     """Applies the user's own categories. They come last, since causes and predictions need the built-in ones."""
     if all(rule.category in categories.MEANINGS for rule in users_rules):
         return table
-    return _overlaid(table, _apply(users_rules, table, stacks, exact_sizes))
+    return _with_users_labels(table, _apply(users_rules, table, stacks, exact_sizes))
 
 
 def _only_for(rule: CategoryRule, rows: pl.Series) -> CategoryRule:
+    """Returns the rule with its condition replaced by a fixed set of rows."""
     return replace(rule, applies=lambda _: pl.col("row").is_in(rows.implode()))
 
 
-def _overlaid(table: pl.DataFrame, claims: pl.DataFrame) -> pl.DataFrame:
+def _with_users_labels(table: pl.DataFrame, users_labels: pl.DataFrame) -> pl.DataFrame:
     """Lays the user's labels over the built-in ones. Where both give one category, only the rule's name changes."""
-    is_changed = claims["category"] != table["category"]
-    changed = (pl.when(is_changed).then(claims[name]).otherwise(name).alias(name) for name in _LABEL_COLUMNS)
-    return table.with_columns(changed).with_columns(rule=pl.coalesce(claims["rule"], "rule"))
+    is_changed = users_labels["category"] != table["category"]
+    changed = (pl.when(is_changed).then(users_labels[name]).otherwise(name).alias(name) for name in _LABEL_COLUMNS)
+    return table.with_columns(changed).with_columns(rule=pl.coalesce(users_labels["rule"], "rule"))
 
 
 def _apply(rules: Sequence[CategoryRule], features: pl.DataFrame, stacks: Stacks, exact_sizes: bool) -> pl.DataFrame:
@@ -107,7 +109,7 @@ def _apply(rules: Sequence[CategoryRule], features: pl.DataFrame, stacks: Stacks
     for number, rule in enumerate(rules):
         if not table["category"].has_nulls():
             break
-        matches = table.select(rule.applies(TableEvidence(table, stacks, exact_sizes)) & UNLABELLED).to_series()
+        matches = table.select(rule.applies(_TableEvidence(table, stacks, exact_sizes)) & UNLABELLED).to_series()
         if matches.any():
             table = table.with_columns(
                 pl.when(matches).then(pl.lit(values[number], values.dtype)).otherwise(name).alias(name)
@@ -123,8 +125,8 @@ def _apply(rules: Sequence[CategoryRule], features: pl.DataFrame, stacks: Stacks
 
 
 @dataclass(frozen=True, eq=False)
-class TableEvidence:
-    """`Evidence` says what each of these methods means."""
+class _TableEvidence:
+    """The `Evidence` that rules are given. `frameworks/rule.py` says what each method means."""
 
     table: pl.DataFrame
     stacks: Stacks
@@ -149,10 +151,10 @@ class TableEvidence:
         return _one_of("free_stack", self.stacks.containing(frame_test(Kind.PYTHON, function, file)))
 
     def under(self, name: str) -> pl.Expr:
-        return self.where(_named(name))
+        return self.where(_name_test(name))
 
     def freed_under(self, name: str) -> pl.Expr:
-        return _one_of("free_stack", self.stacks.containing(_named(name)))
+        return _one_of("free_stack", self.stacks.containing(_name_test(name)))
 
     def where(self, test: Callable[[Frame], bool]) -> pl.Expr:
         return _one_of("stack", self.stacks.containing(test))
@@ -181,7 +183,7 @@ class TableEvidence:
 
 
 @lru_cache(maxsize=1024)
-def _named(name: str) -> Callable[[Frame], bool]:
+def _name_test(name: str) -> Callable[[Frame], bool]:
     names = re.compile(name, re.DOTALL)
     return lambda frame: frame.kind in _NAMED_KINDS and bool(names.fullmatch(frame.name))
 

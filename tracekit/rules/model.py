@@ -1,4 +1,4 @@
-"""The model's own weights, as it is built, loaded or moved."""
+"""Rules for the model's weights as it is built, loaded or moved, and for copies of it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ def _copied(evidence: Evidence) -> pl.Expr:
 
 
 def _idle_copy(evidence: Evidence) -> pl.Expr:
-    """A model may also be built from copies of one layer, but then there is a gradient for each of its weights."""
+    """Matches a deep copy of the whole model that gets no gradients, such as a running average.
+
+    A model may also be built from copies of one layer, but then there is a gradient for each of its weights.
+    """
     copies = _copied(evidence) & LASTS
     if not evidence.table.select(copies.any() & (IN_BACKWARD & ~INTERRUPTED).any() & ~RUNS_WITHOUT_A_GRAPH).item():
         return pl.lit(False)

@@ -1,4 +1,4 @@
-"""Optimizers, whether torch's, DeepSpeed's or anyone else's."""
+"""Rules for the state and the scratch of optimizers, whether torch's, DeepSpeed's or anyone else's."""
 
 from __future__ import annotations
 

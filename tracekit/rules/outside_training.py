@@ -1,4 +1,4 @@
-"""What generation, evaluation, saving and loading make."""
+"""Rules for what generation, evaluation, saving and loading make."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ _WEIGHT = labelled(categories.PARAMETER) & LASTS
 _ADAM_MOMENTS = 2
 
 
-def _cache(evidence: Evidence) -> pl.Expr:
-    """In training, the same code makes keys and values that are saved for backward like any other activation."""
+def _kv_cache(evidence: Evidence) -> pl.Expr:
+    """Matches a key-value cache. In training, the same code makes activations that are saved for backward."""
     return evidence.in_call(registry.patterns().cache_calls) & ~during(Activity.TRAINING)
 
 
@@ -36,13 +36,16 @@ def _gathered_on_request(evidence: Evidence) -> pl.Expr:
     return evidence.in_call(registry.patterns().gathering_calls) & is_for_no_pass
 
 
-def _read(evidence: Evidence) -> pl.Expr:
+def _loaded(evidence: Evidence) -> pl.Expr:
     return evidence.in_call(registry.patterns().checkpoint_reading_calls)
 
 
-def _read_as_weights(evidence: Evidence) -> pl.Expr:
-    """torch.load() of a whole module, or load_state_dict(assign=True), leaves the model no other weights."""
-    kept = _read(evidence) & LASTS & UNLABELLED
+def _loaded_weights(evidence: Evidence) -> pl.Expr:
+    """Matches loaded tensors that serve as the model's weights, since it has no others.
+
+    That happens with torch.load() of a whole module, and with load_state_dict(assign=True).
+    """
+    kept = _loaded(evidence) & LASTS & UNLABELLED
     if not evidence.table.select(kept.any() & IN_FORWARD.any() & ~_WEIGHT.any()).item():
         return pl.lit(False)
     gradients = evidence.table.filter(IN_BACKWARD, OUTLIVES_PHASE)
@@ -53,9 +56,12 @@ def _read_as_weights(evidence: Evidence) -> pl.Expr:
     return pl.col("row").is_in(rows.filter(is_weight)["row"].implode())
 
 
-def _read_as_state(evidence: Evidence) -> pl.Expr:
-    """An optimizer takes over the tensors that it is given, if they are on its device, and then makes no state."""
-    kept = _read(evidence) & LASTS & UNLABELLED
+def _loaded_optimizer_state(evidence: Evidence) -> pl.Expr:
+    """Matches loaded tensors that serve as the optimizer's state, since it makes none.
+
+    An optimizer keeps the tensors that it is given, if they are already on its device.
+    """
+    kept = _loaded(evidence) & LASTS & UNLABELLED
     made = labelled(categories.OPTIMIZER_STATE) & LARGER_THAN_A_SCALAR
     if not evidence.table.select(kept.any() & IN_FORWARD.any() & ~made.any()).item():
         return pl.lit(False)
@@ -70,7 +76,7 @@ def _read_as_state(evidence: Evidence) -> pl.Expr:
 # These are tried before the frameworks' own rules.
 EARLY_RULES = (
     CategoryRule(
-        "generation.cache", categories.KV_CACHE, "Made by a key-value cache's code, outside training.", _cache
+        "generation.cache", categories.KV_CACHE, "Made by a key-value cache's code, outside training.", _kv_cache
     ),
     CategoryRule(
         "generation.regrown-cache",
@@ -93,7 +99,7 @@ RULES = (
         "checkpoint.adopted-weights",
         categories.PARAMETER,
         "Read from a file and kept, in a job whose model has no other weights.",
-        _read_as_weights,
+        _loaded_weights,
         role=Role.BUILT_WEIGHT,
         basis=Basis.PATTERN,
     ),
@@ -101,10 +107,10 @@ RULES = (
         "checkpoint.adopted-state",
         categories.OPTIMIZER_STATE,
         "Read from a file, twice for each weight, in a job whose optimizer makes no state of its own.",
-        _read_as_state,
+        _loaded_optimizer_state,
         basis=Basis.PATTERN,
     ),
-    CategoryRule("checkpoint.read", categories.CHECKPOINT, "Read from a file onto the device.", _read),
+    CategoryRule("checkpoint.read", categories.CHECKPOINT, "Read from a file onto the device.", _loaded),
     CategoryRule(
         "evaluation.collected",
         categories.USER,

@@ -1,4 +1,4 @@
-"""Blocks that the recorder saw the model, the optimizer or the engine hold. These labels are facts."""
+"""Rules for blocks that the recorder saw the model, the optimizer or the engine hold. These labels are facts."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from tracekit.vocabulary.labels import Basis, Role
 
 
 def with_owners(table: pl.DataFrame, owners: pl.DataFrame, times: pl.Series) -> pl.DataFrame:
-    """Adds each block's owner.
+    """Adds each block's `owner`, and the category that it is `owned_as`.
 
-    An address names the block that held it when the recorder looked, if that has the owner's size.
+    An owner's address refers to the block that was there when the recorder looked, if the sizes agree.
     """
     if owners.is_empty():
         return table.with_columns(owner=pl.lit(None, pl.String), owned_as=pl.lit(None, pl.String))

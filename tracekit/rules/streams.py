@@ -1,4 +1,4 @@
-"""With no stacks, the stream still tells: ZeRO and FSDP gather on one side stream, and reduce on another."""
+"""Rules for snapshots with no stacks, by CUDA stream: ZeRO and FSDP gather on one, and reduce on another."""
 
 from __future__ import annotations
 

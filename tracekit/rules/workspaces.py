@@ -1,4 +1,4 @@
-"""Library workspaces. They come from the caching allocator and look like a matrix product's output."""
+"""Rules for the workspaces of cuBLAS and hipBLAS, which look like a matrix product's output in the history."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ class Activity(Enum):
     UNKNOWN = None
 
 
-# Each completes "out of memory ...".
+# Each of these completes the sentence "out of memory ...".
 WHEN = {
     Activity.SETUP: "during set-up",
     Activity.TRAINING: "in training",

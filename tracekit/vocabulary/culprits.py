@@ -1,4 +1,4 @@
-"""The things that a verdict can blame. Each is one thing that the user should remove or shrink."""
+"""The culprits that an out-of-memory verdict can name. Each is one thing that the user should remove or shrink."""
 
 LOGITS = "logits"
 ATTENTION_SCORES = "attention_scores"
@@ -13,5 +13,5 @@ WHOLE_MODEL_GATHERED = "whole_model_gathered"
 GRAPH_POOLS = "graph_pools"
 WEIGHTS = "weights"
 
-# These leave holes in the cache as they grow. Getting the holes back would only put the failure off.
+# These fragment the allocator's cache as they grow. Curing the fragmentation would only put the failure off.
 GROWING = (KEPT_OUTPUTS, KV_CACHE, STALE_MODEL, GRAPH_POOLS, UNUSED_GRAPH)

@@ -1,4 +1,4 @@
-"""The types of tensors' elements, under one name each."""
+"""The dtypes of tensors, under one name each, and their sizes in bytes."""
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("float64", "int64"), 8),

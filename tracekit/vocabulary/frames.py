@@ -5,14 +5,16 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
-NO_STACK = 0
+NO_STACK = 0  # This is the number of the empty stack.
 # This stands for the site of a block that backward made, or that is older than the capture.
 NO_SITE = "(no Python stack)"
 
 
 class Kind(Enum):
+    """What a frame stands for."""
+
     PYTHON = "python"
-    NATIVE = "native"
+    NATIVE = "native"  # C++, or anything else that is neither Python nor an operator.
     OPERATOR = "operator"
     MODULE = "module"
     ANNOTATION = "annotation"
@@ -23,7 +25,7 @@ class Frame(NamedTuple):
     name: str
     file: str = ""
     line: int = 0
-    # An operator that ran with autograd recording, which backward's own operators do not.
+    # This marks an operator that ran while autograd was recording. Backward's own operators do not.
     tracked: bool = False
 
     def call(self) -> str:
@@ -31,5 +33,6 @@ class Frame(NamedTuple):
         return f"{self.file}:{self.name}" if self.kind is Kind.PYTHON else ""
 
     def place(self) -> str:
+        """Returns the file's name and the line, such as "model.py:24"."""
         name = self.file.rsplit("/", 1)[-1]
         return f"{name}:{self.line}" if self.line else name

@@ -1,4 +1,4 @@
-"""What a label says of a block besides its category.
+"""What a rule's label says of a block besides its category: its role, how its size scales, and how sure it is.
 
 Later stages ask for these, and never for the name of the rule that gave the label.
 """
@@ -22,10 +22,10 @@ class Role(IntEnum):
     GATHER_BUFFER = auto()  # What an all-gather of weights is received into.
     SAVED = auto()  # A tensor that a forward pass keeps for backward.
     WEIGHT_GRADIENT = auto()  # One weight's whole gradient, as autograd made it.
-    WEIGHT_SIZED = auto()  # Such a gradient, or else a partial sum of it or a copy in another layout.
+    WEIGHT_SIZED = auto()  # A weight's gradient, a partial sum of one, or a copy of one in another layout.
     GRADIENT_SHARD = auto()  # This rank's piece of a reduced gradient, which mirrors a piece of the weights.
     BUCKET = auto()  # A bucket of the size that a setting gives.
-    BUCKET_OF_A_PASS = auto()  # Such a bucket, made anew for each backward pass.
+    BUCKET_OF_A_PASS = auto()  # A bucket that is made anew for each backward pass.
     RESIDENT_BUFFER = auto()  # A buffer kept for the whole run, which is a bucket or else staging for offload.
     REDUCTION_COPY = auto()  # Gradients copied for one collective.
     WRAPPER_SCRATCH = auto()  # Scratch of the framework that wraps the optimizer.
@@ -35,7 +35,7 @@ class Role(IntEnum):
 
 
 class Scaling(IntEnum):
-    """What a block's size follows. A prediction scales a block, or makes it anew, by this."""
+    """What a block's size is proportional to. A prediction uses this to resize the block for other settings."""
 
     FIXED = 0
     BATCH = auto()  # The tokens of a micro-batch.
@@ -46,7 +46,7 @@ class Scaling(IntEnum):
 
 
 class Basis(IntEnum):
-    """What a label rests on."""
+    """The evidence for a label, from the surest to the weakest."""
 
     OWNER = 0  # The recorder saw the live model, optimizer or engine hold the block.
     STACK = auto()  # The block's own stack or operator, together with its lifetime.
@@ -79,7 +79,7 @@ class Label:
 
     @property
     def scaling(self) -> Scaling:
-        """Returns the rule's own law, or else the one that is usual for its category."""
+        """Returns the rule's own scaling, or else the one that is usual for its category."""
         if self.own_scaling is not None:
             return self.own_scaling
         return _USUAL_SCALING.get(self.category, Scaling.FIXED)

@@ -1,4 +1,4 @@
-"""A note is a sentence with details filled in. Each kind of note is defined in the module that gives it."""
+"""Notes: the caveats that a report prints. Each kind of note is defined in the module that gives it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class NoteKind:
     """The template of a note. Calling it with the details that its template names makes a note."""
 
     template: str  # `prose.fill` gives the syntax.
-    bears_on_a_diff: bool = True
+    bears_on_a_diff: bool = True  # A comparison of two runs shows it too.
     hides_evidence: bool = False  # Part of the input is lost, so no gate can pass.
 
     def __call__(self, **details: Hashable) -> Note:
@@ -22,6 +22,8 @@ class NoteKind:
 
 @dataclass(frozen=True)
 class Note:
+    """A kind of note with its details. `str()` gives its sentence."""
+
     kind: NoteKind
     details: tuple[tuple[str, Hashable], ...]
 

@@ -4,5 +4,5 @@ SETUP = "setup"
 FORWARD = "forward"
 BACKWARD = "backward"
 OPTIMIZER = "optimizer"
-BETWEEN = "between"
+BETWEEN = "between"  # This is any other time after set-up, as when the next batch is loaded.
 PHASES = (SETUP, FORWARD, BACKWARD, OPTIMIZER, BETWEEN)

@@ -8,12 +8,12 @@ CPU_OPTIMIZER = "cpu_optimizer"
 ALLOCATOR = "allocator"
 DATA_LOADING = "data_loading"
 OTHER = "other"
-# An instant goes to the first of these that has a claim on it.
+# Time in which several of these are under way goes to the first.
 PARTS = (COMPUTE, COMMUNICATION, TO_DEVICE, TO_HOST, CPU_OPTIMIZER, ALLOCATOR, DATA_LOADING, OTHER)
 
-# What `other` is made of. In a trace, the GPU is idle for all of it.
-LAUNCH = "launch"  # It has run dry while the host is issuing work.
-SYNC = "sync"  # A blocking read has left a gap.
+# These are the causes that `other` is divided into. In a trace, the GPU is idle for all of it.
+LAUNCH = "launch"  # The GPU has run out of work while the host is still launching more.
+SYNC = "sync"  # The host waited for a result, as with .item(), and so left the GPU's queue empty.
 DISK = "disk"
 CPU_OPERATOR = "cpu_operator"  # The host computes on tensors of its own.
 UNEXPLAINED = "unexplained"

@@ -1,7 +1,7 @@
-"""Forward and backward passes from lifetimes alone, for a history with no stacks.
+"""Finds the forward and backward passes from lifetimes alone, for a history with no stacks.
 
-A forward pass piles up saved tensors and backward takes them down, newest first, so the number of
-such blocks rises and falls once per micro-step.
+A forward pass piles up saved tensors and backward frees them, newest first. So the number of such blocks, the pile,
+rises and falls once per micro-step.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from tracekit.vocabulary.instants import BEFORE, NEVER
 # A saved tensor outlives this many later allocations; an operator's scratch does not.
 _MIN_OUTLIVED = 2
 # No backward node frees this many blocks in a row. zero_grad() does, or a list dropped whole.
-_MASS_FREE = 12
-# Fewer blocks than this make no pass, and nor does a pile lower than the highest divided by the next.
+_BULK_FREE = 12
+# A pass piles up at least this many blocks, and at least the height of the highest pile divided by the next number.
 _MIN_PILE = 4
 _HIGHEST_PILE_DIVISOR = 3
 # Backward takes down at least this share of what its forward pass piled up.
@@ -41,7 +41,7 @@ _SMALL_BYTES = MIN_BLOCK
 _BORN, _FREED, _SIZE = pl.col("born"), pl.col("freed"), pl.col("size")
 
 
-def passes_from_rhythm(lifetimes: Lifetimes, step_entries: list[int], step_exits: list[int]) -> list[PassExtent]:
+def passes_from_lifetimes(lifetimes: Lifetimes, step_entries: list[int], step_exits: list[int]) -> list[PassExtent]:
     """Finds the passes by the rise and fall of saved tensors. No pass crosses an optimizer step that is marked."""
     events = lifetimes.events.filter(pl.col("action").is_in([ALLOC, FREE, OOM]))
     failed = events.filter(pl.col("action") != FREE).tail(1).filter(pl.col("action") == OOM)["position"]
@@ -50,8 +50,8 @@ def passes_from_rhythm(lifetimes: Lifetimes, step_entries: list[int], step_exits
         freed=pl.when(end > _FREED).then(_FREED).otherwise(NEVER)
     )
     saved = _piled_blocks(blocks, events.filter(pl.col("position") < end))
-    walls = pl.lit(pl.Series(step_entries, dtype=pl.Int64))
-    saved = saved.filter(walls.search_sorted(_BORN) == walls.search_sorted(_FREED))
+    entries = pl.lit(pl.Series(step_entries, dtype=pl.Int64))
+    saved = saved.filter(entries.search_sorted(_BORN) == entries.search_sorted(_FREED))
     passes: list[PassExtent] = []
     for top in _find_tops(saved):
         earlier_steps = step_exits[: bisect_left(step_exits, top)]
@@ -83,7 +83,7 @@ def _piled_blocks(blocks: pl.DataFrame, events: pl.DataFrame) -> pl.DataFrame:
         .join(frees, on="freed", maintain_order="left")
         .filter(
             pl.col("requests") - pl.col("index") > _MIN_OUTLIVED,
-            pl.col("burst") < _MASS_FREE,
+            pl.col("burst") < _BULK_FREE,
             _SIZE > _SMALL_BYTES,
         )
     )
@@ -116,7 +116,7 @@ def _forward_and_backward(pile: pl.DataFrame, blocks: pl.DataFrame, floor: int, 
         return []
     frees = pile["freed"].sort()
     start, halfway, late = pile["born"][0], frees[len(frees) // 2], frees[len(frees) * _NEARLY_ALL_PERCENT // 100]
-    # The loss and the seed of backward are scalars, made at the turn and kept until backward is over.
+    # The loss and the seed of backward are scalars, made as forward turns into backward and kept until it is over.
     scalars = blocks.filter(
         _SIZE <= _SCALAR_BYTES, _BORN.is_between(start, halfway), _FREED.is_between(late, NEVER, "left")
     )
@@ -138,7 +138,10 @@ def _forward_and_backward(pile: pl.DataFrame, blocks: pl.DataFrame, floor: int, 
 def _interrupted_forward(
     blocks: pl.DataFrame, passes: list[PassExtent], entries: list[int], exits: list[int], failure: int
 ) -> list[PassExtent]:
-    """Returns the forward pass that ran out of memory, if one did. It never comes down, and is known by its scratch."""
+    """Returns the forward pass that ran out of memory, if one did.
+
+    Its pile is never freed, so it is known by its operators' short-lived scratch instead.
+    """
     last_pass_event = passes[-1].end - 1 if passes else 0
     if entries and last_pass_event <= entries[-1] <= failure <= exits[-1] + 1:  # The optimizer's step failed.
         return []

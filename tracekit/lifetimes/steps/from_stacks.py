@@ -1,4 +1,4 @@
-"""Forward and backward passes, from the hints of a history's stacks."""
+"""Finds the forward and backward passes from the phases that a history's stacks show."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from tracekit.lifetimes.replay import Lifetimes
 from tracekit.lifetimes.steps.hints import Hint, StackHints
 from tracekit.vocabulary.frames import NO_STACK
 
-# Any of this many first allocations of a pass may announce the next pass by coming round again. It is chosen to
-# reach past what only a first pass makes.
-_OPENING_LENGTH = 16
+# A new pass begins when one of the sites of this many first allocations is used again. The count is chosen to reach
+# past what only the very first pass allocates.
+_FIRST_SITES = 16
 # Operators say less than Python stacks, so this many of them must recur in a row. It is chosen too.
 _RECURRING_OPERATORS = 8
 
@@ -56,9 +56,9 @@ def _find_runs(events: pl.DataFrame) -> list[PassExtent]:
     marked = (
         events.with_columns(hint)
         # A free with no stack passes for backward's, but only until the job's own thread makes a request.
-        .filter((pl.col("stack") != NO_STACK) | pl.col("request") | _follows_own_request())
+        .filter((pl.col("stack") != NO_STACK) | pl.col("request") | _has_latest_requests_hint())
         .filter(pl.col("hint").is_in([Hint.FORWARD.value, Hint.BACKWARD.value, Hint.OPTIMIZER.value]))
-        .filter(pl.col("request") | (pl.col("hint") == Hint.OPTIMIZER.value) | _follows_own_request())
+        .filter(pl.col("request") | (pl.col("hint") == Hint.OPTIMIZER.value) | _has_latest_requests_hint())
     )
     # zero_grad() may run between a forward pass and its backward, and ends neither.
     last_pass = pl.when(pl.col("hint") != Hint.OPTIMIZER.value).then("hint").forward_fill()
@@ -76,7 +76,7 @@ def _find_runs(events: pl.DataFrame) -> list[PassExtent]:
     return [PassExtent(hint == Hint.BACKWARD, *extent) for _, hint, *extent in runs.iter_rows()]
 
 
-def _follows_own_request() -> pl.Expr:
+def _has_latest_requests_hint() -> pl.Expr:
     """Tells whether an event has the hint of the latest request."""
     return pl.col("hint") == pl.when(pl.col("request")).then("hint").forward_fill()
 
@@ -87,9 +87,9 @@ def _split_repeats(run: PassExtent, events: pl.DataFrame, hints: StackHints) -> 
     if hints.has_python:
         inside = events[first:stop]
         # Nearly every run is one call of the model, and needs no walk.
-        starts = [] if (inside["hint"] == Hint.FORWARD.value).all() else _calls_from_outside(inside, hints)
+        starts = [] if (inside["hint"] == Hint.FORWARD.value).all() else _later_starts_by_stacks(inside, hints)
     else:
-        starts = _recurring_openings(events[:stop].filter("request"), run.start)
+        starts = _later_starts_by_operators(events[:stop].filter("request"), run.start)
     # Each pass ends with the last forward event before the next one starts.
     marked = events[first:stop].filter(pl.col("hint") == Hint.FORWARD.value)["position"] if starts else pl.Series()
     ends = [marked[marked.search_sorted(start) - 1] + 1 for start in starts]
@@ -99,35 +99,35 @@ def _split_repeats(run: PassExtent, events: pl.DataFrame, hints: StackHints) -> 
     ]
 
 
-def _calls_from_outside(events: pl.DataFrame, hints: StackHints) -> list[int]:
+def _later_starts_by_stacks(events: pl.DataFrame, hints: StackHints) -> list[int]:
     """Finds where later passes begin: control has been back with the caller, and the model starts as it did before."""
     starts = []
-    opening: list[tuple[int, ...]] = []
+    first_sites: list[tuple[int, ...]] = []
     returns: list[tuple[int, tuple[int, ...]]] = []
     returned = False
     for position, stack, request in events.select("position", "stack", "request").iter_rows():
-        site = hints.model_site[stack]
+        site = hints.frames_in_model[stack]
         if site is None:
             returned = True
         elif request:
             if returned:
                 returns.append((position, site))
-            if returned and site in opening:
+            if returned and site in first_sites:
                 starts.append(position)
-                opening = []
-            if len(opening) < _OPENING_LENGTH:
-                opening.append(site)
+                first_sites = []
+            if len(first_sites) < _FIRST_SITES:
+                first_sites.append(site)
             returned = False
-    if starts or events["position"][0] > _OPENING_LENGTH:
+    if starts or events["position"][0] > _FIRST_SITES:
         return starts
-    # A history that has wrapped begins in the middle of a pass, so the first site that comes round again opens them.
+    # A history that has wrapped begins in the middle of a pass, so passes begin at the first site that recurs.
     counts = Counter(site for _, site in returns)
     recurring = next((site for site, count in counts.items() if count > 1), None)
     return [position for position, site in returns if site == recurring]
 
 
-def _recurring_openings(requests: pl.DataFrame, start: int) -> list[int]:
-    """Finds where later passes begin by operators alone: the first one's lead-in and first operators all recur."""
+def _later_starts_by_operators(requests: pl.DataFrame, start: int) -> list[int]:
+    """Finds where later passes begin: the request before the first pass and its first requests all recur."""
     first = requests["position"].search_sorted(start)
     if first == 0:
         return []

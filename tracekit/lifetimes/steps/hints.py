@@ -12,6 +12,8 @@ from tracekit.vocabulary.frames import NO_STACK, Frame, Kind
 
 
 class Hint(IntEnum):
+    """The phase that one stack shows."""
+
     NONE = 0
     SETUP = 1
     FORWARD = 2
@@ -20,7 +22,9 @@ class Hint(IntEnum):
     OPTIMIZER = 5
 
 
-class _FrameHint(IntEnum):
+class _FrameRole(IntEnum):
+    """What one frame says of the phase. `_hint` combines those of a stack."""
+
     NONE = 0
     BACKWARD = 1
     MODULE_CALL = 2
@@ -39,15 +43,19 @@ _ENTRY_POINT = re.compile(r"<module>|_run_module_as_main|_bootstrap|_run_code")
 
 @dataclass(frozen=True)
 class StackHints:
-    """Holds what each stack says, in lists that are indexed by the stack's number."""
+    """What each stack shows, in lists that are indexed by the stack's number."""
 
-    hints: list[Hint]
+    by_stack: list[Hint]
     # The frames inside the outermost module call: the same wherever the model was called from.
-    model_site: list[tuple[int, ...] | None]
+    frames_in_model: list[tuple[int, ...] | None]
     has_python: bool
 
 
 def read_hints(stacks: Stacks, threads_known: bool) -> StackHints:
+    """Reads every stack's phase.
+
+    Without `threads_known`, the stacks of autograd's threads have to be told by their outermost frames.
+    """
     roles = _roles_of(stacks.frames)
     python = {number for number, frame in enumerate(stacks.frames) if frame.kind is Kind.PYTHON}
     tracked = {number for number, frame in enumerate(stacks.frames) if frame.tracked}
@@ -61,62 +69,62 @@ def read_hints(stacks: Stacks, threads_known: bool) -> StackHints:
     if python and not threads_known and not stacks.has(lambda frame: frame.kind is Kind.NATIVE):
         hints[NO_STACK] = Hint.BACKWARD
     return StackHints(
-        hints=hints,
-        model_site=[_inside_model(stack, found) for stack, found in zip(stacks.stacks, per_stack, strict=True)],
+        by_stack=hints,
+        frames_in_model=[_inside_model(stack, found) for stack, found in zip(stacks.stacks, per_stack, strict=True)],
         has_python=bool(python),
     )
 
 
-def _inside_model(stack: tuple[int, ...], roles: list[_FrameHint]) -> tuple[int, ...] | None:
+def _inside_model(stack: tuple[int, ...], roles: list[_FrameRole]) -> tuple[int, ...] | None:
     """Returns the frames up to and including the outermost module call, or None if there is no such call."""
-    if _FrameHint.MODULE_CALL not in roles:
+    if _FrameRole.MODULE_CALL not in roles:
         return None
-    frames_outside = roles[::-1].index(_FrameHint.MODULE_CALL)
+    frames_outside = roles[::-1].index(_FrameRole.MODULE_CALL)
     return stack[: len(roles) - frames_outside]
 
 
-def _roles_of(frames: list[Frame]) -> list[_FrameHint]:
+def _roles_of(frames: list[Frame]) -> list[_FrameRole]:
     """Returns what each frame says of the phase, by the patterns of all frameworks."""
     patterns = registry.patterns()
     forward_operator, forward_annotation = map(re.compile, (patterns.forward_operators, patterns.forward_annotations))
     # A call that matches several of these has the first one's role.
     calls = {
-        _FrameHint.COMPILED_BACKWARD: re.compile(patterns.compiled_backward_calls),
-        _FrameHint.BACKWARD: re.compile(patterns.backward_calls),
-        _FrameHint.RECOMPUTING: re.compile(patterns.recomputing_calls),
-        _FrameHint.MODULE_CALL: re.compile(patterns.model_calls),
-        _FrameHint.CLOSURE: re.compile(patterns.closure_calls),
-        _FrameHint.SETUP: re.compile(patterns.setup_calls),
-        _FrameHint.OPTIMIZER: re.compile(patterns.optimizer_calls),
+        _FrameRole.COMPILED_BACKWARD: re.compile(patterns.compiled_backward_calls),
+        _FrameRole.BACKWARD: re.compile(patterns.backward_calls),
+        _FrameRole.RECOMPUTING: re.compile(patterns.recomputing_calls),
+        _FrameRole.MODULE_CALL: re.compile(patterns.model_calls),
+        _FrameRole.CLOSURE: re.compile(patterns.closure_calls),
+        _FrameRole.SETUP: re.compile(patterns.setup_calls),
+        _FrameRole.OPTIMIZER: re.compile(patterns.optimizer_calls),
     }
 
-    def role_of(frame: Frame) -> _FrameHint:
+    def role_of(frame: Frame) -> _FrameRole:
         if frame.kind is Kind.PYTHON:
             call = frame.call()
-            return next((role for role, pattern in calls.items() if pattern.search(call)), _FrameHint.NONE)
+            return next((role for role, pattern in calls.items() if pattern.search(call)), _FrameRole.NONE)
         if frame.kind is Kind.MODULE:
-            return _FrameHint.MODULE_CALL
+            return _FrameRole.MODULE_CALL
         if frame.kind is Kind.OPERATOR:
             if _BACKWARD_OPERATOR.match(frame.name):
-                return _FrameHint.BACKWARD
-            return _FrameHint.FORWARD_OPERATOR if forward_operator.match(frame.name) else _FrameHint.NONE
+                return _FrameRole.BACKWARD
+            return _FrameRole.FORWARD_OPERATOR if forward_operator.match(frame.name) else _FrameRole.NONE
         if frame.kind is Kind.ANNOTATION:
             if frame.name.startswith("Optimizer."):
-                return _FrameHint.OPTIMIZER_ANNOTATION
-            return _FrameHint.FORWARD_OPERATOR if forward_annotation.match(frame.name) else _FrameHint.NONE
-        return _FrameHint.NONE
+                return _FrameRole.OPTIMIZER_ANNOTATION
+            return _FrameRole.FORWARD_OPERATOR if forward_annotation.match(frame.name) else _FrameRole.NONE
+        return _FrameRole.NONE
 
     return [role_of(frame) for frame in frames]
 
 
-def _autograd_thread_stacks(stacks: Stacks, roles: list[list[_FrameHint]], python: set[int]) -> set[int]:
+def _autograd_thread_stacks(stacks: Stacks, roles: list[list[_FrameRole]], python: set[int]) -> set[int]:
     """Returns the stacks that begin in a hook or a custom function, not where the program's own threads begin."""
     roots = [next((frame for frame in reversed(stack) if frame in python), None) for stack in stacks.stacks]
     program_roots, engine_file = set(), re.compile(registry.patterns().engine_files)
     for root, found in zip(roots, roles, strict=True):
         if root is not None:
             frame = stacks.frames[root]
-            trains = any(role in found for role in (_FrameHint.MODULE_CALL, _FrameHint.OPTIMIZER, _FrameHint.SETUP))
+            trains = any(role in found for role in (_FrameRole.MODULE_CALL, _FrameRole.OPTIMIZER, _FrameRole.SETUP))
             if _ENTRY_POINT.fullmatch(frame.name) or (trains and not engine_file.search(frame.file)):
                 program_roots.add((frame.file, frame.name))
     return {
@@ -126,22 +134,23 @@ def _autograd_thread_stacks(stacks: Stacks, roles: list[list[_FrameHint]], pytho
     }
 
 
-def _hint(roles: list[_FrameHint], tracked: list[bool], on_autograd_thread: bool) -> Hint:
-    if _FrameHint.COMPILED_BACKWARD in roles:
-        return Hint.RECOMPUTE if _FrameHint.RECOMPUTING in roles else Hint.BACKWARD
-    if _FrameHint.BACKWARD in roles or on_autograd_thread:
-        inside = roles.index(_FrameHint.BACKWARD) if _FrameHint.BACKWARD in roles else len(roles)
-        return Hint.RECOMPUTE if _FrameHint.MODULE_CALL in roles[:inside] or any(tracked[:inside]) else Hint.BACKWARD
-    if _FrameHint.MODULE_CALL in roles:
+def _hint(roles: list[_FrameRole], tracked: list[bool], on_autograd_thread: bool) -> Hint:
+    """Returns the phase of one stack. `roles` and `tracked` have an entry for each frame, innermost first."""
+    if _FrameRole.COMPILED_BACKWARD in roles:
+        return Hint.RECOMPUTE if _FrameRole.RECOMPUTING in roles else Hint.BACKWARD
+    if _FrameRole.BACKWARD in roles or on_autograd_thread:
+        inside = roles.index(_FrameRole.BACKWARD) if _FrameRole.BACKWARD in roles else len(roles)
+        return Hint.RECOMPUTE if _FrameRole.MODULE_CALL in roles[:inside] or any(tracked[:inside]) else Hint.BACKWARD
+    if _FrameRole.MODULE_CALL in roles:
         return Hint.FORWARD
-    if _FrameHint.SETUP in roles:
+    if _FrameRole.SETUP in roles:
         return Hint.SETUP
-    if _FrameHint.CLOSURE in roles:
-        roles = roles[: roles.index(_FrameHint.CLOSURE)]
-    if _FrameHint.OPTIMIZER in roles:
+    if _FrameRole.CLOSURE in roles:
+        roles = roles[: roles.index(_FrameRole.CLOSURE)]
+    if _FrameRole.OPTIMIZER in roles:
         return Hint.OPTIMIZER
     # An optimizer's own matrix products run with autograd off; a closure's run with it on.
-    in_step = _FrameHint.OPTIMIZER_ANNOTATION in roles
-    if _FrameHint.FORWARD_OPERATOR in roles and (any(tracked) or not in_step):
+    in_step = _FrameRole.OPTIMIZER_ANNOTATION in roles
+    if _FrameRole.FORWARD_OPERATOR in roles and (any(tracked) or not in_step):
         return Hint.FORWARD
     return Hint.OPTIMIZER if in_step else Hint.NONE

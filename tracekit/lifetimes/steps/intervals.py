@@ -9,7 +9,7 @@ import polars as pl
 
 from tracekit.evidence.capture import ALLOC, FREE, OOM
 from tracekit.lifetimes.replay import Lifetimes, bytes_of
-from tracekit.lifetimes.steps.from_lifetimes import passes_from_rhythm
+from tracekit.lifetimes.steps.from_lifetimes import passes_from_lifetimes
 from tracekit.lifetimes.steps.from_stacks import PassExtent, passes_from_hints
 from tracekit.lifetimes.steps.hints import Hint, StackHints
 from tracekit.units import MIB
@@ -28,20 +28,24 @@ INTERVALS = pl.Schema(
 # Both thresholds are chosen, not measured.
 # A history began on an empty device if less than this share of its peak is older.
 _EMPTY_SHARE = 0.01
-# It also opens with set-up if one of so many first requests says so. A later one may be a second model's.
-_OPENING_REQUESTS = 100
+# A history also begins in set-up if one of this many first requests has such a stack. A later one may build a second
+# model.
+_FIRST_REQUESTS = 100
 
-# This is chosen, well above the scalars and the scratch of a check on some indices.
-_LARGEST_OF_A_HANDLER = MIB
+# An `except` block makes no larger tensor. This is chosen, well above scalars and the scratch of a check on indices.
+_MAX_HANDLER_BYTES = MIB
 
 
 @dataclass(frozen=True, eq=False)
 class Steps:
+    """The phases and steps of one device's history. `intervals` is a table of `INTERVALS`."""
+
     intervals: pl.DataFrame
     # The instants just before an Optimizer.step() began, where the capture marks them.
     step_entries: list[int]
     # The failed request that ended the job, if one did.
     fatal_oom: int | None
+    # The history has no stacks, so the passes were inferred from lifetimes.
     from_rhythm: bool
 
     def at(self, instant: int) -> tuple[str, int, int]:
@@ -56,25 +60,26 @@ class Steps:
 
 
 def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> Steps:
+    """Finds the passes, and then the optimizer steps between them."""
     events = lifetimes.events.filter(pl.col("action").is_in([ALLOC, FREE, OOM])).select(
         "position",
         "stack",
         request=pl.col("action") != FREE,
-        hint=pl.lit(pl.Series(hints.hints, dtype=pl.UInt8)).gather(pl.col("stack")),
+        hint=pl.lit(pl.Series(hints.by_stack, dtype=pl.UInt8)).gather(pl.col("stack")),
     )
     entries, exits = _optimizer_spans(lifetimes.events, spans)
     hinted = events.filter("request")["hint"]
-    # Stacks that only the survivors have (context="state") say nothing of the history.
+    # With context="state", only the blocks alive at the end have stacks, and the events have none.
     from_rhythm = not (hinted == Hint.FORWARD.value).any() and not (events["stack"] > 0).any()
     passes = (
-        passes_from_rhythm(lifetimes, entries, exits) if from_rhythm else passes_from_hints(events, hints, lifetimes)
+        passes_from_lifetimes(lifetimes, entries, exits) if from_rhythm else passes_from_hints(events, hints, lifetimes)
     )
     optimizer_marks = sorted([*events.filter(pl.col("hint") == Hint.OPTIMIZER.value)["position"], *exits])
     fatal_oom = _fatal_oom(lifetimes.events, passes)
     opening = _opening_phase(lifetimes, hinted)
     end = lifetimes.events.height if fatal_oom is None else fatal_oom + 1
     if fatal_oom is not None and (failed := events.filter(position=fatal_oom))["hint"][0] == Hint.NONE.value:
-        passes = _extended_to(passes, optimizer_marks, fatal_oom, hints.has_python and failed["stack"][0] > 0)
+        passes = _with_failed_request(passes, optimizer_marks, fatal_oom, hints.has_python and failed["stack"][0] > 0)
     return Steps(_intervals(passes, optimizer_marks, opening, end), entries, fatal_oom, from_rhythm)
 
 
@@ -82,7 +87,7 @@ def _opening_phase(lifetimes: Lifetimes, request_hints: pl.Series) -> str:
     """Decides whether the history begins in set-up, or in a job that is already training."""
     older = bytes_of(lifetimes.allocations.filter(pl.col("born") == BEFORE))
     began_empty = lifetimes.knows_older and older < _EMPTY_SHARE * lifetimes.allocated_at(lifetimes.peak())
-    if began_empty or (request_hints == Hint.SETUP.value).head(_OPENING_REQUESTS).any():
+    if began_empty or (request_hints == Hint.SETUP.value).head(_FIRST_REQUESTS).any():
         return phases.SETUP
     return phases.BETWEEN
 
@@ -100,6 +105,7 @@ def _optimizer_spans(events: pl.DataFrame, spans: pl.DataFrame) -> tuple[list[in
 
 
 def _fatal_oom(events: pl.DataFrame, passes: list[PassExtent]) -> int | None:
+    """Returns the position of the last failed request, unless the job trained on after it."""
     failures = events.filter(pl.col("action") == OOM)["position"]
     if failures.is_empty():
         return None
@@ -108,11 +114,11 @@ def _fatal_oom(events: pl.DataFrame, passes: list[PassExtent]) -> int | None:
         return last
     later = events.filter(pl.col("position").is_between(last, passes[-1].last_request), action=ALLOC)
     # Code that catches the error only to explain it may make a few small tensors before it raises it again.
-    trained_on = passes[-1].start > last or (later["size"] > _LARGEST_OF_A_HANDLER).any()
+    trained_on = passes[-1].start > last or (later["size"] > _MAX_HANDLER_BYTES).any()
     return None if later.height and trained_on else last
 
 
-def _extended_to(
+def _with_failed_request(
     passes: list[PassExtent], optimizer_marks: list[int], failure: int, has_stack: bool
 ) -> list[PassExtent]:
     """Gives a failed request, which may have no stack, to the phase that was running.
@@ -131,6 +137,7 @@ def _extended_to(
 
 
 def _intervals(passes: list[PassExtent], optimizer_marks: list[int], opening: str, end: int) -> pl.DataFrame:
+    """Returns the table of `INTERVALS`. `optimizer_marks` are positions known to lie in an optimizer's work."""
     rows = [(BEFORE, opening, -1, 0)]
     micro_step, step = -1, 0
     if opening == phases.BETWEEN:  # a history that begins inside an optimizer step
