@@ -67,14 +67,12 @@ def feature_table(
     def per_stack(values: pl.Series) -> pl.Expr:
         return pl.lit(values).gather(stack)
 
-    hint = per_stack(pl.Series(hints.by_stack, dtype=pl.UInt8))
+    hint = per_stack(pl.Series(hints.hints, dtype=pl.UInt8))
     # A wrapped history's surviving blocks have lost their events but not their stacks.
-    phase_by_stack = per_stack(
-        pl.Series([_PHASE_OF_HINT[hint] for hint in hints.by_stack], dtype=pl.Enum(phases.PHASES))
-    )
+    phase_by_stack = per_stack(pl.Series([_PHASE_OF_HINT[hint] for hint in hints.hints], dtype=pl.Enum(phases.PHASES)))
     entries = pl.lit(pl.Series(steps.step_entries, dtype=pl.Int64))
     recorded = born != BEFORE
-    named = as_column(map(activities.by_stack.get, range(len(hints.by_stack))))
+    named = as_column(map(activities.by_stack.get, range(len(hints.hints))))
     last_model_request = born.filter(hint == Hint.FORWARD.value).max().over("micro_step")
     return (
         rows.lazy()

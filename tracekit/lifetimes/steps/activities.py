@@ -76,7 +76,7 @@ def find_activities(lifetimes: Lifetimes, steps: Steps, hints: StackHints, stack
     """Gives each request the activity that a library's call in its stack names, or else that of its micro-step."""
     named = by_libraries(stacks)
     micro_steps = _MicroSteps(lifetimes, steps, hints, stacks, named)
-    by_stack = [named.get(stack) or _BY_HINT.get(hint) for stack, hint in enumerate(hints.by_stack)]
+    by_stack = [named.get(stack) or _BY_HINT.get(hint) for stack, hint in enumerate(hints.hints)]
     by_interval = [
         Activity.SETUP if phase == phases.SETUP else micro_steps.activities.get(micro_step, Activity.UNKNOWN)
         for phase, micro_step in steps.intervals.select("phase", "micro_step").iter_rows()
@@ -164,7 +164,7 @@ class _MicroSteps:
     @cached_property
     def growing(self) -> pl.DataFrame:
         """The stacks whose blocks last until the next micro-step, and are larger each time."""
-        outside = [stack for stack, hint in enumerate(self._hints.by_stack) if hint == Hint.NONE]
+        outside = [stack for stack, hint in enumerate(self._hints.hints) if hint == Hint.NONE]
         own = self._with_steps(
             self._lifetimes.allocations.filter(pl.col("stack").is_in(outside), pl.col("born") != BEFORE)
         )

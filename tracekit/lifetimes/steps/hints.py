@@ -45,7 +45,7 @@ _ENTRY_POINT = re.compile(r"<module>|_run_module_as_main|_bootstrap|_run_code")
 class StackHints:
     """What each stack shows, in lists that are indexed by the stack's number."""
 
-    by_stack: list[Hint]
+    hints: list[Hint]
     # The frames inside the outermost module call: the same wherever the model was called from.
     frames_in_model: list[tuple[int, ...] | None]
     has_python: bool
@@ -69,7 +69,7 @@ def read_hints(stacks: Stacks, threads_known: bool) -> StackHints:
     if python and not threads_known and not stacks.has(lambda frame: frame.kind is Kind.NATIVE):
         hints[NO_STACK] = Hint.BACKWARD
     return StackHints(
-        by_stack=hints,
+        hints=hints,
         frames_in_model=[_inside_model(stack, found) for stack, found in zip(stacks.stacks, per_stack, strict=True)],
         has_python=bool(python),
     )

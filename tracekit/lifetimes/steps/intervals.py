@@ -65,7 +65,7 @@ def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> 
         "position",
         "stack",
         request=pl.col("action") != FREE,
-        hint=pl.lit(pl.Series(hints.by_stack, dtype=pl.UInt8)).gather(pl.col("stack")),
+        hint=pl.lit(pl.Series(hints.hints, dtype=pl.UInt8)).gather(pl.col("stack")),
     )
     entries, exits = _optimizer_spans(lifetimes.events, spans)
     hinted = events.filter("request")["hint"]
