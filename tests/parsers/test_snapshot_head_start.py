@@ -5,13 +5,18 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 import tracekit
 from tests.builders import FIXTURES
 from tests.files import write
 
+pytestmark = pytest.mark.slow
+
 PICKLE = gzip.decompress((FIXTURES / "oom-logits/rank0.snapshot.pickle.gz").read_bytes())
 BEGIN = """
 import pathlib, sys
+import tracekit.parsers.snapshot.pieces
 from tracekit.parsers.snapshot import head_start
 head_start._LEAST_BYTES = 1
 head_start.SNAPSHOT_HEAD_START.begin([pathlib.Path(sys.argv[1])])

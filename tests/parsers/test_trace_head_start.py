@@ -11,6 +11,8 @@ import tracekit
 from tests.builders import FIXTURES
 from tests.files import write
 
+pytestmark = pytest.mark.slow
+
 TRACE = gzip.decompress((FIXTURES / "mlp-plain/rank0.trace.json.gz").read_bytes())
 BEGIN = """
 import pathlib, sys

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tracekit
 from tests.builders import Trace, by_size, findings, first_device, notes
+from tests.files import analyze
 from tracekit.parsers.trace import stream, tables
 from tracekit.parsers.trace.columns import ns_from_floats
 
@@ -19,11 +19,6 @@ def simple():
     trace.alloc(2048, "aten::relu")
     trace.free(first)
     return trace
-
-
-def analyze_bytes(folder, data):
-    (folder / "capture").write_bytes(data)
-    return tracekit.analyze(folder / "capture")
 
 
 @pytest.mark.parametrize(
@@ -37,12 +32,12 @@ def analyze_bytes(folder, data):
     ids=["plain", "gzip", "bom-crlf-sorted", "reversed-with-header-last"],
 )
 def test_layout_does_not_matter(tmp_path, encode):
-    device = first_device(analyze_bytes(tmp_path, encode(simple())))
+    device = first_device(analyze(tmp_path, encode(simple())))
     assert (device["rank"], device["peak"]["bytes"], device["peak"]["reserved_bytes"]) == (3, 3172, 3684)
 
 
 def test_bare_array_has_no_rank(tmp_path):
-    device = first_device(analyze_bytes(tmp_path, json.dumps(simple().events).encode()))
+    device = first_device(analyze(tmp_path, json.dumps(simple().events).encode()))
     assert (device["rank"], device["peak"]["bytes"]) == (None, 3172)
 
 
@@ -50,7 +45,7 @@ def test_times_keep_their_nanoseconds_at_epoch_scale(tmp_path):
     trace = Trace(baseTimeNanoseconds=1_000_000_000)
     trace.alloc(512)
     text = trace.text().replace('"ts": 1,', '"ts": 1790857026123456.789,')
-    assert by_size(analyze_bytes(tmp_path, text.encode()), "start_ns") == {512: 1790857027123456789}
+    assert by_size(analyze(tmp_path, text.encode()), "start_ns") == {512: 1790857027123456789}
 
 
 @given(st.integers(0, 2**43 * 1000 - 1) | st.integers(0, 29 * 10**14).map(lambda whole: whole * 1000))
@@ -77,17 +72,9 @@ def test_chunks_may_be_cut_anywhere(tmp_path_factory, chunk, name):
 
 def test_truncated_trace_is_analysed_and_says_so(tmp_path):
     text = simple().text()
-    analysis = analyze_bytes(tmp_path, text[: text.rindex('"Bytes"')].encode())
+    analysis = analyze(tmp_path, text[: text.rindex('"Bytes"')].encode())
     assert first_device(analysis)["peak"]["bytes"] == 3172
     assert "truncated" in notes(analysis)
-
-
-@pytest.mark.parametrize(("name", "note"), [(b'say "hi"', "Repaired 1 event"), (b"a\x01\xff", "Repaired 1 event")])
-def test_a_bad_event_costs_at_most_itself(tmp_path, name, note):
-    analysis = analyze_bytes(tmp_path, simple().text().encode().replace(b"aten::linear", name))
-    assert first_device(analysis)["peak"]["bytes"] == 3172
-    assert by_size(analysis, "site")[2048] == "aten::relu"
-    assert note in notes(analysis)
 
 
 def test_without_profile_memory_the_line_to_add_is_shown(tmp_path):

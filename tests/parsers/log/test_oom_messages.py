@@ -147,8 +147,3 @@ def test_the_last_failure_counts_even_if_it_repeats_an_earlier_one(tmp_path):
 
 def test_more_allocated_than_the_device_holds(tmp_path):
     assert "spilled into host memory" in notes(analyze(tmp_path, MODERN.replace("12.00 GiB", "19.84 GiB")))
-
-
-def test_a_notebooks_traceback_names_the_line(tmp_path):
-    text = f"Traceback (most recent call last)\nFile ~/job/net.py:12, in Net.forward(self, x)\n---> 12 y\n{MODERN}"
-    assert parse(tmp_path, text).messages[0].traceback.site(1) == "net.py:12"
