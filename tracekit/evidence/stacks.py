@@ -168,9 +168,10 @@ class Stacks:
         return {**vars(self), "_passing_frames": {}, "_containing": {}}  # Their keys cannot be pickled.
 
     def _innermost_frames(self) -> list[int | None]:
-        """Returns each stack's innermost Python frame, wrappers aside. Only new stacks are searched."""
-        real_calls, added = self._passing(_is_real_call), self.stacks[len(self._innermost) :]
-        self._innermost += [next((frame for frame in stack if frame in real_calls), None) for stack in added]
+        """Returns each stack's innermost Python frame, wrappers aside."""
+        if len(self._innermost) < len(self.stacks):
+            real = self._passing(_is_real_call)
+            self._innermost = [next((frame for frame in stack if frame in real), None) for stack in self.stacks]
         return self._innermost
 
 

@@ -42,7 +42,9 @@ _MIN_LOOP, _MIN_LOOP_BEFORE_BACKWARD = 2, 3
 # autograd on, the fixtures' models hold about two in five.
 BLOCKS_TO_JUDGE = 20
 SAVING_SHARE = 0.2
-# A tensor is growing if it is seen in this many passes, and is larger than before in this share of them.
+
+# These are chosen too. A tensor is growing if it is seen in this many passes, and is larger than before in this share
+# of them.
 _MIN_GROWING_PASSES = 3
 _RISING_SHARE = 0.8
 # A cache gains one token's worth in most passes, and its one line of code serves every layer.
