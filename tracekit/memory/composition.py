@@ -1,4 +1,4 @@
-"""What a device held and wanted at an instant, grouped by the cause that each part would be."""
+"""A device's live blocks and failed request at one instant, grouped by the cause that each would be blamed as."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ _HUGE_SHARE = 0.08
 _HUGE_RATIO = 3
 _MAX_HUGE = 6
 # A request above this share of all that is held and wanted is too large to be an optimizer's.
-_MOST_OF_A_STEP = 0.9
+_MOST_OPTIMIZER_SHARE = 0.9
 # A forward pass that holds more activations than this is saving them for backward.
 _MAX_BLOCKS_OF_INFERENCE = 20
 
 # Bytes count for more the cheaper they are to give up: a bucket is one setting, weights need more GPUs.
 # The factors are chosen, not measured.
-CAUSE_WEIGHTS = {
+_CAUSE_FACTORS = {
     causes.COMM_BUFFERS: 2.5,
     causes.GATHERED_PARAMETERS: 2,
     causes.LARGE_ALLOCATION: 2,
@@ -51,7 +51,7 @@ CAUSE_WEIGHTS = {
 
 @dataclass(frozen=True)
 class Composition:
-    """What was held and wanted, grouped by the cause that each part would be."""
+    """The live bytes and the failed request, by cause: activations, model state, buckets and so on."""
 
     groups: dict[str, int]
     huge: tuple[int, ...]  # the sizes that make up `groups[causes.LARGE_ALLOCATION]`
@@ -65,14 +65,15 @@ class Composition:
 
     def heaviest(self) -> str:
         """Returns the cause with the most bytes, once each is weighted by how cheap it is to give up."""
-        return max(self.groups, key=lambda group: self.groups[group] * CAUSE_WEIGHTS[group])
+        return max(self.groups, key=lambda group: self.groups[group] * _CAUSE_FACTORS[group])
 
 
 def compose(memory: Memory, instant: int) -> Composition:
+    """Groups the blocks alive at an instant by cause, with the request that failed there, if one did."""
     memory = memory.built_in
     rows = pl.concat([memory.live(instant), memory.request_at(instant).filter("failed")])
     # What an optimizer asks for is at most a few times what it holds already.
-    outsized = pl.col("failed") & AFTER_BACKWARD & (_MOST_OF_A_STEP * SIZE.sum() < SIZE)
+    outsized = pl.col("failed") & AFTER_BACKWARD & (_MOST_OPTIMIZER_SHARE * SIZE.sum() < SIZE)
     is_state = labelled(*categories.MODEL_STATE, categories.CHECKPOINT) | has_role(Role.AVERAGED_WEIGHT)
     is_state |= labelled(categories.TEMPORARY) & ~BETWEEN_STEPS
     in_pass = (IN_FORWARD | IN_BACKWARD) & scales_with(Scaling.BATCH)
@@ -99,7 +100,7 @@ def compose(memory: Memory, instant: int) -> Composition:
         .then(pl.lit(causes.LARGE_ALLOCATION))
         .otherwise("group")
     )
-    groups = dict.fromkeys(CAUSE_WEIGHTS, 0) | dict(rows.group_by("group").agg(SIZE.sum()).iter_rows())
+    groups = dict.fromkeys(_CAUSE_FACTORS, 0) | dict(rows.group_by("group").agg(SIZE.sum()).iter_rows())
     if memory.steps.at(instant)[0] == phases.OPTIMIZER:
         # Activations are gone by now, so what predates the capture and is still here is the model.
         older = bytes_of(rows.filter(labelled(categories.BEFORE_CAPTURE)))
@@ -112,20 +113,20 @@ def compose(memory: Memory, instant: int) -> Composition:
 
 
 def _huge(rows: pl.DataFrame) -> pl.DataFrame:
-    """Returns the few tensors that tower over the rest. As many as the model has layers would be its activations."""
+    """Returns the few tensors that are far larger than the rest. Many such would be the layers' activations."""
     total = bytes_of(rows)
-    loose = rows.filter(
+    candidates = rows.filter(
         pl.col("group").is_in([causes.ACTIVATIONS, causes.UNDETERMINED]) & RECORDED & ~labelled(categories.WORKSPACE),
         # What the user's code has kept since set-up is no part of a step, and does not shrink with the batch.
         pl.col("failed") | ~(IN_SETUP & labelled(categories.USER)),
     )
-    sizes = [*loose["size"].head(_MAX_HUGE + 1), 0]
+    sizes = [*candidates["size"].head(_MAX_HUGE + 1), 0]
     counts = [
         count
-        for count in range(1, min(_MAX_HUGE, loose.height) + 1)
+        for count in range(1, min(_MAX_HUGE, candidates.height) + 1)
         if sizes[count - 1] >= max(_HUGE_SHARE * total, _HUGE_RATIO * sizes[count])
     ]
-    return loose.head(max(counts, default=0))
+    return candidates.head(max(counts, default=0))
 
 
 def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:

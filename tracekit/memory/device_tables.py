@@ -23,17 +23,18 @@ class DeviceTables:
     memory: Memory | None
     trace: Capture | None  # the capture that has operators
     places: pl.DataFrame  # where in that trace each of `memory`'s allocations was made
-    unjoined: bool = False  # there are two captures, and no stretch that both recorded
+    unjoined: bool = False  # the snapshot and the trace share no stretch of events, so `places` is empty
 
 
 def build_tables(
     rank: int | None, name: str, captures: Sequence[Capture], facts: JobFacts, rules: Sequence[CategoryRule]
 ) -> DeviceTables:
+    """Builds one device's memory from the best of a rank's captures, and matches its allocations to the trace's."""
     trace = next((capture for capture in captures if capture.contents.operators), None)
-    holding = [capture for capture in captures if name in capture.devices()]
-    if not holding:
+    with_device = [capture for capture in captures if name in capture.devices()]
+    if not with_device:
         return DeviceTables(rank, name, None, trace, PLACES.to_frame())
-    base = max(holding, key=lambda capture: _worth(capture, name)) if len(holding) > 1 else holding[0]
+    base = max(with_device, key=lambda capture: _preference(capture, name)) if len(with_device) > 1 else with_device[0]
     if trace and base is not trace:
         base = replace(base, capacities=trace.capacities | base.capacities, half_precision=trace.half_precision)
     elif len(captures) > 1:
@@ -46,21 +47,21 @@ def build_tables(
     places = join_places(memory.lifetimes.events, trace.events.filter(device=name))
     if places is not None and memory.steps.from_rhythm:
         memory = _with_labels_of(build_memory(trace, trace, name, facts, rules), memory, places)
-    unjoined = places is None and trace in holding
+    unjoined = places is None and trace in with_device
     return DeviceTables(rank, name, memory, trace, PLACES.to_frame() if places is None else places, unjoined)
 
 
-def _worth(capture: Capture, device: str) -> tuple[bool, bool, bool]:
-    """Ranks a capture.
+def _preference(capture: Capture, device: str) -> tuple[bool, bool, bool]:
+    """Returns a sort key for the capture to read memory from.
 
-    Best is one that saw the failure, then one with a history, then one with the allocator's records.
+    Best is one that saw the failure, then one with a history, then a snapshot, which has the requested sizes.
     """
     actions = capture.events.filter(device=device)["action"]
     return (actions == OOM).any(), (actions == ALLOC).any(), capture.contents.requested_sizes
 
 
 def _with_labels_of(traced: Memory, memory: Memory, places: pl.DataFrame) -> Memory:
-    """Takes over a trace's labels, whose operators know better than the lifetimes of a history without stacks."""
+    """Copies a trace's labels onto a snapshot without stacks, whose own are only guesses from lifetimes."""
     columns = ("category", "rule", "role", "scaling")
     known = traced.table.filter(~labelled(categories.UNKNOWN)).select(*columns, trace_born="born")
     labels = places.join(known, on="trace_born").select("born", *columns)

@@ -54,12 +54,14 @@ class MeasuredBuckets:
 
 @dataclass(frozen=True)
 class Footprint:
-    composition: Composition  # of the peak
-    sites: tuple[BytesByLine, ...]  # likewise; the largest
+    """A summary of one device's memory, which outlives its table."""
+
+    composition: Composition  # at the peak
+    sites: tuple[BytesByLine, ...]  # the lines that hold most at the peak
     highs: dict[str, int]  # the most of each category at any time
-    after_backward: dict[str, int]  # as the last backward pass ends
-    kept_gradients: int  # of those, without the ones that only wait for another stream to be done with them
-    most_gradients: int  # whole ones, before ZeRO-1 reduces them
+    after_backward: dict[str, int]  # bytes by category as the last backward pass ends
+    kept_gradients: int  # the gradients' bytes then, less those that are freed and wait for another stream
+    most_gradients: int  # the most bytes of gradients at once, as before ZeRO-1 reduces them
     step_peaks: tuple[int, ...]
     micro_steps: int
     optimizer_steps: int
@@ -100,7 +102,7 @@ def take_footprint(memory: Memory) -> Footprint:
         models=summarise_models(memory, peak if steps.fatal_oom is None else steps.fatal_oom),
         contents=memory.capture.contents,
         inferred=steps.from_rhythm,
-        holders=memory.walked.fullest_account(),
+        holders=memory.walked.holders_at_fullest_walk(),
     )
 
 
@@ -117,7 +119,7 @@ def _peaks_between(memory: Memory, first: int, end: int) -> dict[Activity, int]:
 
 
 def changes(rows: pl.DataFrame) -> pl.LazyFrame:
-    """Returns each gain and loss of bytes, in order."""
+    """Returns each allocation and release, in order, with its `category`, instant (`at`) and signed `change`."""
     blocks = rows.lazy().select("born", "released", "size", pl.col("category").cast(pl.Categorical))
     gains = blocks.select("category", at="born", change="size")
     losses = blocks.filter(pl.col("released") != NEVER).select("category", at="released", change=-SIZE)
@@ -143,10 +145,13 @@ def _sites(memory: Memory, live: pl.DataFrame) -> tuple[BytesByLine, ...]:
 
 
 def _buckets(memory: Memory) -> MeasuredBuckets | None:
+    """Returns the size of DeepSpeed's largest reduction buckets, and how many were alive at once."""
     config = memory.facts.config
     elements = config.reduce_bucket_size if config else None
-    as_set = SIZE.is_in([2 * elements, 4 * elements] if elements else []) | (SIZE % _ROUND_BYTES == 0)
-    rows = memory.table.filter(has_role(Role.BUCKET, Role.BUCKET_OF_A_PASS) | (has_role(Role.RESIDENT_BUFFER) & as_set))
+    is_bucket_sized = SIZE.is_in([2 * elements, 4 * elements] if elements else []) | (SIZE % _ROUND_BYTES == 0)
+    rows = memory.table.filter(
+        has_role(Role.BUCKET, Role.BUCKET_OF_A_PASS) | (has_role(Role.RESIDENT_BUFFER) & is_bucket_sized)
+    )
     rows = rows.filter(SIZE.max() * _SAME_BUCKET_SHARE < SIZE)
     if not bytes_of(rows):
         return None
@@ -157,6 +162,7 @@ def _buckets(memory: Memory) -> MeasuredBuckets | None:
 
 
 def _model_files(memory: Memory) -> frozenset[str]:
+    """Returns the names of the files whose model code made activations."""
     stacks = memory.capture.stacks
     used = memory.table.filter(IN_FORWARD & labelled(categories.ACTIVATION))["stack"].unique()
     frames = {frame for stack in used for frame in stacks[stack] if frame.kind is Kind.PYTHON}

@@ -67,7 +67,10 @@ def _inferred_starts(graph: Graph, nodes: Sequence[Node]) -> Iterator[Mapping[st
 
 
 def _at_peak(node: Node, start: Mapping[str, int], own: str) -> dict[str, int]:
-    """Adds the node's result and its scratch to what was held at its start. The rest is the graph's own values."""
+    """Returns a node's peak by category: its result, its temporaries, and what was held at its start.
+
+    What those leave over gets the category `own`, which is that of the graph's intermediate values.
+    """
     added = min(max(node.change, 0), node.peak_above_start)
     claims = [(node.category, added), (categories.TEMPORARY, node.peak_above_start - added)]
     # Where the level has fallen below what is claimed, what is older than the graph gives way first.

@@ -1,4 +1,7 @@
-"""Joins the recorder's walks to the blocks' lifetimes: who holds each block, since when, and whether they add more."""
+"""Which variable holds each block, since when, and whether it keeps gaining more.
+
+`tracekit record` walks the job's Python objects to find the holders. This joins its walks to the blocks' lifetimes.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,8 @@ from tracekit.lifetimes.replay import Lifetimes, bytes_of, instant_of, live_at
 from tracekit.lifetimes.steps.intervals import Steps
 from tracekit.vocabulary import holdings, phases
 
-OTHERS = "(other holders)"
-
-
-_OF_A_BLOCK = {
+# These are the columns that a walk adds to a block's row. docs/sidecar.md says what each means.
+_BLOCK_COLUMNS = {
     "address": pl.UInt64(),
     "shape": pl.List(pl.Int64),
     "dtype": pl.String(),
@@ -28,52 +29,56 @@ _OF_A_BLOCK = {
     "is_unused": pl.Boolean(),
     "trains_nothing": pl.Boolean(),
 }
-_OF_A_HOLDER = {
+_HOLDER_COLUMNS = {
     **dict.fromkeys(("variable", "function", "holds", "reach"), pl.String()),
     **dict.fromkeys(("is_users", "is_in_model", "is_in_traceback"), pl.Boolean()),
 }
 _WALKED = pl.Schema(
     {
-        **_OF_A_BLOCK,
-        **_OF_A_HOLDER,
+        **_BLOCK_COLUMNS,
+        **_HOLDER_COLUMNS,
         "size": pl.Int64(),
         "holder": pl.String(),  # The holder's path, or for a large block its own.
         "weight_role": pl.String(),
         "number": pl.Int64(),  # The holder's position in the list that was given with the blocks.
     }
 )
-# A loop's variables keep the previous pass's results beside the current ones, so two passes prove nothing.
+
+# Growth takes so many forward passes to show. Any loop keeps the previous pass's results beside the current ones.
 LEAST_PASSES = 3
-# A keeper's own tensors matter beside their graphs from its bytes divided by this. It is chosen.
+# A variable's tensors matter, beside the graphs behind them, above its bytes divided by this. It is chosen.
 _OWN_TENSORS_DIVISOR = 20
 # A summary lists so many holders, and then the sum of the others.
 _MOST_LISTED = 40
+_OTHERS = "(other holders)"
+
 
 IS_GRAPH = pl.col("holds") == holdings.GRAPH
+IS_WEIGHT = pl.col("holds") == holdings.WEIGHTS
 IS_OF_A_MODEL = pl.col("holds").is_in(holdings.OF_A_MODEL)
 # A block counts as a view's if the tensors on it cover at most half of it.
 _IS_VIEW = (2 * pl.col("used_bytes") <= SIZE).fill_null(False) & (pl.col("holds") == holdings.TENSORS)
-# The forward passes that had begun when a block was made. Blocks that are older than the history have none.
+# The number of different forward passes in which some blocks were made. Blocks older than the history do not count.
 PASSES = pl.col("passes_before").drop_nulls().n_unique()
 
 
 @dataclass(frozen=True)
 class Holder:
-    """One row of an account. Its `path` is None for what no reference leads to."""
+    """The bytes held through one reference, such as `outputs[*]`. `path` is None for what no reference leads to."""
 
     path: str | None
     size: int
     count: int
     shape: tuple[int, ...] | None = None  # This and the type are given where all its tensors have the same.
     dtype: str | None = None
-    found: WalkedHolder | None = None
+    found: WalkedHolder | None = None  # What the recorder stored about it.
     used: int | None = None  # Where its tensors are views, the bytes that they cover.
     shared: int = 0  # The bytes that another reference would still keep.
     per_pass: int | None = None  # What it gains with each forward pass, if it grows.
 
 
-class Content(Enum):
-    """What most of a keeper's bytes are. It decides the fix."""
+class Keeps(Enum):
+    """What most of a variable's bytes are. It decides the fix."""
 
     GRAPHS = auto()
     VIEWS = auto()
@@ -82,27 +87,27 @@ class Content(Enum):
 
 
 @dataclass(frozen=True)
-class Keeper:
+class HoldingVariable:
     """A variable, an attribute or a container that keeps blocks from one pass to the next."""
 
-    found: WalkedHolder
-    size: int
+    holder: WalkedHolder  # What the recorder stored about it.
     passes: int  # So many forward passes added to it.
-    content: Content
+    keeps: Keeps
     is_scalar: bool  # The tensors in it, as against those in the graphs behind them, have one element each.
-    own_tensors_pile_up: bool  # Those tensors take much room by themselves, and it gains more of them.
+    own_tensors_grow: bool  # Those tensors take much room by themselves, and it gains more of them.
     outlived_backward: bool  # A backward pass has come and gone since its oldest block was made.
     also: str | None  # Another reference, if that keeps most of the same blocks.
 
     @property
     def name(self) -> str:
-        return self.found.variable
+        return self.holder.variable
 
 
 def blocks_of(walk: Walk, first_number: int = 0) -> pl.DataFrame:
+    """Returns a row for each block that a walk found. Its holders are numbered from `first_number`."""
     holders = [walk.holders[block.holder] for block in walk.blocks]
-    columns = {name: [getattr(block, name) for block in walk.blocks] for name in _OF_A_BLOCK}
-    columns |= {name: [getattr(holder, name) for holder in holders] for name in _OF_A_HOLDER}
+    columns = {name: [getattr(block, name) for block in walk.blocks] for name in _BLOCK_COLUMNS}
+    columns |= {name: [getattr(holder, name) for holder in holders] for name in _HOLDER_COLUMNS}
     columns["size"] = [block.bytes for block in walk.blocks]
     columns["holder"] = [block.path or holder.path for block, holder in zip(walk.blocks, holders, strict=True)]
     columns["weight_role"] = [holder.role for holder in holders]
@@ -111,7 +116,7 @@ def blocks_of(walk: Walk, first_number: int = 0) -> pl.DataFrame:
 
 
 def account_of(blocks: pl.DataFrame, found: Sequence[WalkedHolder], total: int, count: int = 0) -> tuple[Holder, ...]:
-    """Sums named blocks by holder, largest first. The rows come to `total`, which `count` blocks make up."""
+    """Sums blocks by holder, largest first. One more sum, with no path, makes up `total` bytes and `count` blocks."""
     if "passes_before" not in blocks.columns:
         blocks = blocks.with_columns(passes_before=pl.lit(None, pl.Int64))
 
@@ -146,33 +151,36 @@ def account_of(blocks: pl.DataFrame, found: Sequence[WalkedHolder], total: int, 
         for row in sums.head(_MOST_LISTED).iter_rows(named=True)
     ]
     if (others := sums[_MOST_LISTED:]).height:
-        rows.append(Holder(OTHERS, bytes_of(others), int(others["count"].sum())))
+        rows.append(Holder(_OTHERS, bytes_of(others), int(others["count"].sum())))
     if (rest := total - bytes_of(blocks)) > 0:
         rows.append(Holder(None, rest, max(0, count - blocks.height)))
     return tuple(sorted(rows, key=lambda row: -row.size))
 
 
 class WalkedBlocks:
-    """An address names the block that had it when the recorder walked, if the sizes agree too."""
+    """The recorder's walks, joined to a device's table.
+
+    A walk's block is the row that was alive at the time of the walk with the same address and size.
+    """
 
     def __init__(self, walks: Sequence[Walk], table: pl.DataFrame, lifetimes: Lifetimes, steps: Steps) -> None:
         # Where walks disagree about a block, that of the last failure says most.
         self.walks = sorted(walks, key=lambda walk: -walk.time_ns if walk.failure else 0)
         self._table, self._lifetimes, self._steps = table, lifetimes, steps
-        self._found = [holder for walk in self.walks for holder in walk.holders]
+        self._holders = [holder for walk in self.walks for holder in walk.holders]
 
-    def found(self, blocks: pl.DataFrame) -> WalkedHolder:
-        """Returns the holder of most of the bytes of some named blocks."""
-        return self._found[int(blocks.group_by("number").agg(SIZE.sum()).sort(-SIZE, "number")["number"][0])]
+    def main_holder(self, blocks: pl.DataFrame) -> WalkedHolder:
+        """Returns the holder of most of the bytes of `blocks`, which come from `named`."""
+        return self._holders[int(blocks.group_by("number").agg(SIZE.sum()).sort(-SIZE, "number")["number"][0])]
 
-    def instant_of(self, time_ns: int) -> int:
+    def _instant_of(self, time_ns: int) -> int:
         return min(instant_of(time_ns, self._lifetimes.events["time_ns"]), self._lifetimes.events.height - 1)
 
     @cached_property
     def _by_walk(self) -> list[pl.DataFrame]:
         named, first_number = [], 0
         for walk in self.walks:
-            alive = self._table.filter(live_at(self.instant_of(walk.time_ns)) & ~pl.col("failed"))
+            alive = self._table.filter(live_at(self._instant_of(walk.time_ns)) & ~pl.col("failed"))
             blocks = blocks_of(walk, first_number)
             named.append(alive.select("row", "address", "size").join(blocks, on=["address", "size"]).sort("row"))
             first_number += len(walk.holders)
@@ -180,31 +188,35 @@ class WalkedBlocks:
 
     @cached_property
     def names(self) -> pl.DataFrame:
-        """What is known of each block that a walk met, by its row in the table."""
+        """The walks' columns for each block that they found, with its `row` in the table."""
         nothing = _WALKED.to_frame().with_columns(row=pl.lit(0, self._table.schema["row"]))
         names = pl.concat([nothing, *self._by_walk], how="diagonal").drop("address", "size")
         return names.unique("row", keep="first", maintain_order=True)
 
     def named(self, rows: pl.DataFrame, names: pl.DataFrame | None = None) -> pl.DataFrame:
-        """Returns those of some rows of the table that a walk met, with what it said of them."""
+        """Returns those of the table's `rows` that a walk found, with the walks' columns added.
+
+        It also adds `passes_before`: the number of forward passes that had begun when the block was made.
+        """
         starts = pl.lit(pl.Series(self._steps.starts(phases.FORWARD), dtype=pl.Int64))
         rows = rows.with_columns(passes_before=pl.when(RECORDED).then(starts.search_sorted(pl.col("born"), "right")))
         return rows.join(self.names if names is None else names, on="row", maintain_order="left")
 
-    def account_at(self, instant: int, names: pl.DataFrame | None = None) -> tuple[Holder, ...]:
+    def holders_at(self, instant: int, names: pl.DataFrame | None = None) -> tuple[Holder, ...]:
+        """Returns the live bytes by holder, or nothing if the walks name none of them, or more than is allocated."""
         live = self._table.filter(live_at(instant) & ~pl.col("failed"))
         named, total = self.named(live, names), self._lifetimes.allocated_at(instant)
-        return account_of(named, self._found, total, live.height) if 0 < bytes_of(named) <= total else ()
+        return account_of(named, self._holders, total, live.height) if 0 < bytes_of(named) <= total else ()
 
-    def fullest_account(self) -> tuple[Holder, ...]:
-        """Returns the account of the walk that named most. By a job's exit its functions' variables are gone."""
+    def holders_at_fullest_walk(self) -> tuple[Holder, ...]:
+        """Returns the holders at the walk that named most. That at a job's exit misses its functions' variables."""
         if not self.walks:
             return ()
         walk, names = max(zip(self.walks, self._by_walk, strict=True), key=lambda pair: bytes_of(pair[1]))
-        return self.account_at(self.instant_of(walk.time_ns), names.drop("address", "size"))
+        return self.holders_at(self._instant_of(walk.time_ns), names.drop("address", "size"))
 
-    def keeper_of(self, rows: pl.DataFrame) -> Keeper | None:
-        """Returns the variable that has most of some rows of the table."""
+    def main_variable(self, rows: pl.DataFrame) -> HoldingVariable | None:
+        """Returns the variable outside any model that holds most of the bytes of the table's `rows`."""
         if not self.walks:
             return None
         named = self.named(rows).filter(~pl.col("is_in_model"), pl.col("reach") == holdings.NAMED)
@@ -214,18 +226,17 @@ class WalkedBlocks:
         variable, function = sizes.sort(-pl.col("total"), "row").select("variable", "function").row(0)
         is_own = (pl.col("variable") == variable) & pl.col("function").eq_missing(function)
         own, size = named.filter(is_own), bytes_of(named.filter(is_own))
-        contents = {Content.GRAPHS: IS_GRAPH, Content.VIEWS: _IS_VIEW, Content.MODELS: IS_OF_A_MODEL}
-        content = next((kind for kind, test in contents.items() if 2 * bytes_of(own.filter(test)) > size), None)
-        # A sum that is carried along was made anew in the last pass, and so is not among the rows.
-        in_hand = self.names.filter(is_own, pl.col("holds") == holdings.TENSORS)["shape"].drop_nulls()
-        found, tensors, oldest = self.found(own), own.filter(~IS_GRAPH), min(own["born"])
-        return Keeper(
-            found=found,
-            size=size,
+        tests = {Keeps.GRAPHS: IS_GRAPH, Keeps.VIEWS: _IS_VIEW, Keeps.MODELS: IS_OF_A_MODEL}
+        keeps = next((kind for kind, test in tests.items() if 2 * bytes_of(own.filter(test)) > size), None)
+        # A running total is made anew in each pass, so its own tensor may not be among `rows`.
+        shapes = self.names.filter(is_own, pl.col("holds") == holdings.TENSORS)["shape"].drop_nulls()
+        holder, tensors, oldest = self.main_holder(own), own.filter(~IS_GRAPH), min(own["born"])
+        return HoldingVariable(
+            holder=holder,
             passes=own.select(PASSES).item(),
-            content=content or Content.TENSORS,
-            is_scalar=len(in_hand) > 0 and all(set(shape) <= {1} for shape in in_hand.to_list()),
-            own_tensors_pile_up=_OWN_TENSORS_DIVISOR * bytes_of(tensors) > size and tensors.select(PASSES).item() > 1,
+            keeps=keeps or Keeps.TENSORS,
+            is_scalar=len(shapes) > 0 and all(set(shape) <= {1} for shape in shapes.to_list()),
+            own_tensors_grow=_OWN_TENSORS_DIVISOR * bytes_of(tensors) > size and tensors.select(PASSES).item() > 1,
             outlived_backward=any(start > oldest for start in self._steps.starts(phases.BACKWARD)),
-            also=found.also if 2 * bytes_of(own.filter("is_shared")) > size else None,
+            also=holder.also if 2 * bytes_of(own.filter("is_shared")) > size else None,
         )

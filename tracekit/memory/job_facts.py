@@ -1,6 +1,6 @@
 """Resolves the facts of one rank's job. This is the only place that decides them.
 
-Sources speak in order of trust, and a later one only fills gaps: what files state, the names in a capture,
+Sources are read in order of trust, and a later one only fills gaps: what files state, the names in a capture,
 what set-up leaves in memory, and the sizes of blocks.
 """
 
@@ -75,7 +75,7 @@ def facts_from_failure(facts: JobFacts, message: OomMessage) -> JobFacts:
     """Adds what a logged failure shows: the kind of device, and the frameworks in its traceback."""
     facts = stated_facts(facts).with_defaults(FactSource.LOG, accelerator=message.accelerator)
     if message.traceback:
-        facts = _recognised(facts, partial(_is_in_stacks, message.traceback), FactSource.LOG)
+        facts = _with_frameworks(facts, partial(_is_in_stacks, message.traceback), FactSource.LOG)
     return facts
 
 
@@ -84,7 +84,7 @@ def facts_from_trace(facts: JobFacts, trace: Capture | None, device: str) -> Job
     facts = stated_facts(facts)
     if trace is None:
         return facts
-    return _concluded(_by_operators(facts, trace), trace, device, shows_recomputation=True, shows_shards=False)
+    return _with_last_defaults(_by_operators(facts, trace), trace, device, shows_recomputation=True, shows_shards=False)
 
 
 def facts_from_memory(
@@ -96,7 +96,7 @@ def facts_from_memory(
     ):
         facts = replace(facts.without("config", "deepspeed_version", "world_size"), config_mismatch=config_mismatch)
     facts = _by_operators(stated_facts(facts), capture)
-    facts = _recognised(facts, partial(_is_in_stacks, capture.stacks))
+    facts = _with_frameworks(facts, partial(_is_in_stacks, capture.stacks))
     facts = _with_optimizer(facts, capture, trace)
     written = capture.allocator_settings.get(SETTINGS_AS_WRITTEN)
     facts = facts.with_defaults(
@@ -112,10 +112,11 @@ def facts_from_memory(
         facts = _by_operators(facts, trace)
     has_stacks = not capture.lacks_history and table.select((RECORDED & HAS_STACK).any()).item()
     shows_recomputation = has_stacks or trace is not None
-    return _concluded(facts, trace, device, shows_recomputation, shows_shards=capture.contents.older_blocks)
+    return _with_last_defaults(facts, trace, device, shows_recomputation, shows_shards=capture.contents.older_blocks)
 
 
 def _by_operators(facts: JobFacts, capture: Capture) -> JobFacts:
+    """Adds what a capture's operators and metadata show: the frameworks, the world size and the GPU's vendor."""
     names = capture.spans["name"].unique().cast(pl.String)
 
     def ran(pattern: str | None) -> bool:
@@ -128,14 +129,14 @@ def _by_operators(facts: JobFacts, capture: Capture) -> JobFacts:
         facts = facts.with_defaults(FactSource.CAPTURE, accelerator="hip")
     if names.is_empty():
         return facts
-    return _recognised(facts, lambda signature: ran(signature.operator) and not ran(signature.unless_operator))
+    return _with_frameworks(facts, lambda signature: ran(signature.operator) and not ran(signature.unless_operator))
 
 
 def _is_in_stacks(stacks: Stacks, signature: Signature) -> bool:
     return signature.file is not None and stacks.has(frame_test(Kind.PYTHON, signature.function, signature.file))
 
 
-def _recognised(
+def _with_frameworks(
     facts: JobFacts, shows: Callable[[Signature], bool], source: FactSource = FactSource.CAPTURE
 ) -> JobFacts:
     """Adds each framework whose signature shows, and each fact that a signature implies."""
@@ -171,6 +172,7 @@ def _stepping_modules(stacks: Stacks) -> Iterator[str]:
 
 
 def _by_lifetimes(facts: JobFacts, table: pl.DataFrame) -> JobFacts:
+    """Adds what the labelled blocks show: ZeRO-2, activation checkpointing and offload."""
     if facts.zero_stage is None and table.select(has_role(Role.BUCKET_OF_A_PASS).any()).item():
         facts = facts.with_defaults(FactSource.LIFETIMES, zero_stage=2).using(FactSource.LIFETIMES, DEEPSPEED)
     activations = table.select("size", "category", "recomputed").filter(category=categories.ACTIVATION)
@@ -190,16 +192,16 @@ def _by_lifetimes(facts: JobFacts, table: pl.DataFrame) -> JobFacts:
 
 
 def _counts_steps_on_device(table: pl.DataFrame) -> bool:
-    """A fused Adam keeps a step count beside each weight's two moments, and one that is not keeps them on the host."""
+    """Tells whether Adam's step counts are on the GPU, beside each weight's two moments. A fused Adam's are."""
     state = table.filter(labelled(categories.OPTIMIZER_STATE), RECORDED)
     counts = state.filter(SIZE == _STEP_COUNT_BYTES).height
     return counts > 1 and _BLOCKS_OF_A_FUSED_WEIGHT * counts >= state.height
 
 
-def _concluded(
+def _with_last_defaults(
     facts: JobFacts, trace: Capture | None, device: str, shows_recomputation: bool, shows_shards: bool
 ) -> JobFacts:
-    """Decides where the optimizer runs, and takes silence for "no" only where the captures would have shown a "yes"."""
+    """Decides where the optimizer runs, and sets a feature to off if the captures would have shown it and do not."""
     steps_on_host = trace is not None and device != "cpu" and host_optimizer(trace) is not None
     facts = facts.with_defaults(FactSource.CAPTURE, offload_optimizer=steps_on_host and facts.strategy == DEEPSPEED)
     facts = facts.with_defaults(FactSource.CAPTURE, optimizer_on_host=steps_on_host or facts.offload_optimizer)

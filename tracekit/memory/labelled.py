@@ -44,7 +44,8 @@ from tracekit.vocabulary.labels import Basis
 # Only so many sites are kept, to fit on a screen.
 _TOP_SITES = 5
 _PHASE_NOUNS = {phases.FORWARD: "forward pass", phases.BACKWARD: "backward pass", phases.OPTIMIZER: "optimizer step"}
-# A block smaller than a layer's bytes divided by this may outlast its layer, and does not place backward. It is chosen.
+# A block smaller than a layer's bytes divided by this may outlast its layer, so it does not show how far backward
+# has got. It is chosen.
 _MINOR_ACTIVATION_DIVISOR = 100
 
 
@@ -64,14 +65,14 @@ class Moment:
 
     size: int
     by_category: dict[str, int]
-    inferred: dict[str, int]
+    inferred: dict[str, int]  # the part of `by_category` that is labelled by sizes and lifetimes alone
     phase: str | None = None
     activity: Activity = Activity.UNKNOWN
     when: str = ""  # "in the first forward pass"
     layer: str | None = None
     bytes_per_layer: int | None = None
     largest_weight: int = 0
-    site: str | None = None
+    site: str | None = None  # the place in the code that made the request at this instant
     call: str | None = None  # the user's innermost line outside the model
     is_outside_the_model: bool = False  # The request has a stack, and no model's call is in it.
     sites: tuple[Site, ...] = ()
@@ -89,6 +90,12 @@ class Moment:
 
 @dataclass(frozen=True, eq=False)
 class Memory:
+    """One device's history.
+
+    `table` has a row for each block and each failed request, with the columns of `lifetimes/features.py` and its label.
+    An instant is a position among the allocator's events.
+    """
+
     capture: Capture
     device: str
     lifetimes: Lifetimes
@@ -97,8 +104,8 @@ class Memory:
     table: pl.DataFrame
     facts: JobFacts
     weights: Weights
-    assumption: str | None
-    plain: pl.DataFrame | None = None  # `table` before the user's own categories, if there are any
+    assumption: str | None  # what was assumed in dividing the memory that is older than a trace
+    built_in_table: pl.DataFrame | None = None  # `table` before the user's own categories, if there are any
 
     @cached_property
     def walked(self) -> WalkedBlocks:
@@ -108,7 +115,8 @@ class Memory:
 
     @property
     def built_in(self) -> Memory:
-        return self if self.plain is None else replace(self, table=self.plain, plain=None)
+        """This memory with tracekit's own categories in place of the user's, as verdicts and predictions need it."""
+        return self if self.built_in_table is None else replace(self, table=self.built_in_table, built_in_table=None)
 
     def live(self, instant: int) -> pl.DataFrame:
         return self.table.filter(live_at(instant))
@@ -117,6 +125,7 @@ class Memory:
         return _reconciled(_sums(self.live(instant)), self.lifetimes.allocated_at(instant))
 
     def request_at(self, instant: int) -> pl.DataFrame:
+        """Returns the row of the allocation or failed request at an instant, or no row for any other event."""
         return self.table.filter(RECORDED & (pl.col("born") == instant))
 
     def moment(self, instant: int) -> Moment:
@@ -154,6 +163,7 @@ class Memory:
         )
 
     def sites(self, rows: pl.DataFrame) -> tuple[Site, ...]:
+        """Returns the few places in the code that made most of `rows`, largest first."""
         by_stack = rows.filter(HAS_STACK).group_by("stack", "category").agg(SIZE.sum(), blocks=pl.len())
         sites = pl.Series([self.capture.stacks.site(stack) for stack in by_stack["stack"]], dtype=pl.String)
         by_site = (
@@ -208,13 +218,13 @@ def build_memory(
     weights = weigh(table, capture.spans, capture.stacks)
     table, assumption = split_opening_total(table, capture, facts, weights)
     shown = with_own_categories(table, capture.stacks, exact_sizes, users_rules)
-    plain = None if shown is table else _with_true_basis(table, steps)
+    built_in_table = None if shown is table else _with_true_basis(table, steps)
     table = _with_true_basis(shown, steps)
-    return Memory(capture, device, lifetimes, steps, activities, table, facts, weights, assumption, plain)
+    return Memory(capture, device, lifetimes, steps, activities, table, facts, weights, assumption, built_in_table)
 
 
 def _with_true_basis(table: pl.DataFrame, steps: Steps) -> pl.DataFrame:
-    """Corrects each rule's usual basis by what the block itself has: an owner, or else no stack at all."""
+    """Sets what each label rests on: an owner where the recorder named one, or a pattern where there is no stack."""
     basis = (
         pl.when(pl.col("owner").is_not_null())
         .then(Basis.OWNER.value)
@@ -226,6 +236,7 @@ def _with_true_basis(table: pl.DataFrame, steps: Steps) -> pl.DataFrame:
 
 
 def _newest_sizeable(saved: pl.DataFrame, bytes_per_layer: int) -> int:
+    """Returns the instant at which the newest of the saved activations was made, leaving out tiny ones."""
     born = saved.filter(bytes_per_layer / _MINOR_ACTIVATION_DIVISOR <= SIZE)["born"]
     return born[-1] if len(born) else BEFORE
 

@@ -21,7 +21,7 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.holders import LEAST_PASSES, Keeper
+from tracekit.memory.holders import LEAST_PASSES, HoldingVariable
 from tracekit.memory.labelled import Memory, Site
 from tracekit.units import MIB
 from tracekit.vocabulary import categories, phases
@@ -48,6 +48,8 @@ _MIN_LATE_RISES = 2
 
 @dataclass(frozen=True)
 class Growth:
+    """Memory that rose from pass to pass."""
+
     kept: int  # bytes that earlier passes left behind
     per_pass: int
     passes: int
@@ -56,7 +58,7 @@ class Growth:
     whole_graphs: bool
     rows: tuple[int, ...] = ()  # These number the kept blocks in the device's table, where there is one.
     unit: str = "forward pass"  # What `passes` counts. A log's readings are some steps apart, or an unknown number.
-    keeper: Keeper | None = None  # The variable that has most of the kept bytes, if the recorder saw it.
+    keeper: HoldingVariable | None = None  # The variable that has most of the kept bytes, if the recorder saw it.
 
 
 def find_growth(memory: Memory, instant: int) -> Growth | None:
@@ -81,10 +83,11 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < seen / _STILL_RISING_DIVISOR:
         return None
     whole_graphs = _are_whole_graphs(earlier, intervals)
-    keeper = memory.walked.keeper_of(earlier)
-    keeper = keeper if keeper and keeper.passes > 1 else None  # A loop's own variable has only the last pass's.
+    variable = memory.walked.main_variable(earlier)
+    if variable and variable.passes <= 1:  # A loop's own variable holds only the last pass's blocks.
+        variable = None
     rows = tuple(earlier["row"])
-    return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, keeper=keeper)
+    return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, keeper=variable)
 
 
 def _are_whole_graphs(kept: pl.DataFrame, intervals: pl.DataFrame) -> bool:
@@ -96,7 +99,10 @@ def _are_whole_graphs(kept: pl.DataFrame, intervals: pl.DataFrame) -> bool:
 
 
 def _from_passes_before(live: pl.DataFrame, recorded: pl.DataFrame) -> pl.DataFrame:
-    """Deals a wrapped history's older blocks, which keep their stacks, out to passes, as many as a pass keeps."""
+    """Gives a pass to each block that is older than a wrapped history, and still has its stack.
+
+    Each earlier pass is taken to have left as many blocks from that stack as the most that a recorded pass did.
+    """
     each = recorded.group_by("stack", "category", "micro_step").len().group_by("stack", "category").agg(pl.max("len"))
     older = live.filter(~RECORDED & HAS_STACK).drop("category").join(each, "stack", maintain_order="left")
     back = pl.int_range(pl.len()).over("stack", "category") // pl.col("len")
@@ -115,7 +121,7 @@ def find_lasting_growth(memory: Memory) -> Growth | None:
         return found
     # Pipelines also run several passes ahead, but a backward pass then frees each of them.
     peak = memory.lifetimes.peak()
-    found = found or _pile_that_was_dropped(memory, peak, starts)
+    found = found or _growth_that_was_freed(memory, peak, starts)
     piled = memory.live(peak).filter(IN_FORWARD & labelled(categories.ACTIVATION))
     consumed = bytes_of(piled.filter(FREED_IN_BACKWARD)) > bytes_of(piled) / 2
     return None if found and found.whole_graphs and consumed else found
@@ -130,10 +136,10 @@ def _has_settled(memory: Memory) -> bool:
     return len(levels) > 1 and max(levels) - levels[0] < _MIN_BYTES_PER_PASS
 
 
-def _pile_that_was_dropped(memory: Memory, peak: int, starts: list[int]) -> Growth | None:
-    """Returns the growth at the peak, unless it stayed.
+def _growth_that_was_freed(memory: Memory, peak: int, starts: list[int]) -> Growth | None:
+    """Returns the growth at the peak, if the memory was freed afterwards or the history ends there.
 
-    An evaluation loop's outputs go when it ends. A queue that has filled up stays as it is.
+    An evaluation loop's outputs are freed when it ends. A bounded queue that has filled up stays, and is no leak.
     """
     found = find_growth(memory, peak)
     levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]

@@ -1,4 +1,7 @@
-"""What a capture shows of the model's size. Every stage of ZeRO lets autograd make each gradient whole."""
+"""What a capture shows of the model's size, and of the number of shards that it is cut into.
+
+Much of it comes from the gradients, which autograd makes at full size under every stage of ZeRO.
+"""
 
 from __future__ import annotations
 
@@ -50,11 +53,8 @@ _ABSURD_ELEMENTS = 1 << 44
 _FROZEN_RATIO = 1.2
 # A norm's or a bias's vector has between these bytes. They are chosen.
 _VECTOR_BYTES = 64, 1 << 16
-
 # Weights built in 32 bits and trained in 16 are twice the size of their gradients. More than that is frozen.
 _MOST_BUILT_PER_TRAINED = 2.1
-
-
 # Padding, buffers and the rounding of blocks move a quotient by up to this share. It is chosen.
 _SLACK = 0.02
 # Padding may be much of a shard of fewer bytes.
@@ -84,6 +84,7 @@ class Weights:
 
 
 def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
+    """Measures the model's weights, from the blocks in `table` and the operators' shapes in `spans`."""
     gradients = one_pass_of_gradients(table)
     built = table.filter(has_role(Role.BUILT_WEIGHT), HAS_STACK)
     trained, flat = _accumulated_elements(spans), _flat_bytes(table)
@@ -96,7 +97,7 @@ def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
         built_bytes=bytes_of(built),
         shard_elements=_normed_elements(table, stacks),
         flat_bytes=flat,
-        shards=count_shards(table),
+        shards=_count_shards(table),
     )
 
 
@@ -113,6 +114,7 @@ def _normed_elements(table: pl.DataFrame, stacks: Stacks) -> int:
 
 
 def _flat_bytes(table: pl.DataFrame) -> int:
+    """Returns the bytes of the flat buffers into which ZeRO-1/2 copies the trained weights, or 0."""
     sharded = table.select((has_role(Role.WEIGHT_SHARD) | scales_with(Scaling.GATHERING)).any()).item()
     return 0 if sharded else bytes_of(table.filter(HAS_STACK, has_role(Role.FLAT_WEIGHTS)))
 
@@ -168,7 +170,10 @@ def _elements(shapes: str, argument: int) -> int:
 
 
 def width_by_squares(table: pl.DataFrame) -> int | None:
-    """Returns the size of an element, given that a norm's weight has H elements and a square projection H x H."""
+    """Returns the bytes of a weight's element, 2 or 4, or None if the sizes do not tell.
+
+    A norm's weight has H elements and a square projection H x H, so their sizes in bytes give it away.
+    """
     weights = table.filter(
         (has_role(Role.BUILT_WEIGHT) & HAS_STACK)
         | (has_role(Role.WEIGHT_GRADIENT) & (pl.col("free_stack") != NO_STACK))
@@ -185,16 +190,19 @@ def whole_number(quotient: float) -> int | None:
     return nearest if nearest and abs(quotient - nearest) <= _SLACK * nearest else None
 
 
-def count_shards(table: pl.DataFrame) -> int:
+def _count_shards(table: pl.DataFrame) -> int:
     """Returns the number of shards that set-up cut each weight into, or 0 if it was not seen to cut them."""
     weights = table.filter(RECORDED, HAS_STACK, labelled(categories.PARAMETER))
     if weights.select(has_role(Role.WEIGHT_SHARD).any()).item():
-        return _weight_by_weight(weights)
-    return _by_totals(weights.filter(IN_SETUP))
+        return _zero3_shards(weights)
+    return _fsdp_shards(weights.filter(IN_SETUP))
 
 
-def _weight_by_weight(weights: pl.DataFrame) -> int:
-    """ZeRO-3 frees each weight as soon as it has cut its shard, whatever its type and whether or not it is trained."""
+def _zero3_shards(weights: pl.DataFrame) -> int:
+    """Counts the shards from each weight's size and its shard's.
+
+    ZeRO-3 frees each weight as soon as it has cut its shard, whatever its type and whether or not it is trained.
+    """
     shards = weights.filter(has_role(Role.WEIGHT_SHARD), SIZE >= _SMALLEST_SHARD).select("size", at="born").sort("at")
     wholes = weights.filter(_BUILT).select(whole="size", at="freed").sort("at")
     pairs = shards.join_asof(wholes, on="at", strategy="forward").drop_nulls()
@@ -202,10 +210,10 @@ def _weight_by_weight(weights: pl.DataFrame) -> int:
     return next((count for count in set(counts) if count and 2 * counts.count(count) > shards.height), 0)
 
 
-def _by_totals(weights: pl.DataFrame) -> int:
-    """FSDP replaces the weights as they were built with its shards.
+def _fsdp_shards(weights: pl.DataFrame) -> int:
+    """Counts the shards from the bytes of the weights as they were built, and of the shards that replaced them.
 
-    A model that is built on the meta device, or on the host, is never whole on the GPU. So one piece proves nothing.
+    A model that is built on the meta device, or on the host, is never whole on the GPU. So a count of 1 proves nothing.
     """
     shards = weights.filter(~_BUILT, OUTLIVES_PHASE)
     if not bytes_of(shards):

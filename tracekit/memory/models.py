@@ -25,7 +25,7 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of, live_at
-from tracekit.memory.graphs import unused_graphs
+from tracekit.memory.batches import unused_graphs
 from tracekit.memory.labelled import Memory
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import Frame
@@ -69,6 +69,7 @@ class BuiltModel:
 
     @property
     def built(self) -> int:
+        """The instant at which its first weight was made."""
         return int(self.weights["born"][0])
 
     @property
@@ -87,6 +88,7 @@ class BuiltModel:
         return self.weights.filter(live_at(instant) | pl.col("failed"))
 
     def is_twin_of(self, other: BuiltModel) -> bool:
+        """Tells whether two models have nearly the same sizes of weights."""
         return _bytes(self.sizes & other.sizes) >= _TWIN_SHARE * max(_bytes(self.sizes), _bytes(other.sizes), 1)
 
 
@@ -152,7 +154,10 @@ def _is_cell(model: BuiltModel) -> bool:
 
 
 def _trained(models: Sequence[BuiltModel], table: pl.DataFrame, instant: int, since: int) -> list[BuiltModel]:
-    """Deals the gradients out to the models by size. Of two twins, the first is taken for the trained one."""
+    """Returns the models whose weights have gradients or optimizer state of the same sizes.
+
+    Of two models with the same shapes, the first is taken for the trained one.
+    """
     recent = table.filter(pl.col("born") >= since, LARGER_THAN_A_SCALAR)
     gradients = recent.filter(has_role(Role.WEIGHT_GRADIENT, Role.WEIGHT_SIZED), ~INTERRUPTED)
     stepped = Counter(dict(gradients.group_by("size", "micro_step").len().group_by("size").agg(pl.max("len")).rows()))

@@ -1,6 +1,8 @@
-"""Memory that a trace knows only as a total, divided by the fixed ratios of model state.
+"""Guesses what the memory that was allocated before a trace began is made of.
 
-Each layout is accepted only if it fits inside the total. What it leaves over stays `before_capture`.
+A trace gives those bytes only as one total. Weights, gradients and optimizer state stand in fixed ratios, so the
+gradients that the trace does see suggest a layout. A layout is accepted only if it fits inside the total, and what
+nothing explains stays `before_capture`.
 """
 
 from __future__ import annotations
@@ -48,7 +50,7 @@ _TOLERANCE = 1.01
 # What a step makes anew is only scalars up to this size, or up to the total divided by this if that is less.
 _SCALARS_BYTES = MIB
 _SCALARS_DIVISOR = 100
-# A rest is taken for a bucket only from this many elements on, since small round numbers lie close together.
+# What is left over is taken for a bucket only from this many elements on, since small round numbers lie close together.
 _MIN_BUCKET_ELEMENTS = 10**7
 # It may miss the round size by the rounding of blocks and a part of the state, but by only a part of the bucket.
 _BUCKET_SLACK_BYTES = 3 * MIB
@@ -58,19 +60,20 @@ _BUCKET_SLACK_DIVISOR = 20
 _COVERED_SHARE = 0.9
 
 _ADAM = r"^Optimizer\.step#\w*(Adam|Lamb)"
-
-
 _ONE_MOMENT = r"^Optimizer\.step#\w*(SGD|Lion|RMSprop|Adagrad|Muon)"
-# The rest is what is left of rounded sizes, so it matches only roughly. These tolerances are chosen.
+
+# What a layout leaves over is a difference of rounded sizes, so it matches only roughly. These tolerances are chosen.
 # It may miss two workspaces by the size of one divided by this.
 _WORKSPACE_TOLERANCE_DIVISOR = 4
-# It may miss any other size by that size divided by the first, plus the second.
+# It may miss any other size by a tenth of that size, plus 2 MiB.
 _TOLERANCE_DIVISOR = 10
 _TOLERANCE_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
-class StateSplit:
+class _Layout:
+    """One way to divide the total: bytes by category, and any setting that had to be assumed for it."""
+
     parts: dict[str, int]
     assumption: str | None = None
 
@@ -78,7 +81,7 @@ class StateSplit:
 def split_opening_total(
     table: pl.DataFrame, capture: Capture, facts: JobFacts, weights: Weights
 ) -> tuple[pl.DataFrame, str | None]:
-    """Returns `table` with its row for the opening total divided, and any assumption that this took."""
+    """Returns `table` with its one row for the bytes older than the trace divided by category, and any assumption."""
     is_total = ~RECORDED & NEVER_FREED & pl.col("address").is_null() & labelled(categories.BEFORE_CAPTURE)
     row = table.filter(is_total)
     if row.height != 1:
@@ -87,7 +90,7 @@ def split_opening_total(
     # cuBLAS's workspaces are in the total unless the capture saw them made.
     workspace_totals = (0,) if table.select(SAW_FIRST_PASS).item() else _possible_workspaces(capture)
     layouts = (
-        _layout(table, capture, facts, total, workspace_totals),
+        _from_gradients(table, capture, facts, total, workspace_totals),
         _bf16_optimizer(table, facts, weights, total - min(workspace_totals)),
         _by_formula(facts, weights, total, workspace_totals),
     )
@@ -97,7 +100,7 @@ def split_opening_total(
     scale = min(1, total / sum(layout.parts.values()))
     parts = {category: int(size * scale) for category, size in layout.parts.items() if size > 0}
     rest = total - sum(parts.values())
-    for category, size in explain_rest(rest, parts, capture, facts, weights, min(workspace_totals)).items():
+    for category, size in _explain_rest(rest, parts, capture, facts, weights, min(workspace_totals)).items():
         parts[category] = parts.get(category, 0) + size
     rows = [
         row.with_columns(size=pl.lit(size, pl.Int64), **label_columns(_label(name, facts)))
@@ -115,9 +118,9 @@ def _label(category: str, facts: JobFacts) -> Label:
     return Label(RULE, category, role, Scaling.BUCKETS, Basis.PATTERN)
 
 
-def _layout(
+def _from_gradients(
     table: pl.DataFrame, capture: Capture, facts: JobFacts, total: int, workspace_totals: Sequence[int]
-) -> StateSplit | None:
+) -> _Layout | None:
     """Sizes the model state from the gradients that the trace saw made."""
 
     def recorded(category: str) -> bool:
@@ -133,7 +136,7 @@ def _layout(
         shards = table.filter(RECORDED, has_role(Role.GRADIENT_SHARD))
         weights = _largest_sum(shards if shards.height else table.filter(kept), "micro_step")
         buckets = weights if facts.strategy == DDP and not recorded(categories.COMM_BUFFER) else 0
-        return StateSplit(
+        return _Layout(
             {
                 categories.PARAMETER: weights,
                 categories.OPTIMIZER_STATE: moments * weights,
@@ -145,8 +148,8 @@ def _layout(
 
 def _deepspeed_layout(
     table: pl.DataFrame, capture: Capture, facts: JobFacts, total: int, workspace_totals: Sequence[int], moments: int
-) -> StateSplit | None:
-    """Sizes the state of a 16-bit job without offload from its masters, each of which has `moments` moments."""
+) -> _Layout | None:
+    """Sizes the state of a 16-bit job without offload from its fp32 master weights, each with `moments` moments."""
     if facts.offload_optimizer or facts.offload_param or capture.half_precision is False:
         return None
     # The step reads one fp32 gradient per master weight.
@@ -154,18 +157,18 @@ def _deepspeed_layout(
     parts = {categories.MASTER_WEIGHT: masters, categories.OPTIMIZER_STATE: moments * masters}
     if facts.zero_stage != 3:
         ranks = 1 if facts.zero_stage == 0 else facts.world_size or 0
-        return StateSplit(parts | {categories.PARAMETER: masters // 2 * ranks}) if masters else None
+        return _Layout(parts | {categories.PARAMETER: masters // 2 * ranks}) if masters else None
     configured = facts.config.reduce_bucket_size if facts.config else None
     if not masters:
         return _zero3_before_first_step(table, capture, facts, total, configured)
     parts |= {categories.PARAMETER: masters // 2, categories.GRADIENT: masters // 2}
-    return StateSplit(
+    return _Layout(
         parts
         | {categories.COMM_BUFFER: 2 * configured if configured else _round_bucket(total, parts, 2, workspace_totals)}
     )
 
 
-def _bf16_optimizer(table: pl.DataFrame, facts: JobFacts, weights: Weights, room: int) -> StateSplit | None:
+def _bf16_optimizer(table: pl.DataFrame, facts: JobFacts, weights: Weights, room: int) -> _Layout | None:
     """Sizes the state of DeepSpeed's BF16 optimizer.
 
     Its step makes no gradients, since it keeps them whole in 32 bits. It shards its state at stage 0 too.
@@ -181,10 +184,10 @@ def _bf16_optimizer(table: pl.DataFrame, facts: JobFacts, weights: Weights, room
     # Some releases zero the 16-bit gradients in place, and so keep those too.
     if sum(parts.values()) + 2 * parameters <= room * _TOLERANCE:
         parts[categories.GRADIENT] += 2 * parameters
-    return StateSplit(parts)
+    return _Layout(parts)
 
 
-def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals: Sequence[int]) -> StateSplit | None:
+def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals: Sequence[int]) -> _Layout | None:
     """Returns the layout by DeepSpeed's formulas that fits the total best.
 
     With offload or fp32 weights the step shows no masters, and the model's size must come from its gradients.
@@ -212,9 +215,9 @@ def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals:
                 categories.COMM_BUFFER: weights.largest_bytes if is_offloaded else 0,
             }
         if not (offload_param and stage != 3) and sum(parts.values()) <= total * _TOLERANCE:
-            layouts.append(StateSplit(parts))
+            layouts.append(_Layout(parts))
 
-    def unexplained(layout: StateSplit) -> int:
+    def unexplained(layout: _Layout) -> int:
         return min(abs(total - sum(layout.parts.values()) - workspaces) for workspaces in workspace_totals)
 
     return min(layouts, key=unexplained, default=None)
@@ -231,7 +234,7 @@ def _largest_sum(rows: pl.DataFrame, per: str) -> int:
 
 
 def _round_bucket(total: int, state: dict[str, int], width: int, workspace_totals: Sequence[int]) -> int:
-    """Returns the bucket, if `state` and the workspaces leave a setting that someone would write, such as 5e8."""
+    """Returns the bytes that `state` and the workspaces leave, if they are a round bucket size such as 5e8, else 0."""
     known = sum(state.values())
     for workspaces in workspace_totals:
         rest = total - known - workspaces
@@ -244,7 +247,7 @@ def _round_bucket(total: int, state: dict[str, int], width: int, workspace_total
 
 def _zero3_before_first_step(
     table: pl.DataFrame, capture: Capture, facts: JobFacts, total: int, configured: int | None
-) -> StateSplit | None:
+) -> _Layout | None:
     """Sizes a job that has not stepped yet: it holds 2 + 2 + 4 bytes per element of its shard, and the bucket."""
     first_ever = table.select(SAW_FIRST_PASS).item()
     bucket = 2 * (configured or int(config_keys.DEFAULTS[config_keys.BUCKET]))
@@ -263,7 +266,7 @@ def _zero3_before_first_step(
         or not gathered
     ):
         return None
-    return StateSplit(
+    return _Layout(
         {
             categories.MASTER_WEIGHT: 2 * shards,
             categories.PARAMETER: shards,
@@ -274,12 +277,13 @@ def _zero3_before_first_step(
     )
 
 
-def explain_rest(
+def _explain_rest(
     rest: int, state: dict[str, int], capture: Capture, facts: JobFacts, weights: Weights, workspaces: int
 ) -> dict[str, int]:
-    """Returns bytes by category that sum to `rest` at most.
+    """Returns the categories of the `rest` that a layout leaves over, as far as its size suggests any.
 
-    `workspaces` is the least that cuBLAS's must take, or 0 if they were seen made.
+    It may be cuBLAS's workspaces, a momentum buffer, fp32 gradients or frozen weights. `workspaces` is the least that
+    cuBLAS's must take, or 0 if the trace saw them made.
     """
     if workspaces and (exact := _only_workspaces(rest)):
         return {categories.WORKSPACE: exact}
@@ -291,9 +295,9 @@ def explain_rest(
     has_moment = categories.OPTIMIZER_STATE not in state and named(capture.spans, _ONE_MOMENT).height
     config = facts.config
     accumulates_in_fp32 = config and config.stage in (0, 1) and config.get(config_keys.ACCUMULATION_TYPE) == "fp32"
-    if has_moment and _about(rest, stepped):
+    if has_moment and _is_about(rest, stepped):
         found[categories.OPTIMIZER_STATE] = min(rest, stepped)
-    elif accumulates_in_fp32 and _about(rest, 4 * weights.trained_elements):
+    elif accumulates_in_fp32 and _is_about(rest, 4 * weights.trained_elements):
         found[categories.GRADIENT] = min(rest, 4 * weights.trained_elements)
     elif not facts.offload_param:
         # Quantised weights take less than their shapes say.
@@ -309,7 +313,7 @@ def _only_workspaces(rest: int) -> int:
     return 0
 
 
-def _about(rest: int, size: int) -> bool:
+def _is_about(rest: int, size: int) -> bool:
     return abs(rest - size) < size / _TOLERANCE_DIVISOR + _TOLERANCE_BYTES
 
 

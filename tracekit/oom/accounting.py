@@ -15,23 +15,23 @@ from tracekit.vocabulary import phases
 # Idle cache matters from this share of what PyTorch holds, and so does a saving. It is chosen: the fixture
 # oom-fragmentation has 25% of its reserved bytes idle, and oom-leak 8%.
 FRAGMENTATION_SHARE = 0.10
-# Memory that nobody is known to hold is a mystery above both of these. They are chosen to lie above the CUDA
+# Memory that nobody is known to hold is reported above both of these. They are chosen to lie above the CUDA
 # context and libraries, which take 0.7 to 1.3 GiB in the fixtures' logs.
-_UNREACHED_SHARE = 0.25
-_UNREACHED_BYTES = 2 * GIB
+_UNEXPLAINED_SHARE = 0.25
+_UNEXPLAINED_BYTES = 2 * GIB
 # The driver may refuse a segment that only just fits in what it calls free. This margin is chosen to allow for that.
 _DRIVER_MARGIN = 64 * MIB
-
 
 # torch's message rounds sizes to two decimals. That loses up to 0.5% of a size in GiB, and 0.005 MiB of a small one.
 ROUNDING_SHARE = 0.01
 _ROUNDING_BYTES = 0.006 * MIB
-# The rest are chosen. Blocks that wait for another stream count in a snapshot and not in a message.
+# The rest are chosen. A message and a snapshot of one failure may differ by this share of the allocated bytes, since
+# only the snapshot counts blocks that wait for another stream.
 _ALLOCATED_TOLERANCE = 0.03
 # An allowance of this share of the device or more is the whole device after rounding, and no cap.
 _WHOLE_DEVICE_SHARE = 0.999
-# A process may hold this much outside torch, or its reserved bytes divided by the next if that is more. That is
-# generous: the fixtures' logs show 0.7 to 1.3 GiB.
+# A process may hold 6 GiB outside torch, or an eighth of its reserved bytes if that is more. That is generous:
+# the fixtures' logs show 0.7 to 1.3 GiB.
 _MOST_OUTSIDE_TORCH = 6 * GIB
 _OUTSIDE_TORCH_DIVISOR = 8
 # Up to this much of a device may be unlisted through the driver's own use, with no process behind it.
@@ -51,7 +51,7 @@ class Account:
     private_idle: int = 0  # the part of `cached` that only a CUDA graph or a MemPool may use
     private: int = 0  # all that such pools reserve, idle or not
     rounding: int = 0  # the part of `allocated` that the allocator added to the sizes that were asked for
-    largest_hole: int | None = None
+    largest_hole: int | None = None  # the largest free stretch inside a segment
     free: int | None = None  # according to the driver
     capacity: int | None = None
     cap: int | None = None  # from set_per_process_memory_fraction
@@ -70,7 +70,7 @@ class Account:
 
     @property
     def capped(self) -> bool:
-        """Tells whether something other than the driver refused the request."""
+        """Tells whether a limit on this process refused the request: one is stated, or the driver had room for it."""
         if self.cap is not None:
             return True
         return self.free is not None and self.free >= segment_for(self.request) + _DRIVER_MARGIN
@@ -93,11 +93,11 @@ class Account:
 
 
 def failed_far_below_capacity(account: Account) -> bool:
-    """Tells whether PyTorch failed far below the device's size, with no word of what stood in its way."""
+    """Tells whether PyTorch failed far below the device's size, and the input does not say who held the rest."""
     if account.capped or account.capacity is None or account.allocated is None:
         return False
     missing = (account.unaccounted or 0) - (account.request if account.free is None else 0)
-    return missing > max(_UNREACHED_SHARE * account.capacity, _UNREACHED_BYTES)
+    return missing > max(_UNEXPLAINED_SHARE * account.capacity, _UNEXPLAINED_BYTES)
 
 
 def shortfall_of(account: Account, moment: Moment, composition: Composition | None) -> int:

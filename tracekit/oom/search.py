@@ -1,4 +1,4 @@
-"""Chooses what a verdict blames: by the account of holders where there is one, and else by a guess."""
+"""Tries each finder on a failure, and chooses the one culprit that the verdict blames."""
 
 from __future__ import annotations
 
@@ -6,108 +6,110 @@ import logging
 from dataclasses import replace
 
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom import keepers
+from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit
-from tracekit.oom.from_holders import graphs, kept, large, step
+from tracekit.oom.from_holders import too_large, unneeded
 from tracekit.oom.from_stacks import (
     attention_scores,
     extra_models,
-    graph_pools,
     kept_outputs,
     kv_cache,
     logits,
-    optimizer_scratch,
     unused_graph,
     weights,
     whole_model_gathered,
 )
-from tracekit.oom.scene import Scene, Traceback
+from tracekit.oom.tracebacks import Traceback
 from tracekit.units import format_bytes
 from tracekit.vocabulary.note import NoteKind
 
 logger = logging.getLogger(__name__)
 
 # In each list, what the job is surest not to need comes first. An earlier one wins unless a later is clearly larger.
-# The kinds read the account. The finders among them know a library's own code, which its stacks prove.
+# These are for a recording, which says which variable holds each block.
 _WITH_HOLDERS = (
-    kept.garbage,
-    kept.caught_error,
-    large.broadcast,
-    graph_pools.in_memory,
+    unneeded.garbage,
+    unneeded.caught_error,
+    too_large.broadcast,
+    kv_cache.graph_pools,
     extra_models.checkpoint_copy,
-    whole_model_gathered.in_memory,
-    graphs.no_backward_follows,
-    graphs.untrained_weights,
-    kv_cache.in_memory,
-    kept_outputs.regrown,
-    kept.pile,
-    step.idle_checkpointing,
-    step.outsized_batch,
-    kept.forgotten_variable,
-    large.one_weight,
-    optimizer_scratch.in_memory,
-    attention_scores.in_memory,
-    large.own_attention,
+    whole_model_gathered.in_capture,
+    unneeded.no_backward_follows,
+    unneeded.untrained_weights,
+    kv_cache.kv_cache,
+    kept_outputs.concatenated,
+    keepers.growing_variable,
+    too_large.checkpointing_in_eval_mode,
+    too_large.outsized_batch,
+    unneeded.forgotten_variable,
+    too_large.one_weight,
+    weights.optimizer_scratch,
+    attention_scores.in_capture,
+    too_large.own_attention,
     extra_models.frozen_model,
-    logits.in_memory,
-    large.one_request,
-    large.resident_data,
-    weights.in_memory,
-    step.double_precision,
+    logits.in_capture,
+    too_large.one_request,
+    too_large.resident_data,
+    weights.weights_alone,
+    too_large.double_precision,
 )
+# These are for any other snapshot or trace.
 _WITHOUT_HOLDERS = (
     extra_models.stale_model,
-    graph_pools.in_memory,
+    kv_cache.graph_pools,
     extra_models.checkpoint_copy,
-    whole_model_gathered.in_memory,
-    unused_graph.in_memory,
-    kv_cache.in_memory,
-    kept_outputs.regrown,
-    kept_outputs.piled,
-    step.outsized_batch,
-    optimizer_scratch.in_memory,
-    attention_scores.in_memory,
+    whole_model_gathered.in_capture,
+    unused_graph.in_capture,
+    kv_cache.kv_cache,
+    kept_outputs.concatenated,
+    kept_outputs.appended,
+    too_large.outsized_batch,
+    weights.optimizer_scratch,
+    attention_scores.in_capture,
     extra_models.frozen_model,
-    weights.in_memory,
-    logits.in_memory,
+    weights.weights_alone,
+    logits.in_capture,
 )
-# A traceback shows nothing of the others.
+# These are for a log alone. It has no sizes to compare, so the first that finds something wins.
 _IN_TRACEBACK = (
-    graph_pools.in_traceback,
+    kv_cache.graph_pools_in_traceback,
     extra_models.checkpoint_copy_in_traceback,
     whole_model_gathered.in_traceback,
-    kv_cache.in_traceback,
+    kv_cache.kv_cache_in_traceback,
     kept_outputs.in_traceback,
-    optimizer_scratch.in_traceback,
+    weights.optimizer_scratch_in_traceback,
     attention_scores.in_traceback,
-    weights.in_traceback,
+    weights.weights_alone_in_traceback,
     logits.in_traceback,
 )
 
-# Both are chosen. A culprit holds this share of all that was held and wanted, and "clearly larger" is this ratio.
+# Both are chosen, not measured. A culprit must explain this share of the live bytes and the failed request together.
 _LEAST_SHARE = 0.15
+# A later culprit replaces an earlier one if it explains more than this many times as much.
 _CLEARLY_LARGER = 2
 
 FROM_TRACEBACK = NoteKind("this is inferred from the traceback")
-_FROM_PATTERN = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
+_IS_A_GUESS = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
 
 
-def culprit_in_memory(scene: Scene) -> Culprit | None:
-    total = bytes_of(scene.rows) + scene.account.private_idle
+def culprit_in_capture(oom: CapturedOom) -> Culprit | None:
+    total = bytes_of(oom.blocks) + oom.account.private_idle
     chosen = None
-    for find in _WITH_HOLDERS if scene.walk else _WITHOUT_HOLDERS:
-        if (culprit := find(scene)) is None:
+    for find in _WITH_HOLDERS if oom.walk else _WITHOUT_HOLDERS:
+        if (culprit := find(oom)) is None:
             continue
-        logger.debug("%s explains %s of %s", culprit.reason, format_bytes(_weight(culprit)), format_bytes(total))
-        is_large = _weight(culprit) >= _LEAST_SHARE * total
-        if is_large and (chosen is None or _weight(culprit) > _CLEARLY_LARGER * _weight(chosen)):
+        size = _explained_bytes(culprit)
+        logger.debug("%s explains %s of %s", culprit.reason, format_bytes(size), format_bytes(total))
+        if size >= _LEAST_SHARE * total and (chosen is None or size > _CLEARLY_LARGER * _explained_bytes(chosen)):
             chosen = culprit
-    if chosen and chosen.is_inferred and not scene.walk:
-        return replace(chosen, evidence=(*chosen.evidence, _FROM_PATTERN()))
+    if chosen and chosen.is_inferred and not oom.walk:
+        return replace(chosen, evidence=(*chosen.evidence, _IS_A_GUESS()))
     return chosen
 
 
-def _weight(culprit: Culprit) -> int:
-    return max(culprit.size, culprit.weight)
+def _explained_bytes(culprit: Culprit) -> int:
+    return max(culprit.size, culprit.explained)
 
 
 def culprit_in_traceback(traceback: Traceback) -> Culprit | None:

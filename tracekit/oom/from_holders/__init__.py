@@ -1,1 +1,1 @@
-"""Culprits that are read from the recorder's account of who holds each block."""
+"""Finders that need a recording, which names the variable that holds each block and the statement that failed."""

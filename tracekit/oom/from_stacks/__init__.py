@@ -1,1 +1,1 @@
-"""Culprits that a library's stacks prove, and the guesses for captures and logs that name no holders."""
+"""Finders that need no recording. They go by the stacks, sizes and lifetimes of blocks, or by a log's traceback."""

@@ -1,4 +1,4 @@
-"""Attention's matrix, written out in full."""
+"""Attention's score matrix, [batch, heads, length, length], which a fused kernel would never store."""
 
 from __future__ import annotations
 
@@ -23,24 +23,26 @@ from tracekit.frameworks.predicates import (
     scales_with,
 )
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
-from tracekit.oom.scene import Scene, Traceback, blaming, users_line
+from tracekit.oom.tracebacks import Traceback, users_line
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.labels import Role, Scaling
 from tracekit.vocabulary.note import NoteKind
 
-# All of these are chosen. Scores are this many times a pass's usual block. A feed-forward layer's are 4 times, and
-# twice that in 32 bits.
-_TOWERING_RATIO = 10
+# All of these are chosen. Scores are at least this many times a pass's median block. A feed-forward layer's
+# activations are 4 times, and twice that in 32 bits.
+_LEAST_SIZE_RATIO = 10
 # They come in 32 and 16 bits and as a mask of 8, so blocks down to the largest divided by this are scores too.
 _NARROWEST_DIVISOR = 4
-# With no name to go by, one line must have made them in this many layers, and this many lines must have taken part:
-# the product, its scaling or its mask, and the softmax.
+# Where no frame names attention, one line must have made them in this many layers, and this many lines must have taken
+# part: the product, its scaling or its mask, and the softmax.
 _LEAST_LAYERS = 2
 _LEAST_OPERATORS = 3
-# From a traceback, the request must be this share of all memory: a smaller one is a last straw.
+# From a traceback, the request must be this share of all memory: a smaller one merely found the GPU full.
 _LEAST_REQUEST_SHARE = 0.015
+# In scaled_dot_product_attention it must be this share, unless it has the size of the scores.
 _LEAST_FALLBACK_SHARE = 0.08
 _LAYERS_OF_TORCH = (
     r"torch/nn/modules/(linear|conv|sparse|\w*norm\w*|pooling|upsampling|rnn)\.py:|functional\.py:\w+_norm$"
@@ -57,37 +59,40 @@ _SIZE_OF_SCORES = NoteKind("the request is the size of the attention matrix: {sh
 _MATH_KERNEL = NoteKind("scaled_dot_product_attention seems to use its math kernel, which builds the attention matrix")
 
 
-def in_memory(scene: Scene) -> Culprit | None:
+def in_capture(oom: CapturedOom) -> Culprit | None:
+    """Finds blocks far larger than the layers' outputs, which attention's code made or which recur as scores do."""
     patterns = registry.patterns()
-    passes = scene.history.filter(IN_FORWARD | IN_BACKWARD, RECORDED, scales_with(Scaling.BATCH))
-    this_pass = passes.filter(micro_step=scene.memory.steps.at(scene.instant)[1])
+    passes = oom.history.filter(IN_FORWARD | IN_BACKWARD, RECORDED, scales_with(Scaling.BATCH))
+    this_pass = passes.filter(micro_step=oom.memory.steps.at(oom.instant)[1])
     forward = this_pass.filter(IN_FORWARD, LARGER_THAN_A_SCALAR)
     # The projections' outputs are the usual blocks. A count of all blocks would be swayed by small statistics.
-    of_layers = forward.filter(scene.in_call(_LAYERS_OF_TORCH))["size"]
+    of_layers = forward.filter(oom.in_call(_LAYERS_OF_TORCH))["size"]
     usual = of_layers.median() if len(of_layers) else forward["size"].median()
     if not isinstance(usual, float):
         return None
-    loose = forward.filter(_TOWERING_RATIO * usual <= SIZE, ~scene.in_call(f"{_LAYERS_OF_TORCH}|{patterns.loss_calls}"))
-    # A line that widens weights makes scratch of the same sizes as it does so.
-    widened = scene.history.filter(has_role(Role.WEIGHT_CAST), INFERRED)["stack"]
-    loose = loose.filter(~labelled(categories.KV_CACHE), ~pl.col("stack").is_in(widened.implode()))
-    named = loose.filter(scene.in_call(f"{patterns.attention_calls}|functional\\.py:softmax$"))
-    is_named = named.filter(scene.in_call(patterns.attention_calls)).height > 0
-    if not is_named and not _recur_as_scores_do(loose):
+    candidates = forward.filter(
+        _LEAST_SIZE_RATIO * usual <= SIZE, ~oom.in_call(f"{_LAYERS_OF_TORCH}|{patterns.loss_calls}")
+    )
+    # A line that casts weights to a wider dtype makes large temporaries too, and they are no scores.
+    widened = oom.history.filter(has_role(Role.WEIGHT_CAST), INFERRED)["stack"]
+    candidates = candidates.filter(~labelled(categories.KV_CACHE), ~pl.col("stack").is_in(widened.implode()))
+    named = candidates.filter(oom.in_call(f"{patterns.attention_calls}|functional\\.py:softmax$"))
+    is_named = named.filter(oom.in_call(patterns.attention_calls)).height > 0
+    if not is_named and not _recur_as_scores_do(candidates):
         return None
-    sizes = (named if is_named else loose).filter(SIZE.max() <= _NARROWEST_DIVISOR * SIZE)["size"].unique()
-    is_scores = SIZE.is_in(sizes.implode()) & (IN_BACKWARD | pl.col("stack").is_in(loose["stack"].implode()))
-    held = scene.rows.filter(is_scores)
+    sizes = (named if is_named else candidates).filter(SIZE.max() <= _NARROWEST_DIVISOR * SIZE)["size"].unique()
+    is_scores = SIZE.is_in(sizes.implode()) & (IN_BACKWARD | pl.col("stack").is_in(candidates["stack"].implode()))
+    held = oom.blocks.filter(is_scores)
     if held.is_empty():
         return None
     evidence = SCORES_HELD(size=bytes_of(held), each=max(sizes))
-    inner = scene.request.inner if scene.request else None
+    inner = oom.request.inner if oom.request else None
     has_fallen_back = inner is not None and _FUSED_CALL in (inner.text or "")
-    culprit = _culprit(scene.frames_of(loose.filter(is_scores)), has_fallen_back)
-    if has_fallen_back and scene.request and scene.request.dtype == "float64":  # No fused kernel takes that type.
+    culprit = _culprit(oom.frames_of(candidates.filter(is_scores)), has_fallen_back)
+    if has_fallen_back and oom.request and oom.request.dtype == "float64":  # No fused kernel takes that type.
         culprit = replace(culprit, fixes=(for_holders.USE_32_BITS(), *culprit.fixes))
     culprit = replace(culprit, evidence=(evidence,), is_inferred=not is_named)
-    return blaming(culprit, held, FixEffect.REMOVED, passes.filter(is_scores))
+    return culprit.with_blocks(held, FixEffect.REMOVED, made=passes.filter(is_scores))
 
 
 def _recur_as_scores_do(blocks: pl.DataFrame) -> bool:
@@ -98,15 +103,16 @@ def _recur_as_scores_do(blocks: pl.DataFrame) -> bool:
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:
+    """Finds a large request inside attention, whose line of code or whose size is that of the scores."""
     heads = traceback.facts.shapes.heads if traceback.facts.shapes else None
     sizes = traceback.batches_and_lengths() if heads and traceback.phase != phases.OPTIMIZER else []
     shape = traceback.shape_of_request((batch, heads or 0, length, length) for batch, length in sizes)
-    calls_fused = traceback.quotes(_FUSED_CALL)
-    in_attention = traceback.passes(registry.patterns().attention_calls) or re.search(
+    calls_fused = traceback.code_matches(_FUSED_CALL)
+    in_attention = traceback.has_call(registry.patterns().attention_calls) or re.search(
         "attn|attention", " ".join(traceback.code)
     )
-    is_named = in_attention and (calls_fused or traceback.quotes(_SCORES_IN_CODE))
-    # A fused kernel allocates its output, which a short sequence can make as large as a last straw of scores.
+    is_named = in_attention and (calls_fused or traceback.code_matches(_SCORES_IN_CODE))
+    # A fused kernel still allocates its output, which for a short sequence is as large as scores would be.
     least = _LEAST_FALLBACK_SHARE if calls_fused and not shape else _LEAST_REQUEST_SHARE
     # Powers of two meet by chance, so a size counts only inside attention.
     if not (is_named or (shape and in_attention)) or traceback.request_share < least:
@@ -121,6 +127,7 @@ def in_traceback(traceback: Traceback) -> Culprit | None:
 
 
 def _culprit(frames: Sequence[Frame], has_fallen_back: bool = False) -> Culprit:
+    """Chooses the fix by whose attention it is. `has_fallen_back` means that torch's fused call ran its math kernel."""
     line = users_line(frames)
     # The first frame that is not torch's own says whose attention this is.
     plumbing = re.compile(registry.patterns().plumbing_files)

@@ -12,8 +12,9 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.models import ModelRole
+from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
-from tracekit.oom.scene import Scene, Traceback, blaming, users_line
+from tracekit.oom.tracebacks import Traceback, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
@@ -33,13 +34,14 @@ _STALE_HELD = NoteKind(
 _CHECKPOINT_HELD = NoteKind("{size:bytes} was read< at {line}>, and neither the model nor the optimizer took it over")
 
 
-def frozen_model(scene: Scene) -> Culprit | None:
-    idle = [model for model in scene.models if model.role in (ModelRole.FROZEN, ModelRole.AVERAGED)]
-    if not idle or scene.moment.activity is not Activity.TRAINING:
+def frozen_model(oom: CapturedOom) -> Culprit | None:
+    """Finds the largest model that a training job holds and does not train: a teacher, a reference or an average."""
+    untrained = [model for model in oom.models if model.role in (ModelRole.FROZEN, ModelRole.AVERAGED)]
+    if not untrained or oom.moment.activity is not Activity.TRAINING:
         return None
-    model = max(idle, key=lambda model: bytes_of(model.live_at(scene.instant)))
-    trained = next((other for other in scene.models if other.role is ModelRole.TRAINED), None)
-    held = model.live_at(scene.instant)
+    model = max(untrained, key=lambda model: bytes_of(model.live_at(oom.instant)))
+    trained = next((other for other in oom.models if other.role is ModelRole.TRAINED), None)
+    held = model.live_at(oom.instant)
     evidence = []
     if model.line:
         evidence.append(_MODEL_BUILT(line=model.line, other=trained.line if trained else None))
@@ -53,17 +55,19 @@ def frozen_model(scene: Scene) -> Culprit | None:
             fixes.insert(1, for_culprits.SHARE_THE_BASE())
     culprit = Culprit(culprits.FROZEN_MODEL, reason(size=bytes_of(held)), tuple(fixes), tuple(evidence))
     # Only the live process can say which weights an optimizer steps.
-    return blaming(replace(culprit, is_inferred=scene.walk is None), held, FixEffect.REMOVED)
+    culprit = replace(culprit, is_inferred=oom.walk is None)
+    return culprit.with_blocks(held, FixEffect.REMOVED)
 
 
-def stale_model(scene: Scene) -> Culprit | None:
-    stale = [model for model in scene.models if model.role is ModelRole.STALE]
+def stale_model(oom: CapturedOom) -> Culprit | None:
+    """Finds the models of earlier trials or notebook cells, with their gradients and optimizer state."""
+    stale = [model for model in oom.models if model.role is ModelRole.STALE]
     if not stale:
         return None
     # State from before the last model was built cannot be that model's.
-    successor = max(scene.models, key=lambda model: model.built)
-    state = scene.rows.filter(_STATE, pl.col("born") < successor.built)
-    held = pl.concat([state, *(model.live_at(scene.instant) for model in stale)])
+    successor = max(oom.models, key=lambda model: model.built)
+    state = oom.blocks.filter(_STATE, pl.col("born") < successor.built)
+    held = pl.concat([state, *(model.live_at(oom.instant) for model in stale)])
     culprit = Culprit(
         culprits.STALE_MODEL,
         _STALE_MODEL(size=bytes_of(held)),
@@ -73,22 +77,24 @@ def stale_model(scene: Scene) -> Culprit | None:
         cause=causes.MODEL_STATE,
         is_inferred=True,
     )
-    return blaming(culprit, held, FixEffect.FREED_WITH_NEXT_MODEL)
+    return culprit.with_blocks(held, FixEffect.FREED_WITH_NEXT_MODEL)
 
 
-def checkpoint_copy(scene: Scene) -> Culprit | None:
-    held = scene.rows.filter(labelled(categories.CHECKPOINT))
+def checkpoint_copy(oom: CapturedOom) -> Culprit | None:
+    """Finds tensors that were loaded from a file onto the GPU, and that no model or optimizer took over."""
+    held = oom.blocks.filter(labelled(categories.CHECKPOINT))
     if held.is_empty():
         return None
-    frames = scene.frames_of(held)
+    frames = oom.frames_of(held)
     evidence = _CHECKPOINT_HELD(size=bytes_of(held), line=users_line(frames))
-    culprit = _checkpoint_culprit(frames, is_being_read=scene.moment.activity is Activity.LOADING)
-    ever = scene.history.filter(labelled(categories.CHECKPOINT))
-    return blaming(replace(culprit, evidence=(evidence,)), held, FixEffect.REMOVED, ever)
+    culprit = _checkpoint_culprit(frames, is_being_read=oom.moment.activity is Activity.LOADING)
+    made = oom.history.filter(labelled(categories.CHECKPOINT))
+    culprit = replace(culprit, evidence=(evidence,))
+    return culprit.with_blocks(held, FixEffect.REMOVED, made=made)
 
 
 def checkpoint_copy_in_traceback(traceback: Traceback) -> Culprit | None:
-    if traceback.activity is Activity.LOADING and traceback.passes(registry.patterns().checkpoint_reading_calls):
+    if traceback.activity is Activity.LOADING and traceback.has_call(registry.patterns().checkpoint_reading_calls):
         return replace(_checkpoint_culprit(traceback.frames, is_being_read=True), cause=causes.MODEL_STATE)
     return None
 

@@ -10,21 +10,23 @@ from tracekit.fix_catalogue import for_culprits
 from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import IN_BACKWARD, IN_FORWARD, LARGER_THAN_A_SCALAR, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
+from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit
-from tracekit.oom.scene import Scene, Traceback, blaming
+from tracekit.oom.tracebacks import Traceback
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Scaling
 from tracekit.vocabulary.note import NoteKind
 
-# From a traceback, a request in the loss must be this share of all memory. It is chosen: a smaller one is a last straw.
+# From a traceback, a request in the loss must be this share of all memory. It is chosen: a smaller one merely
+# found the GPU full.
 _LEAST_REQUEST_SHARE = 0.04
 # The loss holds logits in 32 and in 16 bits, so blocks down to the largest divided by this are copies.
 _COPY_DIVISOR = 2
-_WIDE_BYTES = 4
+_FLOAT32_BYTES = 4
 _OUTPUT_LAYER = r"torch/nn/modules/linear\.py:forward$"
 # Logits are this many times the usual saved tensor, which no hidden layer's output is. It is chosen.
-_TOWERING_RATIO = 8
+_LEAST_SIZE_RATIO = 8
 
 _LOGITS = NoteKind("the logits and the loss's copies of them fill the GPU")
 _LARGEST_TENSORS = NoteKind("{count:plural tensor} of up to {each:bytes}, held or wanted, take {size:bytes}")
@@ -32,41 +34,44 @@ _SIZE_OF_LOGITS = NoteKind("the request is the size of the logits: {shape} in {b
 _TOKENS_IF_LOGITS = NoteKind("at a vocabulary of {vocabulary:,}, the request is {tokens:,} tokens' logits in 32 bits")
 
 
-def in_memory(scene: Scene) -> Culprit | None:
-    rows = scene.rows.filter(IN_FORWARD | IN_BACKWARD, scales_with(Scaling.BATCH), ~labelled(categories.KV_CACHE))
+def in_capture(oom: CapturedOom) -> Culprit | None:
+    """Finds a pass's largest blocks, if they dwarf the others and come from the loss or the last linear layer."""
+    rows = oom.blocks.filter(IN_FORWARD | IN_BACKWARD, scales_with(Scaling.BATCH), ~labelled(categories.KV_CACHE))
     largest = rows.filter(SIZE.max() <= _COPY_DIVISOR * SIZE)
-    this_pass = scene.history.filter(IN_FORWARD, micro_step=scene.memory.steps.at(scene.instant)[1])
+    this_pass = oom.history.filter(IN_FORWARD, micro_step=oom.memory.steps.at(oom.instant)[1])
     alike = this_pass.filter(SIZE.is_in(largest["size"].implode()))
-    if alike.is_empty() or scene.moment.layer:
+    if alike.is_empty() or oom.moment.layer:
         return None
-    in_loss = alike.filter(scene.in_call(registry.patterns().loss_calls)).height > 0
+    in_loss = alike.filter(oom.in_call(registry.patterns().loss_calls)).height > 0
     usual = this_pass.filter(LARGER_THAN_A_SCALAR)["size"].sort()
-    towers = len(usual) > 0 and max(alike["size"]) >= _TOWERING_RATIO * usual[len(usual) // 2]
+    is_far_larger = len(usual) > 0 and max(alike["size"]) >= _LEAST_SIZE_RATIO * usual[len(usual) // 2]
     # With no loss reached, the first such block must be the output of the model's last projection.
-    is_projection = alike.head(1).select(scene.in_call(_OUTPUT_LAYER)).item()
-    is_last = this_pass.filter(pl.col("born") > alike["born"][0], scene.in_call(_OUTPUT_LAYER)).is_empty()
-    if not towers or not (in_loss or (is_projection and is_last)):
+    is_projection = alike.head(1).select(oom.in_call(_OUTPUT_LAYER)).item()
+    is_last = this_pass.filter(pl.col("born") > alike["born"][0], oom.in_call(_OUTPUT_LAYER)).is_empty()
+    if not is_far_larger or not (in_loss or (is_projection and is_last)):
         return None
     evidence = _LARGEST_TENSORS(count=largest.height, each=max(largest["size"]), size=bytes_of(largest))
-    culprit = _culprit(scene.moment.activity, scene.line_of(alike.tail(1)))
-    return blaming(replace(culprit, evidence=(evidence,), is_inferred=not in_loss), largest, None)
+    culprit = _culprit(oom.moment.activity, oom.line_of(alike.tail(1)))
+    culprit = replace(culprit, evidence=(evidence,), is_inferred=not in_loss)
+    return culprit.with_blocks(largest)
 
 
 def in_traceback(traceback: Traceback) -> Culprit | None:
+    """Finds a large request in the loss or the output layer, or one of exactly the logits' size."""
     vocabulary = traceback.facts.shapes.vocabulary if traceback.facts.shapes else None
     sizes = traceback.batches_and_lengths() if vocabulary and traceback.phase != phases.OPTIMIZER else []
     # A loss shifts the logits by one token. Their size alone shows them in backward, where no frame does.
     shape = traceback.shape_of_request(
         (batch, length - shift, vocabulary or 0) for batch, length in sizes for shift in (0, 1)
     )
-    is_named = traceback.quotes("logits|lm_head") or traceback.passes(registry.patterns().loss_calls)
+    is_named = traceback.code_matches("logits|lm_head") or traceback.has_call(registry.patterns().loss_calls)
     if traceback.request_share < _LEAST_REQUEST_SHARE or not (is_named or shape):
         return None
     evidence = []
     if shape:
         evidence.append(_SIZE_OF_LOGITS(shape=shape[0], bits=shape[1]))
     elif vocabulary:
-        tokens = round(traceback.account.request / (vocabulary * _WIDE_BYTES))
+        tokens = round(traceback.account.request / (vocabulary * _FLOAT32_BYTES))
         evidence.append(_TOKENS_IF_LOGITS(vocabulary=vocabulary, tokens=tokens))
     culprit = _culprit(traceback.activity, traceback.line if is_named else None)
     return replace(culprit, cause=causes.LARGE_ALLOCATION, evidence=tuple(evidence))
