@@ -218,7 +218,7 @@ def test_a_cause_that_no_rule_knows_shows_the_holder_and_promises_nothing(tmp_pa
     assert "not proven" in failure.finding["title"]
     assert "train.py:7 holds 20.00 GiB in 20 blocks" in str(failure.finding["evidence"])
     assert "keeps adding" in str(failure.finding["evidence"])
-    assert not any(fix["fits"] for fix in failure.oom["fixes"])
+    assert {fix["fits"] for fix in failure.oom["fixes"]} == {None}
 
 
 def test_a_sequentials_graph_is_a_graph_though_it_comes_from_one_line(tmp_path):

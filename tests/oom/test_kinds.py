@@ -52,9 +52,8 @@ def test_a_variable_that_grows_is_named_with_the_line_that_adds_to_it(tmp_path, 
     assert (failure.oom["cause"], failure.oom["culprit"], failure.oom["inferred"]) == ("leak", "kept_outputs", False)
     assert fix in failure.first_fix
     assert "at train.py:62: kept.append(output)" in failure.first_fix
-    assert (
-        failure.oom["holders"][0] | {"path": path, "bytes": 6 * GIB, "bytes_per_pass": GIB} == failure.oom["holders"][0]
-    )
+    largest = failure.oom["holders"][0]
+    assert (largest["path"], largest["bytes"], largest["bytes_per_pass"]) == (path, 6 * GIB, GIB)
 
 
 @pytest.mark.parametrize(

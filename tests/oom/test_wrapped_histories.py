@@ -2,7 +2,8 @@
 
 import gzip
 import pickle
-from contextlib import suppress
+import re
+from itertools import product
 
 import pytest
 
@@ -18,22 +19,43 @@ def tail(folder, case, share):
     return tracekit.analyze(folder / "snapshot")
 
 
-@pytest.mark.parametrize("share", [0.15, 0.45, 0.75])
-@pytest.mark.parametrize(
-    ("case", "cause"),
-    [("oom-leak", "leak"), ("oom-fragmentation", "fragmentation"), ("oom-gathered", "gathered_parameters")],
+CAUSES = {"oom-leak": "leak", "oom-fragmentation": "fragmentation", "oom-gathered": "gathered_parameters"}
+SHARES = (0.15, 0.45, 0.75)
+
+
+@pytest.mark.parametrize("share", SHARES)
+@pytest.mark.parametrize("case", CAUSES)
+def test_the_cause_stays(tmp_path, case, share):
+    analysis = tail(tmp_path, case, share)
+    assert first_device(analysis)["oom"]["cause"] == CAUSES[case]
+    assert ("expandable_segments" in findings(analysis)["out-of-memory"]["fix"]) == (CAUSES[case] == "fragmentation")
+
+
+REFUSED = pytest.mark.xfail(
+    reason="so little of the history lacks the model's size or its layers, and whatif refuses",
+    strict=True,
+    raises=tracekit.TracekitError,
 )
-def test_the_cause_stays_and_no_estimate_is_below_what_was_held(tmp_path, case, cause, share):
+
+
+@pytest.mark.parametrize(
+    ("case", "share"),
+    [
+        *product(["oom-leak", "oom-fragmentation"], SHARES),
+        pytest.param("oom-gathered", 0.15, marks=REFUSED),
+        pytest.param("oom-gathered", 0.45, marks=REFUSED),
+        ("oom-gathered", 0.75),
+    ],
+)
+def test_no_estimate_is_below_what_was_held(tmp_path, case, share):
     analysis = tail(tmp_path, case, share)
     oom = first_device(analysis)["oom"]
-    assert oom["cause"] == cause
-    assert ("expandable_segments" in findings(analysis)["out-of-memory"]["fix"]) == (cause == "fragmentation")
-    with suppress(tracekit.TracekitError):
-        assert analysis.whatif().to_dict()["peak_bytes"] >= 0.98 * (oom["live_bytes"] + oom["request_bytes"])
+    assert analysis.whatif().to_dict()["peak_bytes"] >= 0.98 * (oom["live_bytes"] + oom["request_bytes"])
 
 
-def test_a_leak_counts_the_passes_before_the_history(tmp_path):
-    assert "16 batches left" in findings(tail(tmp_path, "oom-leak", 0.15))["out-of-memory"]["evidence"]
+def test_a_leak_counts_as_many_passes_as_the_whole_history_shows(tmp_path):
+    wrapped, whole = (findings(tail(tmp_path, "oom-leak", share))["out-of-memory"]["evidence"] for share in (0.15, 1))
+    assert re.search(r"^\d+ batches left .*", whole, re.MULTILINE)[0] in wrapped.splitlines()
 
 
 @pytest.mark.parametrize("share", [0.4, 0.5, 0.6])
