@@ -1,3 +1,5 @@
+"""The cause of an out-of-memory error in a capture, and the figures that a log adds to it."""
+
 import pytest
 
 import tracekit

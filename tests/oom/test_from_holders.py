@@ -1,4 +1,4 @@
-"""The general kinds of failure. Each is tested where it holds, and on a look-alike where its fix would do harm."""
+"""The culprits that need a recording. Each is tested where it holds, and on a look-alike that its fix would harm."""
 
 import json
 
