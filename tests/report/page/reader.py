@@ -1,9 +1,12 @@
 """What a reader sees and does on a page."""
 
-import json
+import io
 import re
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+
+import numpy as np
+from matplotlib.image import imread
 
 _ROWS = """rows => rows.map(row => [
     [...row.cells].map(cell => cell.textContent),
@@ -13,18 +16,8 @@ _ROWS = """rows => rows.map(row => [
 _BOXES = """boxes => boxes.map(box => [
     box.title, Number(box.style.getPropertyValue("--row")), parseFloat(box.style.width) / 100,
 ])"""
-_PIXELS = """(canvas, [colour, from, to]) => {
-    const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-    copy.drawImage(canvas, 0, 0);
-    const {data, width} = copy.getImageData(0, 0, canvas.width, canvas.height);
-    const found = [];
-    for (let at = 0; at < data.length; at += 4) {
-        const [x, y] = [(at / 4) % width, Math.floor(at / 4 / width)];
-        const same = colour.every((part, index) => Math.abs(data[at + index] - part) < 3);
-        if (same && data[at + 3] > 200 && x >= from * width && x < to * width) found.push([x, y]);
-    }
-    return JSON.stringify(found);
-}"""
+# A picture of the chart has only what the chart itself paints.
+_CHART_ALONE = "body { background: none !important; } nav, .tip { visibility: hidden; }"
 
 
 class Row(NamedTuple):
@@ -72,9 +65,17 @@ class Reader:
     def boxes(self, within=".explorer"):
         return [Box(*box) for box in self.page.locator(f"{within} .boxes button").evaluate_all(_BOXES)]
 
+    @property
+    def chart(self):
+        return self.page.locator(".chart svg").first
+
     def pixels(self, colour, across=(0, 1)):
         """Where the chart has a colour such as "#c1121f", within these shares of its width."""
-        return json.loads(self.page.locator("canvas").evaluate(_PIXELS, [list(bytes.fromhex(colour[1:])), *across]))
+        picture = imread(io.BytesIO(self.chart.screenshot(style=_CHART_ALONE, omit_background=True))) * 255
+        differences = np.abs(picture - [*bytes.fromhex(colour[1:]), 255][: picture.shape[2]])
+        rows, columns = np.nonzero((differences[..., :3] < 3).all(axis=2) & (differences[..., 3:] < 55).all(axis=2))
+        first, last = (share * picture.shape[1] for share in across)
+        return [(x, y) for x, y in zip(columns.tolist(), rows.tolist(), strict=True) if first <= x < last]
 
     @property
     def instant(self):
@@ -90,20 +91,18 @@ class Reader:
 
     def click(self, share, **options):
         """Clicks the chart at a share of its width."""
-        canvas = self.page.locator("canvas").first
-        canvas.click(position={"x": share * canvas.bounding_box()["width"], "y": 250}, **options)
+        self.chart.click(position={"x": share * self.chart.bounding_box()["width"], "y": 250}, **options)
 
     def drag(self, first, last):
-        canvas = self.page.locator("canvas").first
-        canvas.scroll_into_view_if_needed()
-        box = canvas.bounding_box()
+        self.chart.scroll_into_view_if_needed()
+        box = self.chart.bounding_box()
         self.page.mouse.move(box["x"] + first * box["width"], box["y"] + 250)
         self.page.mouse.down()
         self.page.mouse.move(box["x"] + last * box["width"], box["y"] + 250)
         self.page.mouse.up()
 
     def press(self, *keys):
-        self.page.focus("canvas")
+        self.chart.focus()
         for key in keys:
             self.page.keyboard.press(key)
 

@@ -39,9 +39,9 @@ def test_a_shared_link_shows_the_same_picture(report):
     reader.page.click("[data-by=stack]")
     reader.page.click("nav >> text=Details")
     other = report(*RANKS, address=reader.page.url.partition("#")[2])
+    expect(other.page.locator("#details")).to_be_in_viewport()
     assert (other.instant, other.rows()) == (reader.instant, reader.rows())
     assert other.pixels(CATEGORIES["activation"]) == reader.pixels(CATEGORIES["activation"])
-    expect(other.page.locator("#details")).to_be_in_viewport()
 
 
 def test_a_run_of_keys_is_one_step_back(report):

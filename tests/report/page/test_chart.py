@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.builders import FIXTURES
+from tests.builders import FIXTURES, GIB, MIB, Snapshot
 from tests.report.page.captures import small_last_straw
 from tracekit.report.palette import ALARM, CATEGORIES, ON_DARK
 
@@ -27,6 +27,38 @@ def test_a_drag_zooms_and_a_double_click_leaves_the_instant_alone(report):
     reader.click(0.3, click_count=2)
     assert reader.event == chosen
     assert events_across() == whole
+
+
+def test_a_finger_zooms_sideways_and_scrolls_the_page_upwards(report):
+    reader = report(*RANKS, has_touch=True)
+    reader.chart.scroll_into_view_if_needed()
+    box, screen = reader.chart.bounding_box(), reader.page.context.new_cdp_session(reader.page)
+
+    def swipe(right, down):
+        for step in range(6):
+            point = {"x": box["x"] + 300 + step * right / 5, "y": box["y"] + 250 + step * down / 5}
+            kind = "touchMove" if step else "touchStart"
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point]})
+        screen.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    swipe(200, 0)
+    reader.page.wait_for_url("**from=*")
+    zoomed, scrolled = reader.address, reader.page.evaluate("scrollY")
+    swipe(20, -150)
+    reader.page.wait_for_function("before => scrollY > before", arg=scrolled)
+    assert reader.address == zoomed
+
+
+def test_a_pixel_of_many_events_stands_for_the_highest(report, tmp_path):
+    snapshot = Snapshot()
+    for count in range(4000):
+        snapshot.free(snapshot.alloc(GIB if count == 1501 else MIB))
+    reader = report("analyze", snapshot.save(tmp_path), viewport={"width": 500, "height": 700})
+    reader.press("Home")
+    assert reader.instant.startswith("0 B alive")
+    mark = reader.chart.locator("path.peak").evaluate("mark => Math.floor(mark.getBBox().x)")
+    reader.chart.click(position={"x": mark, "y": 250})
+    assert reader.instant.startswith("1.00 GiB alive")
 
 
 def test_zooming_rescales_the_axis_until_a_small_request_shows(report, tmp_path):
@@ -78,7 +110,6 @@ def test_a_dark_theme_reaches_the_text_the_chart_and_the_swatches(report):
     colours = set(swatches.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))
     assert colours == {f"rgb{tuple(bytes.fromhex(ON_DARK['parameter'][1:]))}"}
     reader.page.emulate_media(color_scheme="light")
-    reader.page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
     assert reader.pixels(CATEGORIES["parameter"])
 
 

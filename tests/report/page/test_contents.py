@@ -1,5 +1,7 @@
 """What a page holds for each kind of input, as a reader meets it in a browser."""
 
+from pathlib import Path
+
 import polars as pl
 import pytest
 from playwright.sync_api import expect
@@ -23,7 +25,7 @@ def test_a_click_shows_what_the_library_says_was_alive(report, monkeypatch, tmp_
     reader, analysis = report("analyze", folder), tracekit.analyze(folder)
     page = reader.page
     assert page.inner_text("main").startswith("Out of memory in forward pass 2")
-    assert page.locator(".advice").first.bounding_box()["y"] < page.locator("canvas").bounding_box()["y"]
+    assert page.locator(".advice").first.bounding_box()["y"] < reader.chart.bounding_box()["y"]
     assert ("Thinned" in page.inner_text(".history")) == (budget == 12000)
     assert reader.instant.endswith("forward pass 2 (the failure)")
     at_failure = reader.sizes()
@@ -56,14 +58,7 @@ def test_the_culprits_blocks_are_hatched_and_can_be_listed_alone(report):
     assert f"the culprit: {oom['culprit']}" in reader.page.inner_text(".history")
     everything, blamed = reader.sizes(), {name: size for name, size in reader.sizes("culprit").items() if size}
     assert 0 < sum(blamed.values()) < sum(everything.values()) == oom["live_bytes"]
-    assert (
-        len(
-            reader.pixels(
-                "#ffffff",
-            )
-        )
-        > 100
-    )  # Only the hatching is painted in the paper's colour.
+    assert len(reader.pixels("#ffffff")) > 100  # Only the hatching is painted in the paper's colour.
     before = len(reader.pixels(CATEGORIES["activation"]))
     reader.page.click("text=Only the culprit")
     assert reader.sizes() == blamed
@@ -85,10 +80,15 @@ def test_names_stay_text(report, tmp_path):
     assert reader.page.locator("#loose").count() == len(reader.rows()) == 0
 
 
+def test_a_page_carries_the_licence_of_the_library_in_it(report, tmp_path):
+    (licence,) = Path(tracekit.__file__).parent.glob("report/assets/vendor/*.LICENSE.txt")
+    assert licence.read_text() in report("analyze", oom_log(tmp_path)).page.content()
+
+
 def test_a_log_alone_has_a_verdict_and_no_timeline(report, tmp_path):
     page = report("analyze", oom_log(tmp_path)).page
     assert page.title().startswith("Out of memory")
-    assert page.locator("canvas").count() == 0
+    assert page.locator(".chart").count() == 0
     expect(page.locator("#memory-at-the-failure tr", has_text="wanted")).to_contain_text("1.00 GiB")
 
 
@@ -99,7 +99,7 @@ def test_a_snapshot_without_a_history_lists_its_blocks(report, tmp_path):
     snapshot.entries.clear()
     reader = report("analyze", snapshot.save(tmp_path), address="by=stack")
     assert reader.instant == "3.0 MiB alive at the dump"
-    assert reader.page.locator("canvas").is_hidden()
+    assert reader.chart.is_hidden()
     reader.page.fill(".alive input", "_call_impl")
     assert reader.page.inner_text(".alive .hint") == "1 match; size in all: 2.0 MiB"
 

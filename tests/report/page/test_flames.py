@@ -80,7 +80,7 @@ def test_a_diffs_graph_is_signed_and_ignores_lines_that_moved(report, tmp_path):
     tints = [reader.page.get_attribute(f".difference [title^={name}]", "style") for name in ("expand", "attend")]
     assert "--worse" in tints[0]
     assert "--better" in tints[1]
-    reader.page.locator("#memory-over-time-in-a canvas").press("Home")
+    reader.page.locator("#memory-over-time-in-a .chart svg").press("Home")
     assert reader.boxes(".difference")[0].title == "allocated: +24 MiB, from 0 B in A to 24 MiB in B"
 
 

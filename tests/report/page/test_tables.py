@@ -70,7 +70,7 @@ def test_modules_are_named_outside_the_traced_steps_and_said_to_be_inferred(repo
     assert "outside the trace" in reader.page.inner_text(".explorer .remark")
     # The trace's strip is the second, and covers the last of three steps.
     strip = [x for x, y in reader.pixels("#eaeef2") if y == 21]
-    assert 0.65 < min(strip) / reader.page.locator("canvas").bounding_box()["width"] < 0.75
+    assert 0.65 < min(strip) / reader.chart.bounding_box()["width"] < 0.75
 
 
 def test_the_verdicts_layer_has_its_name_in_both_trees(report, tmp_path):

@@ -1,4 +1,4 @@
-"""The modules under `assets/script`, joined into one script, since a page of one file can import nothing."""
+"""The page's script: D3 and the modules under `assets/script`, joined, since a page of one file imports nothing."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import re
 
 from tracekit.report.html import asset
 
+_D3 = "vendor/d3-7.9.2"
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 
 
-def bundled(entry: str = "main.js") -> str:
-    """Returns a module after all that it imports. They then share one scope, so their top-level names must differ."""
+def bundled() -> str:
+    """Returns D3 under its licence, and then each module after those that it imports.
+
+    The modules then share one scope, so their top-level names must differ.
+    """
     sources: dict[str, str] = {}
 
     def add(name: str) -> None:
@@ -20,5 +24,6 @@ def bundled(entry: str = "main.js") -> str:
                 add(imported)
             sources[name] = _IMPORT.sub("", source)
 
-    add(entry)
-    return "\n".join(sources.values())
+    add("main.js")
+    licence = asset(f"{_D3}.LICENSE.txt")
+    return "\n".join([f"/* D3\n\n{licence}\n*/", asset(f"{_D3}.min.js"), *sources.values()])

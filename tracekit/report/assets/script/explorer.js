@@ -55,7 +55,7 @@ export class Explorer {
     this.#timelineOf = payloadsIn(root, (data) => new Timeline(data));
     this.#flame = new Flame(this.#find(".flame"), BY_SIZE);
     this.#table = new Table(this.#find(".alive"));
-    this.#chart = new Chart(this.#find("canvas"), this.#find(".tip"), this.#pointerActions());
+    this.#chart = new Chart(this.#find(".chart svg"), this.#find(".tip"), this.#pointerActions());
     this.#listenToKeysAndButtons();
     address.watch(() => this.#draw());
   }
@@ -81,7 +81,7 @@ export class Explorer {
   }
 
   #listenToKeysAndButtons() {
-    this.#find("canvas").onkeydown = (event) => {
+    this.#find(".chart svg").onkeydown = (event) => {
       // With these held, a key is the browser's own: Back, find, or the page's zoom.
       if (event.altKey || event.ctrlKey || event.metaKey) return;
       const row = rowAfterKey(event, this.#scene);

@@ -25,7 +25,8 @@ export function legendOf(timeline, [low, high]) {
   const stretches = new Map([...timeline.activities, ...timeline.phases].map(({ name, colour }) => [name, colour]));
   const strips = [...stretches].map(([name, colour]) => entry(swatch(colour), name));
   if (low) entries.push(element("b", {}, `The axis starts at ${formatBytes(low)}`));
-  const [kept, all] = [timeline.events.filter((event) => event >= 0).length, timeline.last + 1].map(formatCount);
+  // The state before the first event has a row too, with a negative event.
+  const [kept, all] = [timeline.events.length - d3.bisectLeft(timeline.events, 0), timeline.last + 1].map(formatCount);
   if (kept !== all) entries.push(hint(`Thinned to ${kept} of ${all} events, peaks kept`));
   return [...entries, element("div", { className: "legend strips" }, ...strips)];
 }

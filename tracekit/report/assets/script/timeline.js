@@ -42,6 +42,15 @@ export class Timeline {
     return Math.max(0, lastUpTo(this.events, event));
   }
 
+  // Returns the row with the most allocated, from event `from` up to but not including `to`. Both may be fractions.
+  highestRowBetween(from, to) {
+    let highest = this.rowOf(from);
+    for (let row = highest + 1; this.events[row] < to; row++) {
+      if (this.allocated[row] > this.allocated[highest]) highest = row;
+    }
+    return highest;
+  }
+
   colourOf(category) {
     return this.categories.find(({ name }) => name === category)?.colour;
   }

@@ -1,6 +1,29 @@
 // The zoom and the chosen instant of one timeline, read from the address and written to it.
 
-import { fittedBytes } from "./scale.js";
+// All of these are chosen by eye. A zoomed axis leaves out zero once the data use less than this share of it.
+const CUT_BELOW_SHARE = 0.25;
+const PADDING_SHARE = 0.1;
+// Reserved memory or a ceiling is taken into view if that stretches the axis by no more than this factor.
+const NEAR_FACTOR = 1.6;
+
+// Returns the bytes that the y axis spans in order to show what a view holds.
+function fittedBytes(timeline, [from, to]) {
+  const { allocated, reserved, failure, request, ceilings, top } = timeline;
+  let [least, most, mostReserved] = [Number.POSITIVE_INFINITY, 1, 0];
+  for (let row = timeline.rowOf(from), last = timeline.rowOf(to - 1); row <= last; row++) {
+    least = Math.min(least, allocated[row]);
+    most = Math.max(most, allocated[row]);
+    mostReserved = Math.max(mostReserved, reserved?.[row] ?? 0);
+  }
+  if (failure !== null && from <= failure && failure < to) {
+    most = Math.max(most, Math.min(top, allocated[timeline.rowOf(failure)] + request));
+  }
+  const span = most - least;
+  const low = span > 0 && span < CUT_BELOW_SHARE * most ? Math.floor(least - 2 * PADDING_SHARE * span) : 0;
+  const lines = [mostReserved, ...ceilings.map(({ bytes }) => bytes)];
+  const high = Math.max(most, ...lines.filter((bytes) => bytes - low <= NEAR_FACTOR * (most - low)));
+  return [low, Math.ceil(high + (PADDING_SHARE / 2) * (high - low))];
+}
 
 export class Viewpoint {
   #address;
