@@ -1,5 +1,5 @@
 // The page's state lives after the # of its address, so that Back, a reload and a shared link all restore it.
-// Controls only write to the address, and views only read from it.
+// Controls only write to the address, and whatever draws only reads from it.
 
 // Browsers refuse to rewrite the address as often as a held key repeats.
 const REWRITE_MS = 300;
@@ -12,7 +12,7 @@ function parsed() {
 
 export class Address {
   #values = parsed();
-  #views = [];
+  #watchers = [];
   #gesture = null;
   #rewrite = null;
 
@@ -36,15 +36,15 @@ export class Address {
     return Number.isFinite(value) ? Math.round(value) : null;
   }
 
-  watch(view) {
-    this.#views.push(view);
+  watch(redraw) {
+    this.#watchers.push(redraw);
   }
 
   async show() {
-    await Promise.all(this.#views.map((view) => view()));
+    await Promise.all(this.#watchers.map((redraw) => redraw()));
   }
 
-  // A value of null removes its key. Changes in a row that name one gesture are one entry of the history.
+  // A value of null removes its key. Consecutive changes of one `gesture` are one entry of the browser's history.
   change(changes, gesture = null) {
     const continues = gesture !== null && gesture === this.#gesture;
     if (!continues) this.#flush();

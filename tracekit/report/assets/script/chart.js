@@ -1,17 +1,18 @@
-// The stacked chart of memory over time, and what the pointer does on it. D3 makes its scales, axes and curves.
+// The stacked chart of memory over time, with its legend, its tip and what the pointer does on it.
 //
-// The chart is SVG, which `explorer.css` colours. Distances are pixels, chosen by eye.
+// D3 makes the scales, axes and curves in SVG, and `explorer.css` colours them. Distances are pixels, chosen by eye.
+// A "plot" has the scales `x` and `y`, the edges of the area between the axes, and the `rows` that its pixels show.
 
 import { drawMarks, heightAbovePlot } from "./chart_marks.js";
-import { shape } from "./dom.js";
-import { formatCount, unitFor } from "./format.js";
-import { clamped } from "./lists.js";
-import { showTip } from "./readout.js";
+import { element, hint, shape, swatch } from "./dom.js";
+import { formatBytes, formatCount, unitFor } from "./format.js";
+import { clamped } from "./numbers.js";
 
 const MARGIN = { left: 70, right: 8, bottom: 40 };
 const PIXELS_PER_SIZE_TICK = 42;
 const PIXELS_PER_EVENT_TICK = 140;
 const CLICK_PIXELS = 4;
+const TIP_GAP_PIXELS = 16;
 
 function drawAxes(layer, { x, y, left, right, top, bottom }, timeline) {
   const [unit, unitName] = unitFor(y.domain()[1]);
@@ -41,7 +42,7 @@ function cornersOf(...curves) {
 function drawCategories(layer, { y, left, rows }, { timeline, onlyCulprit }, hatching) {
   const area = d3.area((pixel) => left + pixel).curve(d3.curveStepAfter);
   let floors = rows.map(() => 0);
-  for (const { colour, levels, blamed } of timeline.categories) {
+  for (const { colour, levels, culpritLevels } of timeline.categories) {
     const stacked = (sizes) => rows.map((row, pixel) => floors[pixel] + sizes[row]);
     const lower = floors.map(y);
     const drawBand = (sizes, fill) => {
@@ -50,9 +51,9 @@ function drawCategories(layer, { y, left, rows }, { timeline, onlyCulprit }, hat
       return shape(layer, "path", { fill, d: area(cornersOf(lower, upper)) });
     };
     drawBand(levels, colour).classed("faded", onlyCulprit);
-    if (blamed) {
-      drawBand(blamed, colour);
-      drawBand(blamed, hatching);
+    if (culpritLevels) {
+      drawBand(culpritLevels, colour);
+      drawBand(culpritLevels, hatching);
     }
     floors = stacked(levels);
   }
@@ -64,8 +65,7 @@ function drawLines(layer, { y, left, right, rows }, { reserved, ceilings }) {
   const heightOf = (bytes) => (low <= bytes && bytes <= high ? y(bytes) + 0.5 : null);
   if (reserved) {
     const heights = rows.map((row) => heightOf(reserved[row]));
-    const line = d3.line().curve(d3.curveStepAfter);
-    line.defined(([, height]) => height !== null);
+    const line = d3.line().defined(([, height]) => height !== null);
     const points = cornersOf(heights).map((pixel) => [left + pixel, heights[pixel]]);
     shape(layer, "path", { class: "reserved", d: line(points) });
   }
@@ -75,22 +75,67 @@ function drawLines(layer, { y, left, right, rows }, { reserved, ceilings }) {
   });
 }
 
+function hatchedSwatch() {
+  return element("span", { className: "swatch hatched" });
+}
+
+function legendOf(timeline, [low, high]) {
+  const entry = (...parts) => element("span", {}, ...parts);
+  const line = (kind) => element("span", { className: `line ${kind}` });
+  const entries = timeline.categories.map(({ name, colour }) => entry(swatch(colour), name));
+  if (timeline.culprit) entries.push(entry(hatchedSwatch(), `the culprit: ${timeline.culprit}`));
+  if (timeline.reserved) entries.push(entry(line("solid"), "reserved"));
+  timeline.ceilings.forEach(({ name, bytes }, index) => {
+    const label = `${name} ${formatBytes(bytes)}`;
+    const isDrawn = low <= bytes && bytes <= high;
+    entries.push(isDrawn ? entry(line(index ? "dotted" : "dashed"), label) : entry(`${label}, off the scale`));
+  });
+  // A narrow stretch of a strip has no room for its name.
+  const stretches = new Map([...timeline.activities, ...timeline.phases].map(({ name, colour }) => [name, colour]));
+  const strips = [...stretches].map(([name, colour]) => entry(swatch(colour), name));
+  if (low) entries.push(element("b", {}, `The axis starts at ${formatBytes(low)}`));
+  // The state before the first event has a row too, with a negative event.
+  const [kept, all] = [timeline.events.length - d3.bisectLeft(timeline.events, 0), timeline.last + 1].map(formatCount);
+  if (kept !== all) entries.push(hint(`Thinned to ${kept} of ${all} events, peaks kept`));
+  return [...entries, element("div", { className: "legend strips" }, ...strips)];
+}
+
+function showTip(tip, timeline, row, x) {
+  const line = (bytes, ...label) => element("div", {}, element("span", {}, ...label), formatBytes(bytes));
+  const present = timeline.categories.filter(({ levels }) => levels[row]).reverse();
+  const ofCulprit = d3.sum(present, (category) => category.culpritLevels?.[row] ?? 0);
+  tip.replaceChildren(
+    element("b", {}, timeline.describe(row)),
+    ...present.map(({ name, colour, levels }) => line(levels[row], swatch(colour), name)),
+    line(timeline.allocated[row], element("b", {}, "allocated")),
+    ofCulprit ? line(ofCulprit, hatchedSwatch(), "of it, the culprit") : "",
+    timeline.reserved ? line(timeline.reserved[row], "reserved") : "",
+  );
+  tip.hidden = false;
+  const room = tip.parentElement.clientWidth;
+  const beside = x > room / 2 ? x - tip.offsetWidth - TIP_GAP_PIXELS : x + TIP_GAP_PIXELS;
+  tip.style.left = `${clamped(beside, 0, room - tip.offsetWidth)}px`;
+}
+
 export class Chart {
   #svg;
-  #scene = null;
+  #legend;
+  #view = null;
   #plot = null;
 
   // `actions` has choose(row), showBetween(from, to) and undoChoiceAndShowAll().
-  constructor(svg, tip, actions) {
-    this.#svg = svg;
+  constructor(root, actions) {
+    const [svg, tip, legend] = ["svg", ".tip", ".legend"].map((part) => root.querySelector(part));
+    [this.#svg, this.#legend] = [svg, legend];
     this.#listenToPointer(tip, actions);
     new ResizeObserver(() => {
       if (svg.clientWidth !== svg.viewBox.baseVal?.width) this.#draw();
     }).observe(svg);
   }
 
-  show(scene) {
-    this.#scene = scene;
+  show(view) {
+    this.#view = view;
+    this.#legend.replaceChildren(...legendOf(view.timeline, view.byteRange));
     this.#draw();
   }
 
@@ -112,7 +157,7 @@ export class Chart {
     svg.onpointermove = ({ offsetX }) => {
       const { top, bottom } = this.#plot;
       if (dragStart !== null) selection.attr("d", `M${dragStart},${top}H${offsetX}V${bottom}H${dragStart}Z`);
-      showTip(tip, this.#scene.timeline, this.#rowAt(offsetX), offsetX);
+      showTip(tip, this.#view.timeline, this.#plot.rowAt(Math.round(offsetX)), offsetX);
     };
     svg.onpointerup = ({ offsetX }) => {
       wasDragged = dragStart !== null && Math.abs(offsetX - dragStart) > CLICK_PIXELS;
@@ -125,36 +170,31 @@ export class Chart {
     };
     // `detail` counts the clicks in a row, and the second belongs to the double click.
     svg.onclick = ({ detail, offsetX }) => {
-      if (!wasDragged && detail === 1) actions.choose(this.#rowAt(offsetX));
+      if (!wasDragged && detail === 1) actions.choose(this.#plot.rowAt(Math.round(offsetX)));
     };
     svg.ondblclick = () => actions.undoChoiceAndShowAll();
   }
 
-  #rowAt(offsetX) {
-    const { rows, left } = this.#plot;
-    return rows[clamped(Math.round(offsetX) - left, 0, rows.length - 1)];
-  }
-
   #draw() {
-    if (!this.#scene) return;
+    if (!this.#view) return;
     const { clientWidth, clientHeight } = this.#svg;
     const [left, right] = [MARGIN.left, clientWidth - MARGIN.right];
     // The chart has no width while it is hidden.
     if (right <= left) return;
-    const { timeline, view, bytes } = this.#scene;
+    const { timeline, eventRange, byteRange } = this.#view;
     const [top, bottom] = [heightAbovePlot(timeline), clientHeight - MARGIN.bottom];
-    const x = d3.scaleLinear(view, [left, right]).clamp(true);
-    const y = d3.scaleLinear().domain(bytes).rangeRound([bottom, top]).clamp(true);
+    const x = d3.scaleLinear(eventRange, [left, right]).clamp(true);
+    const y = d3.scaleLinear().domain(byteRange).rangeRound([bottom, top]).clamp(true);
     // Each pixel shows the highest instant under it, so that no peak is lost at any zoom.
-    const rows = d3.range(left, right).map((pixel) => timeline.highestRowBetween(x.invert(pixel), x.invert(pixel + 1)));
-    // The last row is repeated, so that the curves reach the right edge of the last pixel.
-    this.#plot = { x, y, left, right, top, bottom, rows: [...rows, rows.at(-1)] };
+    const rowAt = (pixel) =>
+      timeline.highestRowBetween(Math.min(x.invert(pixel), eventRange[1] - 1), x.invert(pixel + 1));
+    this.#plot = { x, y, left, right, top, bottom, rowAt, rows: d3.range(left, right + 1).map(rowAt) };
     // With a view box, the chart shrinks to fit a printed page.
     const layer = d3.select(this.#svg).attr("viewBox", [0, 0, clientWidth, clientHeight]).select(".drawing");
     layer.selectChildren().remove();
     drawAxes(layer, this.#plot, timeline);
-    drawCategories(layer, this.#plot, this.#scene, `url(#${this.#svg.querySelector("pattern").id})`);
+    drawCategories(layer, this.#plot, this.#view, `url(#${this.#svg.querySelector("pattern").id})`);
     drawLines(layer, this.#plot, timeline);
-    drawMarks(layer, this.#plot, this.#scene);
+    drawMarks(layer, this.#plot, this.#view);
   }
 }

@@ -3,7 +3,7 @@
 
 import { shape } from "./dom.js";
 import { formatBytes } from "./format.js";
-import { clamped } from "./lists.js";
+import { clamped } from "./numbers.js";
 
 const STRIP_TITLES = { activities: "activity", traced: "trace", steps: "step", phases: "phase" };
 const STRIP_PITCH = 18;
@@ -23,7 +23,7 @@ export function heightAbovePlot(timeline) {
   return stripsOf(timeline).length * STRIP_PITCH + LABELS_HEIGHT;
 }
 
-export function drawMarks(layer, plot, { timeline, view: [from, to], row }) {
+export function drawMarks(layer, plot, { timeline, eventRange: [from, to], row }) {
   const { x, y, top, bottom } = plot;
   const { peak, failure, request } = timeline;
   const shows = (event) => event !== null && from <= event && event < to;

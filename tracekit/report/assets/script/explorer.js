@@ -1,31 +1,30 @@
-// A timeline with what was alive at its chosen instant. `explorer.html` has the markup.
+// An "explorer" is a timeline's chart with what was alive at its chosen instant. `explorer.html` has the markup.
+// The page of a diff has two, and a flame graph of the difference between them.
 
-import { holdingsAt, pathOf, treeOf } from "./alive.js";
-import { aliveTable } from "./alive_rows.js";
+import { aliveTable, groupsAliveAt, pathOf, treeOf } from "./alive.js";
 import { Chart } from "./chart.js";
-import { BY_SIZE, Flame } from "./flame.js";
+import { GroupingButtons } from "./controls.js";
+import { BY_CHANGE, BY_SIZE, Flame } from "./flame.js";
 import { formatBytes } from "./format.js";
-import { Grouping } from "./grouping.js";
-import { rowAfterKey } from "./keys.js";
-import { sumOf } from "./lists.js";
 import { payloadsIn } from "./payload.js";
-import { legendOf } from "./readout.js";
 import { Table } from "./table.js";
 import { Timeline } from "./timeline.js";
-import { Viewpoint } from "./viewpoint.js";
+import { rowAfterKey, ViewState } from "./view.js";
 
+// Each key multiplies the width of the view by this.
 const ZOOM_KEYS = { "+": 0.5, "=": 0.5, "-": 2, 0: Number.POSITIVE_INFINITY };
 
-export function instantInWords({ timeline, row }) {
+function instantInWords({ timeline, row }) {
   const landmarks = { [timeline.peak]: " (the peak)", [timeline.failure]: " (the failure)" };
   const landmark = !timeline.isDump && landmarks[timeline.events[row]];
-  return timeline.when(row) + (landmark || "");
+  return timeline.describe(row) + (landmark || "");
 }
 
-function remarkOn({ timeline, by }, holdings) {
+// Returns the caveat that is shown beside the buttons that group memory.
+function remarkOn({ timeline, by }, groups) {
   if (by === "holder") return "A block has a holder if it was alive when the recorder looked, as at a failure.";
   if (by !== "module") return "";
-  const inferred = sumOf(holdings, ({ isModuleInferred, size }) => (isModuleInferred ? size : 0));
+  const inferred = d3.sum(groups, ({ isModuleInferred, size }) => (isModuleInferred ? size : 0));
   if (!inferred) return timeline.moduleRemark;
   return `${formatBytes(inferred)} were allocated outside the trace. Their modules are inferred from a traced step.`;
 }
@@ -33,29 +32,29 @@ function remarkOn({ timeline, by }, holdings) {
 export class Explorer {
   #root;
   #devices;
-  #viewpoint;
+  #viewState;
   #grouping;
   #timelineOf;
   #chart;
   #flame;
   #table;
-  #scene = null;
-  #shown = null;
+  #view = null;
+  #aliveInputs = null;
 
   constructor(root, address, devices) {
     const { prefix, opensAt, top } = root.dataset;
     [this.#root, this.#devices] = [root, devices];
-    this.#viewpoint = new Viewpoint(address, {
+    this.#viewState = new ViewState(address, {
       section: root.closest("section").id,
       prefix,
       opensAt,
       top: Number(top),
     });
-    this.#grouping = new Grouping(root, address, prefix);
+    this.#grouping = new GroupingButtons(root, address, prefix);
     this.#timelineOf = payloadsIn(root, (data) => new Timeline(data));
     this.#flame = new Flame(this.#find(".flame"), BY_SIZE);
     this.#table = new Table(this.#find(".alive"));
-    this.#chart = new Chart(this.#find(".chart svg"), this.#find(".tip"), this.#pointerActions());
+    this.#chart = new Chart(this.#find(".history"), this.#pointerActions());
     this.#listenToKeysAndButtons();
     address.watch(() => this.#draw());
   }
@@ -69,14 +68,14 @@ export class Explorer {
     let beforeClick = null;
     return {
       choose: (row) => {
-        beforeClick = { row: this.#scene.row, gesture: Symbol("click") };
-        this.#viewpoint.choose(this.#scene, row, beforeClick.gesture);
+        beforeClick = { row: this.#view.row, gesture: Symbol("click") };
+        this.#viewState.choose(this.#view, row, beforeClick.gesture);
       },
       undoChoiceAndShowAll: () => {
-        const { row, gesture } = beforeClick ?? this.#scene;
-        this.#viewpoint.showAllAt(this.#scene, row, gesture);
+        const { row, gesture } = beforeClick ?? this.#view;
+        this.#viewState.showAllAt(this.#view, row, gesture);
       },
-      showBetween: (from, to) => this.#viewpoint.showBetween(this.#scene, from, to),
+      showBetween: (from, to) => this.#viewState.showBetween(this.#view, from, to),
     };
   }
 
@@ -84,64 +83,88 @@ export class Explorer {
     this.#find(".chart svg").onkeydown = (event) => {
       // With these held, a key is the browser's own: Back, find, or the page's zoom.
       if (event.altKey || event.ctrlKey || event.metaKey) return;
-      const row = rowAfterKey(event, this.#scene);
-      if (row !== null) this.#viewpoint.choose(this.#scene, row, "keys");
-      else if (event.key in ZOOM_KEYS) this.#viewpoint.zoom(this.#scene, ZOOM_KEYS[event.key], "keys");
+      const row = rowAfterKey(event, this.#view);
+      if (row !== null) this.#viewState.choose(this.#view, row, "keys");
+      else if (event.key in ZOOM_KEYS) this.#viewState.zoom(this.#view, ZOOM_KEYS[event.key], "keys");
       else return;
       event.preventDefault();
     };
     for (const button of this.#root.querySelectorAll("[data-go]")) {
       button.onclick = () => {
-        const { timeline } = this.#scene;
-        this.#viewpoint.choose(this.#scene, timeline.rowOf(timeline[button.dataset.go]));
+        const { timeline } = this.#view;
+        this.#viewState.choose(this.#view, timeline.rowOf(timeline[button.dataset.go]));
       };
     }
     for (const button of this.#root.querySelectorAll("[data-zoom]")) {
-      button.onclick = () => this.#viewpoint.zoom(this.#scene, Number(button.dataset.zoom));
+      button.onclick = () => this.#viewState.zoom(this.#view, Number(button.dataset.zoom));
     }
   }
 
-  // Returns what the address asks for, or null for a device without a history.
-  async scene() {
+  // Returns the view that the address asks for, with its grouping, or null for a device without a history.
+  async view() {
     const timeline = await this.#devices.current(this.#timelineOf);
     if (!timeline) return null;
     const onlyCulprit = Boolean(timeline.culprit) && this.#grouping.isOn("culprit");
-    return { ...this.#viewpoint.sceneOf(timeline), by: timeline.nodes ? "category" : this.#grouping.by, onlyCulprit };
+    return { ...this.#viewState.viewOf(timeline), by: timeline.nodes ? "category" : this.#grouping.by, onlyCulprit };
   }
 
-  async carriedTo(device) {
+  // Returns the changes to the address that keep the reader's place on a switch to another device.
+  async changesForDevice(device) {
     const other = await this.#timelineOf(device);
-    return this.#scene && other ? this.#viewpoint.carriedTo(this.#scene, other) : {};
+    return this.#view && other ? this.#viewState.changesToMatch(this.#view, other) : {};
   }
 
   async #draw() {
-    const scene = await this.scene();
-    this.#find(".present").hidden = !scene;
-    this.#find(".absent").hidden = Boolean(scene);
-    if (!scene) return;
-    this.#scene = scene;
-    const { timeline, bytes } = scene;
+    const view = await this.view();
+    this.#find(".present").hidden = !view;
+    this.#find(".absent").hidden = Boolean(view);
+    if (!view) return;
+    this.#view = view;
+    const { timeline } = view;
     this.#find(".history").hidden = timeline.isDump;
     this.#find(".blocks").hidden = Boolean(timeline.nodes);
     this.#find("[data-go=failure]").hidden = timeline.failure === null;
     this.#find("[data-switch=culprit]").hidden = !timeline.culprit;
-    this.#find("[data-by=holder]").hidden = !timeline.holders?.some(({ reference }) => reference);
-    this.#find(".legend").replaceChildren(...legendOf(timeline, bytes));
+    this.#find("[data-by=holder]").hidden = !timeline.holders.some(({ reference }) => reference);
     this.#grouping.draw();
-    this.#chart.show(scene);
-    this.#drawAlive(scene, this.#grouping.isOn("frames"));
+    this.#chart.show(view);
+    this.#drawAlive(view, this.#grouping.isOn("frames"));
   }
 
-  #drawAlive(scene, everyFrame) {
-    const { timeline, row, by, onlyCulprit } = scene;
-    const wanted = [timeline, row, by, onlyCulprit, everyFrame];
-    if (wanted.every((part, index) => part === this.#shown?.[index])) return;
-    this.#shown = wanted;
-    const holdings = holdingsAt(timeline, row, onlyCulprit);
-    const placed = holdings.map((holding) => ({ ...holding, path: pathOf(holding, by, everyFrame) }));
-    this.#find(".instant").textContent = `${formatBytes(timeline.allocated[row])} alive ${instantInWords(scene)}`;
-    this.#find(".remark").textContent = remarkOn(scene, holdings);
-    this.#flame.show(onlyCulprit ? `the culprit: ${timeline.culprit}` : "allocated", placed, treeOf(placed));
-    this.#table.show(aliveTable(holdings, scene));
+  #drawAlive(view, everyFrame) {
+    const { timeline, row, by, onlyCulprit } = view;
+    // A zoom changes none of these, and so leaves the flame graph and the table as they are.
+    const inputs = [timeline, row, by, onlyCulprit, everyFrame];
+    if (inputs.every((part, index) => part === this.#aliveInputs?.[index])) return;
+    this.#aliveInputs = inputs;
+    const groups = groupsAliveAt(timeline, row, onlyCulprit);
+    const withPaths = groups.map((group) => ({ ...group, path: pathOf(group, by, everyFrame) }));
+    this.#find(".instant").textContent = `${formatBytes(timeline.allocated[row])} alive ${instantInWords(view)}`;
+    this.#find(".remark").textContent = remarkOn(view, groups);
+    this.#flame.show(onlyCulprit ? `the culprit: ${timeline.culprit}` : "allocated", withPaths, treeOf(withPaths));
+    this.#table.show(aliveTable(groups, view));
   }
+}
+
+// A line that moved is no change, so frames are matched and named by their function alone.
+function signedGroups({ timeline, row }, isAfter, by, everyFrame) {
+  return groupsAliveAt(timeline, row).map((group) => {
+    const path = pathOf(group, by, everyFrame).map((step) => ({ ...step, name: step.key }));
+    return { ...group, path, isAfter, size: isAfter ? group.size : -group.size };
+  });
+}
+
+// Shows what B holds at its chosen instant, less what A holds at its own.
+export function showDifference(root, address, explorers) {
+  const grouping = new GroupingButtons(root, address, "change.");
+  const flame = new Flame(root.querySelector(".flame"), BY_CHANGE);
+  address.watch(async () => {
+    const views = await Promise.all(explorers.map((explorer) => explorer.view()));
+    const groups = views.flatMap((view, side) => signedGroups(view, side === 1, grouping.by, grouping.isOn("frames")));
+    const tree = treeOf(groups);
+    const [before, after] = views.map(instantInWords);
+    root.querySelector(".sides").textContent = `B ${after}, less A ${before}.`;
+    grouping.draw();
+    flame.show(tree.some(({ weight }) => weight) ? "allocated" : "nothing differs", groups, tree);
+  });
 }

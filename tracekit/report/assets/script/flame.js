@@ -2,35 +2,33 @@
 
 import { element } from "./dom.js";
 import { FORMATS, formatBytes, formatShare } from "./format.js";
-import { grouped, sumOf } from "./lists.js";
 
 // Boxes narrower than this share of the graph would be under two pixels, and are left as a gap.
 const LEAST_SHARE = 0.002;
 
-function heaviestColour({ holdings }) {
-  const sizes = [...grouped(holdings, ({ colour }) => colour)].map(([colour, held]) => ({
-    colour,
-    size: sumOf(held, ({ size }) => size),
-  }));
-  return sizes.sort((one, other) => other.size - one.size)[0]?.colour ?? "var(--muted)";
+// A box has the colour of the category that it holds most of.
+function mainColour({ groups }) {
+  const sizeOf = (members) => d3.sum(members, ({ size }) => size);
+  const sizes = d3.rollup(groups, sizeOf, ({ colour }) => colour);
+  return d3.greatest(sizes.keys(), (colour) => sizes.get(colour)) ?? "var(--muted)";
 }
 
-// A look says how a node is coloured and worded.
+// A style says how a node is coloured and worded: by its size in one run, or by its change between two.
 export const BY_SIZE = {
-  colourOf: heaviestColour,
+  colourOf: mainColour,
   figureOf: ({ size }) => formatBytes(size),
   remarkOf: ({ size, children }, root) => {
     const share = `${formatShare(size / (root.size || 1))} of ${formatBytes(root.size)}`;
-    // Only categories have a colour of their own. Those right under a line are what the table gives for that line.
-    const own = sumOf(children, (child) => (child.colour ? child.size : 0));
+    // Only categories have a colour. Those right under a frame are what that line allocated itself, as in the table.
+    const own = d3.sum(children, (child) => (child.colour ? child.size : 0));
     return own && own < size ? `${share}; ${formatBytes(own)} by itself, and the rest by what it calls` : share;
   },
 };
 export const BY_CHANGE = {
   colourOf: ({ size }) => ["var(--better)", "var(--muted)", "var(--worse)"][Math.sign(size) + 1],
   figureOf: ({ size }) => FORMATS.bytes_change(size),
-  remarkOf: ({ holdings, size }) => {
-    const after = sumOf(holdings, (holding) => (holding.isAfter ? holding.size : 0));
+  remarkOf: ({ groups, size }) => {
+    const after = d3.sum(groups, (group) => (group.isAfter ? group.size : 0));
     return `from ${formatBytes(after - size)} in A to ${formatBytes(after)} in B`;
   },
 };
@@ -38,28 +36,28 @@ export const BY_CHANGE = {
 export class Flame {
   #boxes = element("div", { className: "boxes" });
   #caption = element("p", { className: "hint" });
-  #look;
+  #style;
   #root = null;
   // These are the names down to the box that fills the width.
-  #zoom = [];
+  #widenedPath = [];
   #drawn = [];
 
-  constructor(parent, look) {
-    this.#look = look;
+  constructor(parent, style) {
+    this.#style = style;
     this.#boxes.onkeydown = (event) => this.#press(event);
     parent.append(element("div", { className: "scroll" }, this.#boxes), this.#caption);
   }
 
-  show(name, holdings, children) {
-    const [size, weight] = ["size", "weight"].map((figure) => sumOf(children, (child) => child[figure]));
-    this.#root = { name, holdings, size, weight, children };
+  show(name, groups, children) {
+    const [size, weight] = ["size", "weight"].map((figure) => d3.sum(children, (child) => child[figure]));
+    this.#root = { name, groups, size, weight, children };
     this.#draw();
   }
 
   #draw() {
     const hadFocus = this.#boxes.contains(document.activeElement);
     const above = [this.#root];
-    for (const name of this.#zoom) {
+    for (const name of this.#widenedPath) {
       const child = above.at(-1).children.find((node) => node.name === name);
       if (!child?.weight) break;
       above.push(child);
@@ -85,13 +83,13 @@ export class Flame {
 
   #add(node, parent, left, width) {
     const path = parent ? [...parent.path, node.name] : [];
-    const figure = this.#look.figureOf(node);
-    const title = `${node.name}: ${figure}, ${this.#look.remarkOf(node, this.#root)}`;
+    const figure = this.#style.figureOf(node);
+    const title = `${node.name}: ${figure}, ${this.#style.remarkOf(node, this.#root)}`;
     const describe = () => {
       this.#caption.textContent = title;
     };
     const onclick = () => {
-      this.#zoom = path;
+      this.#widenedPath = path;
       this.#draw();
     };
     const button = element(
@@ -99,7 +97,8 @@ export class Flame {
       { className: node.own ? "own" : "", title, tabIndex: -1, onclick, onfocus: describe, onpointerenter: describe },
       element("span", {}, `${node.name}  ${figure}`),
     );
-    button.style = `left:${100 * left}%;width:${100 * width}%;--row:${path.length};--tint:${this.#look.colourOf(node)}`;
+    const tint = this.#style.colourOf(node);
+    button.style = `left:${100 * left}%;width:${100 * width}%;--row:${path.length};--tint:${tint}`;
     const box = { node, parent, path, left, width, button };
     this.#drawn.push(box);
     return box;

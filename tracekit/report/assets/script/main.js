@@ -1,13 +1,13 @@
-// Brings the page's timelines and tables to life. `page/script.py` joins this module and its imports into one script.
+// Starts the page's timelines and tables. `page/script.py` joins this module and its imports into one script.
+// `d3` is the global that the library in `assets/vendor` defines.
 
 import { Address } from "./address.js";
-import { Devices } from "./devices.js";
-import { showDifference } from "./difference.js";
-import { Explorer } from "./explorer.js";
+import { DeviceMenu } from "./controls.js";
+import { Explorer, showDifference } from "./explorer.js";
 import { payloadsIn } from "./payload.js";
 import { Table } from "./table.js";
 
-function tabulate(root, address, devices) {
+function showDeviceTable(root, address, devices) {
   const [present, absent] = [".present", ".absent"].map((part) => root.querySelector(part));
   const table = new Table(present);
   const contentOf = payloadsIn(root);
@@ -24,7 +24,7 @@ function scrollToSection(address) {
   document.getElementById(address.text("section"))?.scrollIntoView();
 }
 
-// Followed as it stands, a link would replace the whole address, and the zoom with it.
+// A link along the top would replace all that follows the #, and lose the zoom. It changes only the section instead.
 function keepStateOnLinks(address) {
   for (const link of document.querySelectorAll("nav a")) {
     link.onclick = (event) => {
@@ -38,11 +38,11 @@ function keepStateOnLinks(address) {
 
 async function start() {
   const address = new Address();
-  const devices = new Devices(address);
+  const devices = new DeviceMenu(address);
   const explorers = [...document.querySelectorAll(".explorer")].map((root) => new Explorer(root, address, devices));
   for (const root of document.querySelectorAll(".difference")) showDifference(root, address, explorers);
-  for (const root of document.querySelectorAll(".frame")) tabulate(root, address, devices);
-  devices.onSwitch((device) => explorers[0]?.carriedTo(device));
+  for (const root of document.querySelectorAll(".frame")) showDeviceTable(root, address, devices);
+  devices.onSwitch((device) => explorers[0]?.changesForDevice(device));
   keepStateOnLinks(address);
   await address.show();
   scrollToSection(address);

@@ -3,14 +3,67 @@
 // A column has a `title`, a `kind` and a `meaning`. A row has `cells`, and may have `children` or `frames` to open,
 // `startsOpen`, and `colours` for the swatches of its cells. Its `key` tells it from its siblings.
 
-import { cellOf, definitionsOf, framesRow, textOfCell } from "./cells.js";
-import { element, hint } from "./dom.js";
-import { filtered, matchesIn } from "./filter.js";
+import { element, hint, swatch } from "./dom.js";
 import { FORMATS, formatCount } from "./format.js";
-import { sumOf } from "./lists.js";
 
 const ROWS_AT_ONCE = 200;
 const MORE_ROWS_FACTOR = 5;
+// Text up to this long, without a space, is a name that should not be broken across lines.
+const ONE_WORD = /^\S{0,40}$/;
+
+function textOfCell(column, value) {
+  if (value === null) return "";
+  return column.kind === "text" ? value : FORMATS[column.kind](value);
+}
+
+function cellOf(column, value, colour) {
+  const text = textOfCell(column, value);
+  if (column.kind === "text") {
+    return element("td", { className: ONE_WORD.test(text) ? "word" : "" }, colour ? swatch(colour) : "", text);
+  }
+  const title = text && column.kind.startsWith("bytes") ? `${formatCount(value)} bytes` : "";
+  return element("td", { className: "number", title }, text);
+}
+
+// The innermost call comes first, and the user's own code is in bold.
+function framesRow(frames, columns) {
+  const lines = frames.map(({ text, own }) => element("li", { className: own ? "own" : "" }, text));
+  return element("tr", { className: "frames" }, element("td", { colSpan: columns }, element("ol", {}, ...lines)));
+}
+
+function definitionsOf(columns) {
+  return columns.flatMap(({ title, meaning }) => [element("dt", {}, title), element("dd", {}, meaning)]);
+}
+
+// A number must match whole, so that "Layer_1" does not find Layer_10, nor "64" a size of 1.64 GiB.
+function patternOf(word) {
+  const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
+  const before = /^\d/.test(word) ? "(?<!\\d[.,]?)" : "";
+  const after = /\d$/.test(word) && !/\d\.\d+$/.test(word) ? "(?![.,]?\\d)" : "";
+  return new RegExp(before + literal + after, "i");
+}
+
+// A row matches by its own text and the names of the rows above it. A match keeps all the rows under it.
+function matchingRows(rows, patterns, textOf, above = "") {
+  return rows.flatMap((row) => {
+    const text = `${above}\n${textOf(row)}`;
+    if (patterns.every((pattern) => pattern.test(text))) return [{ ...row, matches: true }];
+    const children = matchingRows(row.children ?? [], patterns, textOf, `${above}\n${row.cells[0]}`);
+    return children.length ? [{ ...row, children, leadsToMatch: true }] : [];
+  });
+}
+
+// Keeps the rows that hold the words as typed, such as "layer 2", or if none does, those that hold every word.
+function filteredRows(rows, typed, textOf) {
+  const words = typed.split(/\s+/).filter(Boolean);
+  if (!words.length) return rows;
+  const byPhrase = matchingRows(rows, [patternOf(words.join(" "))], textOf);
+  return byPhrase.length ? byPhrase : matchingRows(rows, words.map(patternOf), textOf);
+}
+
+function matchesIn(rows) {
+  return rows.flatMap((row) => (row.matches ? [row] : matchesIn(row.children ?? [])));
+}
 
 export class Table {
   #filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter the rows" });
@@ -52,7 +105,7 @@ export class Table {
 
   #draw() {
     const { columns, rows } = this.#content;
-    const kept = filtered(rows, this.#filter.value, (row) => this.#textOf(row));
+    const kept = filteredRows(rows, this.#filter.value, (row) => this.#textOf(row));
     const lines = [...this.#visible(kept)];
     const focused = this.#grid.contains(document.activeElement) ? document.activeElement.name : null;
     this.#more.hidden = lines.length <= this.#limit;
@@ -77,7 +130,7 @@ export class Table {
       const matches = matchesIn(kept);
       parts[0] = counted(matches.length, "match", "matches");
       const summed = columns.findIndex((column) => column.summed);
-      const sum = sumOf(matches, (row) => row.cells[summed] ?? 0);
+      const sum = d3.sum(matches, (row) => row.cells[summed] ?? 0);
       if (summed >= 0) parts.push(`${columns[summed].title} in all: ${FORMATS[columns[summed].kind](sum)}`);
     }
     if (lines > this.#limit) parts.push(`the first ${formatCount(this.#limit)} are shown`);
