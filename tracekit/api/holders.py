@@ -15,7 +15,6 @@ from tracekit.parsers.sidecar import read_walk
 from tracekit.report import terminal
 from tracekit.report.blocks import Block
 from tracekit.report.export import json_documents, run_tables
-from tracekit.report.export.json_text import SCHEMA
 from tracekit.report.screens import holders as holders_screen
 
 
@@ -34,8 +33,7 @@ class Holders:
 
     def to_dict(self) -> dict[str, Any]:
         """The device, and its holders in the form that `oom.holders` has in the JSON."""
-        rows = json_documents.holder_documents(self._account)
-        return {"schema": SCHEMA, "device": self._walk.device, "holders": rows, "stopped_by": self._walk.stopped_by}
+        return json_documents.holders_document(self._walk, self._account)
 
     def _blocks(self) -> Iterator[Block]:
         return holders_screen.blocks(self._walk, self._account)

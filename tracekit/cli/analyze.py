@@ -59,7 +59,6 @@ def _show(
     """Reads a run, writes its pictures, prints its report and judges its gates."""
     from tracekit.gates.gate import gate_for_run
     from tracekit.gates.on_run import judge_run
-    from tracekit.report.export.json_documents import run_document
     from tracekit.report.screens import run as run_screen
 
     gates = [gate_for_run(text) for text in gate_texts]
@@ -67,4 +66,4 @@ def _show(
     run = load(paths, **reading)
     pictures.write_run(run)
     outcomes = [judge_run(gate, run) for gate in gates]
-    output.finish(lambda: run_document(run), run_screen.blocks(run), f"Run: {run.name}.", outcomes)
+    output.finish(run, run_screen.blocks(run), f"Run: {run.name}.", outcomes)

@@ -35,7 +35,6 @@ def diff(
     from tracekit.gates.gate import gate_for_diff
     from tracekit.gates.on_diff import judge_diff
     from tracekit.inputs.workspace import check_sides
-    from tracekit.report.export.json_documents import diff_document
     from tracekit.report.screens import diff as diff_screen
     from tracekit.runs.compare import compare
 
@@ -49,4 +48,4 @@ def diff(
     pictures.write_diff(comparison)
     outcomes = [judge_diff(gate, comparison) for gate in parsed_gates]
     screen, names = diff_screen.blocks(comparison), diff_screen.sides(comparison)
-    output.finish(lambda: diff_document(comparison), screen, names, outcomes)
+    output.finish(comparison, screen, names, outcomes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -15,6 +15,8 @@ from tracekit.prose import printable
 if TYPE_CHECKING:
     from tracekit.gates.gate import Outcome
     from tracekit.report.blocks import Block
+    from tracekit.runs.compare import ComparedRuns
+    from tracekit.runs.run import Run
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -47,9 +49,12 @@ class Output:
             raise click.UsageError("--json and --markdown exclude each other.")
 
     def finish(
-        self, document: Callable[[], dict[str, Any]], screen: Iterable[Block], names: str, outcomes: Sequence[Outcome]
+        self, subject: Run | ComparedRuns, screen: Iterable[Block], input_names: str, outcomes: Sequence[Outcome]
     ) -> None:
-        """Prints the report, and ends with the gates' exit status. `names` says which input a Markdown report is of."""
+        """Prints the report, and exits with 1 if a gate failed. `input_names` is the last line of a Markdown report.
+
+        If no gate failed and one could not be judged, it raises that gate's error and prints no report.
+        """
         from tracekit.gates.gate import Result
 
         failed = [outcome for outcome in outcomes if outcome.result is Result.FAILED]
@@ -57,7 +62,7 @@ class Output:
         refusal = next((outcome.refusal for outcome in not_judged), None)
         if refusal and not failed:
             raise refusal
-        echo(self._text(document, screen, names, outcomes))
+        echo(_json(subject, outcomes) if self.as_json else self._text(screen, input_names, outcomes))
         for outcome in failed:
             click.echo(f"tracekit: failed on {printable(str(outcome))}", err=True)
         for outcome in not_judged:
@@ -65,17 +70,20 @@ class Output:
         if failed:
             click.get_current_context().exit(_TRIPPED)
 
-    def _text(
-        self, document: Callable[[], dict[str, Any]], screen: Iterable[Block], names: str, outcomes: Sequence[Outcome]
-    ) -> str:
+    def _text(self, screen: Iterable[Block], input_names: str, outcomes: Sequence[Outcome]) -> str:
         from tracekit.report import markdown
         from tracekit.report.blocks import Notes
-        from tracekit.report.export.json_text import to_json
         from tracekit.report.screens import gates
 
-        if self.as_json:
-            judged = [{"gate": one.gate.text, "result": one.result.value, "reason": one.reason} for one in outcomes]
-            return to_json(document() | ({"gates": judged} if judged else {}))
         if self.markdown:
-            return markdown.render([*gates.blocks(outcomes), *screen, Notes([names])])
+            return markdown.render([*gates.blocks(outcomes), *screen, Notes([input_names])])
         return for_terminal([*screen, *gates.blocks(outcomes)])
+
+
+def _json(subject: Run | ComparedRuns, outcomes: Sequence[Outcome]) -> str:
+    from tracekit.report.export.json_documents import diff_document, run_document, with_gates
+    from tracekit.report.export.json_text import to_json
+    from tracekit.runs.run import Run
+
+    document = run_document(subject) if isinstance(subject, Run) else diff_document(subject)
+    return to_json(with_gates(document, outcomes))

@@ -1,199 +1,269 @@
-"""The JSON forms of a run and of a comparison."""
+"""Fills in the JSON of a run, of a diff and of `tracekit.holders()`. json_schema.py gives its shape."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from tracekit.changes.deltas import MemoryChange
+from tracekit.changes.deltas import MemoryChange, TimeChange
 from tracekit.device import Device
+from tracekit.evidence.walk import Walk
 from tracekit.findings.finding import Raised
 from tracekit.fixes.for_failure import fixes_for
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.memory.holders import Holder
 from tracekit.memory.labelled import Moment
 from tracekit.memory.model_state import BucketSetting, ExpectedState
-from tracekit.memory.models import Model
+from tracekit.oom.accounting import Account
 from tracekit.oom.verdict import Verdict
-from tracekit.report.export.json_predictions import remedy_document
-from tracekit.report.export.json_text import SCHEMA
-from tracekit.report.export.json_time import time_change_document, time_document
+from tracekit.report.export import json_schema as schema
+from tracekit.report.export.json_predictions import fix_entry
 from tracekit.runs.run import Run
+from tracekit.timing.step_time import Timing, Traffic, summed
+from tracekit.vocabulary import step_parts
 
 if TYPE_CHECKING:
+    from tracekit.gates.gate import Outcome
     from tracekit.runs.compare import ComparedRuns
 
-_LISTED = 20
+_CHANGES_LISTED = 20
 
 
 def run_document(run: Run) -> dict[str, Any]:
-    return {
-        "schema": SCHEMA,
-        "devices": [_device(device) for device in run.devices],
-        "findings": [_finding(finding) for finding in run.findings],
-        "notes": [str(note) for note in run.notes],
-    }
+    return schema.to_dict(
+        schema.Analysis(
+            schema=schema.VERSION,
+            devices=[_device(device) for device in run.devices],
+            findings=[_finding(finding) for finding in run.findings],
+            notes=[str(note) for note in run.notes],
+        )
+    )
 
 
 def diff_document(comparison: ComparedRuns) -> dict[str, Any]:
     change = comparison.change
-    return {
-        "schema": SCHEMA,
-        "summary": comparison.trade,
-        "memory": change.memory and _memory_change(change.memory),
-        "time": change.time and time_change_document(change.time),
-        "regression": comparison.regression,
-        "settings": [setting._asdict() for setting in comparison.settings],
-        "findings": [_finding(finding) for finding in comparison.findings],
-        "notes": [str(note) for note in comparison.notes],
-    }
+    return schema.to_dict(
+        schema.Diff(
+            schema=schema.VERSION,
+            summary=comparison.trade,
+            memory=_memory_change(change.memory) if change.memory else None,
+            time=_time_change(change.time) if change.time else None,
+            regression=comparison.regression,
+            settings=[schema.SettingChange(one.key, one.before, one.after, one.source) for one in comparison.settings],
+            findings=[_finding(finding) for finding in comparison.findings],
+            notes=[str(note) for note in comparison.notes],
+        )
+    )
 
 
-def _device(device: Device) -> dict[str, Any]:
-    peak, footprint = device.peak, device.footprint
-    return {
-        "rank": device.rank,
-        "device": device.name,
-        "peak": peak
-        and {
-            "bytes": peak.size,
-            "reserved_bytes": device.peak_reserved,
-            "setup_only": device.has_only_setup_readings,
-            **_moment(peak),
-        },
-        "oom": device.oom and _oom(device.oom) | _remedies(device, device.oom),
-        "time": device.time and time_document(device.time),
-        "activities": footprint and {activity.value: peak for activity, peak in footprint.activity_peaks.items()},
-        "models": footprint and [_model(model) for model in footprint.models],
-        "micro_steps": footprint and footprint.micro_steps,
-        "optimizer_steps": footprint and footprint.optimizer_steps,
-        "buckets": device.buckets and _buckets(device.buckets),
-        "model_state": device.expectation and _model_state(device.expectation),
-    }
+def holders_document(walk: Walk, holders: Iterable[Holder]) -> dict[str, Any]:
+    entries = [holder_entry(holder) for holder in holders]
+    return schema.to_dict(schema.Holders(schema.VERSION, walk.device, entries, walk.stopped_by))
 
 
-def _model(model: Model) -> dict[str, Any]:
-    return {"role": model.role.value, "bytes": model.size, "site": model.line}
+def with_gates(document: dict[str, Any], outcomes: Iterable[Outcome]) -> dict[str, Any]:
+    """Returns the document of a run or a diff with the key `gates` added, if `--fail-on` gave any."""
+    gates = [schema.Gate(outcome.gate.text, outcome.result.value, outcome.reason) for outcome in outcomes]
+    return document | {"gates": [schema.to_dict(gate) for gate in gates]} if gates else document
 
 
-def _moment(moment: Moment) -> dict[str, Any]:
-    return {
-        "by_category": dict(moment.by_category),
-        "inferred_by_category": {name: moment.inferred[name] for name in moment.by_category if name in moment.inferred},
-        "phase": moment.phase,
-        "layer": moment.layer,
-        "site": moment.site,
-    }
-
-
-def _oom(verdict: Verdict) -> dict[str, Any]:
-    account, request = verdict.account, verdict.request
-    return {
-        "cause": verdict.cause,
-        "during": verdict.moment.activity.value,
-        "culprit": verdict.culprit and verdict.culprit.name,
-        "inferred": verdict.composition is None or bool(verdict.culprit and verdict.culprit.is_inferred),
-        "form": verdict.message.form.value if verdict.message and verdict.message.form else None,
-        "request_bytes": account.request or None,
-        "live_bytes": verdict.moment.size,
-        **_moment(verdict.moment),
-        "holders": holder_documents(verdict.moment.holders),
-        "request_shape": None if not request or request.shape is None else list(request.shape),
-        "request_dtype": request and request.dtype,
-        "statement": request.own and {"site": request.own.place, "text": request.own.text} if request else None,
-        "survived": verdict.survived,
-        "account": {
-            "cached_bytes": account.cached,
-            "rounding_bytes": account.rounding,
-            "largest_hole_bytes": account.largest_hole,
-            "outside_torch_bytes": account.outside_torch,
-            "other_processes_bytes": account.other_processes,
-            "free_bytes": account.free,
-            "cap_bytes": account.cap,
-            "capacity_bytes": account.capacity,
-        },
-    }
-
-
-def holder_documents(holders: Iterable[Holder]) -> list[dict[str, Any]]:
-    """Returns the rows of an account. They are the rows of the table `holders` too."""
-    return [
-        {
-            "path": holder.path,
-            "bytes": holder.size,
-            "count": holder.count,
-            "shape": None if holder.shape is None else list(holder.shape),
-            "dtype": holder.dtype,
-            "function": holder.found and holder.found.function,
-            "holds": holder.found and holder.found.holds,
-            "reach": holder.found and holder.found.reach,
-            "viewed_bytes": holder.used,
-            "shared_bytes": holder.shared,
-            "also": holder.found and holder.found.also,
-            "bytes_per_pass": holder.per_pass,
-        }
-        for holder in holders
-    ]
-
-
-def _remedies(device: Device, verdict: Verdict) -> dict[str, Any]:
-    remedies = device.ranked_fixes
-    need = remedies.need if remedies else None
-    return {
-        "need": need and {"bytes": need.peak, "range_bytes": [need.low, need.high]},
-        "largest_micro_batch": remedies and remedies.largest_micro_batch,
-        "fixes": [remedy_document(fix, device.facts) for fix in fixes_for(device, verdict, device.ranked_fixes)],
-    }
-
-
-def _buckets(buckets: BucketSetting) -> dict[str, Any]:
-    return {
-        "bytes": buckets.size,
-        "elements": buckets.elements,
-        "element_bytes": buckets.element_bytes,
-        "count": buckets.count,
-        "measured": buckets.measured,
-    }
-
-
-def _model_state(found: ExpectedState) -> dict[str, Any]:
-    return {
-        "parameters": found.plan.parameters,
-        "world_size": found.plan.world_size,
-        "zero_stage": found.plan.stage,
-        "expected_gpu": sizing.on_gpu(found.plan),
-        "expected_host": sizing.on_host(found.plan),
-        "measured_gpu": dict(found.measured) or None,
-        "deepspeed_estimate_bytes": found.deepspeeds_estimate,
-        "assumptions": list(found.assumptions),
-    }
-
-
-def _finding(finding: Raised) -> dict[str, Any]:
+def _finding(finding: Raised) -> schema.Finding:
     claim = finding.claim
-    return {
-        "code": finding.code,
-        "severity": claim.severity,
-        "title": claim.title,
-        "rank": finding.rank,
-        "device": finding.device.name,
-        "evidence": "\n".join(claim.evidence),
-        "fix": "\n".join(finding.fixes),
-        "wont_help": "\n".join(claim.wont_help),
-    }
+    return schema.Finding(
+        code=finding.code,
+        severity=claim.severity,
+        title=claim.title,
+        rank=finding.rank,
+        device=finding.device.name,
+        evidence="\n".join(claim.evidence),
+        fix="\n".join(finding.fixes),
+        wont_help="\n".join(claim.wont_help),
+    )
 
 
-def _memory_change(memory: MemoryChange) -> dict[str, Any]:
-    return {
-        "peak_delta_bytes": memory.delta,
-        "reserved_delta_bytes": memory.reserved_delta,
-        "before_bytes": memory.before.size,
-        "after_bytes": memory.after.size,
-        "noise_bytes": memory.noise,
-        "by_category": memory.by_category,
-        "by_holder": [{"path": change.path, "delta_bytes": change.delta} for change in memory.holders[:_LISTED]],
-        "by_site": [
-            {"site": site.site or None, "category": site.category, "delta_bytes": site.delta}
-            for site in memory.sites[:_LISTED]
+def _device(device: Device) -> schema.Device:
+    footprint = device.footprint
+    return schema.Device(
+        rank=device.rank,
+        device=device.name,
+        peak=_peak(device, device.peak) if device.peak else None,
+        oom=_oom(device, device.oom) if device.oom else None,
+        time=_time(device.time) if device.time else None,
+        activities={activity.value: peak for activity, peak in footprint.activity_peaks.items()} if footprint else None,
+        models=[schema.Model(model.role.value, model.size, model.line) for model in footprint.models]
+        if footprint
+        else None,
+        micro_steps=footprint.micro_steps if footprint else None,
+        optimizer_steps=footprint.optimizer_steps if footprint else None,
+        buckets=_buckets(device.buckets) if device.buckets else None,
+        model_state=_model_state(device.expectation) if device.expectation else None,
+    )
+
+
+def _peak(device: Device, peak: Moment) -> schema.Peak:
+    return schema.Peak(
+        bytes=peak.size,
+        reserved_bytes=device.peak_reserved,
+        setup_only=device.has_only_setup_readings,
+        by_category=dict(peak.by_category),
+        inferred_by_category=_inferred_by_category(peak),
+        phase=peak.phase,
+        layer=peak.layer,
+        site=peak.site,
+    )
+
+
+def _oom(device: Device, verdict: Verdict) -> schema.Oom:
+    moment, request, ranked = verdict.moment, verdict.request, device.ranked_fixes
+    need = ranked.need if ranked else None
+    return schema.Oom(
+        cause=verdict.cause,
+        during=moment.activity.value,
+        culprit=verdict.culprit.name if verdict.culprit else None,
+        inferred=verdict.composition is None or bool(verdict.culprit and verdict.culprit.is_inferred),
+        form=verdict.message.form.value if verdict.message and verdict.message.form else None,
+        request_bytes=verdict.account.request or None,
+        live_bytes=moment.size,
+        by_category=dict(moment.by_category),
+        inferred_by_category=_inferred_by_category(moment),
+        phase=moment.phase,
+        layer=moment.layer,
+        site=moment.site,
+        holders=[holder_entry(holder) for holder in moment.holders],
+        request_shape=list(request.shape) if request and request.shape is not None else None,
+        request_dtype=request.dtype if request else None,
+        statement=schema.Statement(request.own.place, request.own.text) if request and request.own else None,
+        survived=verdict.survived,
+        account=_account(verdict.account),
+        need=schema.Need(need.peak, [need.low, need.high]) if need else None,
+        largest_micro_batch=ranked.largest_micro_batch if ranked else None,
+        fixes=[fix_entry(fix, device.facts) for fix in fixes_for(device, verdict, ranked)],
+    )
+
+
+def _inferred_by_category(moment: Moment) -> dict[str, int]:
+    """Returns each category's inferred bytes, in the order of `by_category`."""
+    return {name: moment.inferred[name] for name in moment.by_category if name in moment.inferred}
+
+
+def holder_entry(holder: Holder) -> schema.Holder:
+    """Returns one entry of `holders`, which is also a row of the table of that name."""
+    found = holder.found
+    return schema.Holder(
+        path=holder.path,
+        bytes=holder.size,
+        count=holder.count,
+        shape=None if holder.shape is None else list(holder.shape),
+        dtype=holder.dtype,
+        function=found.function if found else None,
+        holds=found.holds if found else None,
+        reach=found.reach if found else None,
+        viewed_bytes=holder.used,
+        shared_bytes=holder.shared,
+        also=found.also if found else None,
+        bytes_per_pass=holder.per_pass,
+    )
+
+
+def _account(account: Account) -> schema.Account:
+    return schema.Account(
+        cached_bytes=account.cached,
+        rounding_bytes=account.rounding,
+        largest_hole_bytes=account.largest_hole,
+        outside_torch_bytes=account.outside_torch,
+        other_processes_bytes=account.other_processes,
+        free_bytes=account.free,
+        cap_bytes=account.cap,
+        capacity_bytes=account.capacity,
+    )
+
+
+def _buckets(buckets: BucketSetting) -> schema.Buckets:
+    return schema.Buckets(buckets.size, buckets.elements, buckets.element_bytes, buckets.count, buckets.measured)
+
+
+def _model_state(state: ExpectedState) -> schema.ModelState:
+    return schema.ModelState(
+        parameters=state.plan.parameters,
+        world_size=state.plan.world_size,
+        zero_stage=state.plan.stage,
+        expected_gpu=sizing.on_gpu(state.plan),
+        expected_host=sizing.on_host(state.plan),
+        measured_gpu=dict(state.measured) or None,
+        deepspeed_estimate_bytes=state.deepspeeds_estimate,
+        assumptions=list(state.assumptions),
+    )
+
+
+def _time(time: Timing) -> schema.Time:
+    directions = (step_parts.TO_DEVICE, step_parts.TO_HOST)
+    copies = [time.moved(part, pinned=pinned) for part in directions for pinned in (True, False)]
+    # Copies of which it is not known whether their memory was pinned come last.
+    copies += [
+        summed(part, (one for one in time.traffic if one.part == part and one.pinned is None)) for part in directions
+    ]
+    collectives = time.moved(step_parts.COMMUNICATION)
+    return schema.Time(
+        steps=len(time.steps),
+        step_ms=_ms(time.step),
+        by_part={part: _ms(length) for part, length in time.by_part.items()},
+        other_by_cause={cause: _ms(length) for cause, length in time.other_by_cause.items()},
+        by_timer={timer: _ms(length) for timer, length in time.by_timer.items()},
+        left_out=[schema.LeftOutStep(step.name, step.reason, _ms(step.length)) for step in time.left_out],
+        copies=[_copies(traffic) for traffic in copies if traffic.count],
+        collectives=schema.Collectives(_ms(collectives.exposed), _overlapped_ms(collectives)),
+    )
+
+
+def _copies(traffic: Traffic) -> schema.Copies:
+    return schema.Copies(
+        direction=traffic.part,
+        pinned=traffic.pinned,
+        bytes=round(traffic.size),
+        gb_per_s=traffic.gb_per_second and round(traffic.gb_per_second, 3),
+        exposed_ms=_ms(traffic.exposed),
+        overlapped_ms=_overlapped_ms(traffic),
+    )
+
+
+def _memory_change(memory: MemoryChange) -> schema.MemoryChange:
+    return schema.MemoryChange(
+        peak_delta_bytes=memory.delta,
+        reserved_delta_bytes=memory.reserved_delta,
+        before_bytes=memory.before.size,
+        after_bytes=memory.after.size,
+        noise_bytes=memory.noise,
+        by_category=memory.by_category,
+        by_holder=[schema.HolderChange(one.path, one.delta) for one in memory.holders[:_CHANGES_LISTED]],
+        by_site=[
+            schema.SiteChange(one.site or None, one.category, one.delta) for one in memory.sites[:_CHANGES_LISTED]
         ],
-    }
+    )
+
+
+def _time_change(time: TimeChange) -> schema.TimeChange:
+    operators = list(time.by_operator.items())[:_CHANGES_LISTED]
+    kernels = list(time.by_kernel.items())[:_CHANGES_LISTED]
+    return schema.TimeChange(
+        step_delta_ms=_ms(time.delta),
+        before_ms=_ms(time.before.step),
+        after_ms=_ms(time.after.step),
+        noise_ms=_ms(time.noise),
+        by_part={part: _ms(delta) for part, delta in time.by_part.items()},
+        by_operator=[schema.OperatorChange(name, part, _ms(delta)) for (part, name), delta in operators],
+        other_by_cause={cause: _ms(time.rise_in_gaps(cause)) for cause in step_parts.CAUSES},
+        by_kernel=[
+            schema.KernelChange(name, round(before.calls, 3), round(after.calls, 3), _ms(after.ms - before.ms))
+            for name, (before, after) in kernels
+            if before != after
+        ],
+    )
+
+
+def _overlapped_ms(traffic: Traffic) -> float:
+    return _ms(max(0, traffic.busy - traffic.exposed))
+
+
+def _ms(length: float) -> float:
+    """Rounds milliseconds to the nanosecond. Adding 0.0 turns a negative zero into a plain one."""
+    return round(float(length), 6) + 0.0

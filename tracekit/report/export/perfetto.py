@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -17,7 +18,6 @@ from tracekit.memory.device_tables import DeviceTables
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import open_source
 from tracekit.parsers.trace.stream import CHUNK_BYTES, EventStream, find_events
-from tracekit.report.export.json_text import to_json
 from tracekit.report.files import writing
 from tracekit.runs.timeline import MemoryTimeline
 
@@ -129,8 +129,7 @@ def _critical_path(detail: DeviceTables, base_ns: int, pid: int) -> Iterator[byt
     timed = TimedTables.of(detail)
     if not timed or timed.path is None:
         return
-    name = {"name": f"Critical path of {detail.name}"}
-    yield to_json({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": name}, indent=0).encode() + b",\n"
+    yield _process_name(pid, f"Critical path of {detail.name}") + b",\n"
     track = f'"ph":"X","cat":"critical_path","pid":{pid},"tid":0'
     for part in timed.path.iter_slices(_ROWS_AT_ONCE):
         # The times are written as text, since a float would lose their nanoseconds.
@@ -140,6 +139,11 @@ def _critical_path(detail: DeviceTables, base_ns: int, pid: int) -> Iterator[byt
         yield part.select(pl.concat_str(opening, fields.str.slice(1), pl.lit(",\n")).str.join("")).item().encode()
 
 
+def _process_name(pid: int, name: str) -> bytes:
+    """Returns the event that gives a group of tracks its heading in Perfetto."""
+    return json.dumps({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": name}}).encode()
+
+
 def _microseconds(nanoseconds: pl.Expr) -> pl.Expr:
     nanoseconds = nanoseconds.clip(0)
     return pl.format("{}.{}", nanoseconds // 1000, (nanoseconds % 1000).cast(pl.String).str.zfill(3))
@@ -147,15 +151,14 @@ def _microseconds(nanoseconds: pl.Expr) -> pl.Expr:
 
 def _counters(history: MemoryTimeline, rows: pl.DataFrame, pid: int) -> Iterator[bytes]:
     """Yields events with commas between them. A counter is written only where it changes, and at both ends."""
-    name = {"name": f"Memory on {history.device.label()}"}
-    yield to_json({"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": name}, indent=0).encode()
+    yield _process_name(pid, f"Memory on {history.device.label()}")
     rows = rows.with_columns(pl.col("time_ns").cum_max().clip(0))
     time, size = pl.col("time_ns"), pl.col("size")
     microseconds = _microseconds(time)
     for column in ("allocated_bytes", "reserved_bytes", *history.categories):
         track = column.removesuffix("_bytes") if column not in history.categories else column
         # polars writes the text of the counters, because a long history has millions of them.
-        start = f',\n{{"ph":"C","name":{to_json(track)},"pid":{pid},"tid":0,"ts":'
+        start = f',\n{{"ph":"C","name":{json.dumps(track)},"pid":{pid},"tid":0,"ts":'
         changes = rows.select(time, size=column).drop_nulls()
         changes = changes.filter(size.ne_missing(size.shift()) | size.shift(-1).is_null())
         for part in changes.iter_slices(_ROWS_AT_ONCE):

@@ -16,7 +16,8 @@ from tracekit.frameworks.predicates import INFERRED
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.holders import Holder
 from tracekit.memory.levels import levels
-from tracekit.report.export.json_documents import holder_documents
+from tracekit.report.export import json_schema
+from tracekit.report.export.json_documents import holder_entry
 from tracekit.report.files import writing
 from tracekit.runs.run import Run
 from tracekit.vocabulary import categories
@@ -130,8 +131,9 @@ def holders(run: Run) -> pl.DataFrame:
 
 
 def holders_of(account: Iterable[Holder]) -> pl.DataFrame:
+    entries = (json_schema.to_dict(holder_entry(holder)) for holder in account)
     # A shape is text here, since CSV has no lists.
-    rows = [row | {"shape": None if row["shape"] is None else str(row["shape"])} for row in holder_documents(account)]
+    rows = [entry | {"shape": None if entry["shape"] is None else str(entry["shape"])} for entry in entries]
     return pl.DataFrame(rows, {name: kind for name, kind in HOLDERS.items() if name not in _DEVICE})
 
 
