@@ -53,8 +53,7 @@ def _lines(block: Block) -> Iterator[str]:
 def _table(table: Table) -> Iterator[str]:
     """Yields the lines of a table, with each column as wide as its widest cell.
 
-    The columns are padded here because rich loses on time. With its import, rich 15 takes 30 to 40 ms for the tables
-    of one screen, which adds 8% to the analysis of a log and 5% to that of a small capture. This takes 0.2 ms.
+    The columns are padded by hand, since importing a library for tables would noticeably slow a short command.
     """
     labels = [printable(row.label) for row in table.rows]
     label_width = max(_LABEL_WIDTH, *map(len, labels))
