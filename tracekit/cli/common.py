@@ -24,16 +24,29 @@ if TYPE_CHECKING:
     from tracekit.report.blocks import Block
     from tracekit.runs.run import Run
 
-
+# The context keeps the command's workspace under this key.
+WORKSPACE = "tracekit.workspace"
 # Windows has no SIGHUP.
 _ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _SHELL_STATUS_BASE = 128
 
-
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
-# The context keeps the command's workspace under this key.
-WORKSPACE = "tracekit.workspace"
+
+class _PathType(click.Path):
+    """A path that the shell completes as one. click's own checks would refuse it in words other than ours."""
+
+    def __init__(self, read: Callable[[str], Given]) -> None:
+        super().__init__()
+        self._read = read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self._read(value)
+
+
+PATH = _PathType(local_path)
+INPUT = _PathType(path_or_url)
+paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=INPUT)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 
 
@@ -66,43 +79,6 @@ verbose_option = click.option(
 )
 
 
-@contextmanager
-def exiting_on_signals() -> Iterator[None]:
-    """Turns SIGTERM and SIGHUP into an exit, which ends the workers and removes temporary and partial files."""
-    is_main = threading.current_thread() is threading.main_thread()
-    # A signal that is ignored, as under nohup, stays so.
-    taken = [number for number in _ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
-
-    def leave(received: int, _: object) -> None:
-        for number in taken:  # A second signal must not interrupt the cleaning up.
-            signal.signal(number, signal.SIG_IGN)
-        raise SystemExit(_SHELL_STATUS_BASE + received)
-
-    for number in taken:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
-
-
-class _PathType(click.Path):
-    """A path that the shell completes as one. click's own checks would refuse it in words other than ours."""
-
-    def __init__(self, read: Callable[[str], Given]) -> None:
-        super().__init__()
-        self._read = read
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return self._read(value)
-
-
-PATH = _PathType(local_path)
-INPUT = _PathType(path_or_url)
-paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=INPUT)
-
-
 def reading_options(command: _Command) -> _Command:
     """Adds -v to a command, and --rules, --jobs and --scheduler, which it passes on to `load`."""
     for option in (
@@ -117,18 +93,6 @@ def reading_options(command: _Command) -> _Command:
     ):
         command = option(command)
     return command
-
-
-class Refusal(click.ClickException):
-    """An error that is shown as one line on standard error, with exit status 2."""
-
-    exit_code = 2
-
-    def show(self, file: IO[Any] | None = None) -> None:
-        try:
-            click.echo(f"tracekit: {printable(self.message)}", err=True)
-        except OSError:  # The exit status must still say it.
-            _discard(sys.stderr)
 
 
 def load(
@@ -162,17 +126,45 @@ def _workspace() -> Workspace:
     return workspace
 
 
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into an exit, which ends the workers and removes temporary and partial files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    # A signal that is ignored, as under nohup, stays so.
+    taken = [number for number in _ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+
+    def leave(received: int, _: object) -> None:
+        for number in taken:  # A second signal must not interrupt the cleaning up.
+            signal.signal(number, signal.SIG_IGN)
+        raise SystemExit(_SHELL_STATUS_BASE + received)
+
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
+class Refusal(click.ClickException):
+    """An error that is shown as one line on standard error, with exit status 2."""
+
+    exit_code = 2
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        try:
+            click.echo(f"tracekit: {printable(self.message)}", err=True)
+        except OSError:  # The exit status must still say it.
+            _discard(sys.stderr)
+
+
 def for_terminal(blocks: Iterable[Block]) -> str:
     """Returns the blocks as text, in colour if standard output is a terminal that wants it."""
     from tracekit.report.terminal import render
 
     on_terminal = sys.stdout is not None and sys.stdout.isatty()
     return render(blocks, on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
-
-
-def _discard(stream: IO[str]) -> None:
-    """Points a stream at the null device. Python flushes again as it exits, and the text must have somewhere to go."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def echo(text: str) -> None:
@@ -186,3 +178,8 @@ def echo(text: str) -> None:
         _discard(sys.stdout)
         if not isinstance(error, BrokenPipeError):
             raise Refusal(f"standard output cannot be written ({error.strerror}). Check the space there.") from error
+
+
+def _discard(stream: IO[str]) -> None:
+    """Points a stream at the null device. Python flushes again as it exits, and the text must have somewhere to go."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

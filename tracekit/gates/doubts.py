@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from tracekit.device import Device, main_devices, shown_devices
+from tracekit.errors import TracekitError
 from tracekit.findings.needs import Need
-from tracekit.gates.gate import Doubt
+from tracekit.gates.gate import Gate, Outcome, Result
 from tracekit.prose import listed, plural
 from tracekit.runs import per_rank
 from tracekit.runs.run import Run
 
 _GIVE_ALL = "Give the whole run, or name one rank's files to judge that rank alone"
 _NAME_THE_FILES = "Give the whole run, or name only the files to judge"
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """Why a gate that did not trip cannot pass either."""
+
+    cause: str
+    remedy: str
+    path: str | None = None  # This is the file that is at fault, if one is.
+
+    def about(self, gate: Gate) -> Outcome:
+        if self.path:
+            refusal = TracekitError(self.path, self.cause, self.remedy)
+            return Outcome(gate, Result.NOT_JUDGED, f"{self.path}: {self.cause}", refusal)
+        return Outcome(gate, Result.NOT_JUDGED, self.cause, gate.refusal(self.cause, self.remedy))
 
 
 def on_files(run: Run) -> Iterator[Doubt]:

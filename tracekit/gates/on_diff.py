@@ -11,7 +11,8 @@ from tracekit.changes.noise import memory_floor
 from tracekit.findings.finding import Check, needs_of
 from tracekit.findings.needs import MEMORY_OR_TIME, Need
 from tracekit.gates import doubts
-from tracekit.gates.gate import HOST_PEAK, PEAK, RESERVED, STEP_TIME, Doubt, Gate, Limit, Measure, Outcome, Result
+from tracekit.gates.doubts import Doubt
+from tracekit.gates.gate import HOST_PEAK, PEAK, RESERVED, STEP_TIME, Gate, Limit, Measure, Outcome, Result
 from tracekit.gates.on_run import first_with, found_in, highest
 from tracekit.prose import signed
 from tracekit.runs.compare import ComparedRuns

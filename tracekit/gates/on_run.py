@@ -10,7 +10,8 @@ from tracekit.findings import raised_by
 from tracekit.findings.finding import Check, Raised, needs_of
 from tracekit.findings.needs import Need
 from tracekit.gates import doubts
-from tracekit.gates.gate import PEAK, Doubt, Gate, Limit, Measure, Outcome, Result
+from tracekit.gates.doubts import Doubt
+from tracekit.gates.gate import PEAK, Gate, Limit, Measure, Outcome, Result
 from tracekit.runs import caveats
 from tracekit.runs.run import Run
 

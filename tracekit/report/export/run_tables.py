@@ -27,6 +27,9 @@ from tracekit.vocabulary.step_parts import PARTS
 _DEVICE = {"rank": pl.Int64(), "device": pl.String()}
 _CATEGORIES = dict.fromkeys(categories.MEANINGS, pl.Int64())
 _PARTS = {f"{part}_ms": pl.Float64() for part in PARTS}
+_SIZES = dict.fromkeys(("peak_bytes", "reserved_bytes"), pl.Int64())
+_LEVELS = dict.fromkeys(("event", "time_ns", "allocated_bytes", "reserved_bytes"), pl.Int64())
+
 ALLOCATIONS = pl.Schema(
     {
         **_DEVICE,
@@ -68,30 +71,41 @@ HOLDERS = pl.Schema(
 )
 OPERATORS = pl.Schema({**_DEVICE, "operator": pl.String(), **FIGURES})
 MODULES = pl.Schema({**_DEVICE, "module": pl.String(), **FIGURES})
-STEPS = pl.Schema({**_DEVICE, "step": pl.Int64(), "step_ms": pl.Float64(), **_PARTS})
-_SIZES = dict.fromkeys(("peak_bytes", "reserved_bytes"), pl.Int64())
-RANKS = pl.Schema({**_DEVICE, **_SIZES, "oom_cause": pl.String(), "step_ms": pl.Float64(), **_CATEGORIES, **_PARTS})
-_LEVELS = dict.fromkeys(("event", "time_ns", "allocated_bytes", "reserved_bytes"), pl.Int64())
 TIMELINE = pl.Schema({**_DEVICE, **_LEVELS, **_CATEGORIES})
+STEPS = pl.Schema({**_DEVICE, "step": pl.Int64(), "step_ms": pl.Float64(), **_PARTS})
+RANKS = pl.Schema({**_DEVICE, **_SIZES, "oom_cause": pl.String(), "step_ms": pl.Float64(), **_CATEGORIES, **_PARTS})
 FINDINGS = pl.Schema({**_DEVICE, **dict.fromkeys(("code", "severity", "title", "evidence", "fix"), pl.String())})
+KERNELS = pl.Schema(
+    {
+        **_DEVICE,
+        **dict.fromkeys(("kernel", "class", "operator", "precision"), pl.String()),
+        **dict.fromkeys(("calls", "device_ms", "critical_ms", "tflop_per_s"), pl.Float64()),
+        "full_name": pl.String(),
+    }
+)
+COLLECTIVES = pl.Schema(
+    {
+        **_DEVICE,
+        **dict.fromkeys(("kind", "group"), pl.String()),
+        "group_size": pl.Int64(),
+        "calls": pl.Float64(),
+        "message_bytes": pl.Int64(),
+        **dict.fromkeys(("bus_gb_per_s", "device_ms", "overlapped_ms", "exposed_ms"), pl.Float64()),
+        **dict.fromkeys(("critical_ms", "waiting_ms", "transfer_ms"), pl.Float64()),
+        "ranks_compared": pl.Int64(),
+    }
+)
+CRITICAL_PATH = pl.Schema(
+    {
+        **_DEVICE,
+        **dict.fromkeys(("part", "runs_on", "operator", "line"), pl.String()),
+        **dict.fromkeys(("path_ms", "share"), pl.Float64()),
+    }
+)
+
 # Spreadsheets run a cell that starts with one of these as a formula.
 _FORMULA = r"^([=+\-@\t\r])"
-
-
 _CSV_ROWS_AT_ONCE = 100_000
-
-
-def _gathered(schema: pl.Schema, parts: Iterable[tuple[DeviceTables | Device, pl.DataFrame]]) -> pl.DataFrame:
-    """Columns that a part lacks are null. Those of a user's own categories are added at the end."""
-    labelled = (
-        rows.with_columns(rank=pl.lit(of.rank, pl.Int64), device=pl.lit(of.name)) for of, rows in parts if rows.height
-    )
-    return pl.concat([schema.to_frame(), *labelled], how="diagonal_relaxed").cast(schema)
-
-
-def _zero_filled(table: pl.DataFrame, known: str) -> pl.DataFrame:
-    category_names = [name for name in table.columns if name in categories.MEANINGS or name not in {*RANKS, *TIMELINE}]
-    return table.with_columns(pl.when(pl.col(known).is_not_null()).then(pl.col(category_names).fill_null(0)))
 
 
 def allocations(run: Run) -> pl.DataFrame:
@@ -142,33 +156,10 @@ def operators(run: Run) -> pl.DataFrame:
     return _gathered(OPERATORS, (*traced, *((device, _nodes(device)) for device in run.devices)))
 
 
-def _is_main(detail: DeviceTables) -> bool:
-    """A GPU job's operators are listed under its GPU, and not again under its host."""
-    trace = detail.trace
-    return detail.name != "cpu" or trace is None or (trace.gpu_work.is_empty() and trace.devices() in ([], ["cpu"]))
-
-
-def _nodes(device: Device) -> pl.DataFrame:
-    rows = [
-        (node.name, 1, node.device_ms, node.wall_ms, node.change, node.peak_above_start, node.output)
-        for node in device.nodes
-    ]
-    columns = ("operator", "calls", "device_ms", "wall_ms", "kept_bytes", "peak_bytes", "output_bytes")
-    return pl.DataFrame(rows, {name: OPERATORS[name] for name in columns}, orient="row")
-
-
 def modules(run: Run) -> pl.DataFrame:
     return _gathered(
         MODULES, ((detail, Attribution(detail).modules()) for detail in run.all_tables() if _is_main(detail))
     )
-
-
-def attributed(device: Device, detail: DeviceTables | None) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Returns the operators and the modules of one device."""
-    if detail is None:
-        return _nodes(device), MODULES.to_frame()
-    attribution = Attribution(detail)
-    return attribution.operators(), attribution.modules()
 
 
 def timeline(run: Run) -> pl.DataFrame:
@@ -204,20 +195,8 @@ def findings(run: Run) -> pl.DataFrame:
     return pl.DataFrame([row(finding) for finding in run.findings], FINDINGS, orient="row")
 
 
-def _in_ms(by_part: dict[str, float]) -> dict[str, float]:
-    return {f"{part}_ms": float(by_part.get(part, 0)) for part in PARTS}
-
-
-def _by_rank(run: Run) -> list[Device]:
-    return sorted(run.devices, key=lambda device: (device.rank or 0, not device.is_gpu, device.name))
-
-
 def kernels(run: Run) -> pl.DataFrame:
     return _of_each_device(run, KERNELS, TimedTables.kernels)
-
-
-def critical_path(run: Run) -> pl.DataFrame:
-    return _of_each_device(run, CRITICAL_PATH, TimedTables.critical_path)
 
 
 def collectives(run: Run) -> pl.DataFrame:
@@ -228,16 +207,8 @@ def collectives(run: Run) -> pl.DataFrame:
     return _in_order(COLLECTIVES, [across.table()])
 
 
-def _of_each_device(run: Run, schema: pl.Schema, table: Callable[[TimedTables], pl.DataFrame]) -> pl.DataFrame:
-    parts = []
-    for detail in run.all_tables():
-        if (timed := TimedTables.of(detail)) and (rows := table(timed)).height:
-            parts.append(rows.with_columns(rank=pl.lit(detail.rank, pl.Int64), device=pl.lit(detail.name)))
-    return _in_order(schema, parts)
-
-
-def _in_order(schema: pl.Schema, parts: list[pl.DataFrame]) -> pl.DataFrame:
-    return pl.concat([schema.to_frame(), *(rows.select(*schema).cast(schema) for rows in parts if rows.height)])
+def critical_path(run: Run) -> pl.DataFrame:
+    return _of_each_device(run, CRITICAL_PATH, TimedTables.critical_path)
 
 
 TABLES: dict[str, Callable[[Run], pl.DataFrame]] = {
@@ -276,23 +247,49 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
             pyarrow.parquet.write_table(table.to_arrow(compat_level=pl.CompatLevel.oldest()), file, compression="zstd")
 
 
-def _schema(*columns: tuple[pl.DataType, str]) -> pl.Schema:
-    """Makes a schema from types, each with the names of its columns."""
-    named = {name: dtype for dtype, names in columns for name in names.split()}
-    return pl.Schema({"rank": pl.Int64(), "device": pl.String(), **named})
+def _gathered(schema: pl.Schema, parts: Iterable[tuple[DeviceTables | Device, pl.DataFrame]]) -> pl.DataFrame:
+    """Columns that a part lacks are null. Those of a user's own categories are added at the end."""
+    labelled = (
+        rows.with_columns(rank=pl.lit(of.rank, pl.Int64), device=pl.lit(of.name)) for of, rows in parts if rows.height
+    )
+    return pl.concat([schema.to_frame(), *labelled], how="diagonal_relaxed").cast(schema)
 
 
-KERNELS = _schema(
-    (pl.String(), "kernel class operator precision"),
-    (pl.Float64(), "calls device_ms critical_ms tflop_per_s"),
-    (pl.String(), "full_name"),
-)
-COLLECTIVES = _schema(
-    (pl.String(), "kind group"),
-    (pl.Int64(), "group_size"),
-    (pl.Float64(), "calls"),
-    (pl.Int64(), "message_bytes"),
-    (pl.Float64(), "bus_gb_per_s device_ms overlapped_ms exposed_ms critical_ms waiting_ms transfer_ms"),
-    (pl.Int64(), "ranks_compared"),
-)
-CRITICAL_PATH = _schema((pl.String(), "part runs_on operator line"), (pl.Float64(), "path_ms share"))
+def _zero_filled(table: pl.DataFrame, known: str) -> pl.DataFrame:
+    category_names = [name for name in table.columns if name in categories.MEANINGS or name not in {*RANKS, *TIMELINE}]
+    return table.with_columns(pl.when(pl.col(known).is_not_null()).then(pl.col(category_names).fill_null(0)))
+
+
+def _is_main(detail: DeviceTables) -> bool:
+    """A GPU job's operators are listed under its GPU, and not again under its host."""
+    trace = detail.trace
+    return detail.name != "cpu" or trace is None or (trace.gpu_work.is_empty() and trace.devices() in ([], ["cpu"]))
+
+
+def _nodes(device: Device) -> pl.DataFrame:
+    rows = [
+        (node.name, 1, node.device_ms, node.wall_ms, node.change, node.peak_above_start, node.output)
+        for node in device.nodes
+    ]
+    columns = ("operator", "calls", "device_ms", "wall_ms", "kept_bytes", "peak_bytes", "output_bytes")
+    return pl.DataFrame(rows, {name: OPERATORS[name] for name in columns}, orient="row")
+
+
+def _in_ms(by_part: dict[str, float]) -> dict[str, float]:
+    return {f"{part}_ms": float(by_part.get(part, 0)) for part in PARTS}
+
+
+def _by_rank(run: Run) -> list[Device]:
+    return sorted(run.devices, key=lambda device: (device.rank or 0, not device.is_gpu, device.name))
+
+
+def _of_each_device(run: Run, schema: pl.Schema, table: Callable[[TimedTables], pl.DataFrame]) -> pl.DataFrame:
+    parts = []
+    for detail in run.all_tables():
+        if (timed := TimedTables.of(detail)) and (rows := table(timed)).height:
+            parts.append(rows.with_columns(rank=pl.lit(detail.rank, pl.Int64), device=pl.lit(detail.name)))
+    return _in_order(schema, parts)
+
+
+def _in_order(schema: pl.Schema, parts: list[pl.DataFrame]) -> pl.DataFrame:
+    return pl.concat([schema.to_frame(), *(rows.select(*schema).cast(schema) for rows in parts if rows.height)])

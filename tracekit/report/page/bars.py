@@ -12,8 +12,9 @@ from tracekit.device import Device
 from tracekit.memory.levels import in_stacking_order
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural, signed
-from tracekit.report.figures import account_figures, time_wording
+from tracekit.report.blocks import ms_places
 from tracekit.report.palette import themed_colour_of
+from tracekit.report.screens.run import account_figures
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
 from tracekit.vocabulary import step_parts
@@ -84,7 +85,7 @@ def account(found: Account) -> Chart:
 
 def step_time(time: Timing) -> Chart:
     """Returns a bar for each part of the step, longest first, and under `other` one for each of its causes."""
-    worded = time_wording(time.step)
+    worded = _ms_formatter(time.step)
 
     def bars_of(lengths: Mapping[str, float], is_part: bool) -> Iterator[Bar]:
         start = 0.0
@@ -111,7 +112,7 @@ def memory_change(change: MemoryChange) -> Chart:
 def time_change(change: TimeChange) -> Chart:
     """Returns the way from A's step time to B's, by part."""
     colours = {part: WORSE if delta > 0 else BETTER for part, delta in change.breakdown.items()}
-    worded = time_wording(max(change.before.step, change.after.step))
+    worded = _ms_formatter(max(change.before.step, change.after.step))
     bars = _waterfall(["A", "B"], change.before.step, change.breakdown, colours, worded)
     return Chart(bars, "" if change.significant else "The change is within noise.")
 
@@ -130,3 +131,8 @@ def _waterfall(
             bars.append(Bar(name, [Piece(min(level, level + delta), abs(delta), colours[name])], signed(worded(delta))))
         level += delta
     return [*bars, Bar(sides[1], [Piece(0, level, NEUTRAL)], worded(level))]
+
+
+def _ms_formatter(step: float) -> Callable[[float], str]:
+    """Returns a function that formats a part of a step with as many decimals as the report's tables give it."""
+    return lambda length: f"{length:,.{ms_places(step)}f} ms"

@@ -14,8 +14,7 @@ from tracekit.attribution.timed_tables import TimedTables
 from tracekit.device import Device
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.report.page import columns
-from tracekit.report.page.graph import pack_graph, pack_nodes
-from tracekit.report.page.history import pack_history
+from tracekit.report.page.history import pack_graph, pack_history
 from tracekit.report.page.tables import pack_module_tree, pack_table
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.timing.steps import find_steps
@@ -52,7 +51,9 @@ class DeviceParts:
         return pack_history(self._history, self._context, self._modules, budget) if self._history else None
 
     def nodes(self) -> str | None:
-        return pack_nodes(self._device.nodes)
+        nodes = enumerate(self._device.nodes)
+        rows = [node._asdict() | {"number": number, "ms": node.ms or None} for number, node in nodes]
+        return pack_table(pl.DataFrame({name: [row[name] for row in rows] for name in columns.NODES}), columns.NODES)
 
     def modules(self) -> str | None:
         if self._attribution is None:

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
 import polars as pl
 
 from tracekit.attribution.block_modules import BlockModules
+from tracekit.evidence.graph_profile import Node
 from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
+from tracekit.memory.graph_nodes import levels_by_node
+from tracekit.memory.levels import TOTALS
 from tracekit.privacy import shareable, short_path
-from tracekit.report.page.strips import strips_of
 from tracekit.report.page.tables import packed
-from tracekit.report.palette import themed_colour_of
+from tracekit.report.palette import ACTIVITIES, PHASES, themed, themed_colour_of
 from tracekit.runs.timeline import MemoryTimeline
+from tracekit.vocabulary import phases
+from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind
 
 # These are chosen to keep a page quick in a browser. Thinning keeps up to three events of each stretch.
@@ -24,6 +29,13 @@ _FEWEST_STRETCHES = 100
 _PARTS_OF_A_HOME = len(PurePosixPath("/home/name").parts)
 _HOLDER = ("category", "module", "isModuleInferred", "stack", "operator", "blamed", "reference")
 _ONLY_LAYERS = "Layers are found from repetition. To name modules, record with `tracekit record --stacks`."
+
+# The strips above the chart show what the job was doing, what the trace covers, the steps, and their phases.
+_STRIPS = ("activities", "traced", "steps", "phases")
+_Interval = dict[str, Any]
+_NEUTRAL = "var(--grid)"
+_PHASE_NAMES = {phases.SETUP: "set-up", phases.BETWEEN: "between steps"}
+_INK_ON_OPTIMIZER = "#ffffff"  # That phase is dark in both themes.
 
 
 def pack_history(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules, budget: int) -> str:
@@ -36,13 +48,29 @@ def pack_history(history: MemoryTimeline, context: pl.DataFrame, modules: BlockM
     while True:
         rows = history.thinned(stretches)
         holders = _holders(blocks, rows["event"], history.memory.capture.stacks, modules)
-        payload = packed(landmarks | levels_of(rows, history.categories) | holders)
+        payload = packed(landmarks | _levels(rows, history.categories) | holders)
         if len(payload) <= budget or stretches <= _FEWEST_STRETCHES:
             return payload
         stretches = min(stretches, history.last) * budget // (2 * len(payload)) + 1
 
 
-def levels_of(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
+def pack_graph(nodes: Sequence[Node]) -> str:
+    """Packs the nodes as `pack_history` does a history. A graph has no blocks, phases or failure."""
+    levels, peaks = levels_by_node(nodes), [node.peak for node in nodes]
+    return packed(
+        {
+            **_levels(levels, levels.columns[len(TOTALS) :]),
+            **{name: [] for name in (*_STRIPS, "ceilings", "holders")},
+            "nodes": [shareable(node.name) for node in nodes],
+            "top": max(peaks),
+            "peak": peaks.index(max(peaks)),
+            "failure": None,
+            "blocks": {"first": []},
+        }
+    )
+
+
+def _levels(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
     """Returns what the chart draws of a table of levels."""
     times, reserved = rows["time_ns"], rows["reserved_bytes"]
     return {
@@ -59,7 +87,7 @@ def levels_of(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
 def _landmarks(history: MemoryTimeline) -> dict[str, Any]:
     oom = history.device.oom
     return {
-        **strips_of(history),
+        **_strips(history),
         "top": history.top,
         "ceilings": [{"name": name, "bytes": size} for name, size, _ in history.ceilings()],
         "peak": history.peak,
@@ -67,6 +95,55 @@ def _landmarks(history: MemoryTimeline) -> dict[str, Any]:
         "request": oom.account.request if oom else None,
         "culprit": oom.culprit.name if oom and oom.culprit and oom.culprit.rows else None,
     }
+
+
+def _strips(history: MemoryTimeline) -> dict[str, list[_Interval]]:
+    return dict(zip(_STRIPS, (_activities(history), _traced(history), _steps(history), _phases(history)), strict=True))
+
+
+def _activities(history: MemoryTimeline) -> list[_Interval]:
+    return [
+        {
+            "start": start,
+            "stop": stop,
+            "name": NOUNS[activity],
+            "colour": themed(str(activity.value), ACTIVITIES[activity]),
+        }
+        for start, stop, activity in history.activities
+    ]
+
+
+def _traced(history: MemoryTimeline) -> list[_Interval]:
+    """Marks what the trace saw of a snapshot's history. A trace's own history needs no mark."""
+    seen = history.detail.places["born"].sort()
+    if seen.is_empty() or history.memory.capture.contents.operator_clock:
+        return []
+    return [{"start": seen[0], "stop": seen[-1] + 1, "name": "traced", "colour": _NEUTRAL}]
+
+
+def _steps(history: MemoryTimeline) -> list[_Interval]:
+    """Ends each step where the next begins, or where the job turns to something else."""
+    breaks = [start for start, _, activity in history.activities if activity in OUTSIDE_TRAINING]
+    edges = sorted([*breaks, *(start for start, _ in history.steps), history.last + 1])
+    return [
+        {"start": start, "stop": edges[bisect_right(edges, start)], "name": f"step {number}", "colour": _NEUTRAL}
+        for start, number in history.steps
+        if start <= history.last
+    ]
+
+
+def _phases(history: MemoryTimeline) -> list[_Interval]:
+    """Numbers the passes as a verdict does, as in "backward pass 2"."""
+    found = []
+    for start, stop, phase in history.phases:
+        name, number = _PHASE_NAMES.get(phase, phase), max(history.memory.steps.at(start)[1], 0) + 1
+        stretch = {"start": start, "stop": stop, "name": name, "number": number, "colour": themed(phase, PHASES[phase])}
+        if phase in (phases.FORWARD, phases.BACKWARD) and history.memory.activities.at(start) not in OUTSIDE_TRAINING:
+            stretch["words"] = f"{phase} pass {number}"
+        if phase == phases.OPTIMIZER:
+            stretch["ink"] = _INK_ON_OPTIMIZER
+        found.append(stretch)
+    return found
 
 
 def _blocks(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules) -> pl.DataFrame:

@@ -13,9 +13,9 @@ from tracekit.memory.levels import in_stacking_order
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
-from tracekit.report.figures import account_figures
 from tracekit.report.palette import ALARM, BETTER, INK, MUTED, colour_of
 from tracekit.report.plots.style import SMALL, VISIBLE_SHARE, dress, legend, plain, swatches
+from tracekit.report.screens.run import account_figures
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 

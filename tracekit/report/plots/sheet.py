@@ -18,7 +18,7 @@ from tracekit.memory.segments import segments_at
 from tracekit.report.blocks import Block, title_of
 from tracekit.report.files import writing
 from tracekit.report.palette import INK
-from tracekit.report.plots import bars, nodes, segments, timeline, tuning, waterfall
+from tracekit.report.plots import bars, segments, timeline, tuning, waterfall
 from tracekit.report.plots.style import WIDTH, plain
 from tracekit.runs.compare import ComparedRuns
 from tracekit.runs.run import Run
@@ -55,7 +55,7 @@ def of_run(run: Run, history: MemoryTimeline | None) -> Iterator[Panel]:
     if history and (panel := segment_map(history)):
         yield panel
     if lead.nodes and lead.peak and lead.peak.size:
-        yield Panel("Memory by node", nodes.HEIGHT, partial(nodes.draw, nodes=lead.nodes))
+        yield Panel("Memory by node", timeline.NODES_HEIGHT, partial(timeline.draw_nodes, nodes=lead.nodes))
     peaks = sum(device.peak is not None for device in devices)
     if peaks > 1 or (peaks and not lead.oom and not lead.nodes and (history is None or history.last < 0)):
         yield Panel("Each device at its peak", bars.HEIGHT, partial(bars.ranks, devices=devices))

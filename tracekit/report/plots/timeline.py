@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import polars as pl
 from matplotlib.artist import Artist
@@ -11,6 +11,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from tracekit.evidence.graph_profile import Node
+from tracekit.memory.graph_nodes import levels_by_node
+from tracekit.memory.levels import TOTALS
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ACTIVITIES, ALARM, INK, MUTED, PHASES, colour_of
 from tracekit.report.plots.style import SMALL, TICK_SIZE, VISIBLE_SHARE, dress, legend, swatches
@@ -20,6 +23,7 @@ from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 
 HEIGHT = 5.0
+NODES_HEIGHT = 3.6
 # There is about one stretch for each pixel of the plot's width.
 _STRETCHES = 1200
 # The rest are chosen by eye.
@@ -77,6 +81,19 @@ def draw(axes: Axes, history: MemoryTimeline, by_time: bool = False) -> None:
     legend(axes, handles + _mark_activities(axes, history, place) + _mark_phases(axes, history, place))
     across = "seconds since the first event" if by_time else "allocator events, in order"
     dress(axes, f"Memory by category on {history.device.label()}", across, unit_name)
+
+
+def draw_nodes(axes: Axes, nodes: Sequence[Node]) -> None:
+    """Draws the memory of a graph profile as stacked bands, with one node after another along the x axis."""
+    levels, top = levels_by_node(nodes), max(nodes, key=lambda node: node.peak)
+    names, (unit, unit_name) = levels.columns[len(TOTALS) :], unit_for(top.peak)
+    # The last value is repeated, so that the last node is as wide as the others.
+    bands = [[size / unit for size in (*levels[name], levels[name][-1])] for name in names]
+    axes.stackplot(range(len(nodes) + 1), *bands, colors=[colour_of(name) for name in names], step="post", linewidth=0)
+    axes.set_xlim(0, len(nodes))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    legend(axes, swatches(reversed(names)))
+    dress(axes, f"Memory by node: {format_bytes(top.peak)} at {top.name}", "the graph's nodes, in order", unit_name)
 
 
 def _seconds(history: MemoryTimeline) -> _Place:

@@ -167,6 +167,18 @@ def _device_rows(device: Device, account: Account) -> Iterator[tuple[str, int, s
         yield "= device", account.capacity, ""
 
 
+def account_figures(account: Account) -> dict[str, int]:
+    """Returns how the GPU's memory was divided at a failure, for a chart. Figures that are not known are left out."""
+    sizes = {
+        "allocated": account.allocated,
+        "cached": account.cached,
+        "outside PyTorch": account.outside_torch,
+        "other processes": account.other_processes or None,
+        "free, beyond the cap" if account.capped else "free": account.free,
+    }
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
 def _grouped(findings: Sequence[Raised], main: Raised | None) -> list[list[Raised]]:
     """Ranks of one job mostly share their troubles, so each kind is told once."""
     groups: dict[tuple[str, str | None], list[Raised]] = {}
