@@ -1,1 +1,1 @@
-"""The public objects, which wrap the stages below and add nothing of their own."""
+"""The library's functions and the objects that they return. They only wrap the packages below."""

@@ -1,4 +1,4 @@
-"""The library's view of one run."""
+"""`tracekit.analyze()` and `tracekit.tune()`, and the `Analysis` of one run."""
 
 from __future__ import annotations
 
@@ -41,21 +41,24 @@ class Analysis:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._last_history: MemoryTimeline | None = None  # only one is kept, since each is large
+        self._last_history: MemoryTimeline | None = None  # Only one is kept, since each is large.
 
     @cached_property
     def allocations(self) -> pl.DataFrame:
-        """One row per lifetime, for each device in the order of allocation."""
+        """One row per allocation, with its lifetime. Each device's rows are in the order of allocation."""
         return run_tables.allocations(self._run)
 
     @cached_property
     def holders(self) -> pl.DataFrame:
-        """The references that hold each device's memory in a recording: at its failure, or else after some steps."""
+        """The Python references that hold each device's memory in a recording.
+
+        They are those at its failure, or else after some steps.
+        """
         return run_tables.holders(self._run)
 
     @cached_property
     def operators(self) -> pl.DataFrame:
-        """Time and memory by operator, with backward charged to its forward operator."""
+        """Time and memory by operator. Backward's work counts towards the forward operator that it belongs to."""
         return run_tables.operators(self._run)
 
     @cached_property
@@ -70,7 +73,7 @@ class Analysis:
 
     @cached_property
     def steps(self) -> pl.DataFrame:
-        """Each steady step's time, by part."""
+        """Each step's time, by part. Steps that are not steady, such as warm-up, are left out."""
         return run_tables.steps(self._run)
 
     @cached_property
@@ -106,7 +109,7 @@ class Analysis:
         host_ram: int | str | None = None,
         **settings: bool | float | str | None,
     ) -> Prediction:
-        """Predicts memory and step time after a change, or with none what a failed job's whole step needs.
+        """Predicts memory and step time after a change, or with no change what a failed job's whole step needs.
 
         Args:
             capacity: The GPU's memory, in bytes or such as "80GiB". By default what the input shows.
@@ -160,7 +163,7 @@ class Analysis:
             raise ValueError(f'x is "event" or "time", not {x!r}')
         history = self._history(rank, device)
         if x == "time" and history.levels["time_ns"].has_nulls():
-            raise self._lacks("the capture's events have no times", 'Plot with x="event"')
+            raise self._error("the capture's events have no times", 'Plot with x="event"')
         timeline.draw(ax := ax or style.new_axes(timeline.HEIGHT), history, x == "time")
         return ax
 
@@ -172,13 +175,13 @@ class Analysis:
         rank: int | None = None,
         device: str | None = None,
     ) -> Axes:
-        """The allocator's segments with their blocks and holes: by default at the failure, or else at the peak."""
+        """The allocator's segments and their live and free blocks, by default at the failure or else at the peak."""
         from tracekit.report.plots import segments, style
 
         history = self._history(rank, device)
         event = self._event(history, ("peak" if history.failure is None else "oom") if instant is None else instant)
         if not (found := segments_at(history.memory, event)):
-            raise self._lacks(f"no segment is known at event {event}", "Give a memory snapshot: a trace has none")
+            raise self._error(f"no segment is known at event {event}", "Give a memory snapshot: a trace has none")
         segments.draw(ax := ax or style.new_axes(segments.HEIGHT), history, found, event)
         return ax
 
@@ -187,7 +190,7 @@ class Analysis:
         from tracekit.report.plots import bars, style
 
         if not (devices := [device for device in shown_devices(self._run.devices) if device.peak]):
-            raise self._lacks("no device has a peak", "Record a snapshot, or a trace with profile_memory=True")
+            raise self._error("no device has a peak", "Record a snapshot, or a trace with profile_memory=True")
         bars.ranks(ax := ax or style.new_axes(bars.HEIGHT), devices)
         return ax
 
@@ -199,28 +202,30 @@ class Analysis:
             if chosen.time:
                 bars.step_time(ax := ax or style.new_axes(bars.HEIGHT), chosen, chosen.time)
                 return ax
-        raise self._lacks("no step was timed", "Record a profiler trace with a schedule")
+        raise self._error("no step was timed", "Record a profiler trace with a schedule")
 
     def _history(self, rank: int | None, name: str | None) -> MemoryTimeline:
+        """Returns the timeline of the most important device that matches and has one."""
         for device in choose_devices(self._run, rank, name):
             kept = self._last_history
             if history := kept if kept and kept.device is device else history_of(self._run, device):
                 self._last_history = history
                 return history
-        raise self._lacks("no allocations were recorded", "Record a snapshot, or a trace with profile_memory=True")
+        raise self._error("no allocations were recorded", "Record a snapshot, or a trace with profile_memory=True")
 
     def _event(self, history: MemoryTimeline, instant: Instant) -> int:
+        """Returns the number of the allocator's event that an instant stands for."""
         if instant == "peak":
             return history.peak
         if instant == "oom":
             if history.failure is None:
-                raise self._lacks(f"the history of {history.device.label()} holds no failure", 'Ask for "peak"')
+                raise self._error(f"the history of {history.device.label()} holds no failure", 'Ask for "peak"')
             return history.failure
         if not isinstance(instant, Integral) or not -1 <= instant <= history.last:
             raise ValueError(f'an instant is "peak", "oom" or an event from -1 to {history.last}, not {instant!r}')
         return int(instant)
 
-    def _lacks(self, cause: str, remedy: str) -> TracekitError:
+    def _error(self, cause: str, remedy: str) -> TracekitError:
         return TracekitError(self._run.name, cause, remedy)
 
     def to_dict(self) -> dict[str, Any]:

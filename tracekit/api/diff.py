@@ -1,4 +1,4 @@
-"""The library's view of two runs."""
+"""`tracekit.diff()`, and the `Diff` of two runs."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ class Diff:
 
     @cached_property
     def sites(self) -> pl.DataFrame:
-        """The allocation sites whose share of the peak changed."""
+        """The allocation sites whose bytes at the peak changed."""
         return diff_tables.sites(self._comparison)
 
     @cached_property
     def holders(self) -> pl.DataFrame:
-        """The holders whose bytes changed, where both runs are recordings."""
+        """The Python references whose bytes changed, where both runs are recordings."""
         return diff_tables.holders(self._comparison)
 
     @cached_property
@@ -67,7 +67,7 @@ class Diff:
         from tracekit.report.plots import style, waterfall
 
         if not (change := self._comparison.change.memory):
-            raise self._lacks("memory", "Record a snapshot of each, or traces with profile_memory=True")
+            raise self._error("memory", "Record a snapshot of each, or traces with profile_memory=True")
         waterfall.memory(ax := ax or style.new_axes(waterfall.HEIGHT), change)
         return ax
 
@@ -76,11 +76,11 @@ class Diff:
         from tracekit.report.plots import style, waterfall
 
         if not (change := self._comparison.change.time):
-            raise self._lacks("step time", "Record a trace of each, with a schedule")
+            raise self._error("step time", "Record a trace of each, with a schedule")
         waterfall.step_time(ax := ax or style.new_axes(waterfall.HEIGHT), change)
         return ax
 
-    def _lacks(self, what: str, remedy: str) -> TracekitError:
+    def _error(self, what: str, remedy: str) -> TracekitError:
         return TracekitError(self._comparison.runs[1].name, f"the runs do not both show their {what}", remedy)
 
     def to_dict(self) -> dict[str, Any]:
@@ -111,6 +111,7 @@ def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -
         TracekitError: An input cannot be used, or the runs have no evidence in common.
     """
     check_sides(a, b)
+    # Both sides read the rules, and an iterator would be empty for the second.
     rules = rules if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
     before, after = (side if isinstance(side, Analysis) else analyze(side, rules=rules) for side in (a, b))
     return Diff(compare(before._run, after._run))

@@ -1,4 +1,4 @@
-"""The library's question to the running process: what holds its memory now?"""
+"""`tracekit.holders()`, which finds the Python references that hold the running process's tensors."""
 
 from __future__ import annotations
 
@@ -24,19 +24,19 @@ class Holders:
     def __init__(self, walk: Walk, allocated: int) -> None:
         blocks = blocks_of(walk)
         self._walk = walk
-        self._account = account_of(blocks, walk.holders, max(allocated, bytes_of(blocks)))
+        self._holders = account_of(blocks, walk.holders, max(allocated, bytes_of(blocks)))
 
     @cached_property
     def table(self) -> pl.DataFrame:
         """One row for each holder, largest first, with the columns of an analysis's `holders`."""
-        return run_tables.holders_of(self._account)
+        return run_tables.holders_of(self._holders)
 
     def to_dict(self) -> dict[str, Any]:
         """The device, and its holders in the form that `oom.holders` has in the JSON."""
-        return json_documents.holders_document(self._walk, self._account)
+        return json_documents.holders_document(self._walk, self._holders)
 
     def _blocks(self) -> Iterator[Block]:
-        return holders_screen.blocks(self._walk, self._account)
+        return holders_screen.blocks(self._walk, self._holders)
 
     def __repr__(self) -> str:
         return terminal.render(self._blocks())

@@ -1,4 +1,4 @@
-"""The library's view of a prediction, and of a search for settings."""
+"""The `Prediction` that `whatif` returns, and the `Tuning` that `tune` returns."""
 
 from __future__ import annotations
 
@@ -34,41 +34,44 @@ _CANDIDATES = pl.Schema(
 class Prediction:
     """What `Analysis.whatif` expects of the job after a change. `print()` it for the command's report."""
 
-    def __init__(self, outlook: WhatIfAnswer) -> None:
-        self._outlook = outlook
+    def __init__(self, answer: WhatIfAnswer) -> None:
+        self._answer = answer
 
     @property
     def peak_bytes(self) -> int:
         """The most that the fullest GPU would have allocated."""
-        return self._outlook.after.peak
+        return self._answer.after.peak
 
     @property
     def host_peak_bytes(self) -> int:
         """The highest resident memory of one rank's process."""
-        assert self._outlook.after.host
-        return self._outlook.after.host.peak
+        assert self._answer.after.host
+        return self._answer.after.host.peak
 
     @property
     def step_ms(self) -> float | None:
-        """One optimizer step with no profiler running, or None without a trace."""
-        return self._outlook.step_after.ms if self._outlook.step_after else None
+        """The time of one optimizer step with no profiler running, or None without a trace."""
+        return self._answer.step_after.ms if self._answer.step_after else None
 
     @property
     def fits(self) -> bool | None:
-        """None if the GPU's size is unknown, or if it or the host's RAM lies within the prediction's range."""
-        return self._outlook.after.fits
+        """Whether the job would fit.
+
+        None if the GPU's size is unknown, or if it or the host's RAM lies within the prediction's range.
+        """
+        return self._answer.after.fits
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `tracekit whatif --json` prints."""
-        return json_predictions.whatif_document(self._outlook)
+        return json_predictions.whatif_document(self._answer)
 
     def __str__(self) -> str:
-        return terminal.render(whatif_screen.blocks(self._outlook))
+        return terminal.render(whatif_screen.blocks(self._answer))
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(whatif_screen.blocks(self._outlook))
+        return html.for_notebook(whatif_screen.blocks(self._answer))
 
     def __repr__(self) -> str:
         return f"<Prediction {format_bytes(self.peak_bytes)}, fits={self.fits}>"

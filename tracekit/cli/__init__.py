@@ -1,4 +1,4 @@
-"""Arguments in, library call, exit status out. Heavy modules are imported by the commands that need them."""
+"""The `tracekit` command. Each subcommand imports the heavy modules itself, so that `--help` is quick."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ _INTERRUPTED = 130
 
 
 class _Commands(click.Group):
+    """Runs a subcommand, and turns a `TracekitError` or Ctrl-C into its exit status."""
+
     def invoke(self, ctx: click.Context) -> Any:
-        # Nearly all that a command makes lives to its end, and the collector would scan it again and again.
+        # Nearly all that a command makes lives to its end, and Python's gc would scan it again and again.
         thresholds = gc.get_threshold()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)

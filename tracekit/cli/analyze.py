@@ -38,6 +38,7 @@ def analyze(
     Each PATH is a profiler trace, a memory snapshot, a DeepSpeed config, a log, or a folder, tar or zip archive of
     them. It may be an s3://, gs:// or https:// URL, and - is standard input.
     """
+    # A second process starts on a large capture while this one is still importing the analysis.
     files = [path for path in paths if isinstance(path, Path)]
     SNAPSHOT_HEAD_START.begin(files)
     TRACE_HEAD_START.begin(files)

@@ -24,17 +24,17 @@ if TYPE_CHECKING:
     from tracekit.report.blocks import Block
     from tracekit.runs.run import Run
 
-# The context keeps the command's workspace under this key.
+# click's context keeps the command's `Workspace`, its folder of temporary files, under this key.
 WORKSPACE = "tracekit.workspace"
 # Windows has no SIGHUP.
-_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_SHELL_STATUS_BASE = 128
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_SHELL_STATUS_BASE = 128  # A shell reports an end by signal N as this plus N.
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
 class _PathType(click.Path):
-    """A path that the shell completes as one. click's own checks would refuse it in words other than ours."""
+    """A path that the shell can complete. It skips click's checks, so that tracekit words any error itself."""
 
     def __init__(self, read: Callable[[str], Given]) -> None:
         super().__init__()
@@ -50,19 +50,20 @@ paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=T
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
 
 
-class _PlainText(logging.Formatter):
-    """Spells out control characters, since a decision may quote a name from a capture."""
+class _PrintableFormatter(logging.Formatter):
+    """Escapes control characters, since a message may quote a name from a capture."""
 
     def format(self, record: logging.LogRecord) -> str:
         return "\n".join(map(printable, super().format(record).split("\n")))
 
 
-def _show_decisions(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
+def _log_to_stderr(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
+    """Shows tracekit's debug log until the command ends. It is the callback of -v."""
     logger = logging.getLogger("tracekit")
     if not is_wanted or logger.handlers:
         return
     handler = logging.StreamHandler()
-    handler.setFormatter(_PlainText("%(name)s: %(message)s"))
+    handler.setFormatter(_PrintableFormatter("%(name)s: %(message)s"))
     context.call_on_close(partial(logger.setLevel, logger.level))
     context.call_on_close(partial(logger.removeHandler, handler))
     logger.addHandler(handler)
@@ -74,7 +75,7 @@ verbose_option = click.option(
     "--verbose",
     is_flag=True,
     expose_value=False,
-    callback=_show_decisions,
+    callback=_log_to_stderr,
     help="Log each decision to standard error.",
 )
 
@@ -119,7 +120,7 @@ def _workspace() -> Workspace:
 
     context = click.get_current_context()
     if WORKSPACE not in context.meta:
-        context.with_resource(exiting_on_signals())
+        context.with_resource(_exiting_on_signals())
         context.meta[WORKSPACE] = Workspace(download_bar)
         context.call_on_close(context.meta[WORKSPACE].close)
     workspace: Workspace = context.meta[WORKSPACE]
@@ -127,11 +128,11 @@ def _workspace() -> Workspace:
 
 
 @contextmanager
-def exiting_on_signals() -> Iterator[None]:
+def _exiting_on_signals() -> Iterator[None]:
     """Turns SIGTERM and SIGHUP into an exit, which ends the workers and removes temporary and partial files."""
     is_main = threading.current_thread() is threading.main_thread()
     # A signal that is ignored, as under nohup, stays so.
-    taken = [number for number in _ENDING if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    taken = [number for number in _ENDING_SIGNALS if is_main and signal.getsignal(number) == signal.SIG_DFL]
 
     def leave(received: int, _: object) -> None:
         for number in taken:  # A second signal must not interrupt the cleaning up.

@@ -42,10 +42,10 @@ def diff(
     check_sides(a, b)
     pictures = Pictures(html, plot)
     pictures.check([a, b, *reading["rules"]])
-    # Only the page needs more of a run than its summary.
+    # Only the page needs a run's large tables, so without --html they are dropped at once.
     before, after = (load([path], **reading) if html else load([path], **reading).summarised() for path in (a, b))
     comparison = compare(before, after)
     pictures.write_diff(comparison)
     outcomes = [judge_diff(gate, comparison) for gate in parsed_gates]
-    screen, names = diff_screen.blocks(comparison), diff_screen.sides(comparison)
+    screen, names = diff_screen.blocks(comparison), diff_screen.run_names(comparison)
     output.finish(comparison, screen, names, outcomes)

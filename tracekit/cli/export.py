@@ -17,7 +17,8 @@ from tracekit.report.files import PERFETTO_TRACE, TABLE, check_destination
 if TYPE_CHECKING:
     from tracekit.runs.run import Run
 
-_TABLES = (
+# These are the keys of `run_tables.TABLES`, which is not imported here because --help would wait for polars.
+_TABLE_NAMES = (
     "allocations",
     "holders",
     "operators",
@@ -34,7 +35,7 @@ _TABLES = (
 
 @click.command()
 @paths_argument
-@click.option("--table", type=click.Choice(_TABLES), help="The table to write, to a .csv or .parquet file.")
+@click.option("--table", type=click.Choice(_TABLE_NAMES), help="The table to write, to a .csv or .parquet file.")
 @click.option("--perfetto", is_flag=True, help="Write the trace with memory and the critical path, to a .json or .gz.")
 @click.option("--rank", type=click.IntRange(0), metavar="N", help="The rank for --perfetto. [default: the fullest]")
 @click.option("-o", "--output", type=PATH, required=True, metavar="FILE", help="The file to write.")
@@ -71,10 +72,10 @@ def _write_for_perfetto(run: Run, rank: int | None, output: Path) -> None:
     devices = [device for device in choose_devices(run, rank, None) if device.footprint or device.time]
     of_rank = [device for device in devices if device.rank == devices[0].rank]
     histories = [found for one in of_rank if (found := history_of(run, one))]
-    timed = [tables for one in of_rank if not one.footprint and (tables := run.tables_of(one)) and tables.trace]
-    if not histories and not timed:
+    time_only = [tables for one in of_rank if not one.footprint and (tables := run.tables_of(one)) and tables.trace]
+    if not histories and not time_only:
         remedy = "Record a snapshot, or a trace with profile_memory=True"
         raise TracekitError(run.files[0], "no allocations were recorded, so there is nothing to count", remedy)
-    perfetto.write(histories, output, timed)
+    perfetto.write(histories, output, time_only)
     if len({device.rank for device in devices}) > 1:
         click.echo(f"Note: This is rank {devices[0].rank}. --rank chooses another.", err=True)

@@ -1,4 +1,4 @@
-"""--fail-on and --markdown, and the printing of a report that they bear on."""
+"""--fail-on and --markdown, and how `analyze` and `diff` print their report and choose their exit status."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def gate_options(examples: str) -> Callable[[_Command], _Command]:
 
 @dataclass(frozen=True)
 class Output:
-    """The form that --json or --markdown asks for."""
+    """The format of a report: JSON, Markdown, or else text for a terminal."""
 
     as_json: bool
     markdown: bool = False

@@ -40,7 +40,7 @@ class Pictures:
     def check(self, inputs: Sequence[Given]) -> None:
         """Refuses a destination that cannot be used.
 
-        It is called before the slow work, and again once the files inside the folders are known.
+        It is called before the slow work, and again once it is known which files the input folders hold.
         """
         if self.html:
             check_destination(self.html, inputs, PAGE)
@@ -57,9 +57,9 @@ class Pictures:
         self.check(run.files)
         history = main_history(run)
         if self.plot:
-            from tracekit.report.plots import sheet
+            from tracekit.report.plots import figure
 
-            sheet.write(sheet.of_run(run, history), run_screen.blocks(run), self.plot)
+            figure.write(figure.of_run(run, history), run_screen.blocks(run), self.plot)
         if self.html:
             from tracekit.report.page import document
             from tracekit.runs.tuning import tune_if_possible
@@ -74,9 +74,9 @@ class Pictures:
 
         self.check([file for run in comparison.runs for file in run.files])
         if self.plot:
-            from tracekit.report.plots import sheet
+            from tracekit.report.plots import figure
 
-            sheet.write(sheet.of_diff(comparison), diff_screen.blocks(comparison), self.plot)
+            figure.write(figure.of_diff(comparison), diff_screen.blocks(comparison), self.plot)
         if self.html:
             from tracekit.report.page import document
 

@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_DRAWINGS = 0.1
 
 @contextmanager
 def progress_bar(files: Iterable[Path]) -> Iterator[Callable[[Path, int], None] | None]:
-    """Yields the function that the parsers tell of their progress, or None if standard error is no terminal."""
+    """Yields a callback for the bytes that the parsers have read, or None if standard error is no terminal."""
     if not _on_terminal():
         yield None
         return
@@ -24,13 +24,13 @@ def progress_bar(files: Iterable[Path]) -> Iterator[Callable[[Path, int], None] 
     for path in files:
         with suppress(OSError):  # Reading the file reports this.
             total += path.stat().st_size
-    with _counting("Reading", total) as advance:
+    with _delayed_bar("Reading", total) as advance:
         yield lambda _, consumed: advance(consumed)
 
 
 def download_bar(total: int | None) -> AbstractContextManager[Callable[[int], None] | None]:
-    """Returns the same for a download, whose size the server may not have stated."""
-    return _counting("Downloading", total) if _on_terminal() else nullcontext()
+    """Returns a progress bar for a download. `total` is None if the server did not state a size."""
+    return _delayed_bar("Downloading", total) if _on_terminal() else nullcontext()
 
 
 def _on_terminal() -> bool:
@@ -38,7 +38,7 @@ def _on_terminal() -> bool:
 
 
 @contextmanager
-def _counting(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+def _delayed_bar(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yields a function that adds up bytes, and draws a bar once the work has taken a while."""
     next_drawing, done = time.monotonic() + QUIET_SECONDS, 0
     draw: Callable[[int], None] | None = None

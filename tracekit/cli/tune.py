@@ -70,7 +70,7 @@ def tune(
 
 
 def _draw(answer: TuneAnswer, path: Path) -> None:
-    from tracekit.report.plots import sheet
+    from tracekit.report.plots import figure
     from tracekit.report.screens import tune as tune_screen
 
-    sheet.write([sheet.of_tuning(answer)], tune_screen.blocks(answer), path)
+    figure.write([figure.of_tuning(answer)], tune_screen.blocks(answer), path)

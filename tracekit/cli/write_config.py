@@ -20,12 +20,15 @@ _WROTE = NoteKind("Wrote {path}.")
 
 
 def with_config_written(
-    answer: WhatIfAnswer, path: Path, inputs: Sequence[Path], with_more: Callable[[Mapping[str, int]], WhatIfAnswer]
+    answer: WhatIfAnswer, path: Path, inputs: Sequence[Path], predict_with: Callable[[Mapping[str, int]], WhatIfAnswer]
 ) -> WhatIfAnswer:
-    """Writes the answer's config, and returns the answer for that config, with the notes on it."""
+    """Writes the config for a `whatif` answer, and returns the answer that holds for it, with its notes added.
+
+    The config may need further settings, and `predict_with` predicts again with those.
+    """
     from tracekit.runs.predict import predicted_config
 
-    answer, config = predicted_config(answer, str(path), with_more)
+    answer, config = predicted_config(answer, str(path), predict_with)
     notes = write_config(config, answer.device.facts, path, inputs)
     return replace(answer, notes=[*answer.notes, *notes])
 
@@ -39,14 +42,17 @@ def write_config(config: ChangedConfig, facts: JobFacts, path: Path, inputs: Seq
     original = original_file(facts.config)
     check_destination(path, [*inputs, original] if original else inputs, CONFIG)
     if facts.sources.get("config") is FactSource.CONFIG:
-        _refuse_to_pass_for_the_jobs(path, config.source, inputs)
+        _refuse_beside_captures(path, config.source, inputs)
     with writing(path, made_from=config.source) as file:
         file.write(text_of(config.document, config.source).encode())
     return [_WROTE(path=path), *config.notes]
 
 
-def _refuse_to_pass_for_the_jobs(path: Path, own_config: Path, inputs: Sequence[Path]) -> None:
-    """Alone beside the captures, a written config would later be read as the one that they were made with."""
+def _refuse_beside_captures(path: Path, own_config: Path, inputs: Sequence[Path]) -> None:
+    """Refuses the captures' folder, unless the job's own config is there too.
+
+    A later analysis would take the only config in that folder for the one that the job ran with.
+    """
     folder = path.resolve().parent
     if own_config.resolve().parent != folder and any(given.resolve().parent == folder for given in inputs):
         cause = "there it would be taken for the config that the job ran with"

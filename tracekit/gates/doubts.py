@@ -1,4 +1,4 @@
-"""The reasons for which an input cannot pass a gate, although nothing in it trips the gate."""
+"""Why a gate that did not trip cannot pass either: the input is incomplete, or does not show what it is about."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _NAME_THE_FILES = "Give the whole run, or name only the files to judge"
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why a gate that did not trip cannot pass either."""
+    """One such reason, with what the user can do about it."""
 
     cause: str
     remedy: str
     path: str | None = None  # This is the file that is at fault, if one is.
 
-    def about(self, gate: Gate) -> Outcome:
+    def not_judged(self, gate: Gate) -> Outcome:
         if self.path:
             refusal = TracekitError(self.path, self.cause, self.remedy)
             return Outcome(gate, Result.NOT_JUDGED, f"{self.path}: {self.cause}", refusal)
@@ -43,7 +43,7 @@ def on_files(run: Run) -> Iterator[Doubt]:
 
 
 def on_ranks_of_other(run: Run, other: Run) -> Iterator[Doubt]:
-    """Yields a doubt if only the other run has some rank, unless this one states that it had fewer."""
+    """Yields a doubt if the run lacks a rank that the other one has, unless its world size shows that it had fewer."""
     world_size = max(device.facts.certain.world_size or 0 for device in run.devices)
     ours, theirs = ({device.rank for device in one.devices if device.rank is not None} for one in (run, other))
     # Single captures may be of any rank, or have theirs guessed from the GPU's index.
@@ -54,15 +54,15 @@ def on_ranks_of_other(run: Run, other: Run) -> Iterator[Doubt]:
         yield Doubt(cause, "Give the same ranks of both, or a log or trace that shows that this job had fewer")
 
 
-def on_ending(run: Run) -> Iterator[Doubt]:
+def on_failure(run: Run) -> Iterator[Doubt]:
     """Yields a doubt if the run failed, since whatever the gate is about may have been yet to come."""
     if run.ending:
         cause = f"{run.name} ends in {run.ending}, so it shows only how far it got"
         yield Doubt(cause, "Run without --fail-on to see why, or gate on out-of-memory, host-oom-kill and job-error")
 
 
-def on_gaps(run: Run) -> Iterator[Doubt]:
-    """Yields a doubt if a log that gives figures lacks its middle."""
+def on_log_gaps(run: Run) -> Iterator[Doubt]:
+    """Yields a doubt if the run's figures come from a log whose middle was cut out."""
     measured_by_logs = (device.log for device in run.devices if device.logged_time or not device.footprint)
     if any(log and log.has_gap for log in measured_by_logs):
         cause = f"the log of {run.name} lacks its middle, so some steps are unknown"
@@ -70,7 +70,7 @@ def on_gaps(run: Run) -> Iterator[Doubt]:
 
 
 def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
-    """Yields a doubt for each need that the run, or one of its ranks, does not meet."""
+    """Yields a doubt for each kind of evidence in `needs` that the run, or one of its ranks, lacks."""
     devices = main_devices(run.devices)
     for need in needs:
         showing = {device.rank for device in shown_devices(run.devices) if _meets(run, device, need)}
@@ -88,14 +88,15 @@ def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
 
 
 def _meets(run: Run, device: Device, need: Need) -> bool:
+    """Tells whether the device's captures, or where that is enough its rank's log, give the evidence."""
     logged = run.coverage.logged_ranks
     has_log = None in logged or device.rank in logged or (device.rank is None and bool(logged))
     is_shown = bool(need.met_by(device)) and need.ruled_out_by not in run.coverage.remarks
     return is_shown or (need.log_is_enough and has_log)
 
 
-def scope(run: Run) -> str:
-    """Returns the words that qualify a pass for which one rank stood in for a larger job."""
+def one_rank_caveat(run: Run) -> str:
+    """Returns the words to add to a pass if only one rank of a larger job was given, and otherwise none."""
     first, *others = main_devices(run.devices)
     world_size = first.facts.certain.world_size or 1
     return f" (judged on 1 of {world_size} ranks)" if world_size > 1 and not others else ""

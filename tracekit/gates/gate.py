@@ -1,4 +1,4 @@
-"""What a gate is, how one is written, and what comes of it."""
+"""A gate of `--fail-on`: the figures that it can limit, how its text is parsed, and its outcome."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from tracekit.findings.needs import Need
 from tracekit.units import format_bytes, format_ms, parse_bytes
 
 REGRESSION = "regression"
-_FORMS_FOR_RUN = "peak=70GiB, reserved=75GiB, host-peak=100GiB, step-time=800ms"
-_FORMS_FOR_DIFF = "regression, peak=5%, peak=500MiB, reserved=5%, host-peak=5%, step-time=10%, step-time=20ms"
+_EXAMPLES_FOR_RUN = "peak=70GiB, reserved=75GiB, host-peak=100GiB, step-time=800ms"
+_EXAMPLES_FOR_DIFF = "regression, peak=5%, peak=500MiB, reserved=5%, host-peak=5%, step-time=10%, step-time=20ms"
 _LIMIT = re.compile(r"([a-z-]+)\s*=\s*(\d{1,15}(?:\.\d+)?)\s*(%|[A-Za-z]+)")
 _MS_PER_UNIT = {"ms": 1, "s": 1000}
 
@@ -28,11 +28,11 @@ class Measure:
     """A figure that a limit can be put on."""
 
     name: str
-    need: Need
-    of: Callable[[Device], float | None]  # Where the need is not met, this is the least that the figure can be.
+    need: Need  # This is what the input must show for the figure to be exact. Without it, the figure is a lower bound.
+    figure_of: Callable[[Device], float | None]
     is_time: bool = False
 
-    def shown(self, amount: float) -> str:
+    def format(self, amount: float) -> str:
         return format_ms(amount) if self.is_time else format_bytes(amount)
 
 
@@ -58,7 +58,10 @@ MEASURES = {measure.name: measure for measure in (PEAK, RESERVED, HOST_PEAK, STE
 
 @dataclass(frozen=True)
 class Limit:
-    """The most that a measure may be, or in a diff rise by: bytes, milliseconds, or a share if `relative`."""
+    """The most that a measure may be, or in a diff the most that it may rise by.
+
+    The amount is in bytes or milliseconds, or is a fraction of A's figure if `relative`.
+    """
 
     measure: Measure
     amount: float
@@ -67,7 +70,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Gate:
-    """A limit or a finding. A gate with neither is `regression`."""
+    """One `--fail-on` value: a limit, or the check of a finding. A gate with neither is `regression`."""
 
     text: str
     limit: Limit | None = None
@@ -78,37 +81,39 @@ class Gate:
 
 
 def gate_for_diff(text: str) -> Gate:
-    """Reads a gate on the change between two runs."""
-    return _parse(text, _FORMS_FOR_DIFF)
+    """Parses a gate on the change between two runs."""
+    return _parse(text, _EXAMPLES_FOR_DIFF)
 
 
 def gate_for_run(text: str) -> Gate:
-    """Reads a gate on one run, and refuses those that have a meaning only between two."""
-    gate = _parse(text, _FORMS_FOR_RUN)
+    """Parses a gate on one run, and refuses those that have a meaning only between two."""
+    gate = _parse(text, _EXAMPLES_FOR_RUN)
     is_absolute = gate.limit and not gate.limit.relative
     if not (is_absolute or (gate.check and is_about_one_run(gate.check))):
-        raise gate.refusal("this gate compares two runs", f"Use it with `tracekit diff`, or give {_FORMS_FOR_RUN}")
+        raise gate.refusal("this gate compares two runs", f"Use it with `tracekit diff`, or give {_EXAMPLES_FOR_RUN}")
     return gate
 
 
 def is_about_one_run(check: Check) -> bool:
+    """Tells whether `tracekit analyze` can raise the finding, and not only `tracekit diff`."""
     return bool(check.on_device or check.across_devices)
 
 
-def _parse(text: str, forms: str) -> Gate:
+def _parse(text: str, examples: str) -> Gate:
     text = text.strip()
     if text == REGRESSION:
         return Gate(text)
     if text in catalogue():
         return Gate(text, check=catalogue()[text])
-    if limit := _limit(text):
+    if limit := _parse_limit(text):
         return Gate(text, limit)
     near = "".join(f"Did you mean {name}? " for name in difflib.get_close_matches(text, [*catalogue(), REGRESSION], 1))
-    remedy = f"{near}Give one such as {forms}, or a code that `tracekit explain` lists"
+    remedy = f"{near}Give one such as {examples}, or a code that `tracekit explain` lists"
     raise Gate(text).refusal("there is no such gate", remedy)
 
 
-def _limit(text: str) -> Limit | None:
+def _parse_limit(text: str) -> Limit | None:
+    """Parses text such as peak=70GiB, and returns None if it is no limit."""
     match = _LIMIT.fullmatch(text)
     if not match or match[1] not in MEASURES:
         return None
@@ -130,10 +135,12 @@ class Result(Enum):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a gate was judged, and why."""
+
     gate: Gate
     result: Result
     reason: str
-    refusal: TracekitError | None = None  # Only a gate that was not judged has one.
+    refusal: TracekitError | None = None  # The error to exit with. Only a gate that was not judged has one.
 
     def __str__(self) -> str:
         return f"{self.gate.text}: {self.reason}"

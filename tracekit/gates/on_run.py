@@ -1,4 +1,4 @@
-"""Judges a gate on one run. What trips it stands whatever else is missing, but a pass takes all the evidence."""
+"""Judges a gate on one run. Part of the input is enough to fail a gate, but passing it takes all the evidence."""
 
 from __future__ import annotations
 
@@ -17,57 +17,62 @@ from tracekit.runs.run import Run
 
 
 def judge_run(gate: Gate, run: Run) -> Outcome:
-    """Judges a gate that `gate_for_run` has read."""
+    """Judges a gate that `gate_for_run` has parsed."""
     if gate.limit:
-        return _limit(gate, gate.limit, run)
+        return _judge_limit(gate, gate.limit, run)
     assert gate.check
-    return _finding(gate, gate.check, run)
+    return _judge_finding(gate, gate.check, run)
 
 
 def highest(measure: Measure, run: Run) -> tuple[float, Device] | None:
     """Returns the run's highest figure, with the device that has it."""
-    figures = [(figure, device) for device in shown_devices(run.devices) if (figure := measure.of(device)) is not None]
+    figures = [
+        (figure, device) for device in shown_devices(run.devices) if (figure := measure.figure_of(device)) is not None
+    ]
     return max(figures, key=lambda found: found[0], default=None)
 
 
-def first_with(code: str, findings: Sequence[Raised]) -> Raised | None:
+def finding_with_code(code: str, findings: Sequence[Raised]) -> Raised | None:
     return next((finding for finding in findings if finding.code == code), None)
 
 
 def found_in(run: Run, check: Check) -> Raised | None:
     """Returns the check's finding, also where the report leaves it out because another one explains it."""
-    shown = first_with(check.code, run.findings)
-    return shown if shown or check.is_last_resort else first_with(check.code, raised_by(check, run.devices))
+    shown = finding_with_code(check.code, run.findings)
+    return shown if shown or check.is_last_resort else finding_with_code(check.code, raised_by(check, run.devices))
 
 
-def _limit(gate: Gate, limit: Limit, run: Run) -> Outcome:
+def _judge_limit(gate: Gate, limit: Limit, run: Run) -> Outcome:
     measure, reason = limit.measure, ""
     if found := highest(measure, run):
         figure, device = found
-        reason = f"{measure.name} is {measure.shown(figure)} on {device.label()}"
+        reason = f"{measure.name} is {measure.format(figure)} on {device.label()}"
         if figure > limit.amount:
-            return Outcome(gate, Result.FAILED, f"{reason}, {measure.shown(figure - limit.amount)} over the limit")
-    if doubt := next(chain(_doubts(run, [measure.need]), doubts.on_gaps(run)), None) or _undercount(measure, run):
-        return doubt.about(gate)
-    return Outcome(gate, Result.PASSED, reason + doubts.scope(run))
+            return Outcome(gate, Result.FAILED, f"{reason}, {measure.format(figure - limit.amount)} over the limit")
+    if doubt := next(chain(_doubts(run, [measure.need]), doubts.on_log_gaps(run)), None) or _undercount(measure, run):
+        return doubt.not_judged(gate)
+    return Outcome(gate, Result.PASSED, reason + doubts.one_rank_caveat(run))
 
 
-def _finding(gate: Gate, check: Check, run: Run) -> Outcome:
+def _judge_finding(gate: Gate, check: Check, run: Run) -> Outcome:
     if finding := found_in(run, check):
         return Outcome(gate, Result.FAILED, finding.claim.title)
     if doubt := next(_doubts(run, needs_of(check)), None):
-        return doubt.about(gate)
-    return Outcome(gate, Result.PASSED, "not found" + doubts.scope(run))
+        return doubt.not_judged(gate)
+    return Outcome(gate, Result.PASSED, "not found" + doubts.one_rank_caveat(run))
 
 
 def _doubts(run: Run, needs: Sequence[Need]) -> Iterator[Doubt]:
     yield from doubts.on_files(run)
-    yield from doubts.on_ending(run)
+    yield from doubts.on_failure(run)
     yield from doubts.on_evidence(run, needs)
 
 
 def _undercount(measure: Measure, run: Run) -> Doubt | None:
-    """Returns a doubt if the peak leaves out older memory. Such a peak can be compared, but is no absolute figure."""
+    """Returns a doubt if the peak leaves out memory that was allocated before the capture began.
+
+    Such a peak can be compared with another run's, but not with a limit in bytes.
+    """
     if measure is PEAK and any(note.kind == caveats.OLDER_NOT_COUNTED for note in run.notes):
         return Doubt(f"{run.name} does not count memory that is older than the capture", "Record a snapshot")
     return None

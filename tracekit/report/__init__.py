@@ -1,1 +1,1 @@
-"""Ways of showing a run. Nothing here works anything out."""
+"""Shows results as text, Markdown, HTML, plots, JSON and tables. The analysis itself is in the packages below."""

@@ -1,4 +1,4 @@
-"""A report as a list of blocks, which the terminal, Markdown and HTML each draw in their own way."""
+"""A report as a list of blocks, which the terminal, Markdown and HTML each draw, and the units of its figures."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tracekit.findings.finding import Raised
 from tracekit.units import GIB, KIB, MIB
 
-# These are chosen so that the parts of a step keep about three digits.
+# These are step times in milliseconds, chosen so that the parts of a step keep about three digits.
 _WHOLE_MS_FROM = 200
 _TENTHS_OF_MS_FROM = 10
 # Sizes have two decimals, so less than this much of their unit would be shown as zero.
@@ -27,7 +27,7 @@ class Headline:
 
 @dataclass(frozen=True)
 class Row:
-    """One row of a table. A strong row is a total."""
+    """One row of a table. A `strong` row is a total, and is drawn in bold."""
 
     label: str
     cells: Sequence[str]
@@ -70,9 +70,9 @@ class Notes:
 Block = Headline | Table | Advice | Notes
 
 
-def advice_of(finding: Raised, lead: str = "Do") -> Advice:
-    """Returns a finding's fixes, the first of them labelled `lead`, and then what will not help."""
-    lines = [("Or" if index else lead, fix) for index, fix in enumerate(finding.fixes)]
+def advice_of(finding: Raised, first_label: str = "Do") -> Advice:
+    """Returns a finding's fixes, the first of them labelled `first_label`, and then what will not help."""
+    lines = [("Or" if index else first_label, fix) for index, fix in enumerate(finding.fixes)]
     if finding.claim.wont_help:
         lines.append(("Won't help", "; ".join(finding.claim.wont_help)))
     return Advice(lines)

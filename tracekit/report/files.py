@@ -1,4 +1,4 @@
-"""Writing output files: never over an input or a file of another kind, and never half."""
+"""Writes output files safely: never over an input or a file of another kind, and never half written."""
 
 from __future__ import annotations
 
@@ -18,14 +18,16 @@ from tracekit.parsers.source import open_source
 
 # A partial file keeps this much of the real name. At four bytes a character it stays under the usual limit of 255.
 _NAME_CHARACTERS = 50
-_HEAD_BYTES = 1 << 20  # This is the most that a config may be, and holds every other signature.
+_HEAD_BYTES = 1 << 20  # This holds a whole config, and enough of any other kind to recognise it.
 _OWNER_ONLY = 0o600
 
 
 class OutputKind(NamedTuple):
+    """A kind of file that tracekit writes. An existing file is replaced only if it is of the same kind."""
+
     noun: str
     suffixes: tuple[str, ...]  # If there are none, any name will do.
-    recognises: Callable[[Path, bytes], object]  # It is given the file and its first bytes.
+    recognises: Callable[[Path, bytes], object]  # Tells from a file and its first bytes if it is of this kind.
 
 
 def _is_table(path: Path, head: bytes) -> bool:
@@ -57,7 +59,7 @@ PERFETTO_TRACE = OutputKind(
 
 
 def check_destination(path: Path, inputs: Iterable[Given], kind: OutputKind) -> None:
-    """Refuses a path that is not named for its kind, cannot be a file, is an input, or holds something else."""
+    """Refuses a path that has the wrong suffix, cannot be a file, is an input, or holds another kind of file."""
     if kind.suffixes and path.suffix.lower() not in kind.suffixes:
         raise TracekitError(path, "the format is not clear from the name", f"End it in {' or '.join(kind.suffixes)}")
     try:
@@ -84,20 +86,20 @@ def _is_of_kind(path: Path, kind: OutputKind) -> bool:
 
 @contextmanager
 def writing(path: Path, made_from: Path | None = None) -> Iterator[BinaryIO]:
-    """Yields a file beside `path`, and then renames it, so that a failure or Ctrl-C leaves no half of a file.
+    """Yields a temporary file that then replaces `path`, so that a failure or Ctrl-C leaves no half of a file.
 
-    Nobody can read it who could not read the file that it replaces, or the one that it is `made_from`.
+    Its permissions are no wider than those of the file that it replaces, or the one that it is `made_from`.
     """
     target = Path(os.path.realpath(path))  # A link stays a link.
     partial = target.with_name(f".{path.name[:_NAME_CHARACTERS]}.{os.getpid()}.partial")
     try:
-        models = [model.stat() for model in (made_from, target) if model and model.exists()]
-        if models:
+        originals = [original.stat() for original in (made_from, target) if original and original.exists()]
+        if originals:
             partial.touch(_OWNER_ONLY)
         with partial.open("wb") as file:
             yield file
-        if models:
-            _copy_permissions(models, partial)
+        if originals:
+            _copy_permissions(originals, partial)
         partial.replace(target)
     except OSError as error:
         raise _unwritable(path, error) from error
@@ -106,13 +108,14 @@ def writing(path: Path, made_from: Path | None = None) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def _copy_permissions(models: list[os.stat_result], path: Path) -> None:
+def _copy_permissions(originals: list[os.stat_result], path: Path) -> None:
+    """Gives `path` the permissions that all the originals grant, and the group of the first."""
     mode = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
-    for model in models:
-        mode &= model.st_mode
-    if path.stat().st_gid != models[0].st_gid:
+    for original in originals:
+        mode &= original.st_mode
+    if path.stat().st_gid != originals[0].st_gid:
         try:
-            os.chown(path, -1, models[0].st_gid)
+            os.chown(path, -1, originals[0].st_gid)
         except OSError:  # Another group may then do only what everyone may.
             mode = mode & ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
     with suppress(PermissionError):  # Some mounts have no permissions to set.

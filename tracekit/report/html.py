@@ -28,8 +28,8 @@ def for_notebook(blocks: Iterable[Block]) -> str:
     return fill("notebook.html", blocks=blocks)
 
 
-def _spelled_out(value: object) -> object:
-    """Spells out text's control characters and shortens its paths. What a template has made markup is left alone."""
+def _shareable_text(value: object) -> object:
+    """Escapes a string's control characters and shortens its paths. Markup from a template is left alone."""
     if isinstance(value, str) and not hasattr(value, "__html__"):
         return shareable(value)
     return value
@@ -38,7 +38,7 @@ def _spelled_out(value: object) -> object:
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FunctionLoader(asset),
     autoescape=True,
-    finalize=_spelled_out,
+    finalize=_shareable_text,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tracekit.privacy import shareable
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Table
 
-# An underscore inside a word is inert, and so is the > of an arrow.
+# An underscore inside a word is no markup, and nor is the > of an arrow.
 _MARKUP = re.compile(r"[\\`*\[\]<|~&$]|(?<!-)>|(?<!\w)_|_(?!\w)|__")
 # GitHub makes mentions and links of these, unless a zero-width space follows.
 _AUTOLINK = re.compile(r"(@|#(?=\d)|:(?=//)|(?<=www)\.)")
@@ -19,7 +19,7 @@ def render(blocks: Iterable[Block]) -> str:
     return "\n\n".join(text for block in blocks if (text := "\n".join(_lines(block))))
 
 
-def _plain(text: str) -> str:
+def _escaped(text: str) -> str:
     """Escapes text, so that no name from a capture becomes markup, a link or a mention."""
     escaped = _MARKUP.sub(lambda markup: "".join(f"\\{character}" for character in markup[0]), shareable(text))
     return _AUTOLINK.sub("\\1\u200b", escaped)
@@ -28,14 +28,14 @@ def _plain(text: str) -> str:
 def _lines(block: Block) -> Iterator[str]:
     if isinstance(block, Headline):
         if block.code:
-            yield f"#### {_plain(block.title)} (`{block.code}`)"
+            yield f"#### {_escaped(block.title)} (`{block.code}`)"
         else:
-            yield f"### {_plain(block.title)}"
-        yield from (f"- {_plain(line)}" for line in block.lines)
+            yield f"### {_escaped(block.title)}"
+        yield from (f"- {_escaped(line)}" for line in block.lines)
     elif isinstance(block, Advice):
-        yield from (f"- **{label}:** {_plain(text)}" for label, text in block.lines)
+        yield from (f"- **{label}:** {_escaped(text)}" for label, text in block.lines)
     elif isinstance(block, Notes):
-        yield from (f"> {_plain(line)}  " for line in block.lines)
+        yield from (f"> {_escaped(line)}  " for line in block.lines)
     elif block.rows:
         yield from _table(block)
 
@@ -48,7 +48,7 @@ def _table(table: Table) -> Iterator[str]:
 
 def _row(label: str, cells: Sequence[str], remark: str = "", strong: bool = False) -> str:
     """Returns one line of a table. A strong row is bold, apart from its remark."""
-    texts = [_plain(text.strip()) for text in (label, *cells)]
+    texts = [_escaped(text.strip()) for text in (label, *cells)]
     if strong:
         texts = [f"**{text}**" if text else "" for text in texts]
-    return f"| {' | '.join([*texts, _plain(remark)])} |"
+    return f"| {' | '.join([*texts, _escaped(remark)])} |"

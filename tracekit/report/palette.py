@@ -48,8 +48,8 @@ ON_DARK = {
     Activity.SAVING.value: "#6b4e16",
     Activity.LOADING.value: "#4a3a78",
 }
-_OWN_CATEGORIES = ("#ee99aa", "#99ddbb", "#bbaaff", "#ee7733", "#005f73", "#aacc33", "#ffccaa", "#7755cc")
-# The phases' colours are quiet, so that they are not taken for categories.
+_USER_CATEGORY_COLOURS = ("#ee99aa", "#99ddbb", "#bbaaff", "#ee7733", "#005f73", "#aacc33", "#ffccaa", "#7755cc")
+# The phases' colours are muted, so that they are not taken for categories.
 PHASES = {
     phases.SETUP: "#f0f0f0",
     phases.FORWARD: "#cfdcec",
@@ -57,7 +57,7 @@ PHASES = {
     phases.OPTIMIZER: "#46566e",
     phases.BETWEEN: "#ffffff",
 }
-# Training is quiet too, so that whatever interrupts it stands out.
+# Training is muted too, so that whatever interrupts it stands out.
 ACTIVITIES = {
     Activity.SETUP: "#f0f0f0",
     Activity.TRAINING: "#dde3ea",
@@ -76,7 +76,7 @@ BETTER = "#0072b2"
 
 def colour_of(category: str) -> str:
     """Returns a built-in category's colour. A user's category gets one of eight more, chosen by its name."""
-    return CATEGORIES.get(category) or _OWN_CATEGORIES[crc32(category.encode()) % len(_OWN_CATEGORIES)]
+    return CATEGORIES.get(category) or _USER_CATEGORY_COLOURS[crc32(category.encode()) % len(_USER_CATEGORY_COLOURS)]
 
 
 def themed(name: str, colour: str) -> str:

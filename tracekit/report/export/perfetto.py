@@ -38,21 +38,21 @@ class _TraceFraming(NamedTuple):
     truncated: bool
 
 
-def write(histories: Sequence[MemoryTimeline], path: Path, timed: Sequence[DeviceTables] = ()) -> None:
+def write(histories: Sequence[MemoryTimeline], path: Path, time_only: Sequence[DeviceTables]) -> None:
     """Writes the counters of one rank's devices, inside its trace if it has one. A `.gz` file is compressed.
 
-    `timed` are the rank's devices that have a step time and no history, and so get only their critical path.
+    `time_only` are the rank's devices that have a step time and no history, and so get only their critical path.
     """
-    details = [*(history.detail for history in histories), *timed]
-    trace = details[0].trace
-    pieces = _with_trace(histories, details, trace.path) if trace else _alone(histories)
+    all_tables = [*(history.detail for history in histories), *time_only]
+    trace = all_tables[0].trace
+    pieces = _with_trace(histories, all_tables, trace.path) if trace else _counters_alone(histories)
     with writing(path) as file:
         zipped = path.suffix.lower() == ".gz"
         with xopen(file, "wb", _GZIP_LEVEL, threads=0, format="gz") if zipped else nullcontext(file) as output:
             output.writelines(pieces)
 
 
-def _alone(histories: Sequence[MemoryTimeline]) -> Iterator[bytes]:
+def _counters_alone(histories: Sequence[MemoryTimeline]) -> Iterator[bytes]:
     """Yields a trace of nothing but counters. Old snapshots have no times, and get a microsecond for each event."""
     clocks = [history.levels["time_ns"] for history in histories]
     if any(clock.has_nulls() for clock in clocks):
@@ -66,7 +66,7 @@ def _alone(histories: Sequence[MemoryTimeline]) -> Iterator[bytes]:
     yield b"]}\n"
 
 
-def _with_trace(histories: Sequence[MemoryTimeline], details: Sequence[DeviceTables], path: Path) -> Iterator[bytes]:
+def _with_trace(histories: Sequence[MemoryTimeline], all_tables: Sequence[DeviceTables], path: Path) -> Iterator[bytes]:
     """Yields the trace at `path`, with the counters and the critical paths put before its first event."""
     bounds = Bounds.from_environment()
     framing = _framing(path, bounds)
@@ -77,21 +77,21 @@ def _with_trace(histories: Sequence[MemoryTimeline], details: Sequence[DeviceTab
             rows = _during_trace(history).with_columns(pl.col("time_ns") - framing.base_ns)
             yield from _counters(history, rows, _FIRST_PID + index)
             yield b",\n"
-        for index, detail in enumerate(details, len(histories)):
-            yield from _critical_path(detail, framing.base_ns, _FIRST_PID + index)
-        held = b""  # The end of a truncated trace is cut back to a whole event, and closed.
+        for index, tables in enumerate(all_tables, len(histories)):
+            yield from _critical_path(tables, framing.base_ns, _FIRST_PID + index)
+        pending = b""  # The end of a truncated trace is cut back to a whole event, and closed.
         while chunk := file.read(CHUNK_BYTES):
-            held += chunk
-            ends = [match.end() for match in _EVENT_END.finditer(held)] if framing.truncated else [len(held)]
+            pending += chunk
+            ends = [match.end() for match in _EVENT_END.finditer(pending)] if framing.truncated else [len(pending)]
             if ends:
-                yield held[: ends[-1]]
-                held = held[ends[-1] :]
+                yield pending[: ends[-1]]
+                pending = pending[ends[-1] :]
         if framing.truncated:
             yield b"]}" if b"{" in opening else b"]"
 
 
 def _framing(path: Path, bounds: Bounds) -> _TraceFraming:
-    """Returns the framing of a trace. It reads to the end, because the base may come after the events."""
+    """Reads a trace to its end, because `baseTimeNanoseconds` may come after the events."""
     with open_source(path, bounds) as file:
         head = b""
         while (start := find_events(head)) is None:
@@ -124,12 +124,12 @@ def _during_trace(history: MemoryTimeline) -> pl.DataFrame:
     return pl.concat([opening, inside])
 
 
-def _critical_path(detail: DeviceTables, base_ns: int, pid: int) -> Iterator[bytes]:
+def _critical_path(tables: DeviceTables, base_ns: int, pid: int) -> Iterator[bytes]:
     """Yields a track with a slice for each piece of the path. Each event has a comma after it."""
-    timed = TimedTables.of(detail)
+    timed = TimedTables.of(tables)
     if not timed or timed.path is None:
         return
-    yield _process_name(pid, f"Critical path of {detail.name}") + b",\n"
+    yield _process_name(pid, f"Critical path of {tables.name}") + b",\n"
     track = f'"ph":"X","cat":"critical_path","pid":{pid},"tid":0'
     for part in timed.path.iter_slices(_ROWS_AT_ONCE):
         # The times are written as text, since a float would lose their nanoseconds.
@@ -145,6 +145,7 @@ def _process_name(pid: int, name: str) -> bytes:
 
 
 def _microseconds(nanoseconds: pl.Expr) -> pl.Expr:
+    """Formats nanoseconds as microseconds with three decimals, which is the unit of a trace's times."""
     nanoseconds = nanoseconds.clip(0)
     return pl.format("{}.{}", nanoseconds // 1000, (nanoseconds % 1000).cast(pl.String).str.zfill(3))
 

@@ -1,4 +1,4 @@
-"""The tables that users get, in notebooks and on disk."""
+"""The tables of a run, for `Analysis` and for `tracekit export`. docs/tables.md describes their columns."""
 
 from __future__ import annotations
 
@@ -109,11 +109,11 @@ _CSV_ROWS_AT_ONCE = 100_000
 
 
 def allocations(run: Run) -> pl.DataFrame:
-    return _gathered(ALLOCATIONS, ((detail, allocations_of(detail)) for detail in run.all_tables()))
+    return _concat_devices(ALLOCATIONS, ((tables, allocations_of(tables)) for tables in run.all_tables()))
 
 
-def allocations_of(detail: DeviceTables) -> pl.DataFrame:
-    memory = detail.memory
+def allocations_of(tables: DeviceTables) -> pl.DataFrame:
+    memory = tables.memory
     if memory is None:
         return ALLOCATIONS.to_frame()
     born, released, stacks = pl.col("born"), pl.col("released"), memory.capture.stacks
@@ -124,10 +124,10 @@ def allocations_of(detail: DeviceTables) -> pl.DataFrame:
     shape = pl.format("[{}]", pl.col("shape").cast(pl.List(pl.String)).list.join(", "))
     names = memory.walked.names.select("row", "holder", "dtype", shape=shape)
     rows = rows.join(names, on="row", how="left", maintain_order="left")
-    rows = rows.join(Attribution(detail).context(), on="born", how="left", maintain_order="left").with_columns(
+    rows = rows.join(Attribution(tables).context(), on="born", how="left", maintain_order="left").with_columns(
         pl.when((born != BEFORE) & (pl.col("micro_step") >= 0)).then(pl.col("micro_step", "step")),
-        rank=pl.lit(detail.rank),
-        device=pl.lit(detail.name),
+        rank=pl.lit(tables.rank),
+        device=pl.lit(tables.name),
         recorded=born != BEFORE,
         inferred=INFERRED,
         start_event=start,
@@ -141,49 +141,51 @@ def allocations_of(detail: DeviceTables) -> pl.DataFrame:
 
 
 def holders(run: Run) -> pl.DataFrame:
-    return _gathered(HOLDERS, ((device, holders_of(device.holders)) for device in _by_rank(run)))
+    return _concat_devices(HOLDERS, ((device, holders_of(device.holders)) for device in _by_rank(run)))
 
 
-def holders_of(account: Iterable[Holder]) -> pl.DataFrame:
-    entries = (json_schema.to_dict(holder_entry(holder)) for holder in account)
+def holders_of(device_holders: Iterable[Holder]) -> pl.DataFrame:
+    entries = (json_schema.to_dict(holder_entry(holder)) for holder in device_holders)
     # A shape is text here, since CSV has no lists.
     rows = [entry | {"shape": None if entry["shape"] is None else str(entry["shape"])} for entry in entries]
     return pl.DataFrame(rows, {name: kind for name, kind in HOLDERS.items() if name not in _DEVICE})
 
 
 def operators(run: Run) -> pl.DataFrame:
-    traced = ((detail, Attribution(detail).operators()) for detail in run.all_tables() if _is_main(detail))
-    return _gathered(OPERATORS, (*traced, *((device, _nodes(device)) for device in run.devices)))
+    traced = ((tables, Attribution(tables).operators()) for tables in run.all_tables() if _lists_operators(tables))
+    return _concat_devices(OPERATORS, (*traced, *((device, _graph_operators(device)) for device in run.devices)))
 
 
 def modules(run: Run) -> pl.DataFrame:
-    return _gathered(
-        MODULES, ((detail, Attribution(detail).modules()) for detail in run.all_tables() if _is_main(detail))
+    return _concat_devices(
+        MODULES, ((tables, Attribution(tables).modules()) for tables in run.all_tables() if _lists_operators(tables))
     )
 
 
 def timeline(run: Run) -> pl.DataFrame:
-    parts = ((detail, levels(detail.memory)) for detail in run.all_tables() if detail.memory)
-    return _zero_filled(_gathered(TIMELINE, parts), "event")
+    parts = ((tables, levels(tables.memory)) for tables in run.all_tables() if tables.memory)
+    return _zero_filled(_concat_devices(TIMELINE, parts), "event")
 
 
 def steps(run: Run) -> pl.DataFrame:
     def rows(device: Device) -> pl.DataFrame:
         found = enumerate(device.time.steps if device.time else ())
-        return pl.DataFrame([{"step": n, "step_ms": float(sum(step.values())), **_in_ms(step)} for n, step in found])
+        return pl.DataFrame(
+            [{"step": n, "step_ms": float(sum(step.values())), **_part_columns(step)} for n, step in found]
+        )
 
-    return _gathered(STEPS, ((device, rows(device)) for device in _by_rank(run)))
+    return _concat_devices(STEPS, ((device, rows(device)) for device in _by_rank(run)))
 
 
 def ranks(run: Run) -> pl.DataFrame:
     def row(device: Device) -> pl.DataFrame:
         peak, time = device.peak, device.time
         memory = {"peak_bytes": peak.size, **peak.by_category} if peak else {}
-        timing = {"step_ms": float(time.step), **_in_ms(time.by_part)} if time else {}
+        timing = {"step_ms": float(time.step), **_part_columns(time.by_part)} if time else {}
         cause = device.oom.cause if device.oom else None
         return pl.DataFrame([{**memory, **timing, "reserved_bytes": device.peak_reserved, "oom_cause": cause}])
 
-    return _zero_filled(_gathered(RANKS, ((device, row(device)) for device in _by_rank(run))), "peak_bytes")
+    return _zero_filled(_concat_devices(RANKS, ((device, row(device)) for device in _by_rank(run))), "peak_bytes")
 
 
 def findings(run: Run) -> pl.DataFrame:
@@ -196,19 +198,19 @@ def findings(run: Run) -> pl.DataFrame:
 
 
 def kernels(run: Run) -> pl.DataFrame:
-    return _of_each_device(run, KERNELS, TimedTables.kernels)
+    return _timed_table(run, KERNELS, TimedTables.kernels)
 
 
 def collectives(run: Run) -> pl.DataFrame:
     across = CollectivesAcrossRanks()
-    for detail in run.all_tables():
-        if timed := TimedTables.of(detail):
-            across.add(detail.rank, detail.name, timed.collective_calls())
-    return _in_order(COLLECTIVES, [across.table()])
+    for tables in run.all_tables():
+        if timed := TimedTables.of(tables):
+            across.add(tables.rank, tables.name, timed.collective_calls())
+    return _concat(COLLECTIVES, [across.table()])
 
 
 def critical_path(run: Run) -> pl.DataFrame:
-    return _of_each_device(run, CRITICAL_PATH, TimedTables.critical_path)
+    return _timed_table(run, CRITICAL_PATH, TimedTables.critical_path)
 
 
 TABLES: dict[str, Callable[[Run], pl.DataFrame]] = {
@@ -230,9 +232,10 @@ TABLES: dict[str, Callable[[Run], pl.DataFrame]] = {
 
 
 def write_table(table: pl.DataFrame, path: Path) -> None:
+    """Writes CSV if the path ends in .csv, and otherwise Parquet."""
     with writing(path) as file:
         if path.suffix.lower() == ".csv":
-            # `cat` on a CSV shows it on a terminal, so control characters go as well.
+            # `cat` on a CSV shows it on a terminal, so control characters are replaced too.
             text = pl.col(pl.String).str.replace(_FORMULA, "'$1").str.replace_all(r"[\p{Cc}&&[^\n]]", "\ufffd")
             for start in range(0, max(table.height, 1), _CSV_ROWS_AT_ONCE):
                 file.write(
@@ -242,31 +245,36 @@ def write_table(table: pl.DataFrame, path: Path) -> None:
                     .encode()
                 )
         else:
-            import pyarrow.parquet  # slow to import, and only needed here
+            import pyarrow.parquet  # It is slow to import, and only needed here.
 
             pyarrow.parquet.write_table(table.to_arrow(compat_level=pl.CompatLevel.oldest()), file, compression="zstd")
 
 
-def _gathered(schema: pl.Schema, parts: Iterable[tuple[DeviceTables | Device, pl.DataFrame]]) -> pl.DataFrame:
-    """Columns that a part lacks are null. Those of a user's own categories are added at the end."""
+def _concat_devices(schema: pl.Schema, parts: Iterable[tuple[DeviceTables | Device, pl.DataFrame]]) -> pl.DataFrame:
+    """Stacks the devices' rows, each with its rank and device.
+
+    A column that a device lacks is null. The columns of a user's own categories are added at the end.
+    """
     labelled = (
         rows.with_columns(rank=pl.lit(of.rank, pl.Int64), device=pl.lit(of.name)) for of, rows in parts if rows.height
     )
     return pl.concat([schema.to_frame(), *labelled], how="diagonal_relaxed").cast(schema)
 
 
-def _zero_filled(table: pl.DataFrame, known: str) -> pl.DataFrame:
+def _zero_filled(table: pl.DataFrame, given: str) -> pl.DataFrame:
+    """Turns the categories' nulls into zeros, in the rows where the column `given` has a value."""
     category_names = [name for name in table.columns if name in categories.MEANINGS or name not in {*RANKS, *TIMELINE}]
-    return table.with_columns(pl.when(pl.col(known).is_not_null()).then(pl.col(category_names).fill_null(0)))
+    return table.with_columns(pl.when(pl.col(given).is_not_null()).then(pl.col(category_names).fill_null(0)))
 
 
-def _is_main(detail: DeviceTables) -> bool:
-    """A GPU job's operators are listed under its GPU, and not again under its host."""
-    trace = detail.trace
-    return detail.name != "cpu" or trace is None or (trace.gpu_work.is_empty() and trace.devices() in ([], ["cpu"]))
+def _lists_operators(tables: DeviceTables) -> bool:
+    """Tells whether the operators go under this device. A GPU job's go under its GPU, and not again under `cpu`."""
+    trace = tables.trace
+    return tables.name != "cpu" or trace is None or (trace.gpu_work.is_empty() and trace.devices() in ([], ["cpu"]))
 
 
-def _nodes(device: Device) -> pl.DataFrame:
+def _graph_operators(device: Device) -> pl.DataFrame:
+    """Returns the nodes of a graph profile as rows of `operators`."""
     rows = [
         (node.name, 1, node.device_ms, node.wall_ms, node.change, node.peak_above_start, node.output)
         for node in device.nodes
@@ -275,7 +283,7 @@ def _nodes(device: Device) -> pl.DataFrame:
     return pl.DataFrame(rows, {name: OPERATORS[name] for name in columns}, orient="row")
 
 
-def _in_ms(by_part: dict[str, float]) -> dict[str, float]:
+def _part_columns(by_part: dict[str, float]) -> dict[str, float]:
     return {f"{part}_ms": float(by_part.get(part, 0)) for part in PARTS}
 
 
@@ -283,13 +291,14 @@ def _by_rank(run: Run) -> list[Device]:
     return sorted(run.devices, key=lambda device: (device.rank or 0, not device.is_gpu, device.name))
 
 
-def _of_each_device(run: Run, schema: pl.Schema, table: Callable[[TimedTables], pl.DataFrame]) -> pl.DataFrame:
+def _timed_table(run: Run, schema: pl.Schema, table: Callable[[TimedTables], pl.DataFrame]) -> pl.DataFrame:
+    """Stacks the `table` of each device whose trace has timed steps."""
     parts = []
-    for detail in run.all_tables():
-        if (timed := TimedTables.of(detail)) and (rows := table(timed)).height:
-            parts.append(rows.with_columns(rank=pl.lit(detail.rank, pl.Int64), device=pl.lit(detail.name)))
-    return _in_order(schema, parts)
+    for tables in run.all_tables():
+        if (timed := TimedTables.of(tables)) and (rows := table(timed)).height:
+            parts.append(rows.with_columns(rank=pl.lit(tables.rank, pl.Int64), device=pl.lit(tables.name)))
+    return _concat(schema, parts)
 
 
-def _in_order(schema: pl.Schema, parts: list[pl.DataFrame]) -> pl.DataFrame:
+def _concat(schema: pl.Schema, parts: list[pl.DataFrame]) -> pl.DataFrame:
     return pl.concat([schema.to_frame(), *(rows.select(*schema).cast(schema) for rows in parts if rows.height)])

@@ -1,4 +1,4 @@
-"""Bar charts as markup, which follows the page's theme and width and needs no script."""
+"""Bar charts in plain HTML, so that they follow the page's theme and width and need no script."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from tracekit.vocabulary import step_parts
 
 # These are the style sheet's colours.
 NEUTRAL, BETTER, WORSE, ALARM = "var(--neutral)", "var(--better)", "var(--worse)", "var(--alarm)"
-_VISIBLE_SHARE = 1 / 2000  # Less of the longest bar is thinner than a pixel.
+_VISIBLE_SHARE = 1 / 2000  # A smaller share of the longest bar is thinner than a pixel.
 _MOST_DEVICES = 64  # This is chosen to fit a screen or two. The table of ranks has them all.
 
 
 class Piece(NamedTuple):
+    """One coloured part of a bar. `words` is its tooltip."""
+
     start: float
     length: float
     colour: str
@@ -33,10 +35,12 @@ class Piece(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """One row of a chart, with its name on the left and its `figure` on the right."""
+
     name: str
     pieces: Sequence[Piece]
     figure: str
-    is_part: bool = False  # It divides the bar above it.
+    is_part: bool = False  # It is a part of the bar above it.
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class Chart:
         return max((piece.start + piece.length for bar in self.bars for piece in bar.pieces), default=0) or 1
 
     def percent(self, length: float) -> float:
+        """Returns a length as a percentage of the chart's width."""
         return round(100 * length / self._longest, 3)
 
 
@@ -76,22 +81,24 @@ def peaks(devices: Sequence[Device]) -> Chart:
     return Chart(bars, caption, {name: themed_colour_of(name) for name in in_stacking_order(visible)})
 
 
-def account(found: Account) -> Chart:
+def oom_account(account: Account) -> Chart:
     """Returns a bar for each figure of an out-of-memory message, which is all that a log can show."""
-    bars = [Bar(name, [Piece(0, size, NEUTRAL)], format_bytes(size)) for name, size in account_figures(found).items()]
-    bars.append(Bar("wanted", [Piece(0, found.request, ALARM)], format_bytes(found.request)))
-    return Chart(bars, f"The device has {format_bytes(found.capacity)}." if found.capacity else "")
+    bars = [Bar(name, [Piece(0, size, NEUTRAL)], format_bytes(size)) for name, size in account_figures(account).items()]
+    bars.append(Bar("wanted", [Piece(0, account.request, ALARM)], format_bytes(account.request)))
+    return Chart(bars, f"The device has {format_bytes(account.capacity)}." if account.capacity else "")
 
 
 def step_time(time: Timing) -> Chart:
     """Returns a bar for each part of the step, longest first, and under `other` one for each of its causes."""
-    worded = _ms_formatter(time.step)
+    format_amount = _ms_formatter(time.step)
 
     def bars_of(lengths: Mapping[str, float], is_part: bool) -> Iterator[Bar]:
         start = 0.0
         for name, length in sorted(lengths.items(), key=lambda entry: -entry[1]):
             if length > _VISIBLE_SHARE * time.step:
-                yield Bar(name, [Piece(start, length, BETTER)], f"{worded(length)}, {length / time.step:.1%}", is_part)
+                yield Bar(
+                    name, [Piece(start, length, BETTER)], f"{format_amount(length)}, {length / time.step:.1%}", is_part
+                )
             start += length if is_part else 0
 
     bars = []
@@ -99,21 +106,21 @@ def step_time(time: Timing) -> Chart:
         bars.append(bar)
         if bar.name == step_parts.OTHER and time.explained:
             bars += bars_of(time.other_by_cause, is_part=True)
-    return Chart(bars, f"A step takes {worded(time.step)}, as the mean of {plural(len(time.steps), 'step')}.")
+    return Chart(bars, f"A step takes {format_amount(time.step)}, as the mean of {plural(len(time.steps), 'step')}.")
 
 
 def memory_change(change: MemoryChange) -> Chart:
-    """Returns the way from A's peak to B's, by category."""
+    """Returns the waterfall from A's peak to B's, by category."""
     sides = [f"{side}, out of memory" if device.failed else side for side, device in (("A", change.a), ("B", change.b))]
     colours = {name: themed_colour_of(name) for name in change.by_category}
     return Chart(_waterfall(sides, change.before.size, change.by_category, colours, format_bytes))
 
 
 def time_change(change: TimeChange) -> Chart:
-    """Returns the way from A's step time to B's, by part."""
+    """Returns the waterfall from A's step time to B's, by part."""
     colours = {part: WORSE if delta > 0 else BETTER for part, delta in change.breakdown.items()}
-    worded = _ms_formatter(max(change.before.step, change.after.step))
-    bars = _waterfall(["A", "B"], change.before.step, change.breakdown, colours, worded)
+    format_amount = _ms_formatter(max(change.before.step, change.after.step))
+    bars = _waterfall(["A", "B"], change.before.step, change.breakdown, colours, format_amount)
     return Chart(bars, "" if change.significant else "The change is within noise.")
 
 
@@ -122,15 +129,17 @@ def _waterfall(
     start: float,
     deltas: Mapping[str, float],
     colours: Mapping[str, str],
-    worded: Callable[[float], str],
+    format_amount: Callable[[float], str],
 ) -> list[Bar]:
     """Returns a bar for each side's total, and between them one for every change that does not round to nothing."""
-    bars, level = [Bar(sides[0], [Piece(0, start, NEUTRAL)], worded(start))], start
+    bars, level = [Bar(sides[0], [Piece(0, start, NEUTRAL)], format_amount(start))], start
     for name, delta in deltas.items():
-        if worded(abs(delta)) != worded(0):
-            bars.append(Bar(name, [Piece(min(level, level + delta), abs(delta), colours[name])], signed(worded(delta))))
+        if format_amount(abs(delta)) != format_amount(0):
+            bars.append(
+                Bar(name, [Piece(min(level, level + delta), abs(delta), colours[name])], signed(format_amount(delta)))
+            )
         level += delta
-    return [*bars, Bar(sides[1], [Piece(0, level, NEUTRAL)], worded(level))]
+    return [*bars, Bar(sides[1], [Piece(0, level, NEUTRAL)], format_amount(level))]
 
 
 def _ms_formatter(step: float) -> Callable[[float], str]:

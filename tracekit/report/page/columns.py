@@ -17,7 +17,7 @@ class Column(msgspec.Struct, frozen=True):
     title: str
     kind: Kind
     meaning: str
-    summed: bool = False  # A filter gives the sum of its matches.
+    summed: bool = False  # When the user filters the table, the page sums this column over the matches.
 
 
 # Each table maps the name of a frame's column to how the page shows it.
@@ -29,7 +29,9 @@ _DEVICE = {
 }
 _CATEGORY = Column("category", "text", "What the memory is. `tracekit explain` describes each.")
 _PART = Column("part", "text", "The part of the step. Each instant belongs to one part.")
-_OWNER = Column("operator", "text", "The outermost operator that launched the GPU's work, or ran while the GPU waited.")
+_OPERATOR = Column(
+    "operator", "text", "The outermost operator that launched the GPU's work, or ran while the GPU waited."
+)
 _PART_MEANINGS = {
     step_parts.COMPUTE: "Time in which a compute kernel runs.",
     step_parts.COMMUNICATION: "Time in which a collective runs, and no compute kernel.",
@@ -66,17 +68,17 @@ OPERATOR_MEMORY = {
     **_MEMORY_OF_CALLS,
 }
 OPERATOR_TIME = {
-    "operator": _OWNER,
+    "operator": _OPERATOR,
     "part": _PART,
     "step_ms": Column("per step (ms)", "ms", "Its time in that part of a mean step. The rows sum to the step.", True),
     "share": Column("share", "share", "That time as a share of the step."),
 }
-_CAUSES = (
+_CAUSE_MEANINGS = (
     "launch: the host is still issuing work. sync: a blocking read left a gap. disk: NVMe offload. "
     "cpu_operator: the host computes on CPU tensors. unexplained: none of those."
 )
 IDLE_CAUSES = {
-    "cause": Column("cause", "text", _CAUSES),
+    "cause": Column("cause", "text", _CAUSE_MEANINGS),
     "operator": Column("operator", "text", "What the host was running while the GPU was idle."),
     "idle_ms": Column("idle (ms)", "ms", "In a mean step. The rows are the longest that make up `other`.", True),
 }
@@ -175,7 +177,7 @@ SITE_CHANGES = {
     **_BYTES_OF_BOTH,
 }
 PART_CHANGES = {"part": _PART, **_MS_OF_BOTH}
-OPERATOR_CHANGES = {"operator": _OWNER, "part": _PART, **_MS_OF_BOTH}
+OPERATOR_CHANGES = {"operator": _OPERATOR, "part": _PART, **_MS_OF_BOTH}
 KERNEL_CHANGES = {
     "kernel": _KERNEL,
     "before_calls": Column("calls before", "decimal", "In a mean step of A."),

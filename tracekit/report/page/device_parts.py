@@ -1,4 +1,4 @@
-"""The parts of a run's page that follow its menu of devices."""
+"""The timeline and the tables that a run's page shows for the device chosen in its menu."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from tracekit.vocabulary.step_parts import PARTS
 
 
 class DeviceParts:
-    """Packs one device's timeline and tables. Each is None where its files lack the evidence."""
+    """Packs one device's timeline and tables for the page. A method returns None if the input lacks the evidence."""
 
-    def __init__(self, device: Device, detail: DeviceTables | None, history: MemoryTimeline | None = None) -> None:
-        self._device, self._detail, self._history = device, detail, history
-        if history is None and device.footprint and detail and detail.memory:
-            self._history = MemoryTimeline(device, detail, detail.memory)
-        self._attribution = Attribution(detail) if detail else None
+    def __init__(self, device: Device, tables: DeviceTables | None, history: MemoryTimeline | None = None) -> None:
+        self._device, self._tables, self._history = device, tables, history
+        if history is None and device.footprint and tables and tables.memory:
+            self._history = MemoryTimeline(device, tables, tables.memory)
+        self._attribution = Attribution(tables) if tables else None
 
     @cached_property
     def _context(self) -> pl.DataFrame:
@@ -43,6 +43,7 @@ class DeviceParts:
 
     @property
     def top(self) -> int:
+        """The bytes at which the timeline's scale ends."""
         return self._history.top if self._history else max((node.peak for node in self._device.nodes), default=0)
 
     def timeline(self, budget: int) -> str | None:
@@ -67,7 +68,7 @@ class DeviceParts:
         return pack_table(frame.sort("allocated_bytes", descending=True, maintain_order=True), columns.OPERATOR_MEMORY)
 
     def operator_time(self) -> str | None:
-        """Packs the very figures that the verdict quotes, so that an operator has one time."""
+        """Packs the same figures that the verdict quotes, so that the page gives an operator only one time."""
         time = self._device.steady_time
         if time is None:
             return None
@@ -91,8 +92,11 @@ class DeviceParts:
         return pack_table(frame.with_row_index("timed_step", 1), columns.STEPS)
 
     def _numbers_on_the_timeline(self) -> list[int] | None:
-        """Gives each steady step the number of the timeline's step that holds its middle allocation."""
-        history, trace = self._history, self._detail.trace if self._detail else None
+        """Returns the number that the timeline gives each timed step, or None if they cannot be matched one to one.
+
+        A timed step is matched by its middle allocation.
+        """
+        history, trace = self._history, self._tables.trace if self._tables else None
         if history is None or trace is None or (timed := find_steps(trace, self._device.name)) is None:
             return None
         numbers = []
@@ -104,7 +108,7 @@ class DeviceParts:
 
     @cached_property
     def timed(self) -> TimedTables | None:
-        return TimedTables.of(self._detail) if self._device.steady_time else None
+        return TimedTables.of(self._tables) if self._device.steady_time else None
 
     def idle_causes(self) -> str | None:
         time = self._device.steady_time
@@ -121,6 +125,8 @@ class DeviceParts:
 
 
 class DeviceTable(NamedTuple):
+    """A table that the page has for each device: its heading, how to pack it, and the remark under the heading."""
+
     name: str
     pack: Callable[[DeviceParts], str | None]
     remark: str = ""

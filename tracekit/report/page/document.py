@@ -37,16 +37,13 @@ from tracekit.runs.tuning import TuneAnswer
 from tracekit.vocabulary.frames import NO_SITE
 from tracekit.vocabulary.step_parts import PARTS
 
-__all__ = ["of_diff", "of_run", "write"]
-
-
-_MOST_DEVICES = 8  # This is chosen to be one machine's.
-
-
+_MOST_DEVICES = 8  # The page's menu has as many devices as one machine.
 _SIDES = "AB"
-_FOLLOWS = "It follows the instants chosen in the two timelines below."
-_OF_NODES = "In a graph, a site is a node, and its figure is what it keeps, whether or not that lasts until the peak."
-_UNLIKE = "The runs were not recorded alike, so one block may have two stacks. Trust the categories."
+_FOLLOWS_TIMELINES = "It follows the instants chosen in the two timelines below."
+_SITES_ARE_NODES = (
+    "In a graph, a site is a node, and its figure is what it keeps, whether or not that lasts until the peak."
+)
+_RECORDED_DIFFERENTLY = "The runs were not recorded alike, so one block may have two stacks. Trust the categories."
 
 
 def write(page: str, path: Path) -> None:
@@ -54,17 +51,17 @@ def write(page: str, path: Path) -> None:
         file.write(page.encode())
 
 
-def of_run(run: Run, main: MemoryTimeline | None, tuning: TuneAnswer | None) -> str:
-    """Returns the page of one run. `main` is the timeline of its main device, which the caller has already."""
+def of_run(run: Run, main_history: MemoryTimeline | None, tuning: TuneAnswer | None) -> str:
+    """Returns the page of one run. `main_history` is passed in because the caller has built it already."""
     devices = shown_devices(run.devices)
     in_menu = devices[:_MOST_DEVICES]
-    timelines, tables = _of_each_device(run, in_menu, main)
+    timelines, tables = _per_device_sections(run, in_menu, main_history)
     pictures = []
     if timelines.payloads:
         left_out = plural(len(devices) - len(in_menu), "more device")
         remark = f"{left_out} left out. Analyse a rank's own files to see it." if devices != in_menu else ""
         pictures.append(Section("Memory over time", "explorer", timelines, remark, follows_device=True))
-    pictures += [*_memory_charts(run, main), *host_section(run, tuning), *_time_charts(in_menu)]
+    pictures += [*_memory_charts(run, main_history), *host_section(run, tuning), *_time_charts(in_menu)]
     if tuning:
         pictures.append(tuning_section(run, tuning))
     tables += table_section("Findings", pack_table(run_tables.findings(run), columns.FINDINGS))
@@ -73,15 +70,16 @@ def of_run(run: Run, main: MemoryTimeline | None, tuning: TuneAnswer | None) -> 
     return sections.assemble(f"Input: {run.name}", list(run_screen.blocks(run)), pictures, tables, in_menu)
 
 
-def _of_each_device(
-    run: Run, devices: Sequence[Device], main: MemoryTimeline | None
+def _per_device_sections(
+    run: Run, devices: Sequence[Device], main_history: MemoryTimeline | None
 ) -> tuple[Timelines, list[Section]]:
+    """Returns the timelines and the tables of the devices in the menu."""
     timelines, top, collectives = {}, 0, CollectivesAcrossRanks()
     payloads: dict[str, dict[str, str]] = {table.name: {} for table in device_parts.TABLES}
-    # One rank's detail is held at a time, so that memory does not grow with their number.
+    # One rank's tables are held at a time, so that memory does not grow with their number.
     for device in devices:
-        if main and main.device is device:
-            parts = DeviceParts(device, main.detail, main)
+        if main_history and main_history.device is device:
+            parts = DeviceParts(device, main_history.detail, main_history)
         else:
             parts = DeviceParts(device, run.tables_of(device))
         if timeline := parts.timeline(sections.TIMELINE_BYTES // len(devices)):
@@ -101,15 +99,17 @@ def _of_each_device(
     return Timelines(timelines, top), tables
 
 
-def _memory_charts(run: Run, main: MemoryTimeline | None) -> Iterator[Section]:
-    lead, devices = run.devices[0], shown_devices(run.devices)
-    if lead.oom and (main is None or main.device is not lead or main.failure is None):
-        yield chart_section("Memory at the failure", bars.account(lead.oom.account))
-    if main and main.failure is not None:
-        from tracekit.report.plots import sheet  # matplotlib is slow to import, and only this picture needs it.
+def _memory_charts(run: Run, main_history: MemoryTimeline | None) -> Iterator[Section]:
+    main_device, devices = run.devices[0], shown_devices(run.devices)
+    if main_device.oom and (
+        main_history is None or main_history.device is not main_device or main_history.failure is None
+    ):
+        yield chart_section("Memory at the failure", bars.oom_account(main_device.oom.account))
+    if main_history and main_history.failure is not None:
+        from tracekit.report.plots import figure  # matplotlib is slow to import, and only this picture needs it.
 
-        if panel := sheet.segment_map(main):
-            yield Section(panel.name, "picture", base64.b64encode(sheet.picture([panel])).decode())
+        if panel := figure.segment_map(main_history):
+            yield Section(panel.name, "picture", base64.b64encode(figure.render([panel])).decode())
     if sum(device.peak is not None for device in devices) > 1:
         yield chart_section("Each device at its peak", bars.peaks(devices))
 
@@ -135,7 +135,7 @@ def _ranks(run: Run) -> str | None:
 def of_diff(comparison: ComparedRuns) -> str:
     """Returns the page of a comparison, with one timeline for each side."""
     sites = diff_tables.sites(comparison).with_columns(pl.col("site").fill_null(NO_SITE))
-    sites_remark = _OF_NODES if comparison.change.b.nodes else ""
+    sites_remark = _SITES_ARE_NODES if comparison.change.b.nodes else ""
     tables = [
         *table_section("Categories", pack_table(diff_tables.categories(comparison), columns.CATEGORY_CHANGES)),
         *table_section("Allocation sites", pack_table(sites, columns.SITE_CHANGES), sites_remark),
@@ -144,7 +144,7 @@ def of_diff(comparison: ComparedRuns) -> str:
         *table_section("Kernels", pack_table(diff_tables.kernels(comparison), columns.KERNEL_CHANGES)),
     ]
     pictures = [*_waterfalls(comparison), *_timelines(comparison)]
-    return sections.assemble(diff_screen.sides(comparison), list(diff_screen.blocks(comparison)), pictures, tables)
+    return sections.assemble(diff_screen.run_names(comparison), list(diff_screen.blocks(comparison)), pictures, tables)
 
 
 def _waterfalls(comparison: ComparedRuns) -> list[Section]:
@@ -158,6 +158,7 @@ def _waterfalls(comparison: ComparedRuns) -> list[Section]:
 
 
 def _timelines(comparison: ComparedRuns) -> Iterator[Section]:
+    """Yields the flame graph of the difference, and then each side's timeline."""
     memory = comparison.change.memory
     devices = (memory.a, memory.b) if memory else (comparison.change.a, comparison.change.b)
     payloads, top = {}, 0
@@ -167,7 +168,11 @@ def _timelines(comparison: ComparedRuns) -> Iterator[Section]:
             payloads[side], top = payload, max(top, parts.top)
     if all(device.footprint for device in devices) and len(payloads) == len(_SIDES):
         is_alike = memory and memory.sites_are_comparable
-        yield Section("Where memory changed", "difference", remark=_FOLLOWS if is_alike else f"{_FOLLOWS} {_UNLIKE}")
+        yield Section(
+            "Where memory changed",
+            "difference",
+            remark=_FOLLOWS_TIMELINES if is_alike else f"{_FOLLOWS_TIMELINES} {_RECORDED_DIFFERENTLY}",
+        )
     for side, device in zip(_SIDES, devices, strict=True):
         if side in payloads:
             timelines = Timelines({EVERY_DEVICE: payloads[side]}, top, f"{side.lower()}.", "peak")

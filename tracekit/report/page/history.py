@@ -1,4 +1,4 @@
-"""A device's history as `assets/script/timeline.js` reads it."""
+"""The data of the page's timeline, as `assets/script/timeline.js` reads it: levels, strips, blocks and stacks."""
 
 from __future__ import annotations
 
@@ -16,18 +16,19 @@ from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
 from tracekit.memory.graph_nodes import levels_by_node
 from tracekit.memory.levels import TOTALS
 from tracekit.privacy import shareable, short_path
-from tracekit.report.page.tables import packed
+from tracekit.report.page.tables import pack
 from tracekit.report.palette import ACTIVITIES, PHASES, themed, themed_colour_of
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind
 
-# These are chosen to keep a page quick in a browser. Thinning keeps up to three events of each stretch.
+# To keep a page quick, a long history is cut into this many stretches, and up to three events of each are kept.
 _STRETCHES = 40_000
 _FEWEST_STRETCHES = 100
-_PARTS_OF_A_HOME = len(PurePosixPath("/home/name").parts)
-_HOLDER = ("category", "module", "isModuleInferred", "stack", "operator", "blamed", "reference")
+_HOME_FOLDER_DEPTH = len(PurePosixPath("/home/name").parts)
+# Blocks that agree in these columns form a group, which the script calls a holder. "blamed" marks the culprit's.
+_GROUP_COLUMNS = ("category", "module", "isModuleInferred", "stack", "operator", "blamed", "reference")
 _ONLY_LAYERS = "Layers are found from repetition. To name modules, record with `tracekit record --stacks`."
 
 # The strips above the chart show what the job was doing, what the trace covers, the steps, and their phases.
@@ -39,25 +40,26 @@ _INK_ON_OPTIMIZER = "#ffffff"  # That phase is dark in both themes.
 
 
 def pack_history(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules, budget: int) -> str:
-    """Returns a timeline packed into about `budget` bytes. `context` and `modules` place its allocations.
+    """Returns a timeline packed into about `budget` bytes.
 
-    It has every instant if there is room, or else those that thinning keeps. Each one that is kept is exact.
+    It has every event if there is room, and otherwise a sample that keeps the extremes. The figures at each event that
+    is kept are exact. `context` and `modules` give each allocation's operator and module.
     """
     blocks, landmarks, stretches = _blocks(history, context, modules), _landmarks(history), _STRETCHES
     landmarks["moduleRemark"] = "" if context["module"].is_not_null().any() else _ONLY_LAYERS
     while True:
         rows = history.thinned(stretches)
-        holders = _holders(blocks, rows["event"], history.memory.capture.stacks, modules)
-        payload = packed(landmarks | _levels(rows, history.categories) | holders)
+        holders = _block_groups(blocks, rows["event"], history.memory.capture.stacks, modules)
+        payload = pack(landmarks | _levels(rows, history.categories) | holders)
         if len(payload) <= budget or stretches <= _FEWEST_STRETCHES:
             return payload
         stretches = min(stretches, history.last) * budget // (2 * len(payload)) + 1
 
 
 def pack_graph(nodes: Sequence[Node]) -> str:
-    """Packs the nodes as `pack_history` does a history. A graph has no blocks, phases or failure."""
+    """Packs a graph profile as a timeline whose events are its nodes. It has no blocks, phases or failure."""
     levels, peaks = levels_by_node(nodes), [node.peak for node in nodes]
-    return packed(
+    return pack(
         {
             **_levels(levels, levels.columns[len(TOTALS) :]),
             **{name: [] for name in (*_STRIPS, "ceilings", "holders")},
@@ -71,20 +73,22 @@ def pack_graph(nodes: Sequence[Node]) -> str:
 
 
 def _levels(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
-    """Returns what the chart draws of a table of levels."""
+    """Returns the curves of the chart, from a table of the bytes in use after each event."""
     times, reserved = rows["time_ns"], rows["reserved_bytes"]
     return {
-        "events": _differences(rows["event"]),
-        "microseconds": None if times.has_nulls() else _differences((times - times[0]) // 1000),
-        "allocated": _differences(rows["allocated_bytes"]),
-        "reserved": None if reserved.has_nulls() else _differences(reserved),
+        "events": _delta_encoded(rows["event"]),
+        "microseconds": None if times.has_nulls() else _delta_encoded((times - times[0]) // 1000),
+        "allocated": _delta_encoded(rows["allocated_bytes"]),
+        "reserved": None if reserved.has_nulls() else _delta_encoded(reserved),
         "categories": [
-            {"name": name, "colour": themed_colour_of(name), "levels": _differences(rows[name])} for name in categories
+            {"name": name, "colour": themed_colour_of(name), "levels": _delta_encoded(rows[name])}
+            for name in categories
         ],
     }
 
 
 def _landmarks(history: MemoryTimeline) -> dict[str, Any]:
+    """Returns what is drawn beside the curves: the strips, the limits, the peak and the failure."""
     oom = history.device.oom
     return {
         **_strips(history),
@@ -114,7 +118,7 @@ def _activities(history: MemoryTimeline) -> list[_Interval]:
 
 
 def _traced(history: MemoryTimeline) -> list[_Interval]:
-    """Marks what the trace saw of a snapshot's history. A trace's own history needs no mark."""
+    """Returns the part of a snapshot's history that the trace covers too. A trace's own history needs no mark."""
     seen = history.detail.places["born"].sort()
     if seen.is_empty() or history.memory.capture.contents.operator_clock:
         return []
@@ -122,7 +126,7 @@ def _traced(history: MemoryTimeline) -> list[_Interval]:
 
 
 def _steps(history: MemoryTimeline) -> list[_Interval]:
-    """Ends each step where the next begins, or where the job turns to something else."""
+    """Returns the steps. Each ends where the next begins, or where the job turns to something other than training."""
     breaks = [start for start, _, activity in history.activities if activity in OUTSIDE_TRAINING]
     edges = sorted([*breaks, *(start for start, _ in history.steps), history.last + 1])
     return [
@@ -133,7 +137,7 @@ def _steps(history: MemoryTimeline) -> list[_Interval]:
 
 
 def _phases(history: MemoryTimeline) -> list[_Interval]:
-    """Numbers the passes as a verdict does, as in "backward pass 2"."""
+    """Returns the phases, with the passes numbered as in a verdict, such as "backward pass 2"."""
     found = []
     for start, stop, phase in history.phases:
         name, number = _PHASE_NAMES.get(phase, phase), max(history.memory.steps.at(start)[1], 0) + 1
@@ -149,46 +153,48 @@ def _phases(history: MemoryTimeline) -> list[_Interval]:
 def _blocks(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules) -> pl.DataFrame:
     """Returns each block's lifetime and size, with its reference, category, module and stack."""
     oom = history.device.oom
-    blamed = pl.col("row").is_in(oom.culprit.rows if oom and oom.culprit else ())
+    is_culprit = pl.col("row").is_in(oom.culprit.rows if oom and oom.culprit else ())
     blocks = history.memory.table.filter(~pl.col("failed"))
     blocks = blocks.join(
         history.memory.walked.names.select("row", reference="holder"), "row", "left", maintain_order="left"
     )
-    blocks = blocks.select("reference", "born", "released", "size", "category", "stack", blamed=blamed)
+    blocks = blocks.select("reference", "born", "released", "size", "category", "stack", blamed=is_culprit)
     for more in (modules.table.rename({"is_inferred": "isModuleInferred"}), context.select("born", "operator")):
         blocks = blocks.join(more, on="born", how="left", maintain_order="left")
     # Backward has no Python stacks, and there a trace's operator is all that tells its blocks apart.
     return blocks.with_columns(pl.when(pl.col("stack") == NO_STACK).then("operator"))
 
 
-def _holders(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modules: BlockModules) -> dict[str, Any]:
-    """Returns the blocks that are alive at any of the `events`, and the modules, stacks and frames that they name."""
+def _block_groups(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modules: BlockModules) -> dict[str, Any]:
+    """Returns the blocks that are alive at any of the `events`, with their groups, modules, stacks and frames."""
     # A block is alive from row `first` up to row `stop`. One that lives between two rows is never seen.
     seen = blocks.with_columns(
         first=pl.lit(events).search_sorted(pl.col("born"), "left").cast(pl.Int64),
         stop=pl.lit(events).search_sorted(pl.col("released"), "left").cast(pl.Int64),
     ).filter(pl.col("first") < pl.col("stop"))
-    holders = seen.select(_HOLDER).unique(maintain_order=True).with_row_index("holder")
-    seen = seen.join(holders, on=_HOLDER, nulls_equal=True, maintain_order="left").sort("first", maintain_order=True)
+    holders = seen.select(_GROUP_COLUMNS).unique(maintain_order=True).with_row_index("holder")
+    seen = seen.join(holders, on=_GROUP_COLUMNS, nulls_equal=True, maintain_order="left").sort(
+        "first", maintain_order=True
+    )
     paths = {path: number for number, path in enumerate(holders["module"].drop_nulls().unique(maintain_order=True))}
     used = holders["stack"].unique().sort().to_list()
     frames = sorted({frame for stack in used for frame in stacks.stacks[stack]})
     project = _project_root(stacks)
     return {
         "blocks": {
-            "first": _differences(seen["first"]),
+            "first": _delta_encoded(seen["first"]),
             "length": (seen["stop"] - seen["first"]).to_list(),
             "size": seen["size"].to_list(),
             "holder": seen["holder"].to_list(),
         },
-        "holders": [_holder(row, paths) for row in holders.drop("holder").iter_rows(named=True)],
+        "holders": [_group(row, paths) for row in holders.drop("holder").iter_rows(named=True)],
         "modules": [[shareable(name) for name in modules.names(path)] for path in paths],
         "stacks": {stack: _stack(stacks, stack) for stack in used},
         "frames": {frame: _frame(stacks.frames[frame], project) for frame in frames},
     }
 
 
-def _holder(row: dict[str, Any], paths: Mapping[str, int]) -> dict[str, Any]:
+def _group(row: dict[str, Any], paths: Mapping[str, int]) -> dict[str, Any]:
     texts = {name: row[name] and shareable(row[name]) for name in ("operator", "reference")}
     return row | texts | {"module": paths.get(row["module"])}
 
@@ -197,17 +203,17 @@ def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:
     """Returns a stack's site, all its frames, and the few that a flame graph shows at first."""
     site = stacks.site_frames(stack)[0]
 
-    def is_telling(frame: Frame) -> bool:
+    def is_brief(frame: Frame) -> bool:
         is_torch_call = frame.kind is Kind.OPERATOR or frame.kind is Kind.MODULE
         return frame == site or is_torch_call or is_user_code(frame) or is_model_code(frame)
 
     numbers = stacks.stacks[stack]
-    brief = [number for number in numbers if is_telling(stacks.frames[number])]
+    brief = [number for number in numbers if is_brief(stacks.frames[number])]
     return {"site": shareable(stacks.site(stack) or NO_SITE), "all": numbers, "brief": brief}
 
 
 def _project_root(stacks: Stacks) -> str | None:
-    """Returns the folder of the job's script, or the one above it if the script's own code is there too."""
+    """Returns the folder of the job's script, or its parent if the job runs code of its own from there too."""
     own = [frames for stack in range(len(stacks.stacks)) if (frames := stacks.frames_of(stack, is_user_code))]
     if not own:
         return None
@@ -215,11 +221,14 @@ def _project_root(stacks: Stacks) -> str | None:
     files = {PurePosixPath(frame.file) for frames in own for frame in frames}
     has_siblings = any(file.is_relative_to(folder.parent) and not file.is_relative_to(folder) for file in files)
     # A folder near the root is a home or a mount point, and no project.
-    return str(folder.parent if has_siblings and len(folder.parent.parts) > _PARTS_OF_A_HOME else folder)
+    return str(folder.parent if has_siblings and len(folder.parent.parts) > _HOME_FOLDER_DEPTH else folder)
 
 
 def _frame(frame: Frame, project: str | None) -> dict[str, Any]:
-    """Words a frame in full, briefly, and without what differs between two runs of one program."""
+    """Returns a frame's `text` in full, its short `name`, and a `key` to match it in another run.
+
+    The key has no line number, since an edit of the program moves lines.
+    """
     name = f"nn.Module: {frame.name}" if frame.kind is Kind.MODULE else frame.name
     file = short_path(frame.file, project)
     place = f"{file}:{frame.line}" if frame.line else file
@@ -231,9 +240,9 @@ def _frame(frame: Frame, project: str | None) -> dict[str, Any]:
     return {"own": is_user_code(frame)} | {form: shareable(text.rstrip()) for form, text in words.items()}
 
 
-def _differences(values: pl.Series) -> list[int]:
-    """Returns each value less the one before.
+def _delta_encoded(values: pl.Series) -> list[int]:
+    """Returns each value minus the one before.
 
-    Differences repeat from one training step to the next, and so compress far better than levels.
+    Differences repeat from one training step to the next, and so compress far better than the values.
     """
     return (values - values.shift(fill_value=0)).to_list()

@@ -19,20 +19,20 @@ from tracekit.vocabulary import categories
 from tracekit.whatif.estimate import VERDICTS
 from tracekit.whatif.host import LOADING, OTHER_PINNED, PINNED_ROUNDING, PROCESS, HostMemory
 
-_HOSTS_OWN = {
+_HOST_ONLY_MEANINGS = {
     PROCESS: "Python, the libraries and the data",
     PINNED_ROUNDING: "pinned blocks, rounded up to a power of two",
     OTHER_PINNED: "a loader's batches, and the like",
     LOADING: "an earlier peak, such as loading the model",
 }
-_BY_VERDICT = {True: BETTER, None: NEUTRAL, False: WORSE}
+_COLOURS_BY_FIT = {True: BETTER, None: NEUTRAL, False: WORSE}
 _VISIBLE_SHARE = 1 / 200  # A smaller category would only lengthen the legend.
 
 
 def host_section(run: Run, tuning: TuneAnswer | None) -> Iterator[Section]:
     """Yields the host's memory by category, where the job offloads or its process was measured."""
     device = run.devices[0]
-    # The verdict and the details quote the first of these, which needs no history.
+    # The first estimate needs no memory history. It is preferred, since the verdict and the details quote it too.
     if job := offloaded_job(device):
         yield chart_section("Host memory", _host_chart(job.need, device.facts.host_resident))
     elif tuning and (host := tuning.present.estimate.host) and (host.offloaded or host.is_measured):
@@ -50,7 +50,9 @@ def _host_chart(host: HostMemory, measured: int | None) -> Chart:
         sentences.append(f"A machine's {plural(host.ranks, 'rank')} need {format_bytes(host.machine_peak)}.")
     if host.ram:
         sentences.append(f"The machine has {format_bytes(host.ram)}, so a step {VERDICTS[host.fits]} in RAM.")
-    legend = {f"{name}: {meaning}": NEUTRAL for name, meaning in _HOSTS_OWN.items() if name in host.by_category}
+    legend = {
+        f"{name}: {meaning}": NEUTRAL for name, meaning in _HOST_ONLY_MEANINGS.items() if name in host.by_category
+    }
     return Chart(bars, " ".join(sentences), legend)
 
 
@@ -61,29 +63,29 @@ def _host_colour(name: str) -> str:
 def tuning_section(run: Run, tuning: TuneAnswer) -> Section:
     """Returns the report of `tune`, with its candidates as bars. The run's own notes are on the page already."""
     own_notes = [note for note in tuning.notes if note not in run.notes]
-    charts = {"peak": _peaks(tuning)}
+    charts = {"peak": _peak_chart(tuning)}
     if tuning.best.step:
-        charts = {"step": _steps(tuning), **charts}
+        charts = {"step": _step_time_chart(tuning), **charts}
     remark = "What `tracekit tune` predicts for settings that keep the global batch."
     opening = list(tune_screen.blocks(replace(tuning, notes=own_notes)))
     return Section("Settings to try", "bars", Charts(charts), remark, opening=opening)
 
 
-def _steps(tuning: TuneAnswer) -> Chart:
+def _step_time_chart(tuning: TuneAnswer) -> Chart:
     bars = [
         Bar(
             tune_screen.label(candidate),
-            [Piece(0, step.ms, _BY_VERDICT[candidate.estimate.fits])],
+            [Piece(0, step.ms, _COLOURS_BY_FIT[candidate.estimate.fits])],
             f"{format_ms(step.ms)} ({format_ms(step.low)} to {format_ms(step.high)})",
         )
         for candidate in tuning.candidates
         if (step := candidate.step)
     ]
-    verdicts = {VERDICTS[one.estimate.fits]: _BY_VERDICT[one.estimate.fits] for one in tuning.candidates}
+    verdicts = {VERDICTS[one.estimate.fits]: _COLOURS_BY_FIT[one.estimate.fits] for one in tuning.candidates}
     return Chart(bars, "The step with no profiler running, and its likely range:", verdicts)
 
 
-def _peaks(tuning: TuneAnswer) -> Chart:
+def _peak_chart(tuning: TuneAnswer) -> Chart:
     bars, visible = [], set()
     for candidate in tuning.candidates:
         estimate = candidate.estimate

@@ -17,7 +17,7 @@ from tracekit.report.page.bars import Chart
 from tracekit.report.page.script import bundled
 from tracekit.report.palette import ON_DARK
 
-# Contents are given by the key of a device, or under this key if they are the same whichever is chosen.
+# A section's content is stored by `key_of(device)`, or under this key if it is the same for every device.
 EVERY_DEVICE = ""
 # This is chosen to leave a page small enough to send by mail. All of a page's timelines share it.
 TIMELINE_BYTES = 3_500_000
@@ -26,7 +26,7 @@ TIMELINE_BYTES = 3_500_000
 class Timelines(NamedTuple):
     payloads: Mapping[str, str]
     top: int  # All of a page's timelines are drawn on one scale.
-    prefix: str = ""  # This tells their keys in the page's address from those of another section.
+    prefix: str = ""  # This sets their keys in the page's URL apart from those of another section.
     opens_at: Literal["failure", "peak"] = "failure"
 
 
@@ -46,7 +46,7 @@ class Section:
     kind: Literal["explorer", "difference", "picture", "table", "bars", "blocks"]
     content: Timelines | Tables | Charts | str | Sequence[Block] | None = None
     remark: str = ""
-    follows_device: bool = False
+    follows_device: bool = False  # It shows the device that is chosen in the menu.
     opening: Sequence[Block] = ()  # These stand above the content.
 
     @property
@@ -55,7 +55,7 @@ class Section:
 
 
 def key_of(device: Device) -> str:
-    """Returns a device's name in the page's address, such as "rank-3-cuda-0"."""
+    """Returns a device's name in the page's URL, such as "rank-3-cuda-0"."""
     return _slug(device.label())
 
 
@@ -82,7 +82,7 @@ def assemble(
     cut = max((index + 1 for index, block in enumerate(blocks) if isinstance(block, Advice)), default=len(blocks))
     details = []
     if any(block.rows if isinstance(block, Table) else block.lines for block in blocks[cut:]):
-        details.append(Section("Details", "blocks", blocks[cut:], _whose(devices)))
+        details.append(Section("Details", "blocks", blocks[cut:], _details_remark(devices)))
     script = bundled()
     return html.fill(
         "page.html",
@@ -98,7 +98,7 @@ def assemble(
     )
 
 
-def _whose(devices: Sequence[Device]) -> str:
+def _details_remark(devices: Sequence[Device]) -> str:
     return f"Like the verdict, these are about {devices[0].label()}." if len(devices) > 1 else ""
 
 

@@ -1,4 +1,4 @@
-"""Frames and other data, packed as the page's script reads them."""
+"""Tables and other data, packed as the page's script reads them."""
 
 from __future__ import annotations
 
@@ -14,34 +14,33 @@ from tracekit.privacy import shareable
 from tracekit.report.page.columns import Columns
 
 _GZIP_LEVEL = 6  # This is zlib's own default. Python's, 9, is slower.
-
-
 _MOST_ROWS = 20_000  # This is chosen to keep a page quick in a browser.
-# A module's figure in these is the sum of its submodules' and its own.
+# In these columns, a module's figure is the sum of its submodules' and its own.
 _ADDITIVE = ("device_ms", "backward_device_ms", "wall_ms", "backward_wall_ms", "allocated_bytes")
 _OWN_CODE = "(its own code)"
 _LEAST_REST = 0.005  # Less than this many milliseconds would be shown as zero.
 _Row = dict[str, Any]
 
 
-def packed(content: object) -> str:
+def pack(content: object) -> str:
+    """Returns the content as JSON, gzipped and in base64, which `assets/script/payload.js` reads."""
     return base64.b64encode(gzip.compress(msgspec.json.encode(content), _GZIP_LEVEL, mtime=0)).decode()
 
 
 def pack_table(frame: pl.DataFrame, columns: Columns) -> str | None:
-    """Returns a frame's `columns` packed for the page, without those that say nothing. An empty frame gives None."""
+    """Returns a frame's `columns` packed for the page, without those that are empty. An empty frame gives None."""
     if frame.is_empty():
         return None
-    names = _telling(frame, columns)
+    names = _informative_columns(frame, columns)
     rows = [{"cells": [_cell(value) for value in row]} for row in frame.select(names).head(_MOST_ROWS).iter_rows()]
-    return packed({"columns": [columns[name] for name in names], "rows": rows, "leftOut": frame.height - len(rows)})
+    return pack({"columns": [columns[name] for name in names], "rows": rows, "leftOut": frame.height - len(rows)})
 
 
 def pack_module_tree(frame: pl.DataFrame, columns: Columns, names_of: Callable[[str], list[str]]) -> str | None:
-    """Returns a table of modules packed as a tree. `names_of` gives the names down to the module of a path."""
+    """Returns a table of modules packed as a tree. `names_of` turns a module's path into names, outermost first."""
     if frame.is_empty():
         return None
-    names, shown = _telling(frame, columns), frame.head(_MOST_ROWS)
+    names, shown = _informative_columns(frame, columns), frame.head(_MOST_ROWS)
     root: _Row = {}
     rows: dict[tuple[str, ...], _Row] = {(): root}
     for module, *figures in shown.select(names).iter_rows():
@@ -51,23 +50,23 @@ def pack_module_tree(frame: pl.DataFrame, columns: Columns, names_of: Callable[[
                 rows[path[:depth]] = {"cells": [_cell(name), *[None] * len(figures)]}
                 rows[path[: depth - 1]].setdefault("children", []).append(rows[path[:depth]])
         rows[path]["cells"][1:] = figures
-    _open_wrappers(root["children"])
+    _open_outer_modules(root["children"])
     for row in rows.values():
         if "cells" in row and "children" in row:
-            row["children"] += _own_code(row, names)
+            row["children"] += _own_code_row(row, names)
     left_out = frame.height - shown.height
-    return packed({"columns": [columns[name] for name in names], "rows": root["children"], "leftOut": left_out})
+    return pack({"columns": [columns[name] for name in names], "rows": root["children"], "leftOut": left_out})
 
 
-def _open_wrappers(siblings: Sequence[_Row]) -> None:
-    """Opens the tree down to the first level at which several modules have submodules."""
+def _open_outer_modules(siblings: Sequence[_Row]) -> None:
+    """Makes the tree start open down to the first level at which several modules have submodules."""
     parents = [row for row in siblings if "children" in row]
     if len(parents) == 1:
         parents[0]["startsOpen"] = True
-        _open_wrappers(parents[0]["children"])
+        _open_outer_modules(parents[0]["children"])
 
 
-def _own_code(row: _Row, names: Sequence[str]) -> list[_Row]:
+def _own_code_row(row: _Row, names: Sequence[str]) -> list[_Row]:
     """Returns a row for what a module did outside its submodules, if anything, so that the rows under it sum to it."""
     rests = [
         whole - sum(child["cells"][index] or 0 for child in row["children"])
@@ -80,7 +79,7 @@ def _own_code(row: _Row, names: Sequence[str]) -> list[_Row]:
     return [{"cells": [_OWN_CODE, *rests[1:]]}]
 
 
-def _telling(frame: pl.DataFrame, columns: Columns) -> list[str]:
+def _informative_columns(frame: pl.DataFrame, columns: Columns) -> list[str]:
     """Lists the columns that have a value, except a rank or a device that is the same throughout."""
     filled = [name for name in columns if name in frame.columns and frame[name].is_not_null().any()]
     return [name for name in filled if name not in ("rank", "device") or frame[name].n_unique() > 1]

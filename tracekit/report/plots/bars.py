@@ -1,4 +1,4 @@
-"""Bar charts, which need only the devices' summaries."""
+"""Bar charts: each device's peak, a step's time, and the GPU's memory at a failure."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ALARM, BETTER, INK, MUTED, colour_of
-from tracekit.report.plots.style import SMALL, VISIBLE_SHARE, dress, legend, plain, swatches
+from tracekit.report.plots.style import SMALL, VISIBLE_SHARE, category_handles, label_axes, legend, safe_text
 from tracekit.report.screens.run import account_figures
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 
 HEIGHT = 3.4
-# These are chosen by eye. With more ranks than the first, labels would collide; than the second, gaps would blur.
-_LABELLED_RANKS = 12
-_SPACED_RANKS = 64
+# These are chosen by eye.
+_LABELLED_RANKS = 12  # With more ranks, a label for each would collide with the next.
+_SPACED_RANKS = 64  # With more, the gaps between their bars would blur.
 _BAR_WIDTH = 0.7
 _RANK_TICKS, _DEVICE_TICKS = 16, 6  # A device's label is longer than a rank's number.
 # A chart keeps room for this many bars, so that a lone one does not fill it.
@@ -52,7 +52,7 @@ def ranks(axes: Axes, devices: Sequence[Device]) -> None:
         axes.bar(places, sizes, width, tops, color=colour_of(name), linewidth=0)
         tops = [below + size for below, size in zip(tops, sizes, strict=True)]
     visible = [name for name in categories if any(peak.of(name) > top * VISIBLE_SHARE for _, peak in peaks)]
-    handles = swatches(reversed(visible))
+    handles = category_handles(reversed(visible))
     reserved = {place: device.peak_reserved / unit for place, (device, _) in enumerate(peaks) if device.peak_reserved}
     if reserved:
         ends = [place - _BAR_WIDTH / 2 for place in reserved], [place + _BAR_WIDTH / 2 for place in reserved]
@@ -65,7 +65,7 @@ def ranks(axes: Axes, devices: Sequence[Device]) -> None:
     axes.set_xlim(-margin, len(peaks) - 1 + margin)
     axes.set_ylim(0, _COLUMNS_END * top / unit)
     legend(axes, handles)
-    dress(axes, "Each device at its peak", x_label, unit_name)
+    label_axes(axes, "Each device at its peak", x_label, unit_name)
 
 
 def _name_columns(axes: Axes, devices: Sequence[Device], peaks: Sequence[int]) -> str:
@@ -89,28 +89,28 @@ def step_time(axes: Axes, device: Device, time: Timing) -> None:
         for part, length in time.breakdown.items()
         if length > time.step * VISIBLE_SHARE
     ]
-    _rows(axes, sorted(bars, key=lambda bar: -bar.length))
+    _horizontal_bars(axes, sorted(bars, key=lambda bar: -bar.length))
     title = f"Step time on {device.label()}: {format_ms(time.step)}, from {plural(len(time.steps), 'step')}"
-    dress(axes, title, "ms per step")
+    label_axes(axes, title, "ms per step")
 
 
-def account(axes: Axes, device: Device, found: Account) -> None:
+def oom_account(axes: Axes, device: Device, account: Account) -> None:
     """Draws a bar for each figure of an out-of-memory message, which is all that a log can show."""
-    known = account_figures(found) | {"wanted": found.request}
+    known = account_figures(account) | {"wanted": account.request}
     unit, unit_name = unit_for(max(known.values()))
     bars = [
         _Bar(name, size / unit, format_bytes(size), ALARM if name == "wanted" else MUTED)
         for name, size in known.items()
     ]
-    _rows(axes, bars)
-    capacity = f", of {format_bytes(found.capacity)}" if found.capacity else ""
-    dress(axes, f"Memory on {device.label()} at the failure{capacity}", unit_name)
+    _horizontal_bars(axes, bars)
+    capacity = f", of {format_bytes(account.capacity)}" if account.capacity else ""
+    label_axes(axes, f"Memory on {device.label()} at the failure{capacity}", unit_name)
 
 
-def _rows(axes: Axes, bars: Sequence[_Bar]) -> None:
+def _horizontal_bars(axes: Axes, bars: Sequence[_Bar]) -> None:
     """Draws the bars from the top down, each with its length in words at its end."""
     drawn = axes.barh(range(len(bars)), [bar.length for bar in bars], 0.65, color=[bar.colour for bar in bars])
     axes.bar_label(drawn, [bar.label for bar in bars], padding=4, fontsize=SMALL)
-    axes.set_yticks(range(len(bars)), [plain(bar.name) for bar in bars])
+    axes.set_yticks(range(len(bars)), [safe_text(bar.name) for bar in bars])
     axes.set_xlim(0, _ROWS_END * max((bar.length for bar in bars), default=0) or 1)
     axes.set_ylim(max(len(bars), _FEWEST_ROWS) - 0.4, -0.6)

@@ -14,18 +14,18 @@ from tracekit.memory.segments import Segment
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ALARM, IDLE, INK, colour_of
-from tracekit.report.plots.style import dress, legend, swatches
+from tracekit.report.plots.style import category_handles, label_axes, legend
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 
 HEIGHT = 4.0
-# These are chosen by eye. The first three count rows, and the request lies above the first row.
+# These are chosen by eye, and are in rows.
 _ROWS = 12
 _THICKNESS = 0.72
-_REQUEST_ROW = -1.3
-# These are shares of a row. Outlines of segments narrower than the line would paint the map black.
-_OUTLINED_SHARE = 1 / 250
-_LEGEND_SHARE = 1 / 1000
+_REQUEST_ROW = -1.3  # The failed request is drawn above the first row.
+# These are shares of a row's width.
+_OUTLINED_SHARE = 1 / 250  # Narrower segments get no outline, since those would paint the map black.
+_LEGEND_SHARE = 1 / 1000  # Smaller categories are not in the legend.
 _MARGIN = 0.003
 _Box = list[tuple[float, float]]
 
@@ -61,7 +61,7 @@ def draw(axes: Axes, history: MemoryTimeline, segments: Sequence[Segment], insta
     wide = [box for box in outlines if _length(box) > _OUTLINED_SHARE * width / unit]
     axes.add_collection(PolyCollection(wide, facecolors="none", edgecolors=INK, linewidths=0.5))
     visible = [name for name, found in filled.items() if sum(map(_length, found)) > _LEGEND_SHARE * width / unit]
-    handles = swatches(reversed(in_stacking_order(visible)))
+    handles = category_handles(reversed(in_stacking_order(visible)))
     handles.append(Patch(facecolor=IDLE, edgecolor=INK, linewidth=0.5, label="idle, within a segment"))
     when = "at the failure" if oom else f"at event {instant:,}"
     title = f"{plural(len(segments), 'segment')} {when}: {format_bytes(total)} reserved"
@@ -82,7 +82,7 @@ def draw(axes: Axes, history: MemoryTimeline, segments: Sequence[Segment], insta
     axes.set_ylim(max(-(-total // width), _ROWS // 2), -1.5 if oom else -0.2)
     axes.set_yticks([])
     legend(axes, handles)
-    dress(axes, title, f"{unit_name}; segments run on from row to row, largest first")
+    label_axes(axes, title, f"{unit_name}; segments run on from row to row, largest first")
     axes.spines["left"].set_visible(False)
 
 

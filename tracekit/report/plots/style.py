@@ -22,7 +22,7 @@ _LINE_CHARACTERS = 120
 VISIBLE_SHARE = 1 / 2000
 
 
-def plain(text: str, width: int = _LINE_CHARACTERS) -> str:
+def safe_text(text: str, width: int = _LINE_CHARACTERS) -> str:
     """Returns the text wrapped, and safe from matplotlib's reading of $...$ as mathematics."""
     return textwrap.fill(printable(text), width, max_lines=_MOST_LINES, placeholder=" ...").replace("$", r"\$")
 
@@ -35,9 +35,9 @@ def new_axes(height: float) -> Axes:
     return axes
 
 
-def dress(axes: Axes, title: str, x_label: str = "", y_label: str = "") -> None:
+def label_axes(axes: Axes, title: str, x_label: str = "", y_label: str = "") -> None:
     """Gives a plot its title, its labels and the frame that all plots share."""
-    axes.set_title(plain(title), loc="left", fontsize=_TITLE_SIZE, color=INK)
+    axes.set_title(safe_text(title), loc="left", fontsize=_TITLE_SIZE, color=INK)
     axes.set_xlabel(x_label, fontsize=_LABEL_SIZE)
     axes.set_ylabel(y_label, fontsize=_LABEL_SIZE)
     axes.tick_params(labelsize=TICK_SIZE, color=MUTED)
@@ -45,9 +45,9 @@ def dress(axes: Axes, title: str, x_label: str = "", y_label: str = "") -> None:
     axes.spines[["left", "bottom"]].set_color(MUTED)
 
 
-def swatches(categories: Iterable[str]) -> list[Artist]:
+def category_handles(categories: Iterable[str]) -> list[Artist]:
     """Returns a legend's entry for each category."""
-    return [Patch(color=colour_of(name), label=plain(name)) for name in categories]
+    return [Patch(color=colour_of(name), label=safe_text(name)) for name in categories]
 
 
 def legend(axes: Axes, handles: Sequence[Artist]) -> None:

@@ -1,4 +1,4 @@
-"""Memory over time, stacked by category."""
+"""Memory stacked by category: over a device's history, or over the nodes of a graph profile."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tracekit.memory.graph_nodes import levels_by_node
 from tracekit.memory.levels import TOTALS
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import ACTIVITIES, ALARM, INK, MUTED, PHASES, colour_of
-from tracekit.report.plots.style import SMALL, TICK_SIZE, VISIBLE_SHARE, dress, legend, swatches
+from tracekit.report.plots.style import SMALL, TICK_SIZE, VISIBLE_SHARE, category_handles, label_axes, legend
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 from tracekit.vocabulary import phases
@@ -24,7 +24,7 @@ from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 
 HEIGHT = 5.0
 NODES_HEIGHT = 3.6
-# There is about one stretch for each pixel of the plot's width.
+# A long history is cut into this many stretches, about one for each pixel, and only their extremes are drawn.
 _STRETCHES = 1200
 # The rest are chosen by eye.
 _STEP_LABELS = 12
@@ -38,49 +38,49 @@ _LAST_STATE_HELD = 0.025
 _LABELS_COLLIDE_WITHIN = 0.45
 _CENTRED_FROM, _CENTRED_TO = 0.3, 0.7
 _STEP_LABEL_WIDTH = 0.05
-# This gives the place of an event on the x axis.
-_Place = Callable[[int], float]
+# This gives the x coordinate of an event.
+_XOfEvent = Callable[[int], float]
 
 
 def draw(axes: Axes, history: MemoryTimeline, by_time: bool = False) -> None:
     """Draws the categories as stacked bands, against the allocator's events or else against seconds."""
     rows, ceilings, top = history.thinned(_STRETCHES), history.ceilings(), history.top
     unit, unit_name = unit_for(top)
-    place = _seconds(history) if by_time else float
-    places = [*map(place, rows["event"])]
+    x_of = _seconds(history) if by_time else float
+    xs = [*map(x_of, rows["event"])]
     # The last state is held for a while, or a failure would be a sliver at the edge.
-    places.append(place(history.last + 1) + _LAST_STATE_HELD * ((places[-1] - places[0]) or 1))
+    xs.append(x_of(history.last + 1) + _LAST_STATE_HELD * ((xs[-1] - xs[0]) or 1))
 
-    def drawn(column: str) -> list[float]:
+    def series(column: str) -> list[float]:
         return [size / unit for size in (*rows[column], rows[column][-1])]
 
     # Bands too thin to see would only lengthen the legend.
     visible = [name for name in history.categories if history.levels[name].top_k(1)[0] > top * VISIBLE_SHARE]
     if history.categories:
         colours = [colour_of(name) for name in history.categories]
-        axes.stackplot(places, *map(drawn, history.categories), colors=colours, step="post", linewidth=0)
+        axes.stackplot(xs, *map(series, history.categories), colors=colours, step="post", linewidth=0)
     # A spike narrower than a pixel would not show without an outline.
-    axes.step(places, drawn("allocated_bytes"), where="post", color=MUTED, linewidth=0.35)
-    handles = swatches(reversed(visible))
+    axes.step(xs, series("allocated_bytes"), where="post", color=MUTED, linewidth=0.35)
+    handles = category_handles(reversed(visible))
     if not rows["reserved_bytes"].has_nulls():
-        handles += axes.step(places, drawn("reserved_bytes"), where="post", color=INK, linewidth=0.9, label="reserved")
+        handles += axes.step(xs, series("reserved_bytes"), where="post", color=INK, linewidth=0.9, label="reserved")
     for (name, size, near), dashes in zip(ceilings, ("--", ":"), strict=False):
         label = f"{name} {format_bytes(size)}"
         if near:
             handles.append(axes.axhline(size / unit, color=ALARM, linestyle=dashes, linewidth=1, label=label))
         else:
             handles.append(Line2D([], [], linestyle="", label=f"{label},\noff the scale"))
-    axes.set_xlim(places[0], places[-1])
+    axes.set_xlim(xs[0], xs[-1])
     axes.set_ylim(0, top / unit / _DATA_TOP)
     axes.set_yticks([tick for tick in axes.get_yticks() if tick <= _LAST_TICK * top / unit])
     if not by_time:
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
-    _mark_peak_and_failure(axes, history, place, unit)
-    _mark_steps(axes, history, place)
-    legend(axes, handles + _mark_activities(axes, history, place) + _mark_phases(axes, history, place))
+    _mark_peak_and_failure(axes, history, x_of, unit)
+    _mark_steps(axes, history, x_of)
+    legend(axes, handles + _mark_activities(axes, history, x_of) + _mark_phases(axes, history, x_of))
     across = "seconds since the first event" if by_time else "allocator events, in order"
-    dress(axes, f"Memory by category on {history.device.label()}", across, unit_name)
+    label_axes(axes, f"Memory by category on {history.device.label()}", across, unit_name)
 
 
 def draw_nodes(axes: Axes, nodes: Sequence[Node]) -> None:
@@ -92,25 +92,26 @@ def draw_nodes(axes: Axes, nodes: Sequence[Node]) -> None:
     axes.stackplot(range(len(nodes) + 1), *bands, colors=[colour_of(name) for name in names], step="post", linewidth=0)
     axes.set_xlim(0, len(nodes))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    legend(axes, swatches(reversed(names)))
-    dress(axes, f"Memory by node: {format_bytes(top.peak)} at {top.name}", "the graph's nodes, in order", unit_name)
+    legend(axes, category_handles(reversed(names)))
+    title = f"Memory by node: {format_bytes(top.peak)} at {top.name}"
+    label_axes(axes, title, "the graph's nodes, in order", unit_name)
 
 
-def _seconds(history: MemoryTimeline) -> _Place:
+def _seconds(history: MemoryTimeline) -> _XOfEvent:
     """Returns a function that gives an event's time since the first, and never runs backwards."""
     times = history.levels.select((pl.col("time_ns") - pl.col("time_ns").first()).cum_max() / 1e9).to_series()
     return lambda event: times[min(event + 1, len(times) - 1)]
 
 
-def _mark_peak_and_failure(axes: Axes, history: MemoryTimeline, place: _Place, unit: int) -> None:
-    """Marks the peak and the failure, and words them in one line above the data, where nothing can run through it."""
+def _mark_peak_and_failure(axes: Axes, history: MemoryTimeline, x_of: _XOfEvent, unit: int) -> None:
+    """Marks the peak and the failure. Their labels go in a line above the data, where nothing runs through them."""
     level, oom = history.memory.lifetimes.allocated_at, history.device.oom
     left, right = axes.get_xlim()
     peak = history.peak
-    axes.plot(place(peak), level(peak) / unit, "o", color="white", markeredgecolor=INK, markersize=6, zorder=5)
-    marks = [(place(peak), level(peak), f"peak {format_bytes(level(peak))}", INK)]
+    axes.plot(x_of(peak), level(peak) / unit, "o", color="white", markeredgecolor=INK, markersize=6, zorder=5)
+    marks = [(x_of(peak), level(peak), f"peak {format_bytes(level(peak))}", INK)]
     if oom and history.failure is not None:
-        position, held, request = place(history.failure), level(history.failure), oom.account.request
+        position, held, request = x_of(history.failure), level(history.failure), oom.account.request
         reach = min(held + request, history.highest)
         axes.plot(
             [position, position],
@@ -122,7 +123,7 @@ def _mark_peak_and_failure(axes: Axes, history: MemoryTimeline, place: _Place, u
         )
         axes.plot(position, reach / unit, "X", color=ALARM, markeredgecolor="white", markersize=9, zorder=7)
         marks.append((position, reach, f"out of memory: wanted {format_bytes(request)}", ALARM))
-        if abs(position - place(peak)) < _LABELS_COLLIDE_WITHIN * (right - left):
+        if abs(position - x_of(peak)) < _LABELS_COLLIDE_WITHIN * (right - left):
             marks = [(position, reach, f"{marks[0][2]}; {marks[1][2]}", ALARM)]
     for position, size, text, colour in marks:
         side = _alignment((position - left) / (right - left))
@@ -146,11 +147,11 @@ def _alignment(share: float) -> str:
     return "left" if share < _CENTRED_FROM else "center"
 
 
-def _mark_phases(axes: Axes, history: MemoryTimeline, place: _Place) -> list[Artist]:
+def _mark_phases(axes: Axes, history: MemoryTimeline, x_of: _XOfEvent) -> list[Artist]:
     """Draws the strip of phases along the top, and returns its entries for the legend."""
     handles: list[Artist] = []
     for phase, colour in PHASES.items():
-        extents = [(place(start), place(end) - place(start)) for start, end, name in history.phases if name == phase]
+        extents = [(x_of(start), x_of(end) - x_of(start)) for start, end, name in history.phases if name == phase]
         if extents and phase != phases.BETWEEN:
             band = _BAND_BOTTOM, _BAND_TOP - _BAND_BOTTOM
             axes.broken_barh(extents, band, transform=axes.get_xaxis_transform(), facecolor=colour, linewidth=0)
@@ -158,13 +159,11 @@ def _mark_phases(axes: Axes, history: MemoryTimeline, place: _Place) -> list[Art
     return [Line2D([], [], linestyle="", label="\nPhases, along the top:"), *handles] if handles else []
 
 
-def _mark_activities(axes: Axes, history: MemoryTimeline, place: _Place) -> list[Artist]:
+def _mark_activities(axes: Axes, history: MemoryTimeline, x_of: _XOfEvent) -> list[Artist]:
     """Shades what is neither set-up nor training behind the data, and returns its entries for the legend."""
     handles: list[Artist] = []
     for activity in OUTSIDE_TRAINING:
-        extents = [
-            (place(start), place(end) - place(start)) for start, end, one in history.activities if one is activity
-        ]
+        extents = [(x_of(start), x_of(end) - x_of(start)) for start, end, one in history.activities if one is activity]
         if extents:
             shade = ACTIVITIES[activity], _SHADE_OPACITY
             axes.broken_barh(
@@ -174,12 +173,12 @@ def _mark_activities(axes: Axes, history: MemoryTimeline, place: _Place) -> list
     return handles
 
 
-def _mark_steps(axes: Axes, history: MemoryTimeline, place: _Place) -> None:
+def _mark_steps(axes: Axes, history: MemoryTimeline, x_of: _XOfEvent) -> None:
     """Marks the start of each step along the top, and skips those whose labels would collide."""
     left, right = axes.get_xlim()
     free_from, along_top = left, axes.get_xaxis_transform()
     for start, number in history.steps:
-        if (position := place(start)) >= free_from:
+        if (position := x_of(start)) >= free_from:
             axes.plot(
                 [position, position], [_BAND_BOTTOM, _STEP_LINE_TOP], transform=along_top, color=MUTED, linewidth=0.7
             )

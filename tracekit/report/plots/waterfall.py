@@ -1,4 +1,4 @@
-"""From A's total to B's, one part's change at a time."""
+"""Waterfall charts, which lead from A's total to B's with one bar for each part's change."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tracekit.changes.deltas import MemoryChange, TimeChange
 from tracekit.prose import signed
 from tracekit.report.blocks import unit_for
 from tracekit.report.palette import BETTER, MUTED, WORSE, colour_of
-from tracekit.report.plots.style import SMALL, dress, plain
+from tracekit.report.plots.style import SMALL, label_axes, safe_text
 from tracekit.units import format_bytes, format_ms
 
 HEIGHT = 3.2
@@ -34,17 +34,17 @@ class _Bar(NamedTuple):
 
 
 def memory(axes: Axes, change: MemoryChange) -> None:
-    """Draws the way from A's peak to B's, by category."""
+    """Draws the change from A's peak to B's, by category."""
     before, after = change.before.size, change.after.size
     unit, unit_name = unit_for(max(before, after))
     names = [f"{side}, out of memory" if device.failed else side for side, device in (("A", change.a), ("B", change.b))]
     _draw(axes, names, before, change.by_category, unit, format_bytes, lambda name, _: colour_of(name))
     difference = signed(format_bytes(change.delta)) if change.delta else "no change"
-    dress(axes, f"Peak memory from A to B: {difference}", unit_name)
+    label_axes(axes, f"Peak memory from A to B: {difference}", unit_name)
 
 
 def step_time(axes: Axes, change: TimeChange) -> None:
-    """Draws the way from A's step time to B's, by part."""
+    """Draws the change from A's step time to B's, by part."""
     _draw(
         axes,
         ["A", "B"],
@@ -55,7 +55,7 @@ def step_time(axes: Axes, change: TimeChange) -> None:
         lambda _, delta: WORSE if delta > 0 else BETTER,
     )
     verdict = "" if change.significant else ", which is within noise"
-    dress(axes, f"Step time from A to B: {signed(format_ms(change.delta))}{verdict}", "ms per step")
+    label_axes(axes, f"Step time from A to B: {signed(format_ms(change.delta))}{verdict}", "ms per step")
 
 
 def _draw(
@@ -64,7 +64,7 @@ def _draw(
     start: float,
     deltas: Mapping[str, float],
     unit: float,
-    worded: Callable[[float], str],
+    format_amount: Callable[[float], str],
     colour: Callable[[str, float], str],
 ) -> None:
     """Draws a bar for each side's total, and between them one for each of the `deltas`, which come largest first."""
@@ -75,11 +75,11 @@ def _draw(
     smaller = [name for name in deltas if name not in shown]
     if rest := sum(deltas[name] for name in smaller):
         steps.append((smaller[0] if len(smaller) == 1 else f"{len(smaller)} smaller changes", rest, MUTED))
-    bars, level = [_Bar(sides[0], 0.0, start, worded(start), MUTED)], start
+    bars, level = [_Bar(sides[0], 0.0, start, format_amount(start), MUTED)], start
     for name, delta, shade in steps:
-        bars.append(_Bar(name, level, level + delta, signed(worded(delta)), shade))
+        bars.append(_Bar(name, level, level + delta, signed(format_amount(delta)), shade))
         level += delta
-    bars.append(_Bar(sides[1], 0.0, end, worded(end), MUTED))
+    bars.append(_Bar(sides[1], 0.0, end, format_amount(end), MUTED))
     top = max(bar.end for bar in bars)
     for row, bar in enumerate(bars):
         axes.barh(row, (bar.end - bar.start) / unit, _THICKNESS, bar.start / unit, color=bar.colour)
@@ -94,6 +94,6 @@ def _draw(
         if row < len(bars) - 1:
             joint = [row - _THICKNESS / 2, row + 1 + _THICKNESS / 2]
             axes.plot([bar.end / unit] * 2, joint, color=MUTED, linewidth=0.6)
-    axes.set_yticks(range(len(bars)), [plain(bar.name) for bar in bars])
+    axes.set_yticks(range(len(bars)), [safe_text(bar.name) for bar in bars])
     axes.set_xlim(0, _ROWS_END * top / unit or 1)
     axes.set_ylim(max(len(bars), _FEWEST_ROWS) - 0.4, -0.6)

@@ -1,1 +1,1 @@
-"""What each command shows, as blocks that any medium can draw."""
+"""What each command shows, as blocks that can be drawn for a terminal, as Markdown or as HTML."""

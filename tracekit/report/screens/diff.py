@@ -24,7 +24,7 @@ _HEADER = ("before", "after", "change")
 _DETAILS_SHOWN = 5
 _SETTINGS_SHOWN = 20
 _VALUE_CHARACTERS = 40
-# A part, a category or an operator has a row of its own if it moved by the whole change divided by these.
+# A part, a category or an operator gets a row if it changed by at least the whole change divided by these.
 _TIME_ROW_DIVISOR = 12
 _MEMORY_ROW_DIVISOR = 30
 _OPERATOR_ROW_DIVISOR = 25
@@ -47,14 +47,15 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
         opening = _time_line(time)
     elif memory:
         opening = _memory_line(memory)
-    trade = comparison.trade[0].upper() + comparison.trade[1:]
+    summary = comparison.trade[0].upper() + comparison.trade[1:]
     if first:
+        # A title that begins with an acronym, such as GPU, keeps its capital.
         cause = first.title if first.title[1:2].isupper() else first.title[0].lower() + first.title[1:]
         title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
-        yield Headline(title, first.severity, [trade, *first.evidence])
+        yield Headline(title, first.severity, [summary, *first.evidence])
     else:
         verdict, severity = _verdict(comparison)
-        yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [trade])
+        yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [summary])
     tables = []
     if time:
         tables.append(_time_table(time, titled=not time_leads))
@@ -69,18 +70,18 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
     for finding in findings[1:]:
         yield Headline(finding.claim.title, finding.claim.severity, finding.claim.evidence, finding.code)
         yield advice_of(finding)
-    yield _settings(comparison)
+    yield _settings_table(comparison)
     if time and abs(time.delta) > time.floor and not time.after.from_log:
-        yield _operators(time)
-        yield _kernels(time)
+        yield _operators_table(time)
+        yield _kernels_table(time)
     if memory:
-        yield _holders(memory)
-        yield _sites(memory)
+        yield _holders_table(memory)
+        yield _sites_table(memory)
     yield Notes([str(note) for note in comparison.notes])
 
 
 def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
-    """Returns the headline's words and severity for a comparison in which no finding leads."""
+    """Returns the headline's words and severity for a comparison without findings."""
     change = comparison.change
     if change.a.failed and change.b.failed:
         return "both runs fail", "info"
@@ -92,8 +93,11 @@ def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
     return "no regression", "good" if measured else "info"
 
 
-def sides(comparison: ComparedRuns) -> str:
-    """Names the runs for a page or a pull request, where an absolute path begins at the folder that has them both."""
+def run_names(comparison: ComparedRuns) -> str:
+    """Says which run is A and which is B, for a page or a pull request.
+
+    Absolute paths are shortened to begin at the folder that holds them both.
+    """
     a, b = (run.name for run in comparison.runs)
     if a.startswith("/") and b.startswith("/"):
         shared = commonpath([a, b])
@@ -119,7 +123,7 @@ def _cells(before: float, after: float, places: int) -> tuple[str, str, str]:
     return f"{before:.{places}f}", f"{after:.{places}f}", f"{change:+.{places}f}" if change else "0"
 
 
-def _parts(
+def _change_rows(
     before: Mapping[str, float], after: Mapping[str, float], least: float, places: int, remark: Callable[[str], str]
 ) -> list[Row]:
     """Returns a row for each part that changed by `least` or more, and one row for the others."""
@@ -149,7 +153,7 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
             return f"{wording.volume(now)} per step, {was.gb_per_second or 0:.1f} -> {wording.rate(now)}"
         return f"{wording.volume(was)} -> {wording.volume(now)} per step, at {wording.rate(now)}"
 
-    rows = _parts(
+    rows = _change_rows(
         time.before.breakdown,
         time.after.breakdown,
         max(time.floor / 2, abs(time.delta) / _TIME_ROW_DIVISOR),
@@ -166,7 +170,8 @@ def _memory_table(memory: MemoryChange, titled: bool) -> Table:
     before, after = (
         {category: size / unit for category, size in side.by_category.items()} for side in (memory.before, memory.after)
     )
-    rows = _parts(before, after, max(memory.noise, abs(memory.delta) / _MEMORY_ROW_DIVISOR) / unit, 2, lambda _: "")
+    least = max(memory.noise, abs(memory.delta) / _MEMORY_ROW_DIVISOR) / unit
+    rows = _change_rows(before, after, least, 2, lambda _: "")
     moved = memory.before.phase != memory.after.phase and memory.before.phase and memory.after.phase
     remark = f"the peak moved from {memory.before.phase} to {memory.after.phase}" if moved else ""
     rows.append(
@@ -177,7 +182,7 @@ def _memory_table(memory: MemoryChange, titled: bool) -> Table:
     return Table(rows, _HEADER, _memory_line(memory) if titled else "")
 
 
-def _settings(comparison: ComparedRuns) -> Table:
+def _settings_table(comparison: ComparedRuns) -> Table:
     def shown(value: ConfigValue | None) -> str:
         if isinstance(value, bool):
             return str(value).lower()
@@ -200,15 +205,14 @@ def _settings(comparison: ComparedRuns) -> Table:
     return Table(rows, _HEADER[:2], "Settings that differ")
 
 
-def _operators(time: TimeChange) -> Table:
-    largest = [item for item in time.by_operator.items() if abs(item[1]) >= abs(time.delta) / _OPERATOR_ROW_DIVISOR][
-        :_DETAILS_SHOWN
-    ]
+def _operators_table(time: TimeChange) -> Table:
+    least = abs(time.delta) / _OPERATOR_ROW_DIVISOR
+    largest = [(key, delta) for key, delta in time.by_operator.items() if abs(delta) >= least][:_DETAILS_SHOWN]
     rows = [Row(part, (f"{delta:+.1f} ms",), operator) for (part, operator), delta in largest]
     return Table(rows, title="Largest changes by operator")
 
 
-def _kernels(time: TimeChange) -> Table:
+def _kernels_table(time: TimeChange) -> Table:
     least = abs(time.delta) / _OPERATOR_ROW_DIVISOR
     changed = [(name, was, now) for name, (was, now) in time.by_kernel.items() if abs(now.ms - was.ms) >= least]
     rows = [
@@ -218,13 +222,13 @@ def _kernels(time: TimeChange) -> Table:
     return Table(rows, title="Largest changes by kernel")
 
 
-def _holders(memory: MemoryChange) -> Table:
+def _holders_table(memory: MemoryChange) -> Table:
     largest = [change for change in memory.holders if abs(change.delta) > memory.noise][:_DETAILS_SHOWN]
     rows = [Row(change.path, (signed(format_bytes(change.delta)),)) for change in largest]
     return Table(rows, title="Largest changes by holder")
 
 
-def _sites(memory: MemoryChange) -> Table:
+def _sites_table(memory: MemoryChange) -> Table:
     largest = [site for site in memory.sites if abs(site.delta) > memory.noise][:_DETAILS_SHOWN]
     rows = [Row(site.category, (signed(format_bytes(site.delta)),), site.site or NO_SITE) for site in largest]
     return Table(rows, title="Largest changes by allocation site")

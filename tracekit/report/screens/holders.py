@@ -1,4 +1,4 @@
-"""Who holds the memory: the table under a verdict, and the answer of `tracekit.holders()`."""
+"""The Python references that hold the memory: the table under a verdict, and the report of `tracekit.holders()`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from tracekit.units import format_bytes
 from tracekit.vocabulary import holdings
 from tracekit.vocabulary.note import NoteKind
 
-# These are chosen for the eye. So many holders get a row, each from this share of the total.
+# At most this many holders get a row, and only with at least this share of the total. Both are chosen by eye.
 _SHOWN = 5
 _LEAST_SHARE = 0.02
-# Someone who asks for the holders wants more of them.
+# `tracekit.holders()` shows more of them than a verdict does.
 _SHOWN_WHEN_ASKED = 15
 _LEAST_SHARE_WHEN_ASKED = 0.002
 _NOUNS = {
@@ -52,7 +52,7 @@ def blocks(walk: Walk, holders: Sequence[Holder]) -> Iterator[Block]:
 def holders_table(holders: Sequence[Holder], most: int = _SHOWN, least_share: float = _LEAST_SHARE) -> Table:
     total = sum(holder.size for holder in holders)
     unit, name = unit_for(total)
-    units = iter([name])
+    units = iter([name])  # Only the first row names the unit.
 
     def row(label: str, size: int, remark: str = "") -> Row:
         return Row(label, (f"{size / unit:.2f} {next(units, ''):<{len(name)}}",), remark)
@@ -65,6 +65,7 @@ def holders_table(holders: Sequence[Holder], most: int = _SHOWN, least_share: fl
 
 
 def _remark(holder: Holder) -> str:
+    """Describes a holder's tensors, such as how many there are and their shape."""
     found = holder.found
     if found is None:
         return "" if holder.path else "torch's own, such as workspaces and gradients in flight"

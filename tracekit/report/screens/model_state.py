@@ -1,4 +1,4 @@
-"""The table that sets the model's state, as its settings call for it, beside what was measured."""
+"""The table of model state (weights, gradients, optimizer state): what the settings imply, and what was measured."""
 
 from __future__ import annotations
 
@@ -13,45 +13,46 @@ from tracekit.report.blocks import Row, Table
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 
-# Gradients this many times their expected size are whole tensors. It is chosen to lie above any padding.
+# Above this multiple of their expected size, ZeRO-2's gradients are taken for whole tensors. Padding adds less.
 _WHOLE_GRADIENTS_RATIO = 1.1
 _OMISSIONS_NAMED = 3
 
 
-def model_state_table(device: Device, found: ExpectedState) -> Table:
-    plan, gpu, host = found.plan, sizing.on_gpu(found.plan), sizing.on_host(found.plan)
+def model_state_table(device: Device, state: ExpectedState) -> Table:
+    plan, gpu, host = state.plan, sizing.on_gpu(state.plan), sizing.on_host(state.plan)
     inferred = sum(device.peak.inferred.get(category, 0) for category in gpu) if device.peak else 0
-    seen = "inferred" if inferred > sum(found.measured.values()) / 2 else "measured"
-    columns = {"expected": gpu, seen: found.measured, "on the host": host if any(host.values()) else {}}
+    measured_header = "inferred" if inferred > sum(state.measured.values()) / 2 else "measured"
+    columns = {"expected": gpu, measured_header: state.measured, "on the host": host if any(host.values()) else {}}
     columns = {name: sizes for name, sizes in columns.items() if sizes}
     rows = []
     for category in categories.MODEL_STATE:
         cells = [format_bytes(sizes[category]) if sizes[category] else "-" for sizes in columns.values()]
-        rows.append(Row(category, cells, _remark(found, category, gpu[category])))
+        rows.append(Row(category, cells, _remark(state, category, gpu[category])))
     rows.append(Row("model state", [format_bytes(sum(sizes.values())) for sizes in columns.values()], strong=True))
     if any(host.values()):
         rows += _host_rows(device, blanks=len(columns) - 1)
-    rows += _deepspeeds_rows(device, found)
+    rows += _deepspeed_estimate_rows(device, state)
     noun = "trained parameters" if plan.frozen_bytes else "parameters"
     ranks = plural(plan.world_size, "rank") if device.facts.world_size else "ranks unknown"
     title = f"Model state per rank: {plan.parameters / 1e6:,.1f}M {noun}, ZeRO-{plan.stage}, {ranks}"
-    if found.assumptions:
-        title += f" (assuming {' and '.join(found.assumptions)})"
+    if state.assumptions:
+        title += f" (assuming {' and '.join(state.assumptions)})"
     return Table(rows, list(columns), title)
 
 
-def _remark(found: ExpectedState, category: str, expected: int) -> str:
-    if not (found.measured and expected):
+def _remark(state: ExpectedState, category: str, expected: int) -> str:
+    if not (state.measured and expected):
         return ""
-    if not found.measured[category]:
+    if not state.measured[category]:
         return "not in the capture"
-    is_whole = found.measured[category] > _WHOLE_GRADIENTS_RATIO * expected
-    if category == categories.GRADIENT and found.plan.stage == 2 and is_whole:
+    is_whole = state.measured[category] > _WHOLE_GRADIENTS_RATIO * expected
+    if category == categories.GRADIENT and state.plan.stage == 2 and is_whole:
         return "a shard keeps the tensors it is cut from"
     return ""
 
 
 def _host_rows(device: Device, blanks: int) -> Iterator[Row]:
+    """Yields the host's memory, in the last column. `blanks` is the number of columns before it."""
     job = None if device.facts.host_resident and not device.failed else offloaded_job(device)
     for label, size, remark in (
         ("host, all of a rank", job and job.need.peak, "estimated, with pinning and the process itself"),
@@ -62,15 +63,15 @@ def _host_rows(device: Device, blanks: int) -> Iterator[Row]:
             yield Row(label, [*[""] * blanks, format_bytes(size)], remark)
 
 
-def _deepspeeds_rows(device: Device, found: ExpectedState) -> Iterator[Row]:
+def _deepspeed_estimate_rows(device: Device, state: ExpectedState) -> Iterator[Row]:
     """Yields DeepSpeed's own estimate, with what it leaves out, and the peak to set beside it."""
-    if found.deepspeeds_estimate is None:
+    if state.deepspeeds_estimate is None:
         return
-    left_out = {"frozen weights": found.plan.frozen_share} if found.plan.frozen_share else {}
+    left_out = {"frozen weights": state.plan.frozen_share} if state.plan.frozen_share else {}
     if device.peak:
         left_out |= {name: size for name, size in device.peak.by_category.items() if name not in categories.MODEL_STATE}
     omitted = ", ".join(f"{name} {format_bytes(size)}" for name, size in list(left_out.items())[:_OMISSIONS_NAMED])
     remark = f"leaves out {omitted or 'activations, buckets and workspaces'}"
-    yield Row("DeepSpeed estimates", [format_bytes(found.deepspeeds_estimate)], remark)
-    if device.peak and found.measured:
+    yield Row("DeepSpeed estimates", [format_bytes(state.deepspeeds_estimate)], remark)
+    if device.peak and state.measured:
         yield Row("peak", ["", format_bytes(device.peak.size)])

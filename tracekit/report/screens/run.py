@@ -1,4 +1,4 @@
-"""The report on one run: verdict, account, what to do, what not to bother with, and then the details."""
+"""The report on one run: the verdict, where the memory went, what to do, what will not help, and the details."""
 
 from __future__ import annotations
 
@@ -23,69 +23,75 @@ from tracekit.units import MIB, format_bytes, scientific
 from tracekit.vocabulary import categories, causes, step_parts
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN
 
-_ACCOUNTED = ("out-of-memory", "peak-memory")
-# These are chosen for the eye. A category gets a row from this share of the total, and a site from the next.
+# One of these findings leads the report, with the table of categories under it.
+_MAIN_CODES = ("out-of-memory", "peak-memory")
+# The least share of the total for which a category, and a site, gets a row. These and the counts keep to a screen.
 _MIN_SHARE = 0.001
 _MIN_SITE_SHARE = 0.02
 _DEVICES_SHOWN = 16
 _CATEGORIES_BY_RANK = 4
 _MODELS_SHOWN = 8
 _SITES_SHOWN = 5
+_NODES_SHOWN = 5
 _NEARLY_ALL = 0.99
 # torch's message rounds each of its figures, which can leave this much unaccounted for.
 _MESSAGE_ROUNDING = 16 * MIB
 
 
-_NODES_SHOWN = 5  # This is chosen to keep the report to a screen.
-
-
 def blocks(run: Run) -> Iterator[Block]:
-    lead = run.devices[0]
-    main = next((finding for finding in run.findings if finding.device is lead and finding.code in _ACCOUNTED), None)
+    main_device = run.devices[0]
+    main_finding = next(
+        (finding for finding in run.findings if finding.device is main_device and finding.code in _MAIN_CODES), None
+    )
     devices = shown_devices(run.devices)
-    several, moment = len(devices) > 1, lead.oom.moment if lead.oom else lead.peak
-    groups = _grouped(run.findings, main)
-    urgent = [group for group in groups if group[0].claim.severity == "error" and not lead.failed]
+    several, moment = len(devices) > 1, main_device.oom.moment if main_device.oom else main_device.peak
+    groups = _grouped_findings(run.findings, main_finding)
+    urgent = [group for group in groups if group[0].claim.severity == "error" and not main_device.failed]
     for group in urgent:
-        yield from _brief(group, several)
+        yield from _finding_blocks(group, several)
     timed = next((device for device in devices if device.steady_time), None)
-    # A dump without a history says less than a trace's steps do.
-    dump_is_last = bool(timed and lead.lacks_history and not lead.oom)
+    # A snapshot without a history says less than a trace's steps do, so its memory comes after them.
+    memory_comes_last = bool(timed and main_device.lacks_history and not main_device.oom)
     memory: list[Block] = []
-    if main and moment:
-        headline = Headline(main.claim.title, main.claim.severity, _evidence(main, lead.label() if several else None))
-        account = list(_account(lead, moment))
-        advice = advice_of(main, "For room" if main.claim.severity == "info" else "Do")
-        memory = [headline, Table(account), advice]
+    if main_finding and moment:
+        headline = Headline(
+            main_finding.claim.title,
+            main_finding.claim.severity,
+            _evidence(main_finding, main_device.label() if several else None),
+        )
+        rows = list(_category_rows(main_device, moment))
+        advice = advice_of(main_finding, "For room" if main_finding.claim.severity == "info" else "Do")
+        memory = [headline, Table(rows), advice]
         if moment.holders:
-            memory = [headline, holders_table(moment.holders), advice, Table(account, title="By category")]
-    if not dump_is_last:
+            memory = [headline, holders_table(moment.holders), advice, Table(rows, title="By category")]
+    if not memory_comes_last:
         yield from memory
-    if lead.footprint:
-        yield from _activities_and_models(lead.footprint)
+    if main_device.footprint:
+        yield from _activities_and_models(main_device.footprint)
     if several:
-        yield _devices(devices)
+        yield _ranks_table(devices)
     if timed:
         yield step_time_table(timed, several)
-    if lead.nodes:
-        yield from node_tables(lead.nodes)
+    if main_device.nodes:
+        yield _slowest_nodes(main_device.nodes)
+        yield _largest_nodes(main_device.nodes)
     for group in groups:
         if group not in urgent:
-            yield from _brief(group, several)
-    if dump_is_last:
+            yield from _finding_blocks(group, several)
+    if memory_comes_last:
         yield from memory
     if moment:
-        yield _sites(lead, moment)
-    if lead.expectation:
-        yield model_state_table(lead, lead.expectation)
-    if not (main or timed or groups):
+        yield _sites_table(main_device, moment)
+    if main_device.expectation:
+        yield model_state_table(main_device, main_device.expectation)
+    if not (main_finding or timed or groups):
         yield Headline("The input shows neither PyTorch's memory nor step time", "info")
     # The finding about missing history already says what its note would.
     yield Notes([str(note) for note in run.notes if note.kind != caveats.NO_HISTORY])
 
 
 def _activities_and_models(footprint: Footprint) -> Iterator[Table]:
-    """Yields a table of each, where the job does more than train one model."""
+    """Yields the peak of each activity if the job does more than train, and the models if it has several."""
     if not footprint.activity_peaks.keys().isdisjoint(OUTSIDE_TRAINING) and len(footprint.activity_peaks) > 1:
         rows = [Row(WHEN[activity], (format_bytes(peak),)) for activity, peak in footprint.activity_peaks.items()]
         yield Table(rows, title="Peak of each activity")
@@ -98,11 +104,12 @@ def _evidence(finding: Raised, where: str | None) -> Sequence[str]:
     return [where, *finding.claim.evidence] if where else finding.claim.evidence
 
 
-def _account(device: Device, moment: Moment) -> Iterator[Row]:
+def _category_rows(device: Device, moment: Moment) -> Iterator[Row]:
+    """Yields the bytes of each category and their total, and then what else was on the device."""
     if not moment.size:
         return
     unit, name = unit_for(moment.size)
-    units = iter([name])
+    units = iter([name])  # Only the first row names the unit.
 
     def row(label: str, size: int, share: bool = False, remark: str = "", strong: bool = False) -> Row:
         cells = f"{size / unit:.2f} {next(units, ''):<{len(name)}}", f"{size / moment.size:.1%}" if share else ""
@@ -110,7 +117,7 @@ def _account(device: Device, moment: Moment) -> Iterator[Row]:
 
     shown = {category: size for category, size in moment.by_category.items() if size >= _MIN_SHARE * moment.size}
     for category, size in shown.items():
-        yield row(category, size, True, _remark(device, moment, category))
+        yield row(category, size, True, _category_remark(device, moment, category))
     if (rest := moment.size - sum(shown.values())) >= LEAST_SHOWN * unit:
         yield row("everything else", rest, True)
     rounding = device.oom.account.rounding if device.oom else 0
@@ -118,12 +125,14 @@ def _account(device: Device, moment: Moment) -> Iterator[Row]:
         yield row("rounding", rounding, remark="the allocator's blocks are larger than the tensors")
     yield row("allocated", moment.size + rounding, strong=True)
     if device.oom:
-        yield from (row(label, size, remark=remark) for label, size, remark in _device_rows(device, device.oom.account))
+        yield from (
+            row(label, size, remark=remark) for label, size, remark in _rest_of_device_rows(device, device.oom.account)
+        )
     elif device.peak_reserved is not None:
         yield row("reserved", device.peak_reserved, remark="at its highest")
 
 
-def _remark(device: Device, moment: Moment, category: str) -> str:
+def _category_remark(device: Device, moment: Moment, category: str) -> str:
     remarks, buckets, size = [], device.buckets, moment.by_category[category]
     if category == categories.ACTIVATION and moment.bytes_per_layer:
         remarks.append(f"{format_bytes(moment.bytes_per_layer)} per layer")
@@ -145,7 +154,8 @@ def _what_keeps_weights_gathered(config: DeepSpeedConfig | None) -> str:
     return f"kept by stage3_max_reuse_distance = {scientific(reuse)} elements"
 
 
-def _device_rows(device: Device, account: Account) -> Iterator[tuple[str, int, str]]:
+def _rest_of_device_rows(device: Device, account: Account) -> Iterator[tuple[str, int, str]]:
+    """Yields the label, bytes and remark of each row that leads from the allocated bytes to the device's capacity."""
     if account.cached is not None:
         remarks = [f"largest hole {format_bytes(account.largest_hole)}"] if account.largest_hole is not None else []
         remarks += [f"{format_bytes(account.private_idle)} in private pools"] if account.private_idle else []
@@ -179,20 +189,23 @@ def account_figures(account: Account) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size is not None}
 
 
-def _grouped(findings: Sequence[Raised], main: Raised | None) -> list[list[Raised]]:
-    """Ranks of one job mostly share their troubles, so each kind is told once."""
+def _grouped_findings(findings: Sequence[Raised], main_finding: Raised | None) -> list[list[Raised]]:
+    """Groups the findings by code, and failures by cause too, and leaves out the group of the main finding.
+
+    The ranks of a job mostly have the same findings, and a group is shown once.
+    """
     groups: dict[tuple[str, str | None], list[Raised]] = {}
     for finding in findings:
         oom = finding.device.oom
         said_by_verdict = finding.code == "oversized-comm-buffers" and oom and oom.cause == causes.COMM_BUFFERS
         if finding.code != "peak-memory" and not said_by_verdict:
-            groups.setdefault((finding.code, oom.cause if oom and finding.code in _ACCOUNTED else None), []).append(
-                finding
-            )
-    return [group for group in groups.values() if main not in group]
+            cause = oom.cause if oom and finding.code in _MAIN_CODES else None
+            groups.setdefault((finding.code, cause), []).append(finding)
+    return [group for group in groups.values() if main_finding not in group]
 
 
-def _brief(group: list[Raised], name_device: bool) -> Iterator[Block]:
+def _finding_blocks(group: list[Raised], name_device: bool) -> Iterator[Block]:
+    """Yields the headline and the advice of a group's first finding."""
     first = group[0]
     where = first.device.label() + (f" and {plural(len(group) - 1, 'other device')}" if len(group) > 1 else "")
     yield Headline(
@@ -201,7 +214,7 @@ def _brief(group: list[Raised], name_device: bool) -> Iterator[Block]:
     yield advice_of(first)
 
 
-def _devices(devices: Sequence[Device]) -> Table:
+def _ranks_table(devices: Sequence[Device]) -> Table:
     shown = sorted(devices[:_DEVICES_SHOWN], key=lambda device: (device.rank or 0, device.name))
     peaks = [device.peak for device in shown if device.peak]
     unit, name = unit_for(max((peak.size for peak in peaks), default=0))
@@ -223,7 +236,7 @@ def _devices(devices: Sequence[Device]) -> Table:
     return Table(rows, header, f"By rank, in {name}" if peaks else "By rank")
 
 
-def _sites(device: Device, moment: Moment) -> Table:
+def _sites_table(device: Device, moment: Moment) -> Table:
     instant = "the dump" if device.lacks_history else "the peak"
     # Where nothing has a site, the rows would only repeat the categories.
     sites = [*moment.sites, *moment.siteless] if moment.sites else []
@@ -236,12 +249,7 @@ def _sites(device: Device, moment: Moment) -> Table:
     return Table(rows, title=f"Largest allocation sites at {'the failure' if device.oom else instant}")
 
 
-def node_tables(nodes: Sequence[Node]) -> Iterator[Table]:
-    yield _slowest(nodes)
-    yield _largest(nodes)
-
-
-def _slowest(nodes: Sequence[Node]) -> Table:
+def _slowest_nodes(nodes: Sequence[Node]) -> Table:
     total = sum(node.ms for node in nodes)
     timed = sorted((node for node in nodes if node.ms), key=lambda node: -node.ms)
 
@@ -254,7 +262,7 @@ def _slowest(nodes: Sequence[Node]) -> Table:
     return Table(rows, title="Slowest nodes")
 
 
-def _largest(nodes: Sequence[Node]) -> Table:
+def _largest_nodes(nodes: Sequence[Node]) -> Table:
     rising = sorted((node for node in nodes if node.peak_above_start > 0), key=lambda node: -node.peak_above_start)
     rows = [
         Row(

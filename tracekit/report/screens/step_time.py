@@ -10,13 +10,11 @@ from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-# All of these are chosen for the eye. A part gets a row from this share of the step, or if its traffic is busy for
-# the next share, hidden or not.
-_LEAST_SHARE = 0.005
-_LEAST_BUSY_SHARE = 0.02
-# Traffic is called overlapped from this share of its time, and pinned from the next share of its bytes.
-_OVERLAPPED_SHARE = 0.005
-_PINNED_SHARE = 0.95
+# All of these shares are chosen by eye.
+_LEAST_SHARE = 0.005  # A part gets a row if it takes more than this share of the step.
+_LEAST_BUSY_SHARE = 0.02  # So do copies and collectives that run for this share, even if other work hides them.
+_OVERLAPPED_SHARE = 0.005  # They are called overlapped if more than this share of their time is.
+_PINNED_SHARE = 0.95  # Copies are called pinned if more than this share of their bytes is.
 _TIMERS = {"fwd": "the forward pass", "bwd": "the backward pass", "step": "the optimizer"}
 
 
@@ -41,6 +39,7 @@ def step_time_table(device: Device, name_device: bool) -> Table:
 
 
 def timer_meaning(time: Timing, timer: str) -> str:
+    """Says what one of a DeepSpeed log's timers measures."""
     on_host = ", on the host" if (step_parts.CPU_OPTIMIZER, timer) in time.by_operator else ""
     return _TIMERS.get(timer, "") + on_host
 
@@ -48,11 +47,11 @@ def timer_meaning(time: Timing, timer: str) -> str:
 def _remark(time: Timing, part: str) -> str:
     if time.from_log:
         return timer_meaning(time, part)
-    return _traffic(time, part) or _causes(time, part) or wording.lengths(time.operators_of(part), 2)
+    return _traffic_remark(time, part) or _idle_causes_remark(time, part) or wording.lengths(time.operators_of(part), 2)
 
 
-def _causes(time: Timing, part: str) -> str:
-    """Divides `other` by cause, and says where the host was for the time that has none."""
+def _idle_causes_remark(time: Timing, part: str) -> str:
+    """Divides the part `other` by cause. If most is unexplained, it says what the host was running meanwhile."""
     if part != step_parts.OTHER or not time.explained:
         return ""
     causes = sorted(time.other_by_cause.items(), key=lambda entry: -entry[1])
@@ -62,7 +61,8 @@ def _causes(time: Timing, part: str) -> str:
     return remark
 
 
-def _traffic(time: Timing, part: str) -> str:
+def _traffic_remark(time: Timing, part: str) -> str:
+    """Describes a part's copies or collectives, and how much of them other work hides."""
     traffic = time.moved(part)
     if not traffic.count:
         return ""

@@ -1,4 +1,4 @@
-"""Which plots a run or a diff has the evidence for, and one picture of them all."""
+"""The figure that --plot writes: which plots a run or a diff has the evidence for, one above the other."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tracekit.report.blocks import Block, title_of
 from tracekit.report.files import writing
 from tracekit.report.palette import INK
 from tracekit.report.plots import bars, segments, timeline, tuning, waterfall
-from tracekit.report.plots.style import WIDTH, plain
+from tracekit.report.plots.style import WIDTH, safe_text
 from tracekit.runs.compare import ComparedRuns
 from tracekit.runs.run import Run
 from tracekit.runs.timeline import MemoryTimeline
@@ -36,7 +36,7 @@ _STYLE = ["default", {"svg.hashsalt": "tracekit"}]
 
 
 class Panel(NamedTuple):
-    """One plot of a sheet: its heading on the page, its height in inches, and how to draw it."""
+    """One plot of the figure: its heading on the page, its height in inches, and how to draw it."""
 
     name: str
     height: float
@@ -45,19 +45,21 @@ class Panel(NamedTuple):
 
 def of_run(run: Run, history: MemoryTimeline | None) -> Iterator[Panel]:
     """Yields the panels that a run has the evidence for. `history` is the timeline of its main device."""
-    lead, devices = run.devices[0], shown_devices(run.devices)
-    if lead.oom and (history is None or history.device is not lead or history.failure is None):
+    main_device, devices = run.devices[0], shown_devices(run.devices)
+    if main_device.oom and (history is None or history.device is not main_device or history.failure is None):
         yield Panel(
-            "Memory at the failure", _ACCOUNT_HEIGHT, partial(bars.account, device=lead, found=lead.oom.account)
+            "Memory at the failure",
+            _ACCOUNT_HEIGHT,
+            partial(bars.oom_account, device=main_device, account=main_device.oom.account),
         )
     if history and history.last >= 0:
         yield Panel("Memory by category", timeline.HEIGHT, partial(timeline.draw, history=history))
     if history and (panel := segment_map(history)):
         yield panel
-    if lead.nodes and lead.peak and lead.peak.size:
-        yield Panel("Memory by node", timeline.NODES_HEIGHT, partial(timeline.draw_nodes, nodes=lead.nodes))
+    if main_device.nodes and main_device.peak and main_device.peak.size:
+        yield Panel("Memory by node", timeline.NODES_HEIGHT, partial(timeline.draw_nodes, nodes=main_device.nodes))
     peaks = sum(device.peak is not None for device in devices)
-    if peaks > 1 or (peaks and not lead.oom and not lead.nodes and (history is None or history.last < 0)):
+    if peaks > 1 or (peaks and not main_device.oom and not main_device.nodes and (history is None or history.last < 0)):
         yield Panel("Each device at its peak", bars.HEIGHT, partial(bars.ranks, devices=devices))
     for device in devices:
         if time := device.steady_time:
@@ -87,7 +89,7 @@ def of_tuning(answer: TuneAnswer) -> Panel:
     return Panel("Step time against memory", tuning.HEIGHT, partial(tuning.draw, answer=answer))
 
 
-def picture(panels: Sequence[Panel], title: str = "", kind: str = "png") -> bytes:
+def render(panels: Sequence[Panel], title: str = "", kind: str = "png") -> bytes:
     """Returns a PNG or SVG file with the panels one above the other."""
     heights = [panel.height for panel in panels] or [_EMPTY_HEIGHT]
     height = sum(heights)
@@ -99,7 +101,7 @@ def picture(panels: Sequence[Panel], title: str = "", kind: str = "png") -> byte
         figure = Figure((WIDTH, height), _DPI, layout="constrained")
         if title:
             figure.suptitle(
-                plain(title, _TITLE_CHARACTERS), x=0.005, ha="left", fontsize=12, fontweight="bold", color=INK
+                safe_text(title, _TITLE_CHARACTERS), x=0.005, ha="left", fontsize=12, fontweight="bold", color=INK
             )
         # Each panel is in a figure of its own, so that one panel's long labels do not narrow the others.
         places = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -116,6 +118,6 @@ def picture(panels: Sequence[Panel], title: str = "", kind: str = "png") -> byte
 
 def write(panels: Iterable[Panel], blocks: Iterable[Block], path: Path) -> None:
     """Writes the panels under the report's verdict, in the format that the path ends in."""
-    content = picture(list(panels), title_of(blocks), path.suffix[1:].lower())
+    content = render(list(panels), title_of(blocks), path.suffix[1:].lower())
     with writing(path) as file:
         file.write(content)
