@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import nbformat
 import polars as pl
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import tracekit
 from tests.builders import FIXTURES
 from tracekit.report.catalogue import manual
+from tracekit.report.export import json_schema
 from tracekit.report.export.run_tables import TABLES
 
 ROOT = Path(__file__).parents[2]
@@ -48,12 +50,22 @@ def test_the_librarys_pages_name_every_member_and_column(analysis):
     assert {name for name in names if f"`{name}`" not in page and f"`{name}(" not in page} == set()
 
 
+def test_the_docs_name_every_key_that_a_command_prints():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("json.md", "tables.md"))
+    structs = [value for value in vars(json_schema).values() if isinstance(value, msgspec.StructMeta)]
+    structs.remove(json_schema.Holders)  # Only the library gives this one.
+    keys = {key for struct in structs for key in struct.__struct_fields__}
+    assert "peak_bytes" in keys
+    assert {key for key in keys if f"`{key}`" not in pages} == set()
+
+
 @pytest.mark.parametrize("table", TABLES)
 def test_every_table_can_be_exported(tmp_path, cli, analysis, table):
     assert cli("export", FIXTURES / "mlp-plain", "--table", table, "-o", tmp_path / "t.parquet").exit_code == 0
     assert pl.read_parquet(tmp_path / "t.parquet").equals(getattr(analysis, table))
 
 
+@pytest.mark.slow
 def test_the_notebook_goes_from_the_error_to_its_fix(tmp_path):
     # In a process of its own, since a kernel's client needs the event loop that the browser tests also want.
     code = (

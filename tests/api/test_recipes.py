@@ -47,6 +47,7 @@ def test_every_recipe_has_commands():
     assert {title for title, _ in BLOCKS} == set(SECTIONS) == set(INPUTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("title", "block"), BLOCKS, ids=[title for title, _ in BLOCKS])
 def test_the_commands_run_and_print_what_is_shown(tmp_path, title, block):
     prepare(tmp_path, title)

@@ -50,6 +50,7 @@ def test_version(cli):
     assert cli("--version").stdout == f"tracekit {tracekit.__version__}\n"
 
 
+@pytest.mark.slow
 def test_colour_only_on_a_terminal_and_without_no_color(cli):
     demo = "from tracekit.cli import main; main(['demo'])"
     assert "\x1b[31m" in on_terminal(demo)
@@ -57,6 +58,7 @@ def test_colour_only_on_a_terminal_and_without_no_color(cli):
     assert "\x1b" not in cli("demo").output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quiet_seconds", "shown"), [(0, True), (1e9, False)])
 def test_a_terminal_gets_a_progress_bar_for_long_reads(quiet_seconds, shown):
     code = f"from tracekit import cli; cli.progress.QUIET_SECONDS = {quiet_seconds}; cli.main(['demo'])"
@@ -66,6 +68,7 @@ def test_a_terminal_gets_a_progress_bar_for_long_reads(quiet_seconds, shown):
     assert "\x1b[?25l" not in screen  # A process that is killed would leave the cursor hidden.
 
 
+@pytest.mark.slow
 def test_a_log_is_analysed_without_the_libraries_for_pages_bars_and_compression(tmp_path):
     oom_log(tmp_path)
     code = (
@@ -83,19 +86,17 @@ def test_json_is_printable_ascii_and_keeps_every_name(name):
     assert json.loads(text) == document
 
 
+@pytest.mark.slow
 def test_analysis_imports_neither_torch_nor_pyarrow():
     code = f"import sys, tracekit; tracekit.analyze({str(CAPTURE)!r}); print({{'torch', 'pyarrow'}} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
-@pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
-def test_export_round_trips(tmp_path, cli, name):
-    assert cli("export", CAPTURE, "--table", "allocations", "-o", tmp_path / name).exit_code == 0
+def test_a_csv_export_round_trips(tmp_path, cli):
+    path = tmp_path / "table.csv"
+    assert cli("export", CAPTURE, "--table", "allocations", "-o", path).exit_code == 0
     expected = tracekit.analyze(CAPTURE).allocations
-    path = tmp_path / name
-    assert (pl.read_csv(path, schema=expected.schema) if name.endswith("csv") else pl.read_parquet(path)).equals(
-        expected
-    )
+    assert pl.read_csv(path, schema=expected.schema).equals(expected)
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -36,6 +36,7 @@ def outcomes(tmp_path_factory):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("name", hostile.CASES)
 def test_a_small_file_cannot_take_the_machine(outcomes, name):
@@ -74,6 +75,7 @@ def test_a_refusal_names_the_variable_that_lifts_it(tmp_path, monkeypatch, varia
     assert first_device(analyze(tmp_path, make()))["peak"]["bytes"] == 512
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)
@@ -82,6 +84,7 @@ def test_a_closed_pipe_ends_quietly():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+@pytest.mark.slow
 @linux_only
 def test_standard_output_on_a_full_disk():
     with Path("/dev/full").open("w") as full:
@@ -91,6 +94,7 @@ def test_standard_output_on_a_full_disk():
     assert "No space left" in done.stderr
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("name", ["table.csv", "table.parquet"])
 def test_a_write_that_fails_leaves_the_old_file(tmp_path, name):

@@ -23,6 +23,7 @@ tracekit.cli.main()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_the_workers_end_with_the_driver(tmp_path, name):

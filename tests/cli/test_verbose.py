@@ -19,7 +19,7 @@ def test_decisions_go_to_standard_error_and_leave_the_answer_alone(cli, words):
     assert "with {'reduce_bucket_size'" in verbose.stderr
 
 
-@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_ranks_decisions_are_shown_once(cli, jobs):
     lines = cli("analyze", FIXTURES / "zero2-ranks", "-v", "--jobs", jobs).stderr.splitlines()
     ranks = [line.split(": ")[1].split(",")[0] for line in lines if "zero_stage is" in line]

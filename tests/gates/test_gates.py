@@ -326,6 +326,7 @@ def test_markdown_of_one_run_needs_no_gate(cli, inputs):
     assert cli("analyze", inputs["failed"], "--markdown", "--json").exit_code == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("candidate", "status", "heading"),
     [

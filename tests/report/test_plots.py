@@ -154,6 +154,7 @@ def test_a_bad_destination_is_refused(tmp_path, cli, command, flag, name, cause)
     assert (tmp_path / "in.html").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_plain_analyze_imports_no_drawing_code():
     code = (
         "import sys; from tracekit.cli import main; main(['demo'], standalone_mode=False);"
