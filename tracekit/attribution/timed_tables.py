@@ -12,10 +12,9 @@ from tracekit.evidence.spans import END, LENGTH, START, index_at, within
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.timing.critical_path import CriticalPath
 from tracekit.timing.idle import follows_launches
-from tracekit.timing.kernels import with_flops, with_names, with_products
-from tracekit.timing.lines import lines_at
+from tracekit.timing.kernels import with_flops, with_launching_product, with_names
 from tracekit.timing.measure import timed_devices
-from tracekit.timing.ownership import TimeOwners
+from tracekit.timing.ownership import TimeOwners, lines_at
 from tracekit.timing.steps import Steps, find_steps
 from tracekit.vocabulary import step_parts
 
@@ -64,7 +63,7 @@ class TimedTables:
         work = self._work().drop_nulls("stream")
         if work.is_empty():
             return pl.DataFrame()
-        work = with_products(with_names(work), self._capture.spans).with_columns(
+        work = with_launching_product(with_names(work), self._capture.spans).with_columns(
             kernel_class=pl.when(kind == KERNEL)
             .then("kernel_class")
             .when(kind == COLLECTIVE)
@@ -95,7 +94,7 @@ class TimedTables:
         calls = self._work().filter(kind=COLLECTIVE)
         if calls.is_empty():
             return calls
-        exposed = owners.time_owned(steps.on_gpu).group_by("work_row").agg(exposed=pl.sum("ns"))
+        exposed = owners.pieces(steps.on_gpu).group_by("work_row").agg(exposed=LENGTH.sum())
         names = pl.lit(pl.Series([step.name for step in steps.kept], dtype=pl.String))
         # A rank launches the same collectives in a step as the others do, whenever its GPU comes to run them.
         step = pl.coalesce(index_at(steps.on_host, pl.col("launch_ns")), index_at(steps.on_gpu, START))
@@ -119,7 +118,7 @@ class TimedTables:
 
     def _beside_compute(self) -> pl.Expr:
         """Gives the nanoseconds of each row during which a compute kernel ran."""
-        compute = self._owners.layers[0]
+        compute = self._owners.claims[0]  # The strongest claim is that of the compute kernels.
         if compute.is_empty():
             return pl.lit(0, pl.Int64)
         starts, ends = pl.lit(compute["start_ns"]), pl.lit(compute["end_ns"])

@@ -26,7 +26,7 @@ _NAMED_SHARE = 0.1
 
 def added_wait(time: TimeChange) -> float:
     def waiting(device: Device, one: Timing) -> float:
-        return one.copied(*_DIRECTIONS, pinned=True).exposed - weight_uploads(device, one).exposed
+        return one.plain_copies(*_DIRECTIONS, pinned=True).exposed - weight_uploads(device, one).exposed
 
     return waiting(time.b, time.after) - waiting(time.a, time.before)
 
@@ -44,10 +44,10 @@ def _on_change(time: TimeChange) -> Claim | None:
         return None
     evidence = []
     for part in _DIRECTIONS:
-        was, now = time.before.copied(part, pinned=True), time.after.copied(part, pinned=True)
+        was, now = time.before.plain_copies(part, pinned=True), time.after.plain_copies(part, pinned=True)
         if now.exposed - was.exposed > _NAMED_SHARE * rise:
             evidence.append(f"{part}: {_describe(now)}; before: {_describe(was)}")
-    was, now = (one.copied(*_DIRECTIONS, pinned=True) for one in (time.before, time.after))
+    was, now = (one.plain_copies(*_DIRECTIONS, pinned=True) for one in (time.before, time.after))
     if now.size > _CHANGED * was.size:
         fix = for_speed.COPY_LESS()
     elif (was.gb_per_second or 0) > _CHANGED * (now.gb_per_second or 0):

@@ -42,9 +42,9 @@ def _fixes(time: Timing, gaps: float, facts: JobFacts) -> list[Fix]:
     fixes = [winning(for_speed.FEWER_LAUNCHES(), real), for_speed.LARGER_KERNELS()]
     if facts.zero_stage == 3:
         fixes.insert(0, for_speed.FEWER_GATHERS())
-    if time.optimizer_gaps > _WORTH_NAMING * gaps:
-        position = 0 if time.optimizer_gaps > gaps / 2 else 1
-        fixes.insert(position, winning(for_speed.FUSE_THE_OPTIMIZER(), time.optimizer_gaps * real / gaps))
+    if time.launch_gaps_in_optimizer > _WORTH_NAMING * gaps:
+        position = 0 if time.launch_gaps_in_optimizer > gaps / 2 else 1
+        fixes.insert(position, winning(for_speed.FUSE_THE_OPTIMIZER(), time.launch_gaps_in_optimizer * real / gaps))
     return fixes
 
 
@@ -59,8 +59,8 @@ def _on_device(device: Device) -> Claim | None:
         f"{time.kernels:,.0f} kernels a step run for {format_ms(compute)} in all, and the GPU runs dry between them",
         f"meanwhile the host is in {wording.lengths(time.gaps_of(step_parts.LAUNCH), 3)}",
     ]
-    if time.launch_lines:
-        evidence.append(f"by line: {wording.lengths(time.launch_lines, 2)}")
+    if time.launch_gaps_by_line:
+        evidence.append(f"by line: {wording.lengths(time.launch_gaps_by_line, 2)}")
     evidence += filter(None, [_profilers_part(time, gaps)])
     title = f"The GPU waits for the host to launch kernels: {wording.of_step(gaps, time)}"
     fixes = _fixes(time, gaps, device.facts)

@@ -11,7 +11,7 @@ from tracekit.findings.exposed_parameter_fetch import stalls
 from tracekit.findings.finding import Check, Claim, Severity, winning
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.timing.step_time import Stop, Timing
+from tracekit.timing.step_time import SyncPoint, Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
@@ -44,23 +44,23 @@ _COPIES = ("aten::to", "aten::copy_", "aten::_to_copy")
 _READS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero", "aten::equal", "aten::allclose")
 
 
-def _reads(time: Timing) -> list[Stop]:
-    return [stop for stop in time.stops if not stop.bulk]
+def _reads(time: Timing) -> list[SyncPoint]:
+    return [stop for stop in time.sync_points if not stop.bulk]
 
 
-def _totals(time: Timing) -> Stop:
+def _totals(time: Timing) -> SyncPoint:
     reads = _reads(time)
     count, gap, blocked = (sum(getattr(stop, name) for stop in reads) for name in ("count", "gap", "blocked"))
-    return Stop("", None, False, count, gap, blocked)
+    return SyncPoint("", None, False, count, gap, blocked)
 
 
-def _describe(stop: Stop) -> str:
+def _describe(stop: SyncPoint) -> str:
     what = f"{_AS_WRITTEN[stop.operator]} ({stop.operator})" if stop.operator in _AS_WRITTEN else stop.operator
     where = f" in {stop.place}" if stop.place else ""
     return f"{what}{where}: {round(stop.count, 1):,g} a step, leaving {format_ms(stop.gap)} of gaps"
 
 
-def _fixes(stop: Stop, time: Timing, gain: float) -> list[Fix]:
+def _fixes(stop: SyncPoint, time: Timing, gain: float) -> list[Fix]:
     if stop.operator in _READS:
         fix = for_speed.READ_ONCE()
     elif stop.operator in _COPIES:
@@ -84,7 +84,7 @@ def _on_device(device: Device) -> Claim | None:
     return Claim(severity, title, evidence, _fixes(reads[0], time, gain), ms=total.gap)
 
 
-def _grown(time: TimeChange) -> Sequence[Stop]:
+def _grown(time: TimeChange) -> Sequence[SyncPoint]:
     """Returns B's stops by the operators that stop more often than in A. Lines move, so they are not compared."""
 
     def count(one: Timing, operator: str) -> float:

@@ -68,35 +68,37 @@ def _earlier_rate(was: Traffic, pageable: Traffic, whole: Traffic) -> str:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := time.copied(*_DIRECTIONS, pinned=False).exposed) <= _SHARE * time.step:
+    if not time or (waiting := time.plain_copies(*_DIRECTIONS, pinned=False).exposed) <= _SHARE * time.step:
         return None
     pageable = [
-        traffic for part in _DIRECTIONS if (traffic := time.copied(part, pinned=False)).exposed > _NAMED_SHARE * waiting
+        traffic
+        for part in _DIRECTIONS
+        if (traffic := time.plain_copies(part, pinned=False)).exposed > _NAMED_SHARE * waiting
     ]
     return Claim(
         "warning",
         f"{_subject(device)} use pageable host memory: {wording.of_step(waiting, time)}",
         tuple(_pageable(traffic, time) for traffic in pageable),
-        _fixes(device, time.copied(*_DIRECTIONS, pinned=False).critical),
+        _fixes(device, time.plain_copies(*_DIRECTIONS, pinned=False).critical),
         ms=waiting,
     )
 
 
 def _on_change(time: TimeChange) -> Claim | None:
-    before, after = (one.copied(*_DIRECTIONS, pinned=False).exposed for one in (time.before, time.after))
+    before, after = (one.plain_copies(*_DIRECTIONS, pinned=False).exposed for one in (time.before, time.after))
     # The pinned copies that these replaced took time too.
     rise = min(after - before, time.rise(*_DIRECTIONS))
     if not time.matters(rise):
         return None
     evidence = []
     for part in _DIRECTIONS:
-        was, now = time.before.moved(part), time.after.copied(part, pinned=False)
+        was, now = time.before.moved(part), time.after.plain_copies(part, pinned=False)
         if now.exposed > _NAMED_SHARE * rise:
             evidence.append(_pageable(now, time.after) + _earlier_rate(was, now, time.after.moved(part)))
-    sizes = [one.copied(*_DIRECTIONS, pinned=False).size for one in (time.before, time.after)]
+    sizes = [one.plain_copies(*_DIRECTIONS, pinned=False).size for one in (time.before, time.after)]
     what = "through pageable host memory take longer" if sizes[0] > sizes[1] / 2 else "now use pageable host memory"
     title = f"{_subject(time.b)} {what}"
-    gain = min(rise, time.after.copied(*_DIRECTIONS, pinned=False).critical)
+    gain = min(rise, time.after.plain_copies(*_DIRECTIONS, pinned=False).critical)
     return Claim("warning", title, evidence, _fixes(time.b, gain), ms=rise)
 
 

@@ -11,8 +11,8 @@ from tracekit.fixes import advice
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.labelled import Memory
-from tracekit.timing.measure import holds_work, timed_devices
-from tracekit.timing.steps import cut_at
+from tracekit.timing.measure import has_any_work, timed_devices
+from tracekit.timing.steps import trace_cut_at
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
@@ -78,9 +78,9 @@ def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
         yield from _on_history(device, detail.memory)
     if detail.unjoined:
         yield UNJOINED()
-    if detail.trace and not holds_work(detail.trace):
+    if detail.trace and not has_any_work(detail.trace):
         yield no_memory_events.NO_WORK()
-    elif detail.trace and not device.time and device.name in timed_devices(detail.trace) and cut_at(detail.trace):
+    elif detail.trace and not device.time and device.name in timed_devices(detail.trace) and trace_cut_at(detail.trace):
         yield _NO_WHOLE_STEP()
     if device.steady_time and detail.trace:
         if device.is_gpu and detail.trace.gpu_work.is_empty():

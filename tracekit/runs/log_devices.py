@@ -17,7 +17,7 @@ from tracekit.memory.job_facts import facts_from_failure, stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import growth_in_readings
 from tracekit.oom.from_log import verdict_from_message, with_pinning_on_host
-from tracekit.timing import steps
+from tracekit.timing.steady import Window, choose_steady
 from tracekit.timing.step_time import SKIPPED, Timing
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.activities import Activity
@@ -215,11 +215,11 @@ def _timing(log: Log, facts: JobFacts) -> Timing | None:
     if not stepped or not median(map(timers.length, stepped)):
         return None
 
-    def window(index: int) -> steps.Window:
+    def window(index: int) -> Window:
         end = index + round(timers.length(index) * NS_PER_MS)
-        return steps.Window(f"step {index + 1}", index, end, first_of_job=index == 0)
+        return Window(f"step {index + 1}", index, end, first_of_job=index == 0)
 
-    _, warm_up = steps.choose_baseline([window(index) for index in stepped[:_STEPS_TO_JUDGE_WARM_UP]])
+    _, warm_up = choose_steady([window(index) for index in stepped[:_STEPS_TO_JUDGE_WARM_UP]])
     warm_up = warm_up[:_MOST_WARM_UP_STEPS]
     kept = stepped[len(warm_up) :]
     skipped = [window(index).left_out(SKIPPED) for index in sorted(log.skipped) if index < len(timers)]

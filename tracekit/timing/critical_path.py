@@ -28,13 +28,15 @@ _Link = tuple[int, int, int | None, bool]
 
 
 class CriticalPath:
+    """The critical path of one device, which `links` gives as bare stretches and `pieces` with their names."""
+
     def __init__(self, capture: Capture, owners: TimeOwners) -> None:
         self._owners = owners
         work = _with_predecessors(owners.gpu_work.drop_nulls("stream"))
         self._rows, self._starts, self._ends, self._launches, self._predecessors = (
             work[name].to_list() for name in ("work_row", "start_ns", "end_ns", "ready_ns", "predecessor")
         )
-        waits = pl.concat([named(capture.spans, _MAY_BLOCK), _held_launches(capture, work)])
+        waits = pl.concat([named(capture.spans, _MAY_BLOCK), _launches_blocked_by_queue(capture, work)])
         waits = waits.filter(pl.col("thread").is_in(owners.driving_threads))
         last_done = pl.lit(work["end_ns"]).search_sorted(END, "right").cast(pl.Int64) - 1
         waits = waits.select(START, END, awaited=last_done, is_copy=pl.col("name").cast(pl.String).str.contains("cpy"))
@@ -46,11 +48,15 @@ class CriticalPath:
         )
 
     def links(self, steps: pl.DataFrame) -> pl.DataFrame:
-        """Returns stretches that cover the steps exactly, each on the host or with one row of the GPU's work."""
+        """Returns stretches that cover the steps exactly.
+
+        One on the GPU has the `work_row` that is `running` in it, or is about to. One on the host has none.
+        """
         found = [link for start, end in steps.iter_rows() for link in self._walk(start, end) if link[1] > link[0]]
         return pl.DataFrame(found, _LINKS, orient="row").sort("start_ns")
 
     def _walk(self, first: int, now: int) -> Iterator[_Link]:
+        """Walks back through one step, from its end, `now`, to its start, `first`."""
         last = bisect_right(self._ends, now) - 1
         current = last if last >= 0 and self._ends[last] == now else None
         while now > first:
@@ -92,7 +98,7 @@ class CriticalPath:
             issued_ns=pl.when(running).then("launch_ns"),
             work_row=pl.when(running).then("work_row"),
         )
-        on_host = divide(links.filter(pl.col("work_row").is_null()).select(START, END), owners.host_layers).select(
+        on_host = divide(links.filter(pl.col("work_row").is_null()).select(START, END), owners.host_claims).select(
             START,
             END,
             pl.col("part").cast(pl.String).fill_null(step_parts.OTHER),
@@ -104,8 +110,11 @@ class CriticalPath:
         return pl.concat([on_gpu, on_host]).sort("start_ns")
 
 
-def _held_launches(capture: Capture, work: pl.DataFrame) -> pl.DataFrame:
-    """Returns the long launches that left their work behind a queue. One that loads its kernel is long too."""
+def _launches_blocked_by_queue(capture: Capture, work: pl.DataFrame) -> pl.DataFrame:
+    """Returns the launches that waited for room in the GPU's queue.
+
+    A launch that loads its kernel is long too, but its work then starts at once.
+    """
     queued = work.filter(START - pl.col("launched_ns") > _FULL_QUEUE_NS)["launch_ns"]
     return capture.spans.filter(LENGTH > _FULL_QUEUE_NS, START.is_in(queued.implode()), kind=LAUNCH)
 

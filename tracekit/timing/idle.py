@@ -1,4 +1,4 @@
-"""Why the GPU is idle in the part `other`, found by following each kernel back to its launch."""
+"""Why the GPU is idle during the part `other` of a step, found by following each kernel back to its launch."""
 
 from __future__ import annotations
 
@@ -19,9 +19,8 @@ from tracekit.evidence.spans import (
     within,
 )
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.timing.lines import lines_at
-from tracekit.timing.ownership import TimeOwners
-from tracekit.timing.step_time import ACTIVATIONS, Stop
+from tracekit.timing.ownership import TimeOwners, lines_at
+from tracekit.timing.step_time import ACTIVATIONS, SyncPoint
 from tracekit.timing.steps import Steps
 from tracekit.units import MIB
 from tracekit.vocabulary import step_parts
@@ -41,12 +40,12 @@ _DISK_CODE = r"deepspeed/(runtime/swap_tensor|ops/aio|nvme)/"
 _COMPUTING_NS = 250_000
 # A call that copies this much waits for the copy, and is no mere read of a value. It is chosen.
 _BULK_BYTES = MIB
-# A summary keeps this many of the places where the host stops. It is chosen to keep it small.
-_STOPS_KEPT = 12
+# A summary keeps this many of the places where the host waits for the GPU. It is chosen to keep it small.
+_SYNC_POINTS_KEPT = 12
 
 
-class Idleness:
-    """The stretches in which the GPU has nothing to run, and the host's part in each."""
+class IdleTime:
+    """The stretches in which the GPU has nothing to run, and what the host does in each."""
 
     def __init__(self, capture: Capture, owners: TimeOwners, steps: Steps, facts: JobFacts) -> None:
         self._capture, self._owners, self._steps, self._facts = capture, owners, steps, facts
@@ -57,20 +56,44 @@ class Idleness:
         self._blocking = _blocking_calls(capture, owners)
 
     def with_causes(self, pieces: pl.DataFrame) -> pl.DataFrame:
-        """Cuts pieces of `other` where their `cause` changes. One that a blocking call leaves has its row as `stop`."""
+        """Gives the pieces of `other` a `cause`, cutting them where it changes.
+
+        A gap that a blocking call leaves has that call's number as `sync_row`.
+        """
         pieces = pieces.sort("start_ns")
         if not self.follows_launches:
-            return pieces.with_columns(cause=pl.lit(step_parts.UNEXPLAINED), stop=pl.lit(None, pl.UInt32))
+            return pieces.with_columns(cause=pl.lit(step_parts.UNEXPLAINED), sync_row=pl.lit(None, pl.UInt32))
         silences = self._silences()
-        layers = [
-            _cause(self._work.filter(kind=ON_DEVICE), step_parts.UNEXPLAINED),
-            _cause(self.queued, step_parts.UNEXPLAINED),
-            _cause(self._disk_waits(silences), step_parts.DISK),
-            _cause(self._cpu_operators(), step_parts.CPU_OPERATOR),
-            _cause(silences.filter(LENGTH >= _SILENCE_NS), step_parts.UNEXPLAINED),
-            _cause(self._gaps_at_stops(), step_parts.SYNC, pl.col("stop")),
+        # The first of these that covers an instant gives its cause. What none covers is a wait for a launch.
+        claims = [
+            _claims_of(self._work.filter(kind=ON_DEVICE), step_parts.UNEXPLAINED),
+            _claims_of(self.queued, step_parts.UNEXPLAINED),
+            _claims_of(self._disk_waits(silences), step_parts.DISK),
+            _claims_of(self._cpu_operators(), step_parts.CPU_OPERATOR),
+            _claims_of(silences.filter(LENGTH >= _SILENCE_NS), step_parts.UNEXPLAINED),
+            _claims_of(self._gaps_at_syncs(), step_parts.SYNC, pl.col("sync_row")),
         ]
-        return divide(pieces, layers).with_columns(pl.col("cause").fill_null(step_parts.LAUNCH))
+        return divide(pieces, claims).with_columns(pl.col("cause").fill_null(step_parts.LAUNCH))
+
+    def sync_points(self, pieces: pl.DataFrame) -> tuple[SyncPoint, ...]:
+        """Sums the blocking calls by operator and place, longest gaps first. It takes the rows of `with_causes`."""
+        steps, spans = self._steps, self._capture.spans
+        calls = self._blocking.filter(within(steps.on_host, START))
+        if calls.is_empty():
+            return ()
+        gaps = pieces.drop_nulls("sync_row").group_by("sync_row").agg(gap=LENGTH.sum())
+        labels = spans.filter(kind=ANNOTATION).filter(~NAME.str.starts_with("ProfilerStep"))
+        calls = calls.with_columns(
+            line=lines_at(self._capture, calls["start_ns"]),
+            label=labels["name"].gather(innermost(labels, calls["start_ns"])).cast(pl.String),
+        )
+        totals = (
+            calls.join(gaps, on="sync_row", how="left")
+            .group_by("bulk", operator=pl.coalesce("call", NAME), place=pl.coalesce("line", "label"))
+            .agg(count=pl.len() / len(steps.kept), gap=steps.mean_ms(pl.col("gap")), blocked=steps.mean_ms(LENGTH))
+            .sort("gap", "operator", "place", "bulk", descending=[True, False, False, False])
+        )
+        return tuple(SyncPoint(**row) for row in totals.head(_SYNC_POINTS_KEPT).iter_rows(named=True))
 
     def _silences(self) -> pl.DataFrame:
         """Returns the stretches, of a millisecond or more, in which no operator or launch starts or ends."""
@@ -83,7 +106,8 @@ class Idleness:
         """Returns when the threads that drive the GPU compute on the host."""
         spans = self._capture.spans.select("name", "kind", "thread", START, END)
         threads = self._owners.driving_threads
-        return pl.concat([spans.select(START, END).clear(), *(_computing(spans.filter(thread=one)) for one in threads)])
+        computing = [_computing_on_cpu(spans.filter(thread=one)) for one in threads]
+        return pl.concat([spans.select(START, END).clear(), *computing])
 
     def _disk_waits(self, silences: pl.DataFrame) -> pl.DataFrame:
         """Returns when the host waits for NVMe. No operator marks that, so only a stack or the config can tell."""
@@ -102,34 +126,15 @@ class Idleness:
             return silences.filter(within(self._owners.updates, middle) | within(self._owners.backward, middle))
         return silences.clear()
 
-    def _gaps_at_stops(self) -> pl.DataFrame:
+    def _gaps_at_syncs(self) -> pl.DataFrame:
         """Returns the GPU's gaps around each blocking call: from the call that made it, to the next work's start."""
         busy = disjoint(self._work.select(START, END))
         starts = pl.lit(pl.concat([busy["start_ns"], self._steps.on_gpu["end_ns"].tail(1)]).sort())
         following = starts.gather(starts.search_sorted(END, "left").clip(0, busy.height))
         # A wait for one stream leaves no gap while another has work.
         drained = self._blocking.filter(~within(busy, END))
-        return drained.select("stop", start_ns=pl.coalesce("called_ns", START), end_ns=following).filter(END > START)
-
-    def stops(self, pieces: pl.DataFrame) -> tuple[Stop, ...]:
-        """Sums the blocking calls by what made them, those that leave the longest gaps first."""
-        steps, spans = self._steps, self._capture.spans
-        calls = self._blocking.filter(within(steps.on_host, START))
-        if calls.is_empty():
-            return ()
-        gaps = pieces.drop_nulls("stop").group_by("stop").agg(gap=LENGTH.sum())
-        labels = spans.filter(kind=ANNOTATION).filter(~NAME.str.starts_with("ProfilerStep"))
-        calls = calls.with_columns(
-            line=lines_at(self._capture, calls["start_ns"]),
-            label=labels["name"].gather(innermost(labels, calls["start_ns"])).cast(pl.String),
-        )
-        sorts = (
-            calls.join(gaps, on="stop", how="left")
-            .group_by("bulk", operator=pl.coalesce("call", NAME), place=pl.coalesce("line", "label"))
-            .agg(count=pl.len() / len(steps.kept), gap=steps.mean_ms(pl.col("gap")), blocked=steps.mean_ms(LENGTH))
-            .sort("gap", "operator", "place", "bulk", descending=[True, False, False, False])
-        )
-        return tuple(Stop(**row) for row in sorts.head(_STOPS_KEPT).iter_rows(named=True))
+        gaps = drained.select("sync_row", start_ns=pl.coalesce("called_ns", START), end_ns=following)
+        return gaps.filter(END > START)
 
 
 def follows_launches(owners: TimeOwners) -> bool:
@@ -139,7 +144,7 @@ def follows_launches(owners: TimeOwners) -> bool:
 
 
 def _blocking_calls(capture: Capture, owners: TimeOwners) -> pl.DataFrame:
-    """Returns the runtime calls in which the threads that drive the GPU wait for it, numbered as `stop`.
+    """Returns the runtime calls in which the threads that drive the GPU wait for it, numbered as `sync_row`.
 
     Each has the operator that made it as `call`, when that began, and whether it moved data in `bulk`.
     """
@@ -152,17 +157,17 @@ def _blocking_calls(capture: Capture, owners: TimeOwners) -> pl.DataFrame:
     waits = enclosing(waits, "start_ns", owners.calls, call=NAME, called_ns=START)
     large = copies.filter((pl.col("size") >= _BULK_BYTES) | (pl.col("purpose") == ACTIVATIONS))
     waits = waits.with_columns(bulk=pl.col("called_ns").is_in(large["called_ns"].implode()).fill_null(False))
-    # A read blocks in its copy, and then once more to be sure of it. That is one stop.
+    # A read blocks in its copy, and then once more to be sure of it. That counts as one call.
     return (
         waits.group_by("thread", key=pl.coalesce("called_ns", START))
         .agg(pl.first("name", "call", "called_ns", "bulk"), START.min(), END.max())
         .drop("key")
         .sort("start_ns", "thread")
-        .with_row_index("stop")
+        .with_row_index("sync_row")
     )
 
 
-def _computing(spans: pl.DataFrame) -> pl.DataFrame:
+def _computing_on_cpu(spans: pl.DataFrame) -> pl.DataFrame:
     """Returns the long stretches that one thread spends in the body of a tensor operator that never calls the GPU.
 
     The operator may be nested in one that does, as when `.to()` converts a tensor before it copies it. One that is
@@ -178,8 +183,8 @@ def _computing(spans: pl.DataFrame) -> pl.DataFrame:
     return stretches.filter(long["computes"].gather(innermost(long, stretches["start_ns"])))
 
 
-def _cause(stretches: pl.DataFrame, cause: str, stop: pl.Expr | None = None) -> pl.DataFrame:
-    stop = pl.lit(None, pl.UInt32) if stop is None else stop
-    return disjoint(
-        stretches.with_columns(cause=pl.lit(cause, pl.Categorical), stop=stop).select(START, END, "cause", "stop")
-    )
+def _claims_of(stretches: pl.DataFrame, cause: str, sync_row: pl.Expr | None = None) -> pl.DataFrame:
+    """Returns the stretches as a table of claims for one cause."""
+    sync_row = pl.lit(None, pl.UInt32) if sync_row is None else sync_row
+    claims = stretches.with_columns(cause=pl.lit(cause, pl.Categorical), sync_row=sync_row)
+    return disjoint(claims.select(START, END, "cause", "sync_row"))

@@ -1,4 +1,7 @@
-"""What a kernel's name and shapes say: its class, its precision, and the floating-point operations of a product."""
+"""What is known of a kernel: a short name, its class, its precision and its floating-point operations.
+
+A "product" is a matrix product, attention or a convolution. Only those have a precision.
+"""
 
 from __future__ import annotations
 
@@ -46,18 +49,17 @@ _PRECISIONS = {
         "float32": r"sgemm|ffma|f32f32_f32|scudnn|^Cijk_\w{4}_\w{4}_S",
     }.items()
 }
-# These only carry the work, which their template's arguments name.
-_CARRIER = re.compile(r"elementwise_kernel|^reduce_kernel|^multi_tensor_apply_kernel|^(Kernel2?|device_kernel)$")
-_CARRIED = re.compile(r"\b(cutlass_\w+|\w*(?:Functor|Ops?\b|_kernel|Kernel|_cuda|_functor|Flash)\w*)")
-_WRAPPING = re.compile(
+# A generic kernel's name says nothing. The functor among its template's arguments says what it does.
+_GENERIC_KERNEL = re.compile(r"elementwise_kernel|^reduce_kernel|^multi_tensor_apply_kernel|^(Kernel2?|device_kernel)$")
+_FUNCTOR = re.compile(r"\b(cutlass_\w+|\w*(?:Functor|Ops?\b|_kernel|Kernel|_cuda|_functor|Flash)\w*)")
+_WRAPPER_FUNCTOR = re.compile(
     r"gpu_kernel|opmath|^([AB]?Unary|Binary)(Functor|Op\w*)$|^ReduceOp$|^func_wrapper|elementwise_kernel"
 )
-_TYPE = re.compile(r"\b(BFloat16|Half|Float8\w*|float|double)\b")
+_ELEMENT_TYPE = re.compile(r"\b(BFloat16|Half|Float8\w*|float|double)\b")
 # A kernel's name can run to pages of template arguments. This length is chosen to fit on a line.
-_CHARACTERS = 80
+_MOST_CHARACTERS = 80
 
-
-# These are the operators that launch the kernels. They see their inputs after autocast.
+# These operators launch the products' kernels. They see their inputs after autocast.
 _CLASS_OF_CALL = {
     MATMUL: r"^aten::(mm|addmm|bmm|baddbmm|_addmm_activation|_scaled_mm)$",
     ATTENTION: r"^aten::_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?$",
@@ -75,10 +77,11 @@ class KernelName(NamedTuple):
 
 
 def describe(name: str) -> KernelName:
+    """Reads a kernel's full name into a short name, a class and, for a product, a precision."""
     short = _shortened(name)
     kind = next((kind for kind, words in _CLASSES.items() if words.search(short)), OTHER)
     precisions = (precision for precision, words in _PRECISIONS.items() if words.search(name))
-    return KernelName(short[:_CHARACTERS], kind, next(precisions, None) if kind in PRODUCTS else None)
+    return KernelName(short[:_MOST_CHARACTERS], kind, next(precisions, None) if kind in PRODUCTS else None)
 
 
 def with_names(work: pl.DataFrame) -> pl.DataFrame:
@@ -96,18 +99,18 @@ def _shortened(name: str) -> str:
     bare = name.removeprefix("void ").replace("(anonymous namespace)::", "")
     head = re.split(r"[<(]", bare, maxsplit=1)[0]
     function, arguments = head.rpartition("::")[2].strip() or name, bare[len(head) :]
-    if not _CARRIER.search(function):
+    if not _GENERIC_KERNEL.search(function):
         return function
-    carried = next((word for word in _CARRIED.findall(arguments) if not _WRAPPING.search(word)), None)
-    if carried and carried.startswith("cutlass_"):
-        return str(carried)
-    element = _TYPE.search(arguments)
-    details = [word for word in (carried, element and element[1]) if word]
+    functor = next((word for word in _FUNCTOR.findall(arguments) if not _WRAPPER_FUNCTOR.search(word)), None)
+    if functor and functor.startswith("cutlass_"):
+        return str(functor)
+    element = _ELEMENT_TYPE.search(arguments)
+    details = [word for word in (functor, element and element[1]) if word]
     return f"{function}[{', '.join(details)}]" if details else function
 
 
-def with_products(kernels: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
-    """Completes the class and precision of named kernels from the operators that launched them."""
+def with_launching_product(kernels: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
+    """Adds the `product` operator that launched each kernel of `with_names`, and refines its class and precision."""
     calls = outermost(named(spans, "|".join(_CLASS_OF_CALL.values())))
     inputs = {name: pl.col(name) for name in ("shapes", "causal", "element")}
     kernels = enclosing(kernels, "launch_ns", calls, product=NAME, product_ns=START, **inputs)
@@ -126,30 +129,30 @@ def with_products(kernels: pl.DataFrame, spans: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_flops(kernels: pl.DataFrame) -> pl.DataFrame:
-    """Shares each call's operations among its product kernels, by their lengths. It takes `with_products`' rows."""
+    """Adds `flops` to the rows of `with_launching_product`. A call's kernels share its count by their lengths."""
     keys = ["product", "shapes", "causal"]
     calls = kernels.select(keys).unique()
-    counts = pl.Series("call_flops", [flops_of(*call) for call in calls.iter_rows()], pl.Float64)
+    counts = pl.Series("call_flops", [_call_flops(*call) for call in calls.iter_rows()], pl.Float64)
     kernels = kernels.join(calls.with_columns(counts), on=keys, nulls_equal=True, maintain_order="left")
     length = pl.when(pl.col("kernel_class").is_in([MATMUL, ATTENTION])).then(LENGTH)
     share = (length / length.sum().over("thread", "product_ns")).fill_nan(None)
     return kernels.with_columns(flops=pl.col("call_flops") * share)
 
 
-def flops_of(operator: str | None, shapes: str | None, causal: bool | None) -> float | None:
+def _call_flops(operator: str | None, shapes: str | None, causal: bool | None) -> float | None:
     """Counts a call's multiplications and additions, or returns None where what was recorded does not settle them."""
     if not operator or not shapes or "convolution" in operator:
         return None
     with suppress(ValueError, LookupError, TypeError, OverflowError):
         inputs = json.loads(shapes)
         if "attention" in operator:
-            return _of_attention(inputs, operator.endswith("_backward"), causal)
+            return _attention_flops(inputs, operator.endswith("_backward"), causal)
         left, right = inputs[1:3] if operator in _TAKES_A_BIAS_FIRST else inputs[:2]
         return 2.0 * prod(map(float, left)) * right[-1] if left else None
     return None
 
 
-def _of_attention(inputs: list[list[int]], backward: bool, causal: bool | None) -> float | None:
+def _attention_flops(inputs: list[list[int]], backward: bool, causal: bool | None) -> float | None:
     if causal is None:
         return None
     query, key, value = inputs[1:4] if backward else inputs[:3]

@@ -1,4 +1,4 @@
-"""Step time: each instant of a step given to one part, with no need for stacks."""
+"""Measures one device's step time from a trace, and sums it into a `Timing`. It needs no stacks."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from tracekit.evidence.capture import COLLECTIVE, KERNEL, MODULE, ON_DEVICE, OPE
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.spans import END, LENGTH, NAME, NS_PER_MS, START, named, within
 from tracekit.timing.critical_path import CriticalPath
-from tracekit.timing.idle import SYNCHRONISE, Idleness
-from tracekit.timing.kernels import with_names, with_products
-from tracekit.timing.lines import lines_at
-from tracekit.timing.ownership import ALLOCATOR_CALL, BETWEEN_OPERATORS, LOADER, PART_OF_KIND, TimeOwners
+from tracekit.timing.idle import SYNCHRONISE, IdleTime
+from tracekit.timing.kernels import with_launching_product, with_names
+from tracekit.timing.ownership import ALLOCATOR_CALL, BETWEEN_OPERATORS, LOADER, PART_OF_KIND, TimeOwners, lines_at
 from tracekit.timing.step_time import THE_REST, KernelTime, Timing, Traffic
 from tracekit.timing.steps import Steps, find_steps
 from tracekit.vocabulary import step_parts
@@ -25,14 +24,14 @@ _OPERATORS_KEPT = 150
 _KERNELS_KEPT = 80
 _GAPS_KEPT = 30
 _LINES_KEPT = 3
-_KEPT_OF_A_STEP = 8
-_SORT_OF_TRAFFIC = ("kind", "pinned", "fetch", "purpose", "collective")
+_OPERATORS_KEPT_OF_A_STEP = 8
+_TRAFFIC_KEYS = ("kind", "pinned", "fetch", "purpose", "collective")
 # The critical path is walked, and the lines behind gaps are looked up, only for this share of a step. It is chosen:
 # nothing smaller becomes a finding.
 _WORTH_TRACING = 0.02
 # The lines behind gaps are looked up for at most this many evenly spaced instants. It is chosen, for speed.
 _INSTANTS_SAMPLED = 500
-# Unexplained time of a known shape gets a note from this share of a step. It is chosen.
+# Idle time without a cause gets a note from this share of a step. It is chosen.
 _WORTH_A_NOTE = 0.25
 # Recording an operator costs the host this long. With shapes and memory, three jobs on an H100's host took 6.0 to
 # 7.3 microseconds an operator longer than untraced. The figure without them is chosen.
@@ -53,7 +52,7 @@ _SILENT_UPDATE = NoteKind(
 )
 
 
-def holds_work(capture: Capture) -> bool:
+def has_any_work(capture: Capture) -> bool:
     """Tells whether any operator or kernel ran. Annotations and the profiler's own calls to CUDA make no step."""
     return capture.gpu_work.height > 0 or (capture.spans["kind"] == OPERATOR).any()
 
@@ -62,27 +61,27 @@ def timed_devices(capture: Capture) -> list[str]:
     """Returns the devices that the capture can give a step time for."""
     if capture.gpu_work.height:
         return sorted(capture.gpu_work["device"].unique())
-    if not holds_work(capture):
+    if not has_any_work(capture):
         return []
     return capture.devices()[:1] or ["cpu"]
 
 
-def measure_steps(capture: Capture, device: str, facts: JobFacts | None = None) -> Timing | None:
+def measure_steps(capture: Capture, device: str, facts: JobFacts) -> Timing | None:
     """Splits the device's steady steps into parts, or returns None if the capture holds no whole step.
 
     The job's facts tell whether it waits for a disk, which a trace without stacks cannot.
     """
     if not (steps := find_steps(capture, device)):
         return None
-    facts, count = facts or JobFacts(), len(steps.kept)
+    count = len(steps.kept)
     owners = TimeOwners(capture, device, steps.every)
     pieces = owners.pieces(steps.on_gpu)
     owned = pieces.group_by("step", "part", "operator", "work_row").agg(ns=LENGTH.sum())
-    idleness = Idleness(capture, owners, steps, facts)
-    idle = idleness.with_causes(pieces.filter(part=step_parts.OTHER))
+    idle_time = IdleTime(capture, owners, steps, facts)
+    idle = idle_time.with_causes(pieces.filter(part=step_parts.OTHER))
     on_host, on_gpu = within(steps.on_host, START), within(steps.on_gpu, START)
     kernels = owners.gpu_work.filter(on_gpu, kind=KERNEL).select("name", "thread", "launch_ns", "phase", START, END)
-    kernels = with_products(with_names(kernels), capture.spans)
+    kernels = with_launching_product(with_names(kernels), capture.spans)
     calls = named(capture.spans, ALLOCATOR_CALL).filter(on_host).group_by(NAME).len().sort("name")
     loaders = named(capture.spans, LOADER)["name"].unique().to_list()
     gradients = owners.gradients_per_pass()
@@ -110,16 +109,20 @@ def measure_steps(capture: Capture, device: str, facts: JobFacts | None = None) 
         compute_by_phase=_ms_by(kernels, "phase", steps),
         by_precision=_ms_by(kernels, "precision", steps),
         by_kernel=_time_by_kernel(kernels, steps),
-        recomputed=kernels.filter(within(owners.reruns(), pl.col("launch_ns"))).select(steps.mean_ms(LENGTH)).item(),
+        recomputed=kernels.filter(within(owners.recomputed_operators(), pl.col("launch_ns")))
+        .select(steps.mean_ms(LENGTH))
+        .item(),
         explained=_ms_by(idle.filter(pl.col("cause") != step_parts.UNEXPLAINED), "cause", steps),
         gaps=_gaps_by_operator(idle, steps),
-        optimizer_gaps=launch_gaps.filter(within(owners.optimizer, START)).select(steps.mean_ms(LENGTH)).item(),
-        launch_lines=_time_by_line(capture, launch_gaps, steps),
-        stops=idleness.stops(idle),
+        launch_gaps_in_optimizer=launch_gaps.filter(within(owners.optimizer, START))
+        .select(steps.mean_ms(LENGTH))
+        .item(),
+        launch_gaps_by_line=_time_by_line(capture, launch_gaps, steps),
+        sync_points=idle_time.sync_points(idle),
         profiler_cost=_profiler_cost(capture, steps),
         step_names=tuple(step.name for step in steps.kept),
         step_operators=_operators_of_each_step(capture, pieces, count),
-        notes=tuple(_notes(capture, owners, idleness, idle, steps, facts)),
+        notes=tuple(_notes_on_idle_time(capture, owners, idle_time, idle, steps, facts)),
     )
 
 
@@ -147,7 +150,7 @@ def _operators_of_each_step(
         )
     totals = own.group_by("step", "part", "operator").agg(ns=LENGTH.sum()).sort(-pl.col("ns"), "part", "operator")
     by_step: list[dict[tuple[str, str], float]] = [{} for _ in range(steps)]
-    for step, part, operator, length in totals.group_by("step").head(_KEPT_OF_A_STEP).iter_rows():
+    for step, part, operator, length in totals.group_by("step").head(_OPERATORS_KEPT_OF_A_STEP).iter_rows():
         by_step[step][part, operator] = length / NS_PER_MS
     return tuple(by_step)
 
@@ -204,7 +207,7 @@ def _profiler_cost(capture: Capture, steps: Steps) -> float:
 
 
 def _sum_traffic(capture: Capture, owners: TimeOwners, steps: Steps, owned: pl.DataFrame) -> tuple[Traffic, ...]:
-    """Sums each sort of copy and collective, as a mean per step."""
+    """Sums the copies and collectives that agree in `_TRAFFIC_KEYS`, as means per step."""
     count = len(steps.kept)
     work = (
         owners.gpu_work.filter(pl.col("kind").is_in([COLLECTIVE, TO_DEVICE, TO_HOST]))
@@ -217,8 +220,8 @@ def _sum_traffic(capture: Capture, owners: TimeOwners, steps: Steps, owned: pl.D
         work = work.join(links.group_by("work_row").agg(on_path=LENGTH.sum()), on="work_row", how="left")
         # The path does not follow a collective that runs on the host, which counts for all that is exposed.
         critical = pl.when(pl.col("stream").is_null()).then("exposed").otherwise("on_path")
-    sorts = (
-        work.group_by(_SORT_OF_TRAFFIC)
+    totals = (
+        work.group_by(_TRAFFIC_KEYS)
         .agg(
             count=pl.len() / count,
             size=pl.col("size").cast(pl.Float64).sum() / count,
@@ -227,26 +230,27 @@ def _sum_traffic(capture: Capture, owners: TimeOwners, steps: Steps, owned: pl.D
             exposed=steps.mean_ms(pl.col("exposed")),
             critical=pl.min_horizontal(steps.mean_ms(critical), steps.mean_ms(pl.col("exposed"))),
         )
-        .sort(_SORT_OF_TRAFFIC)
+        .sort(_TRAFFIC_KEYS)
     )
-    return tuple(Traffic(PART_OF_KIND[row.pop("kind")], **row) for row in sorts.iter_rows(named=True))
+    return tuple(Traffic(PART_OF_KIND[row.pop("kind")], **row) for row in totals.iter_rows(named=True))
 
 
-def _notes(
-    capture: Capture, owners: TimeOwners, idleness: Idleness, idle: pl.DataFrame, steps: Steps, facts: JobFacts
+def _notes_on_idle_time(
+    capture: Capture, owners: TimeOwners, idle_time: IdleTime, idle: pl.DataFrame, steps: Steps, facts: JobFacts
 ) -> Iterator[Note]:
-    if owners.gpu_work["stream"].count() and not idleness.follows_launches:
+    """Yields notes on idle time that has no cause, where its shape hints at one."""
+    if owners.gpu_work["stream"].count() and not idle_time.follows_launches:
         yield _NO_LAUNCHES()
         return
     total, unexplained = sum(step.length for step in steps.kept), idle.filter(cause=step_parts.UNEXPLAINED)
     if unexplained.select(LENGTH.sum()).item() <= _WORTH_A_NOTE * total:
         return
     within_device = owners.gpu_work.filter(kind=ON_DEVICE)
-    held = within(idleness.queued, START) & ~within(within_device, START)
-    silent = within(owners.updates, START) & (pl.col("operator") == BETWEEN_OPERATORS) & ~held
-    held_ms, silent_ms = (unexplained.filter(rows).select(steps.mean_ms(LENGTH)).item() for rows in (held, silent))
+    queued = within(idle_time.queued, START) & ~within(within_device, START)
+    silent = within(owners.updates, START) & (pl.col("operator") == BETWEEN_OPERATORS) & ~queued
+    queued_ms, silent_ms = (unexplained.filter(rows).select(steps.mean_ms(LENGTH)).item() for rows in (queued, silent))
     least = _WORTH_A_NOTE * total / NS_PER_MS / len(steps.kept)
-    if held_ms > least:
+    if queued_ms > least:
         yield _QUEUED_YET_IDLE()
     may_use_a_disk = "DeepSpeed" in (owners.host_optimizer or "") and not facts.config
     if silent_ms > least and may_use_a_disk and capture.python_calls.is_empty():

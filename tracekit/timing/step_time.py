@@ -11,12 +11,14 @@ from typing import NamedTuple
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.note import Note
 
+# Why a step is left out.
 WARM_UP = "warm-up"
 SKIPPED = "optimizer skipped, as on fp16 overflow"
 NO_TRAINING = "no backward pass"
 NOTHING_RAN = "no operator or kernel ran"
 CUT_SHORT = "the trace ends inside it"
 PARTIAL = "only part of an accumulated step"
+
 THE_REST = "(the rest)"  # It stands for the operators or kernels that a summary has no room to name.
 
 # What a copy or a collective is for, where its place in the step shows that.
@@ -30,17 +32,17 @@ _BYTES_PER_MS_AT_ONE_GB_PER_SECOND = 1e6
 
 @dataclass(frozen=True)
 class Traffic:
-    """Copies or collectives of one sort."""
+    """The sum of similar copies or collectives: those with the same part, pinning, purpose and kind."""
 
     part: str
-    pinned: bool | None = None
-    fetch: bool = False  # brings ZeRO-3's or FSDP's weights for a forward or backward pass
+    pinned: bool | None = None  # whether a copy's host memory is pinned
+    fetch: bool = False  # whether it brings ZeRO-3's or FSDP's weights for a forward or backward pass
     count: float = 0
-    size: float = 0
-    busy: float = 0
+    size: float = 0  # in bytes
+    busy: float = 0  # how long they run
     exposed: float = 0  # the part of `busy` in which no kernel ran
     purpose: str | None = None
-    collective: str | None = None  # its kind
+    collective: str | None = None  # its kind, such as all_reduce
     bus_size: float = 0  # the bytes that a collective puts on each link, where its size and group are known
     critical: float = 0  # the part of `exposed` that is on the critical path, which is what a fix can win
 
@@ -53,31 +55,32 @@ class Traffic:
         return self.bus_size / self.busy / _BYTES_PER_MS_AT_ONE_GB_PER_SECOND if self.bus_size and self.busy else None
 
 
-def summed(part: str, sorts: Iterable[Traffic], pinned: bool | None = None, fetch: bool = False) -> Traffic:
-    found = list(sorts)
+def summed(part: str, traffic: Iterable[Traffic], pinned: bool | None = None, fetch: bool = False) -> Traffic:
+    """Adds up `traffic` into one row, which is labelled with the other arguments."""
+    found = list(traffic)
     return Traffic(
         part,
         pinned,
         fetch,
-        count=sum(traffic.count for traffic in found),
-        size=sum(traffic.size for traffic in found),
-        busy=sum(traffic.busy for traffic in found),
-        exposed=sum(traffic.exposed for traffic in found),
-        bus_size=sum(traffic.bus_size for traffic in found),
-        critical=sum(traffic.critical for traffic in found),
+        count=sum(one.count for one in found),
+        size=sum(one.size for one in found),
+        busy=sum(one.busy for one in found),
+        exposed=sum(one.exposed for one in found),
+        bus_size=sum(one.bus_size for one in found),
+        critical=sum(one.critical for one in found),
     )
 
 
 @dataclass(frozen=True)
-class Stop:
-    """The calls from one place in which the host waits for the GPU."""
+class SyncPoint:
+    """The calls from one place, such as an `.item()`, in which the host waits for the GPU."""
 
     operator: str
     place: str | None  # The line where the trace has stacks, or else the annotation around them.
     bulk: bool  # They wait for a large copy, and do not merely read a value.
     count: float
     gap: float  # How long the GPU is idle around them.
-    blocked: float  # How long the host is.
+    blocked: float  # How long the host waits in them.
 
 
 class KernelTime(NamedTuple):
@@ -98,35 +101,46 @@ class LeftOut:
 class Timing:
     """One device's steady steps, split into parts, and what else was seen in them."""
 
-    steps: tuple[dict[str, float], ...]  # each step of the baseline, by part
+    steps: tuple[dict[str, float], ...]  # each steady step, by part
     by_operator: dict[tuple[str, str], float] = field(default_factory=dict)  # by part and operator
     left_out: tuple[LeftOut, ...] = ()
     traffic: tuple[Traffic, ...] = ()
-    allocator_calls: dict[str, float] = field(default_factory=dict)
-    kernels: float = 0
-    synchronisations: float = 0  # calls in which the host waits for the GPU
-    host_optimizer: str | None = None  # its class, if it runs on the host
+    allocator_calls: dict[str, float] = field(default_factory=dict)  # how many of each, such as cudaMalloc
+    kernels: float = 0  # how many run
+    synchronisations: float = 0  # how many calls make the host wait for the GPU
+
+    # What the steps show of the job.
+    host_optimizer: str | None = None  # the optimizer's class, if it runs on the host
     loader_has_workers: bool | None = None
-    operator_names: frozenset[str] = frozenset()
-    gradients: int = 0  # weights that one backward pass reaches
-    passes: int = 0  # backward passes in a step, where the trace shows them
+    operator_names: frozenset[str] = frozenset()  # those that compute, by which a diff tells models apart
+    gradients: int = 0  # how many weights get one in a backward pass
+    passes: int = 0  # how many backward passes a step has, where the trace shows them
     stepped: bool = True  # whether the optimizer was seen to run
-    includes_first: bool = False  # the profiler's very first step, which may hold warm-up
+
+    # How the steps were recorded.
+    includes_first: bool = False  # whether the only step is the profiler's very first, which may hold warm-up
     marked: bool = True  # whether the steps are the profiler's own, not the whole trace taken as one
-    with_stacks: bool = False  # recording them slows the host
+    with_stacks: bool = False  # whether Python stacks were recorded, which slows the host
     from_log: bool = False
-    compute_by_phase: dict[str, float] = field(default_factory=dict)  # kernels' time in forward and in backward
+    profiler_cost: float = 0  # an estimate of what recording the operators adds on the host
+
+    # The time of the compute kernels.
+    compute_by_phase: dict[str, float] = field(default_factory=dict)  # in forward and in backward
     by_precision: dict[str, float] = field(default_factory=dict)  # of matrix products, attention and convolutions
     by_kernel: dict[str, KernelTime] = field(default_factory=dict)
-    recomputed: float = 0  # the kernels of forward operators that ran again in backward
-    explained: dict[str, float] = field(default_factory=dict)  # the part of `other` that has a cause, by that cause
-    gaps: dict[tuple[str, str], float] = field(default_factory=dict)  # the longest of `other`, by cause and operator
-    optimizer_gaps: float = 0  # those for want of launches that lie in the optimizer's step
-    launch_lines: dict[str, float] = field(default_factory=dict)  # the lines with most of such gaps, from a sample
-    stops: tuple[Stop, ...] = ()
-    profiler_cost: float = 0  # an estimate of what recording the operators adds on the host
-    step_names: tuple[str, ...] = ()  # Ranks' steps are matched by these, since their clocks may differ.
-    step_operators: tuple[dict[tuple[str, str], float], ...] = ()  # each step's longest, communication aside
+    recomputed: float = 0  # of the forward operators that ran again in backward
+
+    # The GPU's idle time, which is the part `other`. A launch gap is one in which the host had queued nothing yet.
+    explained: dict[str, float] = field(default_factory=dict)  # by cause, where that is known
+    gaps: dict[tuple[str, str], float] = field(default_factory=dict)  # the longest, by cause and the host's operator
+    launch_gaps_in_optimizer: float = 0
+    launch_gaps_by_line: dict[str, float] = field(default_factory=dict)  # the longest, estimated from a sample
+    sync_points: tuple[SyncPoint, ...] = ()
+
+    # These have an item for each of `steps`. Ranks' steps are matched by name, since their clocks may differ.
+    step_names: tuple[str, ...] = ()
+    step_operators: tuple[dict[tuple[str, str], float], ...] = ()  # the longest, communication aside
+
     notes: tuple[Note, ...] = ()
 
     @cached_property
@@ -145,6 +159,7 @@ class Timing:
 
     @property
     def other_by_cause(self) -> dict[str, float]:
+        """Divides all of the part `other` among its causes, with the rest as unexplained, or for a log undivided."""
         known = {cause: self.explained.get(cause, 0) for cause in step_parts.CAUSES}
         rest = step_parts.UNDIVIDED if self.from_log else step_parts.UNEXPLAINED
         return known | {rest: max(0, self.of(step_parts.OTHER) - sum(known.values()))}
@@ -170,7 +185,7 @@ class Timing:
         return sum(self.by_part[part] for part in parts)
 
     def moved(self, *parts: str, pinned: bool | None = None, fetch: bool | None = None) -> Traffic:
-        """Sums the traffic of these parts. `pinned` and `fetch` narrow it down where they are given."""
+        """Sums the copies or collectives of these parts. `pinned` and `fetch` narrow them down where they are given."""
         found = [
             traffic
             for traffic in self.traffic
@@ -183,13 +198,13 @@ class Timing:
         found = (one for one in self.traffic if one.part in parts and one.purpose == purpose)
         return summed(parts[0], (one for one in found if pinned in (None, one.pinned)), pinned)
 
-    def copied(self, *parts: str, pinned: bool) -> Traffic:
-        """Sums these copies without the offloaded activations and weights, which have findings of their own."""
+    def plain_copies(self, *parts: str, pinned: bool) -> Traffic:
+        """Sums these parts' copies without offloaded activations and weights, which have findings of their own."""
         found = (one for one in self.traffic if one.part in parts and one.pinned is pinned)
         return summed(parts[0], (one for one in found if one.purpose not in (ACTIVATIONS, WEIGHTS)), pinned)
 
     def gaps_of(self, cause: str) -> dict[str, float]:
-        """Returns the operators in which the host was during the gaps of one cause, longest first."""
+        """Returns the GPU's idle time of one cause, by the operator that the host was in, longest first."""
         return {operator: length for (found, operator), length in self.gaps.items() if found == cause}
 
     def operators_of(self, part: str) -> dict[str, float]:

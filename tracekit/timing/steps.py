@@ -1,13 +1,9 @@
-"""A device's steady steps, as its GPU sees them."""
+"""Finds the steps of a trace, and when each starts and ends on the GPU."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from statistics import median
-from typing import NamedTuple
 
 import polars as pl
 
@@ -25,10 +21,10 @@ from tracekit.evidence.spans import (
 )
 from tracekit.formats import TRACE_CUT
 from tracekit.timing.ownership import ALLOCATOR_CALL
-from tracekit.timing.step_time import CUT_SHORT, NO_TRAINING, NOTHING_RAN, PARTIAL, SKIPPED, WARM_UP, LeftOut
+from tracekit.timing.steady import Window, choose_steady
+from tracekit.timing.step_time import CUT_SHORT, LeftOut
 
 logger = logging.getLogger(__name__)
-
 
 _OVERFLOW_CHECK = r"^aten::(isfinite|isinf|isnan|_amp_foreach_non_finite_check_and_unscale_)$"
 # A trace's first kernel that starts this long after its launch stood behind work that is older than the trace.
@@ -36,29 +32,23 @@ _OVERFLOW_CHECK = r"^aten::(isfinite|isinf|isnan|_amp_foreach_non_finite_check_a
 _BACKLOG_NS = 1_000_000
 
 
-# A step this many times as long as the later ones is warm-up whatever the cause; by the smaller figure, only with a
-# cause. Both are chosen: the first to lie beyond a steady job's jitter, and the second at about its edge.
-_FAR_SLOWER = 1.5
-_SLOWER = 1.05
-# With more than this many times the allocator calls of any later step, a step is filling the cache. It is chosen.
-_MORE_ALLOCATOR_CALLS = 2
-
-
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """A step ends when the kernels that it launched do, so the GPU's steps can lag the host's."""
+    """The steps of one device. A step ends when its kernels do, so the GPU's steps can lag the host's."""
 
     every: pl.DataFrame  # All of the host's steps, steady or not.
-    kept: list[Window]
+    kept: list[Window]  # The steady ones, which the figures are means of.
     left_out: list[LeftOut]
-    marked: bool
+    marked: bool  # They are the profiler's own steps, and not the whole trace taken as one.
 
     @property
     def on_gpu(self) -> pl.DataFrame:
+        """The start and end of each steady step on the GPU."""
         return pl.DataFrame([(step.start_ns, step.end_ns) for step in self.kept], ["start_ns", "end_ns"], orient="row")
 
     @property
     def on_host(self) -> pl.DataFrame:
+        """The start and end of each steady step on the host."""
         rows = [(step.start_ns - step.start_lag, step.end_ns - step.end_lag) for step in self.kept]
         return pl.DataFrame(rows, ["start_ns", "end_ns"], orient="row")
 
@@ -67,29 +57,29 @@ class Steps:
         return nanoseconds.sum() / NS_PER_MS / len(self.kept)
 
 
-def profiler_steps(spans: pl.DataFrame) -> pl.DataFrame:
-    return disjoint(named(spans, r"^ProfilerStep#"))
-
-
 def find_steps(capture: Capture, device: str) -> Steps | None:
-    """Returns None if the capture holds no whole step. A trace without the profiler's step marks is taken as one."""
+    """Returns the device's steps, or None if no whole one was recorded. A trace that marks none counts as one."""
     marked = profiler_steps(capture.spans)
     every = marked if marked.height else _whole_trace(capture)
     if every.is_empty():
         return None
     windows = _describe_steps(every, capture)
     if marked.height:
-        windows = _as_the_gpu_sees(windows, capture.gpu_work.filter(device=device))
-    cut = cut_at(capture)
+        windows = _shift_to_gpu_time(windows, capture.gpu_work.filter(device=device))
+    cut = trace_cut_at(capture)
     whole = len(windows) if cut is None else every.filter(cut > END).height
     if not whole:
         return None
-    kept, left_out = choose_baseline(windows[:whole])
+    kept, left_out = choose_steady(windows[:whole])
     left_out += [window.left_out(CUT_SHORT) for window in windows[whole:]]
     return Steps(every, kept, left_out, marked=marked.height > 0)
 
 
-def cut_at(capture: Capture) -> int | None:
+def profiler_steps(spans: pl.DataFrame) -> pl.DataFrame:
+    return disjoint(named(spans, r"^ProfilerStep#"))
+
+
+def trace_cut_at(capture: Capture) -> int | None:
     """Returns when the recorder ended the trace, if that was inside a step."""
     return next(iter(capture.spans.filter(name=TRACE_CUT)["start_ns"]), None)
 
@@ -100,7 +90,7 @@ def _whole_trace(capture: Capture) -> pl.DataFrame:
     return everything.select(START.min(), END.max(), name=pl.lit("the whole trace")).filter(END > START)
 
 
-def _as_the_gpu_sees(windows: list[Window], work: pl.DataFrame) -> list[Window]:
+def _shift_to_gpu_time(windows: list[Window], work: pl.DataFrame) -> list[Window]:
     """Moves each edge of a step to when the GPU had finished all that was launched before it."""
     launched = work.filter(pl.col("kind").is_in([KERNEL, COLLECTIVE])).drop_nulls("launch_ns").sort("launch_ns")
     if launched.is_empty():
@@ -166,83 +156,3 @@ def _describe_steps(steps: pl.DataFrame, capture: Capture) -> list[Window]:
         is_empty=count_in(calls) + count_in(capture.gpu_work.filter(pl.col("launch_ns").is_null())) == 0,
     )
     return [Window(*row) for row in rows.iter_rows()]
-
-
-class Window(NamedTuple):
-    """A stretch of a run that may be a step, and what ran in it."""
-
-    name: str
-    start_ns: int
-    end_ns: int
-    trained: bool = True
-    stepped: bool = True
-    checked_overflow: bool = False
-    allocator_calls: int = 0
-    first_of_job: bool = False
-    ends_with_check: bool = False  # for overflow, after backward: the optimizer was due
-    is_empty: bool = False  # No operator or kernel started in it.
-    start_lag: int = 0  # by which its edges on the GPU, which are the ones above, follow those on the host
-    end_lag: int = 0
-
-    @property
-    def length(self) -> int:
-        return self.end_ns - self.start_ns
-
-    def left_out(self, reason: str) -> LeftOut:
-        return LeftOut(self.name, reason, self.length / NS_PER_MS)
-
-
-def choose_baseline(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]]:
-    """Returns the steady steps, of which there is at least one, and the others with the reason for each."""
-    kept, left_out = _whole_steps(windows)
-    # The optimizer makes its state in the first step that it takes, however late that comes.
-    state_is_due = any(window.first_of_job for window in windows)
-    while len(kept) > 1:
-        first, later = kept[0], kept[1:]
-        slowness = first.length / max(1, median(window.length for window in later))
-        usual_calls = max(window.allocator_calls for window in later)
-        has_cause = state_is_due or first.allocator_calls > _MORE_ALLOCATOR_CALLS * usual_calls
-        if slowness < (_SLOWER if has_cause else _FAR_SLOWER):
-            break
-        left_out.append(kept.pop(0).left_out(WARM_UP))
-        state_is_due = False
-    return kept, left_out
-
-
-def _whole_steps(windows: Sequence[Window]) -> tuple[list[Window], list[LeftOut]]:
-    """Merges windows into steps that each end with the optimizer, and lists the windows that belong to none.
-
-    A profiler stepped on each micro-batch sees the optimizer only in every so many of its steps.
-    """
-    busy = [window for window in windows if not window.is_empty] or list(windows)
-    trained = [window for window in windows if window.trained or window.stepped] or busy
-    counted = set(trained)
-    left_out = [one.left_out(NOTHING_RAN if one.is_empty else NO_TRAINING) for one in windows if one not in counted]
-    stepped = [index for index, window in enumerate(trained) if window.stepped]
-    if not stepped:
-        return trained, left_out
-    # A skipped step was due all the same. But where every window ends in a check, it may be the user's own.
-    due = [index for index, window in enumerate(trained) if window.stepped or window.ends_with_check]
-    gaps = [later - earlier for earlier, later in pairwise(stepped)]
-    regular = len(gaps) > 1 and len(set(gaps)) == 1
-    period = min((later - earlier for earlier, later in pairwise(stepped if regular else due)), default=None)
-    if period is None:
-        # The optimizer was due only once. The other windows were all skipped, or else led up to it.
-        all_skipped = all(window.checked_overflow for window in trained if not window.stepped)
-        period = 1 if all_skipped else stepped[0] + 1
-    groups = [trained[index + 1 - period : index + 1] for index in stepped if index + 1 >= period]
-    used = {window for group in groups for window in group}
-    for index, window in enumerate(trained):
-        if window not in used:
-            skipped = (
-                period == 1
-                or stepped[0] < index < stepped[-1]
-                or (not regular and index <= due[-1] and due[0] < stepped[0])
-            )
-            left_out.append(window.left_out(SKIPPED if skipped else PARTIAL))
-    return [_merge(group) for group in groups], left_out
-
-
-def _merge(group: Sequence[Window]) -> Window:
-    calls = sum(window.allocator_calls for window in group)
-    return group[0]._replace(end_ns=group[-1].end_ns, end_lag=group[-1].end_lag, stepped=True, allocator_calls=calls)
