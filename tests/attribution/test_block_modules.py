@@ -13,10 +13,10 @@ def tables_of(analysis):
 
 
 def test_a_traced_step_that_is_hidden_gets_its_modules_back():
-    detail = tables_of(tracekit.analyze(FIXTURES / "plain-gpt2"))
-    context, table = Attribution(detail).context(), detail.memory.table
+    tables = tables_of(tracekit.analyze(FIXTURES / "plain-gpt2"))
+    context, table = Attribution(tables).context(), tables.memory.table
     hidden = context.join(table.filter(micro_step=1), on="born", how="semi")
-    found = find_block_modules(detail.memory, context.join(hidden, on="born", how="anti")).table
+    found = find_block_modules(tables.memory, context.join(hidden, on="born", how="anti")).table
     compared = hidden.drop_nulls("module").join(table.select("born", "size"), on="born")
     compared = compared.join(found.select("born", "is_inferred", inferred="module"), on="born", how="left")
     assert compared["is_inferred"].drop_nulls().all()

@@ -1,4 +1,4 @@
-"""A trace cut into calls that do not nest, each tied to the forward operator that it is charged to."""
+"""Ties each autograd node of a trace to the forward operator that it computes the gradient of."""
 
 from __future__ import annotations
 
@@ -25,11 +25,15 @@ _CHECKPOINT = "Checkpoint"
 
 
 def find_calls(spans: pl.DataFrame) -> pl.DataFrame:
-    """Cuts a trace into calls that do not nest: forward operators, and the autograd nodes that undo them.
+    """Cuts a trace into calls that do not nest: forward operators, and the autograd nodes of their backward.
 
-    Besides its extent, a call has an `operator`, whether it is `backward`'s work, and two instants.
-    `origin_ns` lies in the forward call that it is or undoes. For what checkpointing runs again, and the backward
-    of that, it lies in the second run, and `first_run_ns` lies in the same layer of the first.
+    Each call has its thread, start and end, and these columns:
+
+    - `operator`: the forward operator that it is charged to, or the node's own name where none is known.
+    - `backward`: whether it is part of the backward pass, as recomputation is too.
+    - `origin_ns`: an instant in the forward call that it is, or is the backward of. For what checkpointing runs again,
+      and the backward of that, the instant lies in the second run.
+    - `first_run_ns`: for those, an instant in the same layer of the first run.
     """
     nodes = named(spans, f"^{BACKWARD_NODE}")
     nodes = in_order(nodes if nodes.height else named(spans, BACKWARD_OPERATOR))
@@ -42,22 +46,22 @@ def find_calls(spans: pl.DataFrame) -> pl.DataFrame:
     operators = outermost(pl.concat([tensor_calls(spans), functions]))
     operators = enclosing(operators, "start_ns", outer, outer=START)
 
-    makers = enclosing(tracked, "start_ns", operators, call=NAME, call_middle=_MIDDLE)
-    makers = enclosing(makers, "start_ns", outer, outer=START)
-    reruns = _find_reruns(makers, leaves)
-    makers = makers.select(
+    forward_ops = enclosing(tracked, "start_ns", operators, call=NAME, call_middle=_MIDDLE)
+    forward_ops = enclosing(forward_ops, "start_ns", outer, outer=START)
+    reruns = _find_reruns(forward_ops, leaves)
+    forward_ops = forward_ops.select(
         "sequence",
         made_ns=START,
-        again=pl.col("outer").is_not_null(),
-        maker=pl.coalesce("call", NAME),
+        is_rerun=pl.col("outer").is_not_null(),
+        forward_op=pl.coalesce("call", NAME),
         origin_ns=pl.coalesce("call_middle", _MIDDLE),
     ).sort("made_ns")
-    first_runs = _join_makers(outer.with_columns(again=False), makers).select(
+    first_runs = _join_forward_ops(outer.with_columns(is_rerun=False), forward_ops).select(
         "thread", outer=START, first_run_ns="origin_ns"
     )
 
-    leaves = enclosing(leaves, "start_ns", outer, outer=START).with_columns(again=pl.col("outer") != START)
-    calls = pl.concat([_operator_calls(operators, leaves, reruns), _node_calls(leaves, makers, reruns)])
+    leaves = enclosing(leaves, "start_ns", outer, outer=START).with_columns(is_rerun=pl.col("outer") != START)
+    calls = pl.concat([_operator_calls(operators, leaves, reruns), _node_calls(leaves, forward_ops, reruns)])
     calls = calls.join(first_runs.unique(["thread", "outer"]), on=["thread", "outer"], how="left")
     return calls.drop("outer").sort("start_ns", "thread", "end_ns")
 
@@ -70,12 +74,12 @@ def _operator_calls(operators: pl.DataFrame, leaves: pl.DataFrame, reruns: pl.Da
     )
 
 
-def _node_calls(leaves: pl.DataFrame, makers: pl.DataFrame, reruns: pl.DataFrame) -> pl.DataFrame:
+def _node_calls(leaves: pl.DataFrame, forward_ops: pl.DataFrame, reruns: pl.DataFrame) -> pl.DataFrame:
     """Returns a call for each innermost node, named after the operator that made it where that is known."""
-    return _cut_out_reruns(_join_makers(leaves, makers), reruns).select(
+    return _cut_out_reruns(_join_forward_ops(leaves, forward_ops), reruns).select(
         *_EXTENT,
         "outer",
-        operator=pl.coalesce("maker", NAME.str.strip_prefix(BACKWARD_NODE)),
+        operator=pl.coalesce("forward_op", NAME.str.strip_prefix(BACKWARD_NODE)),
         backward=True,
         origin_ns="origin_ns",
     )
@@ -90,22 +94,22 @@ def _tracked_operators(spans: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame
     return tracked.with_columns(node=NAME).join(own, on=["sequence", "node"], how="anti").drop("node")
 
 
-def _join_makers(nodes: pl.DataFrame, makers: pl.DataFrame) -> pl.DataFrame:
+def _join_forward_ops(nodes: pl.DataFrame, forward_ops: pl.DataFrame) -> pl.DataFrame:
     """Joins each node to the operator that made it: the last of those in a row that used its sequence number.
 
     Each thread counts by itself, so a node of the first run must not be matched to an operator of a second.
     """
-    keys = ["sequence", "again"]
-    return nodes.join_asof(makers, left_on="start_ns", right_on="made_ns", by=keys, check_sortedness=False)
+    keys = ["sequence", "is_rerun"]
+    return nodes.join_asof(forward_ops, left_on="start_ns", right_on="made_ns", by=keys, check_sortedness=False)
 
 
-def _find_reruns(makers: pl.DataFrame, leaves: pl.DataFrame) -> pl.DataFrame:
+def _find_reruns(forward_ops: pl.DataFrame, leaves: pl.DataFrame) -> pl.DataFrame:
     """Finds the stretch of each node in which non-reentrant checkpointing runs a layer again.
 
     That happens inside the first node that needs one of the layer's tensors. It shows as an advancing sequence number,
     since backward's own operators make no nodes.
     """
-    inside = enclosing(makers, "start_ns", leaves, leaf=START).drop_nulls("leaf")
+    inside = enclosing(forward_ops, "start_ns", leaves, leaf=START).drop_nulls("leaf")
     inside = inside.filter(pl.col("sequence").n_unique().over("thread", "leaf") > 1)
     return inside.group_by("thread", "leaf").agg(START.min(), END.max())
 

@@ -1,4 +1,4 @@
-"""The module behind each allocation of a history, of which a trace may have seen only a few steps."""
+"""Finds the module that made each allocation of a history, though a trace may have seen only a few of its steps."""
 
 from __future__ import annotations
 
@@ -26,17 +26,21 @@ class BlockModules:
     """`table` has the `module` of each allocation that has one, by `born`, and whether it `is_inferred`."""
 
     table: pl.DataFrame
-    layers: Mapping[_ModulePath, str]  # What a verdict calls the modules that are layers, such as "layer 3".
+    layers: Mapping[_ModulePath, str]  # The modules that are repeated layers, with names such as "layer 3".
 
     def names(self, module: str) -> list[str]:
-        """Returns the names from the outermost module down to this one. A layer has the verdict's name first."""
+        """Returns the names from the outermost module down to this one. A layer reads like "layer 3 (Block_2)"."""
         path = _split(module)
         layers = (self.layers.get(path[:depth]) for depth in range(1, len(path) + 1))
         return [f"{layer} ({name})" if layer else name for name, layer in zip(path, layers, strict=True)]
 
 
 def find_block_modules(memory: Memory, context: pl.DataFrame) -> BlockModules:
-    """Takes modules from the trace's `context`, then from a traced pass, and last from the repetition of layers."""
+    """Returns the module of each allocation, from the best source that has one.
+
+    The sources are the trace, as `Attribution.context` gives it, then the same call in a pass that was traced, and last
+    the repetition of the model's layers.
+    """
     passes = memory.steps.intervals.filter(phase=phases.FORWARD)["micro_step"].to_list()
     in_layers = layer_names(memory.built_in.table, memory.capture.stacks, passes).drop_nulls()
     traced = context.select("born", "module").drop_nulls()

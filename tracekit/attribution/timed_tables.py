@@ -1,4 +1,4 @@
-"""The costly tables of one device's steady steps: its kernels, its collectives and its critical path."""
+"""The tables of one device's kernels, collectives and critical path. They are costly, so they are made on demand."""
 
 from __future__ import annotations
 
@@ -20,25 +20,25 @@ from tracekit.vocabulary import step_parts
 
 _FLOPS_PER_NS_AT_ONE_TFLOPS = 1000
 # The three tables share most of their work. It is kept only for as long as the device's own tables are.
-_MADE: WeakKeyDictionary[DeviceTables, TimedTables | None] = WeakKeyDictionary()
+_CACHE: WeakKeyDictionary[DeviceTables, TimedTables | None] = WeakKeyDictionary()
 
 
 class TimedTables:
-    """Every figure is a mean per steady step."""
+    """Makes the three tables for one device. Every figure is a mean per steady step."""
 
     def __init__(self, capture: Capture, device: str, steps: Steps) -> None:
         self._capture, self._device, self._steps = capture, device, steps
         self._owners = TimeOwners(capture, device, steps.every)
 
     @classmethod
-    def of(cls, detail: DeviceTables | None) -> TimedTables | None:
-        """Returns None for a device that has no step time."""
-        if not detail or not detail.trace or detail.name not in timed_devices(detail.trace):
+    def of(cls, tables: DeviceTables | None) -> TimedTables | None:
+        """Returns the one instance for a device's tables, or None if the device has no step time."""
+        if not tables or not tables.trace or tables.name not in timed_devices(tables.trace):
             return None
-        if detail not in _MADE:
-            steps = find_steps(detail.trace, detail.name)
-            _MADE[detail] = cls(detail.trace, detail.name, steps) if steps else None
-        return _MADE[detail]
+        if tables not in _CACHE:
+            steps = find_steps(tables.trace, tables.name)
+            _CACHE[tables] = cls(tables.trace, tables.name, steps) if steps else None
+        return _CACHE[tables]
 
     @cached_property
     def path(self) -> pl.DataFrame | None:

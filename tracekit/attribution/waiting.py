@@ -11,9 +11,10 @@ import polars as pl
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.vocabulary import collectives
 
-_SORT = ["kind", "group"]
+# The collectives of one kind in one process group make a row of the table.
+_SERIES = ["kind", "group"]
 # Ranks run a group's collectives in one order. Where they differ in how many a step has, none can be matched.
-_CALL = [*_SORT, "step", "position", "in_step"]
+_CALL = [*_SERIES, "step", "position", "in_step"]
 
 
 class CollectivesAcrossRanks:
@@ -27,7 +28,7 @@ class CollectivesAcrossRanks:
         """Adds the rows of `TimedTables.collective_calls`."""
         if calls.is_empty():
             return
-        in_step = [*_SORT, "step"]
+        in_step = [*_SERIES, "step"]
         calls = calls.with_columns(position=pl.int_range(pl.len()).over(in_step), in_step=pl.len().over(in_step))
         seen = calls.select(*_CALL, shortest="length", ranks=pl.lit(1, pl.Int64))
         if self._shortest is not None:
@@ -45,7 +46,7 @@ class CollectivesAcrossRanks:
         """Returns a row for each rank, kind and group, with means per step."""
         if self._shortest is None:
             return pl.DataFrame()
-        keys = [*_SORT, "step", "in_step"]
+        keys = [*_SERIES, "step", "in_step"]
         transfers = self._shortest.group_by(keys).agg(transfer=pl.sum("shortest"), ranks=pl.min("ranks"))
         # A send and its receive join two ranks, and not the whole group.
         is_matched = (pl.col("ranks") > 1) & (pl.col("kind") != collectives.SEND_RECV)
@@ -58,7 +59,7 @@ class CollectivesAcrossRanks:
 
         # Steps that only this rank kept are taken to divide as the others do.
         matched = pl.col("length").filter(pl.col("transfer").is_not_null())
-        rows = totals.group_by("rank", "device", *_SORT).agg(
+        rows = totals.group_by("rank", "device", *_SERIES).agg(
             pl.first("group_size"),
             calls=mean(pl.col("in_step")),
             size=mean(pl.col("size")),
@@ -77,7 +78,7 @@ class CollectivesAcrossRanks:
             transfer_ms=transfer,
             waiting_ms=pl.col("device_ms") - transfer,
             bus_gb_per_s=pl.when(moving_ns > 0).then(pl.col("bus_size") / moving_ns),
-        ).sort("rank", "device", -pl.col("device_ms"), *_SORT)
+        ).sort("rank", "device", -pl.col("device_ms"), *_SERIES)
 
 
 def _sum_if_known(figure: pl.Expr) -> pl.Expr:
