@@ -2,42 +2,42 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from tracekit.changes import noise
+from tracekit.changes.sites import HolderChange, SiteChange, compare_holders, compare_sites
 from tracekit.device import Device
-from tracekit.memory.footprint import BytesByLine
-from tracekit.memory.holders import Holder
 from tracekit.memory.labelled import Moment
 from tracekit.timing.step_time import THE_REST, KernelTime, Timing
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.step_parts import PARTS
 
-# All of these thresholds are chosen, not measured.
+# The thresholds for memory are chosen, not measured.
 # Two peaks are at the same point of a step if one holds this share of the other's activations.
 _SAME_ACTIVATIONS = 0.95
-# A part that makes up this share of a change in time is tested alone. It must exceed its own noise this many times,
-# since a second test gives chance a second try.
+# A cause is reported only if it exceeds the regression divided by this.
+_MEMORY_CAUSE_DIVISOR = 10
+
+# Those for time are chosen too.
+# A part that makes up this share of a change is tested alone. It must exceed its own noise this many times, since a
+# second test gives chance a second try.
 _DOMINANT_SHARE = 0.75
 _PART_NOISE_MARGIN = 2
 # A part is new if it always takes this many times as long as in any step of the other run. New parts must together
 # make up this share of the change.
 _NEW_PART_RATIO = 10
 _NEW_PARTS_SHARE = 0.5
-# These keep small causes out of the report. One of memory must exceed the regression divided by the first. One of
-# time must exceed a share of the regression, and a share of the least change that counts.
-_MEMORY_CAUSE_DIVISOR = 10
+# A cause is reported only if it exceeds a share of the regression, and a share of the least change that counts.
 _TIME_CAUSE_SHARE = 0.15
 _TIME_CAUSE_SHARE_OF_FLOOR = 0.5
 # An operator is named if it makes up this share of its part's rise, and only so many are, to fit on a line.
-_RISER_SHARE = 0.04
-_RISERS_NAMED = 4
+_OPERATOR_SHARE = 0.04
+_OPERATORS_NAMED = 4
 
-Ranks = Sequence[tuple[Device, Timing]]
+Ranks = Sequence[tuple[Device, Timing]]  # Each rank's main device, with its steady steps.
 _Key = TypeVar("_Key")
 _Number = TypeVar("_Number", int, float)
 
@@ -46,16 +46,6 @@ def differences(before: Mapping[_Key, _Number], after: Mapping[_Key, _Number]) -
     """Returns `after` minus `before` for each key where that is not zero, largest first."""
     found = {key: after.get(key, 0) - before.get(key, 0) for key in sorted({*before, *after}, key=str)}
     return dict(sorted(((key, delta) for key, delta in found.items() if delta), key=lambda item: -abs(item[1])))
-
-
-def _comparable(own: Mapping[str, KernelTime], other: Mapping[str, KernelTime]) -> Mapping[str, KernelTime]:
-    """Moves into the rest those kernels that the other run may have in its own rest, and which so have not gone."""
-    if THE_REST not in other:
-        return own
-    shortest = min(kernel.ms for name, kernel in other.items() if name != THE_REST)
-    named = {name: one for name, one in own.items() if name != THE_REST and (name in other or one.ms > shortest)}
-    rest = [kernel for name, kernel in own.items() if name not in named]
-    return named | {THE_REST: KernelTime(sum(one.calls for one in rest), sum(one.ms for one in rest))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +90,7 @@ class MemoryChange:
 
     @cached_property
     def holders(self) -> list[HolderChange]:
-        """Returns the holders whose bytes changed, where the recorder walked both runs."""
+        """Returns the variables whose bytes changed, where both runs were recorded with their holders."""
         return compare_holders(self.a.holders, self.b.holders) if self.a.holders and self.b.holders else []
 
     @property
@@ -131,25 +121,28 @@ class MemoryChange:
         """
         return self.delta > self.noise and not (self.a.failed and not self.b.failed)
 
-    def rise(self, *category_names: str) -> int:
-        """Returns the change in these categories' own high points, since the peak may have moved within the step."""
+    def rise_of_highs(self, *category_names: str) -> int:
+        """Returns the change in the most that each of these categories ever holds, at the peak or not."""
         before, after = (
             device.footprint.highs if device.footprint else moment.by_category for device, moment in self._sides()
         )
         return sum(after.get(category, 0) - before.get(category, 0) for category in category_names)
 
-    def at_peak(self, *category_names: str) -> int:
+    def rise_at_peak(self, *category_names: str) -> int:
         """Returns the change in what these categories hold at each run's peak."""
         return self.after.of(*category_names) - self.before.of(*category_names)
 
     def growth(self, *category_names: str) -> int:
-        """Returns how much these categories grew at the peak and, if that has moved, at their own high point too."""
+        """Returns how much these categories really grew, and not by a peak that moved within the step.
+
+        That is their rise at the peak, but no more than the rise of their own highs if the peak has moved.
+        """
         if bool(self.a.footprint) != bool(self.b.footprint):
             return 0
         # What a shorter capture could only call before_capture has not grown by getting a name.
-        newly_named = max(0, -self.at_peak(categories.BEFORE_CAPTURE))
-        more = self.at_peak(*category_names)
-        return (more if self._same_point else min(more, self.rise(*category_names))) - newly_named
+        newly_named = max(0, -self.rise_at_peak(categories.BEFORE_CAPTURE))
+        more = self.rise_at_peak(*category_names)
+        return (more if self._same_point else min(more, self.rise_of_highs(*category_names))) - newly_named
 
     @property
     def _same_point(self) -> bool:
@@ -158,7 +151,7 @@ class MemoryChange:
         return self.before.phase == self.after.phase and min(held) > _SAME_ACTIVATIONS * max(held) > self.noise
 
     def matters(self, size: int) -> bool:
-        """Tells whether so much of a regression is worth a finding."""
+        """Tells whether the peak got worse, and `size` is enough of that to be reported as a cause."""
         return self.worse and size > max(self.noise, self.delta / _MEMORY_CAUSE_DIVISOR)
 
     def _sides(self) -> Sequence[tuple[Device, Moment]]:
@@ -167,7 +160,7 @@ class MemoryChange:
 
 @dataclass(frozen=True, eq=False)
 class TimeChange:
-    """How the step time differs between two runs, in milliseconds, on the device that sets the pace of each."""
+    """How the step time differs between two runs, in milliseconds, on the device of each that `pace_setter` picks."""
 
     a: Device
     b: Device
@@ -195,8 +188,8 @@ class TimeChange:
     @property
     def by_kernel(self) -> dict[str, tuple[KernelTime, KernelTime]]:
         """Returns each kernel before and after, the one whose time changed most first."""
-        before = _comparable(self.before.by_kernel, self.after.by_kernel)
-        after, absent = _comparable(self.after.by_kernel, self.before.by_kernel), KernelTime()
+        before = _comparable_kernels(self.before.by_kernel, self.after.by_kernel)
+        after, absent = _comparable_kernels(self.after.by_kernel, self.before.by_kernel), KernelTime()
         sides = {name: (before.get(name, absent), after.get(name, absent)) for name in sorted({*before, *after})}
         return dict(sorted(sides.items(), key=lambda item: -abs(item[1][1].ms - item[1][0].ms)))
 
@@ -241,25 +234,30 @@ class TimeChange:
         return self.delta > 0 and self.significant
 
     def rise(self, *parts: str) -> float:
+        """Returns the change in the time of these parts together."""
         return self.after.of(*parts) - self.before.of(*parts)
 
     def rise_in_gaps(self, cause: str) -> float:
+        """Returns the change in the GPU's idle time of one cause."""
         return self.after.other_by_cause[cause] - self.before.other_by_cause[cause]
 
     def matters(self, length: float) -> bool:
-        """Tells whether so much of a regression is worth a finding."""
+        """Tells whether the step got slower, and `length` is enough of that to be reported as a cause."""
         return self.worse and length > max(_TIME_CAUSE_SHARE * self.delta, _TIME_CAUSE_SHARE_OF_FLOOR * self.floor)
 
-    def risers(self, part: str, most: int = _RISERS_NAMED) -> dict[str, float]:
+    def slower_operators(self, part: str) -> dict[str, float]:
         """Returns the operators that account for a part's rise, with the change in each, largest first."""
-        least = _RISER_SHARE * self.rise(part)
+        least = _OPERATOR_SHARE * self.rise(part)
         grown = [(name, delta) for (owner, name), delta in self.by_operator.items() if owner == part and delta > least]
-        return dict(grown[:most])
+        return dict(grown[:_OPERATORS_NAMED])
 
 
 @dataclass(frozen=True, eq=False)
 class DevicePair:
-    """What findings see. A side is missing where the runs lack the evidence, or differ too much for a cause."""
+    """The change from A to B, as findings see it.
+
+    `memory` or `time` is None where the runs lack the evidence, or differ too much for a cause to be named.
+    """
 
     a: Device
     b: Device
@@ -267,63 +265,14 @@ class DevicePair:
     time: TimeChange | None
 
 
-class SiteChange(NamedTuple):
-    """The change at one allocation site. A line that moved, or another install path, is no change."""
+def _comparable_kernels(own: Mapping[str, KernelTime], other: Mapping[str, KernelTime]) -> Mapping[str, KernelTime]:
+    """Returns `own`, with those kernels moved into "the rest" that may be in the other run's rest.
 
-    category: str
-    site: str
-    before: int
-    after: int
-
-    @property
-    def delta(self) -> int:
-        return self.after - self.before
-
-
-class HolderChange(NamedTuple):
-    path: str
-    before: int
-    after: int
-
-    @property
-    def delta(self) -> int:
-        return self.after - self.before
-
-
-def compare_holders(before: Sequence[Holder], after: Sequence[Holder]) -> list[HolderChange]:
-    """Returns the holders whose bytes differ, largest change first. A large tensor counts with those beside it."""
-    sides: tuple[Counter[str], Counter[str]] = Counter(), Counter()
-    for sizes, holders in zip(sides, (before, after), strict=True):
-        for holder in holders:
-            if holder.found:
-                sizes[holder.found.path] += holder.size
-    changes = (HolderChange(path, sides[0][path], sides[1][path]) for path in sides[0] | sides[1])
-    return sorted((change for change in changes if change.delta), key=lambda change: (-abs(change.delta), change.path))
-
-
-def compare_sites(before: Sequence[BytesByLine], after: Sequence[BytesByLine]) -> list[SiteChange]:
-    """Returns the sites whose bytes differ, largest change first."""
-    functions: defaultdict[tuple[str, str, str], tuple[list[BytesByLine], list[BytesByLine]]] = defaultdict(
-        lambda: ([], [])
-    )
-    for side, sites in enumerate((before, after)):
-        for site in sorted(sites, key=lambda site: site.line):
-            functions[site.category, site.file, site.function][side].append(site)
-    changes = [change for a, b in functions.values() for change in _compare_function(a, b) if change.delta]
-    return sorted(changes, key=lambda change: (-abs(change.delta), change.category, change.site))
-
-
-def _compare_function(a: list[BytesByLine], b: list[BytesByLine]) -> Iterator[SiteChange]:
-    """Compares one function's sites: by line if the lines agree, in order if they moved, and else as a whole."""
-    first = (a or b)[0]
-    lines_a, lines_b = ({site.line: site for site in sites} for sites in (a, b))
-    if lines_a.keys() <= lines_b.keys() or lines_b.keys() <= lines_a.keys():
-        for line, site in (lines_a | lines_b).items():
-            before, after = (lines[line].size if line in lines else 0 for lines in (lines_a, lines_b))
-            yield SiteChange(first.category, site.label, before, after)
-    elif len(a) == len(b):
-        for old, new in zip(a, b, strict=True):
-            yield SiteChange(first.category, new.label, old.size, new.size)
-    else:
-        before, after = (sum(site.size for site in sites) for sites in (a, b))
-        yield SiteChange(first.category, f"{first.file}, {first.function}()", before, after)
+    A summary names only its longest kernels, so one that the other run does not name need not be gone from it.
+    """
+    if THE_REST not in other:
+        return own
+    shortest = min(kernel.ms for name, kernel in other.items() if name != THE_REST)
+    named = {name: one for name, one in own.items() if name != THE_REST and (name in other or one.ms > shortest)}
+    rest = [kernel for name, kernel in own.items() if name not in named]
+    return named | {THE_REST: KernelTime(sum(one.calls for one in rest), sum(one.ms for one in rest))}

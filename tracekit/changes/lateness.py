@@ -12,7 +12,7 @@ from tracekit.device import Device, main_devices
 from tracekit.timing.step_time import Timing
 from tracekit.vocabulary.step_parts import COMMUNICATION, OTHER
 
-# Gaps of no part differ by chance: by up to 6.1 ms a step between four even ranks that shared an H100.
+# The part `other` differs by chance: by up to 6.1 ms a step between four even ranks that shared an H100.
 _JITTER_MS = 10
 
 
@@ -22,14 +22,16 @@ class LateStep:
 
     name: str
     device: Device
-    lateness: float
+    lateness: float  # How much longer it works outside collectives.
     waiting: float  # How much longer the others spend in collectives.
-    by_part: dict[str, float]
+    by_part: dict[str, float]  # What it spends more, or less, than the median rank.
     by_operator: dict[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
-class _Step:
+class _RankStep:
+    """One step of one rank."""
+
     device: Device
     own: dict[str, float]  # Its parts, communication aside.
     operators: dict[tuple[str, str], float]
@@ -67,12 +69,12 @@ def pace_setter(devices: Sequence[Device]) -> tuple[Device, Timing] | None:
 
 def count_shared_steps(ranks: Ranks) -> int:
     """Counts the steps that all ranks have among their steady ones."""
-    return len(_matched(ranks))
+    return len(_match_steps(ranks))
 
 
 def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
     """Returns the steps in which one rank's own work made the others wait, for more than a share of the step."""
-    matched, found = _matched(ranks), []
+    matched, found = _match_steps(ranks), []
     steps = list(matched.values())
     for index, (name, step) in enumerate(matched.items()):
         *others, late = sorted(step, key=lambda one: (one.work, -(one.device.rank or 0)))
@@ -89,7 +91,7 @@ def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
 
 
 def added_lateness(time: TimeChange) -> float:
-    """Returns how much later than in A the latest rank of a step is. A run that shows one rank shows none late."""
+    """Returns how much the latest rank's mean lateness grew from A to B. A run with one rank's trace has none."""
     return _mean_lateness(time.ranks_after) - _mean_lateness(time.ranks_before)
 
 
@@ -106,7 +108,7 @@ def _mean_waiting(device: Device, ranks: Ranks) -> float:
     """Takes the least that any rank spent in a step's collectives for the transfer, and the rest for waiting."""
     waits = [
         own.communication - min(one.communication for one in step)
-        for step in _matched(ranks).values()
+        for step in _match_steps(ranks).values()
         for own in step
         if own.device is device
     ]
@@ -114,25 +116,27 @@ def _mean_waiting(device: Device, ranks: Ranks) -> float:
 
 
 def without_waiting(time: TimeChange, rise: float) -> float:
-    """Takes from a rise in some of the collectives their share of the waiting for later ranks."""
+    """Returns a rise in the time of some collectives, less their share of the added waiting for late ranks."""
     whole = time.rise(COMMUNICATION)
     if rise <= 0 or whole <= 0:
         return rise
     return rise * (1 - min(1, max(0, added_waiting(time)) / whole))
 
 
-def _longer_wait(step: Sequence[_Step], late: Device) -> float:
+def _longer_wait(step: Sequence[_RankStep], late: Device) -> float:
+    """Returns how much longer the other ranks' median is in collectives than the late rank is."""
     own = next(one.communication for one in step if one.device is late)
     return median_low(one.communication for one in step if one.device is not late) - own
 
 
-def _matched(ranks: Ranks) -> dict[str, list[_Step]]:
+def _match_steps(ranks: Ranks) -> dict[str, list[_RankStep]]:
+    """Returns every rank's side of each step that they all have, by the step's name."""
     if len(ranks) < 2:
         return {}
-    steps: dict[str, list[_Step]] = {}
+    steps: dict[str, list[_RankStep]] = {}
     for device, time in ranks:
         by_name = dict(zip(time.step_names, zip(time.steps, time.step_operators, strict=True), strict=True))
         for name, (parts, operators) in by_name.items():
             own = {part: length for part, length in parts.items() if part != COMMUNICATION}
-            steps.setdefault(name, []).append(_Step(device, own, operators, parts.get(COMMUNICATION, 0)))
+            steps.setdefault(name, []).append(_RankStep(device, own, operators, parts.get(COMMUNICATION, 0)))
     return {name: step for name, step in steps.items() if len(step) == len(ranks)}

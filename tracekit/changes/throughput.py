@@ -14,7 +14,7 @@ from tracekit.frameworks.deepspeed import config_keys
 
 @dataclass(frozen=True)
 class RateChange:
-    """Compares the seconds that a sample took, at each of the logs' reports."""
+    """The change in throughput between two logs. Each list has the seconds that a sample took, at each report."""
 
     before: list[float]
     after: list[float]
@@ -33,6 +33,7 @@ class RateChange:
 
 
 def logged_rates(a: Device, b: Device) -> RateChange | None:
+    """Returns the change in throughput, if both runs' logs report samples a second."""
     rates = [device.log.samples_per_second if device.log else [] for device in (a, b)]
     # The first report holds warm-up.
     return RateChange(*([1 / rate for rate in found[1:] or found] for found in rates)) if all(rates) else None

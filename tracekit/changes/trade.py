@@ -1,4 +1,4 @@
-"""The one sentence that says what a change gained and what it cost."""
+"""The sentence that sums up a diff, such as "offload saved 7.21 GiB and cost 662 ms a step"."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ def _about_reserved(subject: str, memory: MemoryChange | None) -> str | None:
 
 def _cancelled_saving(memory: MemoryChange) -> str:
     """Returns a clause on buffers that took back what sharding or offload freed, or nothing."""
-    freed, taken = -memory.at_peak(*categories.MODEL_STATE), memory.growth(categories.COMM_BUFFER)
+    freed, taken = -memory.rise_at_peak(*categories.MODEL_STATE), memory.growth(categories.COMM_BUFFER)
     if memory.delta < -memory.noise or freed <= memory.noise or taken <= freed / CANCELLING_DIVISOR:
         return ""
     return f": it freed {format_bytes(freed)} of model state, and communication buffers took {format_bytes(taken)}"

@@ -20,7 +20,7 @@ _CATEGORIES = (categories.ACTIVATION, categories.ACTIVATION_GRADIENT, categories
 
 
 def _on_change(memory: MemoryChange) -> Claim | None:
-    rise, a, b = memory.rise(*_CATEGORIES), memory.a, memory.b
+    rise, a, b = memory.rise_of_highs(*_CATEGORIES), memory.a, memory.b
     kept_from_earlier = b.growth.kept - (a.growth.kept if a.growth else 0) if b.growth else 0
     if not ((a.footprint and b.footprint) or (a.nodes and b.nodes)) or not memory.matters(rise - kept_from_earlier):
         return None
@@ -29,7 +29,7 @@ def _on_change(memory: MemoryChange) -> Claim | None:
         for device, peak in ((a, memory.before), (b, memory.after))
     )
     evidence = [f"activations reach {format_bytes(after)}, against {format_bytes(before)}"]
-    if (flowing := memory.rise(categories.ACTIVATION_GRADIENT)) > after - before:
+    if (flowing := memory.rise_of_highs(categories.ACTIVATION_GRADIENT)) > after - before:
         evidence.append(f"their gradients reach {format_bytes(flowing)} more")
     batches = [device.facts.config.micro_batch if device.facts.config else None for device in (a, b)]
     if all(batches) and batches[0] != batches[1]:

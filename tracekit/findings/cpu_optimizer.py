@@ -62,7 +62,7 @@ def _on_change(time: TimeChange) -> Claim | None:
     rise, before, after = time.rise(step_parts.CPU_OPTIMIZER), time.before, time.after
     if not time.matters(rise) or not time.b.is_gpu:
         return None
-    evidence = [wording.lengths(time.risers(step_parts.CPU_OPTIMIZER), change=True)]
+    evidence = [wording.lengths(time.slower_operators(step_parts.CPU_OPTIMIZER), change=True)]
     if before.host_optimizer is None:
         moving = max(0, exposed_copies.added_wait(time))
         if moving > 1:

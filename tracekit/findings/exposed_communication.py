@@ -142,7 +142,7 @@ def _only_take_longer(time: TimeChange, rise: float) -> bool:
 def _on_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := without_waiting(time, _waiting(time.after) - _waiting(time.before))):
         return None
-    evidence = (*_overlap(time.after), wording.lengths(time.risers(step_parts.COMMUNICATION), 3, change=True))
+    evidence = (*_overlap(time.after), wording.lengths(time.slower_operators(step_parts.COMMUNICATION), 3, change=True))
     fixes = _fixes(time.b, time.after)
     if _only_take_longer(time, rise):
         fixes = [*_to_rule_out_a_straggler(time.b), for_speed.CHECK_THE_NETWORK(), *_to_hide_them(time.b, time.after)]

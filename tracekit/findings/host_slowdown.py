@@ -53,7 +53,7 @@ def _on_change(time: TimeChange) -> Claim | None:
     evidence = [
         f"{before.kernels:,.0f} kernels in {format_ms(before.of(step_parts.COMPUTE))} before, "
         f"{after.kernels:,.0f} in {format_ms(after.of(step_parts.COMPUTE))} now",
-        wording.lengths(time.risers(step_parts.OTHER), change=True),
+        wording.lengths(time.slower_operators(step_parts.OTHER), change=True),
     ]
     evidence += filter(None, [wording.more_stops(time)])
     versions = time.a.facts.deepspeed_version, time.b.facts.deepspeed_version

@@ -37,10 +37,10 @@ def _on_change(change: DevicePair) -> Claim | None:
         return claim
     if not time or not time.matters(rise := time.rise(step_parts.COMPUTE)):
         return None
-    evidence = [wording.lengths(time.risers(step_parts.COMPUTE), change=True)]
+    evidence = [wording.lengths(time.slower_operators(step_parts.COMPUTE), change=True)]
     if time.after.kernels:
         evidence.append(f"{time.before.kernels:,.0f} kernels a step before, {time.after.kernels:,.0f} now")
-    more_tokens = memory is not None and memory.worse and memory.rise(categories.ACTIVATION) > memory.noise
+    more_tokens = memory is not None and memory.worse and memory.rise_of_highs(categories.ACTIVATION) > memory.noise
     if time.b.facts.checkpointing and not time.a.facts.checkpointing:
         fix = winning(for_speed.CHECKPOINT_FEWER(), min(rise, time.delta))
     elif more_tokens:

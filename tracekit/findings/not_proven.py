@@ -72,7 +72,8 @@ def _memory(memory: MemoryChange, rest: int, obstacle: str | None) -> Claim:
     evidence = [f"largest differences: {', '.join(largest)}"]
     evidence += [f"{signed(format_bytes(site.delta))} from {site.site}" for site in memory.sites[:2] if site.site]
     unnamed = (
-        abs(memory.at_peak(categories.BEFORE_CAPTURE, categories.UNKNOWN)) > _UNNAMED_SHARE * rest or not memory.sites
+        abs(memory.rise_at_peak(categories.BEFORE_CAPTURE, categories.UNKNOWN)) > _UNNAMED_SHARE * rest
+        or not memory.sites
     )
     record = for_evidence.RECORD_SNAPSHOTS() if unnamed else for_evidence.CHANGE_ONE_THING()
     title = f"Not proven: {obstacle or f'no known cause accounts for {format_bytes(rest)} of the change'}"

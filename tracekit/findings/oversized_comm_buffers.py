@@ -78,7 +78,7 @@ def _on_device(device: Device) -> Claim | None:
 
 
 def _on_change(memory: MemoryChange) -> Claim | None:
-    rise, freed = memory.growth(categories.COMM_BUFFER), -memory.at_peak(*categories.MODEL_STATE)
+    rise, freed = memory.growth(categories.COMM_BUFFER), -memory.rise_at_peak(*categories.MODEL_STATE)
     cancels_saving = min(rise, freed) > memory.noise and rise > freed / CANCELLING_DIVISOR and _on_device(memory.b)
     if not (memory.matters(rise) or cancels_saving):
         return None

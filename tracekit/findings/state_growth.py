@@ -24,7 +24,7 @@ _CATEGORIES = (*categories.MODEL_STATE, categories.PARAMETER_GATHERED)
 def _on_change(memory: MemoryChange) -> Claim | None:
     # Under ZeRO-3 gathered weights can grow by as much as the shards shrink.
     rise = max(memory.growth(*_CATEGORIES), memory.growth(categories.PARAMETER_GATHERED))
-    rise = min(rise, memory.at_peak(*_CATEGORIES))
+    rise = min(rise, memory.rise_at_peak(*_CATEGORIES))
     if not memory.matters(rise):
         return None
     grown = {name: size for name, size in memory.by_category.items() if name in _CATEGORIES and size > memory.noise / 2}
