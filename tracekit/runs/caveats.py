@@ -1,4 +1,4 @@
-"""What a capture cannot show, said in the notes."""
+"""The notes that say what a device's captures cannot show, and how to record more."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ _NO_WHOLE_STEP = NoteKind(
 )
 
 
-def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
+def notes_on(device: Device, tables: DeviceTables) -> Iterator[Note]:
     if device.facts.config_mismatch:
         yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.config_mismatch)
     if device.lacks_history:
@@ -74,16 +74,16 @@ def notes_on(device: Device, detail: DeviceTables) -> Iterator[Note]:
     account = device.oom.account if device.oom else None
     if account and account.capacity is None and account.free is not None and not account.capped:
         yield _UNKNOWN_CAPACITY(reach=account.reserved + account.free)
-    if detail.memory and not device.lacks_history:
-        yield from _on_history(device, detail.memory)
-    if detail.unjoined:
+    if tables.memory and not device.lacks_history:
+        yield from _on_history(device, tables.memory)
+    if tables.unjoined:
         yield UNJOINED()
-    if detail.trace and not has_any_work(detail.trace):
+    if tables.trace and not has_any_work(tables.trace):
         yield no_memory_events.NO_WORK()
-    elif detail.trace and not device.time and device.name in timed_devices(detail.trace) and trace_cut_at(detail.trace):
+    elif tables.trace and not device.time and device.name in timed_devices(tables.trace) and trace_cut_at(tables.trace):
         yield _NO_WHOLE_STEP()
-    if device.steady_time and detail.trace:
-        if device.is_gpu and detail.trace.gpu_work.is_empty():
+    if device.steady_time and tables.trace:
+        if device.is_gpu and tables.trace.gpu_work.is_empty():
             yield _NO_KERNELS()
         if not device.steady_time.marked:
             yield _NO_STEPS()

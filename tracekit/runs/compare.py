@@ -50,8 +50,8 @@ _PEAK_OF_SETUP = NoteKind("{side} has readings from set-up only, so the peaks ar
 @dataclass(frozen=True, eq=False)
 class ComparedRuns:
     runs: tuple[Run, Run]
-    change: DevicePair
-    explicable: DevicePair  # the part of the change that causes were sought for
+    change: DevicePair  # all that was measured in both
+    explicable: DevicePair  # the part of it for which the runs are alike enough to name a cause
     settings: list[SettingChange]
     findings: list[Raised]
     notes: list[Note]
@@ -73,6 +73,7 @@ class ComparedRuns:
 
 
 def compare(a: Run, b: Run) -> ComparedRuns:
+    """Compares run B with the baseline A. It raises if they have nothing in common to compare."""
     notes = [
         _OF_SIDE(side=side, note=note)
         for side, run in (("A", a), ("B", b))
@@ -80,7 +81,7 @@ def compare(a: Run, b: Run) -> ComparedRuns:
         if note.kind.bears_on_a_diff
     ]
     a, b = _without_lost_ranks(a, b, notes)
-    change = DevicePair(a.devices[0], b.devices[0], _memory(a, b, notes), _time(a, b, notes))
+    change = DevicePair(a.devices[0], b.devices[0], _compare_memory(a, b, notes), _compare_time(a, b, notes))
     rate = None if change.time else logged_rates(change.a, change.b)
     # A run that recorded no memory cannot show that a failure is gone.
     failure_shows = b.ending or change.b.oom or ((a.ending or change.a.oom) and (change.b.peak or change.b.log))
@@ -91,18 +92,18 @@ def compare(a: Run, b: Run) -> ComparedRuns:
     if not (has_figures or only_configs):
         raise TracekitError(
             b.name,
-            f"the runs have no evidence in common: A gives {_evidence(a)}, and B gives {_evidence(b)}",
+            f"the runs have no evidence in common: A gives {_kinds_of_figure(a)}, and B gives {_kinds_of_figure(b)}",
             "Record both the same way: two snapshots for memory, or two traces with a schedule for time",
         )
     if a.ending and b.ending:
         for side, claim in (("A", a.findings[0].claim), ("B", b.findings[0].claim)):
             notes.append(_FAILURE(side=side, title=claim.title, evidence=next(iter(claim.evidence), None)))
-    explicable, obstacle = _explicable(change)
+    explicable, obstacle = _explicable_part(change)
     if obstacle and (change.memory or change.time):
         what = "step time" if explicable.memory else "them"
         notes.insert(0, _NO_CAUSE_GIVEN(what=what, obstacle=obstacle))
-    killed = [finding for finding in b.findings if finding.code in ENDINGS and not a.ending]
-    findings = [*killed, *explain_change(change, explicable, obstacle)]
+    endings = [finding for finding in b.findings if finding.code in ENDINGS and not a.ending]
+    findings = [*endings, *explain_change(change, explicable, obstacle)]
     settings = compare_settings(change.a, change.b)
     return ComparedRuns((a, b), change, explicable, settings, findings, notes, obstacle is None, rate)
 
@@ -117,8 +118,8 @@ def _without_lost_ranks(a: Run, b: Run, notes: list[Note]) -> tuple[Run, Run]:
     return replace(a, devices=left[0]), replace(b, devices=left[1])
 
 
-def _explicable(change: DevicePair) -> tuple[DevicePair, str | None]:
-    """Returns the part of the change that a cause may be named for, and what rules out the rest."""
+def _explicable_part(change: DevicePair) -> tuple[DevicePair, str | None]:
+    """Returns the part of the change that a cause may be named for, and the obstacle that rules out the rest."""
     time = change.time
     if evidence := other_model(change.a, change.b):
         return replace(change, memory=None, time=None), f"the runs are of different models: {evidence}"
@@ -132,7 +133,7 @@ def _explicable(change: DevicePair) -> tuple[DevicePair, str | None]:
     return change, None
 
 
-def _evidence(run: Run) -> str:
+def _kinds_of_figure(run: Run) -> str:
     """Says what kinds of figure a run gives."""
     device, kinds = run.devices[0], []
     if device.peak:
@@ -149,7 +150,7 @@ def _at_dump(device: Device) -> bool:
     return device.lacks_history and device.footprint is not None
 
 
-def _memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
+def _compare_memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
     """Compares the fullest device of each run, and adds to `notes` what limits that."""
 
     def fullness(device: Device) -> tuple[bool, bool, int]:
@@ -179,7 +180,7 @@ def _memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
     return change
 
 
-def _time(a: Run, b: Run, notes: list[Note]) -> TimeChange | None:
+def _compare_time(a: Run, b: Run, notes: list[Note]) -> TimeChange | None:
     """Compares the device that sets the pace of each run, and adds to `notes` what limits that."""
     in_a, in_b = pace_setter(a.devices), pace_setter(b.devices)
     if not in_a or not in_b:

@@ -1,4 +1,4 @@
-"""The device that graph profiles describe."""
+"""Devices made from graph profiles, which give the memory and time at each node of a compiled graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a run: its ranks' summaries, its logs and its config are brought together."""
+"""From the user's paths to a `Run`: the ranks are analysed, and joined with the logs and the config."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from tracekit.runs import missing_ranks
 from tracekit.runs.graph_devices import devices_from_graphs
 from tracekit.runs.log_devices import with_logs
 from tracekit.runs.missing_ranks import as_damage, coverage_of, lost_ranks, notes_on_missing
-from tracekit.runs.per_rank import RankSummary, RankTask, examine
+from tracekit.runs.per_rank import RankSummary, RankTask, analyze_rank
 from tracekit.runs.run import Run
 from tracekit.runs.workers import Workers
 from tracekit.vocabulary.note import Note, NoteKind
 
 _MESSAGES_PER_TASK = 64
-_ERRORS_TOLD = 8
+_ERRORS_SHOWN = 8
 
 _LEFT_OUT = NoteKind("Left out {error}")
 _MORE_LEFT_OUT = NoteKind("Left out {count:plural more unreadable file}: {names:list}.")
@@ -71,7 +71,7 @@ def _load(
     inputs.notes[:0] = [note for one in located for note in one.notes]
     _raise_if_unusable(inputs.errors, inputs)
     workers = replace(workers, temporary_folder=workspace.folder)
-    summaries, kept = _summarise(inputs, tuple(rules), bounds, workers, progress)
+    summaries, kept_tables = _analyze_ranks(inputs, tuple(rules), bounds, workers, progress)
     errors = [as_damage(error, inputs) for error in inputs.errors]
     errors += [error for summary in summaries.values() for error in summary.errors]
     devices = [device for summary in summaries.values() for device in summary.devices]
@@ -85,7 +85,8 @@ def _load(
         inputs.notes.append(_GRAPHS_LEFT_ASIDE())
     devices = devices or devices_from_graphs(inputs.graphs, inputs.facts)
     if not devices and not inputs.logs:
-        raise next((error for error in errors if not isinstance(error, UnrelatedFileError)), _nothing(inputs, unread))
+        broken = (error for error in errors if not isinstance(error, UnrelatedFileError))
+        raise next(broken, _nothing_usable(inputs, unread))
     errors = [workspace.renamed(error) for error in errors]
     coverage = coverage_of(inputs, devices, errors, [note for one in summaries.values() for note in one.notes])
     notes = [*inputs.notes, *_file_notes(errors, summaries, len(inputs.captures) > 1)]
@@ -97,12 +98,14 @@ def _load(
     name = listed([name_of(path) for path in paths])
     files = [*inputs.files, *(one.archive for one in located if one.archive)]
     findings = raise_findings(devices)
-    return Run(name, devices, findings, list(dict.fromkeys(notes)), files, tasks, kept, lost, coverage, workspace)
+    notes = list(dict.fromkeys(notes))
+    return Run(name, devices, findings, notes, files, tasks, kept_tables, lost, coverage, workspace)
 
 
-def _summarise(
+def _analyze_ranks(
     inputs: Inputs, rules: tuple[Rule, ...], bounds: Bounds, workers: Workers, progress: Progress | None
 ) -> tuple[dict[RankTask, RankSummary], list[DeviceTables] | None]:
+    """Returns each task's summary. A single rank is analysed in this process, and its tables are returned too."""
     messages = [message for log in inputs.logs for message in log.messages]
     groups = inputs.groups()
     facts = replace(inputs.facts, ranks_seen=max((rank or 0 for rank, _ in groups), default=0) + 1)
@@ -119,8 +122,8 @@ def _summarise(
 
     tasks = [task(*group) for group in groups]
     if len(tasks) == 1 and not workers.scheduler:
-        summary, details = examine(tasks[0], progress)
-        return {tasks[0]: summary}, details
+        summary, tables = analyze_rank(tasks[0], progress)
+        return {tasks[0]: summary}, tables
     summaries = dict(zip(tasks, workers.summarise(tasks, done), strict=True)) if tasks else {}
     # Files that gave no rank at a glance may have turned out to share one.
     by_rank: dict[int | None, list[RankTask]] = {}
@@ -138,7 +141,10 @@ def _summarise(
 
 
 def _raise_if_unusable(errors: Sequence[TracekitError], inputs: Inputs, ranks_read: int | None = None) -> None:
-    """A named file must be usable, unless it is one rank among others. In a folder it costs a note."""
+    """Raises the error of a file that the user named, unless it is one rank among others.
+
+    A bad file that was only found in a folder gets a note instead.
+    """
     for error in errors:
         path = Path(error.path)
         one_rank = os.path.lexists(path) and (path in inputs.captures or rank_in_name(path) is not None)
@@ -146,12 +152,12 @@ def _raise_if_unusable(errors: Sequence[TracekitError], inputs: Inputs, ranks_re
         if isinstance(error, EmptyFileError | NotEvidenceError) and inputs.files:
             continue
         if path in inputs.named and not (
-            one_rank and len(inputs.named) > 1 and ranks_read != 0 and _has_peers(path, inputs)
+            one_rank and len(inputs.named) > 1 and ranks_read != 0 and _has_other_ranks(path, inputs)
         ):
             raise error
 
 
-def _has_peers(path: Path, inputs: Inputs) -> bool:
+def _has_other_ranks(path: Path, inputs: Inputs) -> bool:
     own = inputs.captures.get(path, rank_in_name(path))
     others = [rank for other, rank in inputs.captures.items() if other != path]
     return len(others) > 1 if own is None else any(rank not in (own, None) for rank in others)
@@ -162,8 +168,8 @@ def _file_notes(
 ) -> Iterator[Note]:
     """Yields the notes on files that were left out or repaired. With `several` captures, each names its files."""
     broken = [error for error in errors if not isinstance(error, UnrelatedFileError)]
-    yield from (_LEFT_OUT(error=str(error)) for error in broken[:_ERRORS_TOLD])
-    if more := tuple(Path(error.path).name for error in broken[_ERRORS_TOLD:]):
+    yield from (_LEFT_OUT(error=str(error)) for error in broken[:_ERRORS_SHOWN])
+    if more := tuple(Path(error.path).name for error in broken[_ERRORS_SHOWN:]):
         yield _MORE_LEFT_OUT(count=len(more), names=more)
     if other := tuple(Path(error.path).name for error in errors if isinstance(error, UnrelatedFileError)):
         yield _PASSED_OVER(count=len(other), names=other)
@@ -175,7 +181,8 @@ def _file_notes(
         yield missing_ranks.OF_FILES(names=tuple(names), note=note) if several and names else note
 
 
-def _nothing(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
+def _nothing_usable(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
+    """Returns the error for input that holds no capture, and no log with figures."""
     path, config = inputs.paths[0], inputs.facts.config
     remedy = "Give a torch profiler trace, a memory snapshot, or the job's log"
     if inputs.cut_logs:
@@ -197,5 +204,6 @@ def _nothing(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
 
 
 def _importance(device: Device) -> tuple[bool, bool, bool, int, int, str]:
+    """Sorts devices: a failure first, then an error that was caught, then GPUs by their peaks."""
     peak = device.peak.size if device.peak else 0
     return not device.failed, device.oom is None, not device.is_gpu, -peak, device.rank or 0, device.name

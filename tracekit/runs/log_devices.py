@@ -42,6 +42,7 @@ _SETUP_WENT_HIGHER = NoteKind("Set-up reached {size:bytes}, which is more than a
 
 
 def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, notes: list[Note]) -> list[Device]:
+    """Returns the devices with what the logs add, and any that only a log knows. It appends to `notes`."""
     devices = list(devices)
     logs = with_one_ending(logs, bool(devices), notes)
     if facts.shapes and not (facts.config and facts.config.micro_batch):
@@ -52,7 +53,7 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, n
         notes.append(_LOGS_MERGED(names=tuple(log.path.name for log in logs if log.rank is None)))
     for rank in dict.fromkeys(log.rank for log in logs):
         log = _merged([log for log in logs if log.rank == rank])
-        index = _home(devices, rank)
+        index = _device_for_log(devices, rank)
         if index is None:
             index = len(devices)
             devices.append(Device(rank, "cuda:0", stated_facts(facts)))
@@ -61,14 +62,14 @@ def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, n
 
 
 def _failures(logs: Sequence[Log]) -> list[OomMessage]:
-    """Returns each device's last failure. One failure is often told several times, and the fullest telling counts."""
+    """Returns each device's last failure. Of several messages about one failure, the most complete counts."""
     last: dict[tuple[int | None, str | None], OomMessage] = {}
     for message in (with_pinning_on_host(message) for log in logs for message in log.messages):
         earlier = last.get((message.rank, message.device))
-        if earlier is None or earlier.survived or _fullness(message) >= _fullness(earlier):
+        if earlier is None or earlier.survived or _completeness(message) >= _completeness(earlier):
             last[message.rank, message.device] = message
     # A library's bare error often follows the allocator's own, and a launcher repeats it with no rank.
-    told = {message.rank for message in last.values() if message.allocated and not message.survived}
+    ranks_with_figures = {message.rank for message in last.values() if message.allocated and not message.survived}
     if any(message.form is not FailureForm.BUS_ERROR and not message.survived for message in last.values()):
         last = {key: message for key, message in last.items() if message.form is not FailureForm.BUS_ERROR}
     pinned = any(message.form is FailureForm.PINNED_MEMORY for message in last.values())
@@ -77,11 +78,15 @@ def _failures(logs: Sequence[Log]) -> list[OomMessage]:
         for message in last.values()
         if message.allocated
         or message.device == "cpu"
-        or not (message.rank in told or (message.rank is None and told) or (pinned and message.library == "CUDA"))
+        or not (
+            message.rank in ranks_with_figures
+            or (message.rank is None and ranks_with_figures)
+            or (pinned and message.library == "CUDA")
+        )
     ]
 
 
-def _fullness(message: OomMessage) -> tuple[bool, ...]:
+def _completeness(message: OomMessage) -> tuple[bool, ...]:
     has_figures = message.request > 0 or bool(message.details)
     return (
         message.allocated is not None,
@@ -92,24 +97,25 @@ def _fullness(message: OomMessage) -> tuple[bool, ...]:
 
 
 def _add_failure(devices: list[Device], message: OomMessage, facts: JobFacts, notes: list[Note]) -> None:
+    """Gives the message's verdict to its device, or to a new one. A capture's own verdict is kept."""
     if message.capacity and (message.allocated or 0) > message.capacity and message.accelerator != "mps":
         notes.append(_SPILLED())
-    fitting = [index for index, device in enumerate(devices) if _may_be(device, message)]
-    if not fitting:
+    matching = [index for index, device in enumerate(devices) if _may_be_about(device, message)]
+    if not matching:
         verdict = verdict_from_message(message, facts)
         name = message.device or "cuda:0"
         devices.append(
             Device(message.rank, name, facts_from_failure(facts, message), oom=verdict, capacity=message.capacity)
         )
-    elif not any(devices[index].oom for index in fitting):
-        devices[fitting[0]] = replace(devices[fitting[0]], oom=verdict_from_message(message, facts))
-        if devices[fitting[0]].peak:
+    elif not any(devices[index].oom for index in matching):
+        devices[matching[0]] = replace(devices[matching[0]], oom=verdict_from_message(message, facts))
+        if devices[matching[0]].peak:
             notes.append(_FAILURE_NOT_CAPTURED())
-    elif not any(oom.message for index in fitting if (oom := devices[index].oom)):
+    elif not any(oom.message for index in matching if (oom := devices[index].oom)):
         notes.append(_MESSAGE_UNUSED())
 
 
-def _may_be(device: Device, message: OomMessage) -> bool:
+def _may_be_about(device: Device, message: OomMessage) -> bool:
     if None not in (message.rank, device.rank) and message.rank != device.rank:
         return False
     if not device.is_gpu or message.device == "cpu":
@@ -117,15 +123,18 @@ def _may_be(device: Device, message: OomMessage) -> bool:
     return message.device in (device.name, None) or (device.peak is None and device.oom is None)
 
 
-def _home(devices: Sequence[Device], rank: int | None) -> int | None:
-    """A log that names no rank is the whole job's, in which only the first rank reports its memory."""
-    fitting = [index for index, device in enumerate(devices) if rank is None or device.rank in (rank, None)]
+def _device_for_log(devices: Sequence[Device], rank: int | None) -> int | None:
+    """Returns the index of the device that a rank's log describes, if there is one.
+
+    A log that names no rank is the whole job's, in which only the first rank reports its memory.
+    """
+    matching = [index for index, device in enumerate(devices) if rank is None or device.rank in (rank, None)]
 
     def preference(index: int) -> tuple[bool, int, int]:
         device = devices[index]
         return not device.is_gpu, device.rank or 0, -(device.peak.size if device.peak else 0)
 
-    return min(fitting, key=preference, default=None)
+    return min(matching, key=preference, default=None)
 
 
 def _merged(logs: Sequence[Log]) -> Log:
@@ -135,7 +144,7 @@ def _merged(logs: Sequence[Log]) -> Log:
     return replace(
         timed,
         messages=(),
-        readings=max((log.readings for log in logs), key=_height),
+        readings=max((log.readings for log in logs), key=_readings_order),
         has_gap=any(log.has_gap for log in logs),
         samples_per_second=max((log.samples_per_second for log in logs), key=len),
         overflows=max(log.overflows for log in logs),
@@ -148,7 +157,8 @@ def _merged(logs: Sequence[Log]) -> Log:
     )
 
 
-def _height(readings: Sequence[Reading]) -> tuple[bool, int, int]:
+def _readings_order(readings: Sequence[Reading]) -> tuple[bool, int, int]:
+    """Orders logs by their readings: those from training beat those from set-up, and then the higher wins."""
     in_training = [reading for reading in readings if not reading.in_setup]
     return bool(in_training), max((reading.peak for reading in in_training or readings), default=0), len(readings)
 
@@ -189,18 +199,18 @@ def _with_peak(device: Device, readings: Sequence[Reading]) -> Device:
         device,
         peak=peak,
         peak_reserved=max(reserved, highest.peak) if reserved else None,
-        growth=growth_in_readings([_unnumbered(reading) for reading in in_training]) if in_training else None,
+        growth=growth_in_readings([_without_step_number(reading) for reading in in_training]) if in_training else None,
         notes=(*device.notes, *([] if device.failed and not in_training else notes)),
     )
 
 
-def _unnumbered(reading: Reading) -> Reading:
-    """Readings labelled "step 1" and "step 2" are taken at the same point of the loop."""
+def _without_step_number(reading: Reading) -> Reading:
+    """Drops the number from a label, since "step 1" and "step 2" are the same point of the loop."""
     return replace(reading, label=_STEP_NUMBER.sub(r"\1", reading.label))
 
 
 def _inferred_state(device: Device, peak: int) -> dict[str, int]:
-    """What the config says is there all the time, if that fits in what was measured."""
+    """Returns the model state and buckets that the config says are always there, if they fit under the peak."""
     state = sizing.on_gpu(device.expectation.plan) if device.expectation else {}
     if device.facts.zero_stage != 3:
         state.pop(categories.GRADIENT, None)
@@ -210,6 +220,7 @@ def _inferred_state(device: Device, peak: int) -> dict[str, int]:
 
 
 def _timing(log: Log, facts: JobFacts) -> Timing | None:
+    """Returns the step time that a log's timers give, without warm-up and skipped steps."""
     timers = log.timers
     stepped = [index for index in range(len(timers)) if index not in log.skipped]
     if not stepped or not median(map(timers.length, stepped)):

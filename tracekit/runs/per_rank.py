@@ -1,4 +1,4 @@
-"""One rank's captures, read and reduced to a summary. This is the function that workers run."""
+"""The work on one rank: its captures are read, analysed and reduced to a small summary. Workers run this."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import polars as pl
 
@@ -28,8 +29,7 @@ from tracekit.parsers.recognition import read
 from tracekit.parsers.source import Progress
 from tracekit.rules.custom import Rule, compile_rule
 from tracekit.runs.caveats import notes_on
-from tracekit.runs.decisions import Decision
-from tracekit.runs.rank_captures import choose_captures, with_other_end, with_sidecar
+from tracekit.runs.rank_captures import choose_captures, with_other_snapshot, with_sidecar
 from tracekit.timing.measure import measure_steps, timed_devices
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
@@ -57,22 +57,30 @@ class RankTask:
     bounds: Bounds
 
 
+class LogLine(NamedTuple):
+    logger: str
+    level: int
+    text: str
+
+
 @dataclass
 class RankSummary:
+    """What a worker sends back. It is small, however large the captures were."""
+
     devices: list[Device] = field(default_factory=list)
     notes: list[tuple[Path | None, Note]] = field(default_factory=list)  # Each may be about one file.
     errors: list[TracekitError] = field(default_factory=list)
-    rules_used: set[str] = field(default_factory=set)
-    decisions: list[Decision] = field(default_factory=list)  # What a worker logged, under -v.
+    rules_used: set[str] = field(default_factory=set)  # It is filled in only where the user gave rules.
+    log: list[LogLine] = field(default_factory=list)  # What a worker logged, under -v.
 
 
-def summarise(task: RankTask) -> RankSummary:
-    return examine(task)[0]
+def analyze_rank(task: RankTask, progress: Progress | None = None) -> tuple[RankSummary, list[DeviceTables]]:
+    """Returns the rank's summary, and the large tables of each of its devices.
 
-
-def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSummary, list[DeviceTables]]:
+    A file that cannot be read becomes one of the summary's errors.
+    """
     summary = RankSummary()
-    captures, other_end, sidecar, unused = choose_captures(_read_files(task, summary, progress))
+    captures, other_snapshot, sidecar, unused = choose_captures(_read_files(task, summary, progress))
     summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
     if unused:
         summary.notes.append((None, OUTDONE(names=unused)))
@@ -86,21 +94,21 @@ def examine(task: RankTask, progress: Progress | None = None) -> tuple[RankSumma
         rank = next((_busiest_gpu(one) for one in captures if one.contents.older_blocks), None)
     world_size = next((one.world_size for one in captures if one.world_size), None)
     facts = task.facts.with_overrides(FactSource.CAPTURE, world_size=world_size)
-    rules, details = [compile_rule(rule) for rule in task.rules], []
+    rules, all_tables = [compile_rule(rule) for rule in task.rules], []
     for name in _device_names(captures):
         # Time and memory need nothing of each other, and polars lets both run at once.
         with ThreadPoolExecutor(1) as background:
             time = background.submit(_step_time, captures, name, facts)
-            detail = build_tables(rank, name, captures, facts, rules)
-        details.append(detail)
-        device = _device(detail, time.result(), captures, facts, task.messages)
-        if other_end and name in other_end.devices():
-            other = build_tables(rank, name, [capture_with(other_end, sidecar)], facts, rules)
-            device = with_other_end(device, other)
+            tables = build_tables(rank, name, captures, facts, rules)
+        all_tables.append(tables)
+        device = _summarise_device(tables, time.result(), captures, facts, task.messages)
+        if other_snapshot and name in other_snapshot.devices():
+            other = build_tables(rank, name, [capture_with(other_snapshot, sidecar)], facts, rules)
+            device = with_other_snapshot(device, other)
         summary.devices.append(with_sidecar(device, sidecar) if sidecar else device)
-        if detail.memory and rules:
-            summary.rules_used.update(detail.memory.table["rule"].unique())
-    return summary, details
+        if tables.memory and rules:
+            summary.rules_used.update(tables.memory.table["rule"].unique())
+    return summary, all_tables
 
 
 def _read_files(task: RankTask, summary: RankSummary, progress: Progress | None) -> Iterator[Capture | Sidecar]:
@@ -115,6 +123,7 @@ def _read_files(task: RankTask, summary: RankSummary, progress: Progress | None)
 
 
 def _busiest_gpu(capture: Capture) -> int | None:
+    """Returns the index of the GPU with the most memory, which stands in for a rank that nothing states."""
     sizes = capture.segments if capture.segments.height else capture.events
     busiest = sizes.group_by("device").agg(pl.col("size").cast(pl.Float64).sum()).cast({"device": pl.String})
     return int(busiest.sort("size", "device")["device"][-1].partition(":")[2]) if busiest.height else None
@@ -132,17 +141,18 @@ def _step_time(captures: Sequence[Capture], name: str, facts: JobFacts) -> Timin
     return measure_steps(trace, name, facts) if trace and name in timed_devices(trace) else None
 
 
-def _device(
-    detail: DeviceTables,
+def _summarise_device(
+    tables: DeviceTables,
     time: Timing | None,
     captures: Sequence[Capture],
     facts: JobFacts,
     messages: Sequence[OomMessage],
 ) -> Device:
-    name, memory, trace = detail.name, detail.memory, detail.trace
+    """Reduces one device's tables to a `Device`, with its verdict, its notes and, after a failure, its fixes."""
+    name, memory, trace = tables.name, tables.memory, tables.trace
     capture = memory.capture if memory else captures[0]
     device = Device(
-        rank=detail.rank,
+        rank=tables.rank,
         name=name,
         facts=memory.facts if memory else facts_from_trace(facts, trace, name),
         time=time,
@@ -155,7 +165,7 @@ def _device(
     if memory:
         lifetimes = memory.lifetimes
         # The figures decide which message is about this failure; the rank only breaks a tie.
-        own = sorted(_about(messages, name), key=lambda message: message.rank == detail.rank)
+        own = sorted(_messages_about(messages, name), key=lambda message: message.rank == tables.rank)
         oom = verdict_from_capture(memory, own) or (verdict_from_dump(memory, own[-1]) if own else None)
         footprint = take_footprint(memory)
         facts = facts_from_failure(memory.facts, oom.message) if oom and oom.message else memory.facts
@@ -168,14 +178,14 @@ def _device(
             oom=oom,
             growth=oom.growth if oom and not oom.survived else find_lasting_growth(memory),
         )
-    _log_findings(device, memory)
-    device = replace(device, notes=tuple(notes_on(device, detail)))
+    _log_decisions(device, memory)
+    device = replace(device, notes=tuple(notes_on(device, tables)))
     if memory and memory.steps.fatal_oom is not None and device.failed and device.is_gpu:
         return _with_ranked_fixes(device, memory)
     return device
 
 
-def _log_findings(device: Device, memory: Memory | None) -> None:
+def _log_decisions(device: Device, memory: Memory | None) -> None:
     """Logs what was decided about a device. Some of it is costly to find, so this does nothing without -v."""
     if not logger.isEnabledFor(logging.DEBUG):
         return
@@ -200,7 +210,7 @@ def _with_ranked_fixes(device: Device, memory: Memory) -> Device:
         return replace(device, notes=(*device.notes, _PREDICTOR_FAILED(error=type(error).__name__)))
 
 
-def _about(messages: Sequence[OomMessage], name: str) -> Iterator[OomMessage]:
+def _messages_about(messages: Sequence[OomMessage], name: str) -> Iterator[OomMessage]:
     for message in messages:
         if message.device == name or (message.device is None and name != "cpu"):
             yield message

@@ -24,61 +24,66 @@ _BOTH_ENDS = NoteKind("The history holds the job's first steps and its last, and
 _PEAK_NOT_KEPT = NoteKind("torch counted a higher peak, of {size:bytes}, in steps that the history no longer holds.")
 
 
-class Chosen(NamedTuple):
+class ChosenCaptures(NamedTuple):
     captures: list[Capture]  # These are at most a snapshot and a trace, in that order.
-    other_end: Capture | None  # A recording whose history wrapped has a snapshot of its start, and one of its end.
+    # A recording whose history wrapped has a snapshot of its start and one of its end. This is the one not chosen.
+    other_snapshot: Capture | None
     sidecar: Sidecar | None
-    unused: tuple[str, ...]
+    unused: tuple[str, ...]  # These are the names of the captures that were passed over.
 
 
-def choose_captures(contents: Iterable[Capture | Sidecar]) -> Chosen:
+def choose_captures(contents: Iterable[Capture | Sidecar]) -> ChosenCaptures:
+    """Picks a rank's best snapshot and its best trace."""
     best: dict[bool, Capture] = {}
-    unused, other_snapshot, sidecar = [], None, None
+    unused, runner_up, sidecar = [], None, None
     for content in contents:
         if isinstance(content, Sidecar):
             sidecar = content
             continue
-        kind = content.contents.operators
-        if kind not in best:
-            best[kind] = content
+        is_trace = content.contents.operators
+        if is_trace not in best:
+            best[is_trace] = content
             continue
-        loser, best[kind] = _ranked(best[kind], content)
-        has_same_name = loser.path.name == best[kind].path.name
+        loser, best[is_trace] = _worse_and_better(best[is_trace], content)
+        has_same_name = loser.path.name == best[is_trace].path.name
         unused.append(str(Path(*loser.path.parts[-2:])) if has_same_name else loser.path.name)
-        other_snapshot = None if loser.contents.operators else loser
-    captures = [best[kind] for kind in sorted(best)]
-    if sidecar and other_snapshot and len(unused) == 1:
-        return Chosen(captures, other_snapshot, sidecar, ())
-    return Chosen(captures, None, sidecar, tuple(unused))
+        runner_up = None if loser.contents.operators else loser
+    captures = [best[is_trace] for is_trace in sorted(best)]
+    if sidecar and runner_up and len(unused) == 1:
+        return ChosenCaptures(captures, runner_up, sidecar, ())
+    return ChosenCaptures(captures, None, sidecar, tuple(unused))
 
 
-class _Worth(NamedTuple):
+class _Usefulness(NamedTuple):
+    """What makes a capture the better one, in order of precedence."""
+
     failed: bool
     has_history: bool
     peak: int
-    is_whole: bool
+    is_whole: bool  # No memory is older than its history.
     length: int
 
 
-def _ranked(*captures: Capture) -> list[Capture]:
-    """Puts the better of two captures last: the one that failed, or else the fuller, or else the more whole."""
-    worths = [_worth(capture) for capture in captures]
-    lower, higher = sorted(worth.peak for worth in worths)
-    if higher <= _CLEARLY_HIGHER * lower and worths[0].is_whole != worths[1].is_whole:
-        worths = [worth._replace(peak=higher) for worth in worths]
-    return [capture for _, capture in sorted(zip(worths, captures, strict=True), key=lambda pair: pair[0])]
+def _worse_and_better(*captures: Capture) -> list[Capture]:
+    """Sorts two captures by `_Usefulness`. Between nearly equal peaks, a whole history decides."""
+    scores = [_usefulness(capture) for capture in captures]
+    lower, higher = sorted(score.peak for score in scores)
+    if higher <= _CLEARLY_HIGHER * lower and scores[0].is_whole != scores[1].is_whole:
+        scores = [score._replace(peak=higher) for score in scores]
+    return [capture for _, capture in sorted(zip(scores, captures, strict=True), key=lambda pair: pair[0])]
 
 
-def _worth(capture: Capture) -> _Worth:
+def _usefulness(capture: Capture) -> _Usefulness:
     actions = capture.events["action"]
     histories = [replay(capture, device) for device in capture.devices()]
     peak = max((history.allocated_at(history.peak()) for history in histories), default=0)
     is_whole = not any(history.allocated_at(BEFORE) for history in histories)
-    return _Worth((actions == OOM).any(), (actions == ALLOC).any(), peak, is_whole, len(actions) + capture.spans.height)
+    length = len(actions) + capture.spans.height
+    return _Usefulness((actions == OOM).any(), (actions == ALLOC).any(), peak, is_whole, length)
 
 
-def with_other_end(device: Device, other: DeviceTables) -> Device:
-    """Adds what only one end of a job shows: how it was set up, or what has piled up since."""
+def with_other_snapshot(device: Device, other: DeviceTables) -> Device:
+    """Adds what only the job's other end shows: how it was set up, or what has piled up since."""
     if other.memory is None:
         return device
     reserved = other.memory.lifetimes.peak_reserved() or 0
@@ -96,6 +101,7 @@ def with_other_end(device: Device, other: DeviceTables) -> Device:
 
 
 def with_sidecar(device: Device, sidecar: Sidecar) -> Device:
+    """Adds what the recorder noted beside the captures: the GPU's model, and torch's own peak counters."""
     device = replace(device, gpu_model=device.gpu_model or sidecar.gpu_model)
     if device.name != sidecar.device:
         return device

@@ -1,4 +1,4 @@
-"""One run: its ranks' summaries, its logs and its config brought together."""
+"""A run once it is analysed: its devices, findings and notes, and the way back to each device's tables."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from tracekit.inputs.workspace import Workspace
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.prose import listed
 from tracekit.runs.missing_ranks import Coverage
-from tracekit.runs.per_rank import RankTask, examine
+from tracekit.runs.per_rank import RankTask, analyze_rank
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.vocabulary.note import Note
 
+# The findings, besides an out-of-memory error, that say how a job ended, each with the words for that ending.
 ENDINGS = {host_oom_kill.CHECK.code: "a kill by signal 9", job_error.CHECK.code: "another error"}
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
     name: str  # the paths, as they were given
-    devices: list[Device]
+    devices: list[Device]  # the most important first: one that failed, or else the fullest GPU
     findings: list[Raised]
     notes: list[Note]
     files: list[Path]
     tasks: dict[RankTask, list[tuple[int | None, str]]]  # with the devices that each one gave
-    kept: list[DeviceTables] | None  # only for a single rank; otherwise memory would grow with their number
+    kept_tables: list[DeviceTables] | None  # only for a single rank, or memory would grow with the number of ranks
     lost: dict[int, TracekitError]  # ranks of which no capture could be read
     coverage: Coverage
     workspace: Workspace  # It holds the files of archives and streams, for as long as the run lives.
@@ -44,31 +45,34 @@ class Run:
 
     def all_tables(self) -> Iterator[DeviceTables]:
         """Yields the tables rank by rank, and reads each one's files again if they were not kept."""
-        if self.kept is not None:
-            yield from self.kept
+        if self.kept_tables is not None:
+            yield from self.kept_tables
             return
         for task, devices in self.tasks.items():
-            yield from self._again(task) if devices else ()
+            yield from self._read_again(task) if devices else ()
 
     def summarised(self) -> Run:
-        return replace(self, kept=None)
+        """Returns the run without its large tables, which are then read again if they are needed."""
+        return replace(self, kept_tables=None)
 
     def tables_of(self, device: Device) -> DeviceTables | None:
+        """Returns one device's tables, or None if it has no capture. Its files may be read again."""
         key = device.rank, device.name
         task = next((task for task, devices in self.tasks.items() if key in devices), None)
-        found = self.kept if self.kept is not None else self._again(task) if task else []
-        return next((detail for detail in found if (detail.rank, detail.name) == key), None)
+        found = self.kept_tables if self.kept_tables is not None else self._read_again(task) if task else []
+        return next((tables for tables in found if (tables.rank, tables.name) == key), None)
 
-    def _again(self, task: RankTask) -> list[DeviceTables]:
-        summary, details = examine(task)
-        if not details:
+    def _read_again(self, task: RankTask) -> list[DeviceTables]:
+        summary, tables = analyze_rank(task)
+        if not tables:
             raise self.workspace.renamed(summary.errors[0])
-        return details
+        return tables
 
 
 def history_of(run: Run, device: Device) -> MemoryTimeline | None:
-    detail = run.tables_of(device) if device.footprint else None
-    return MemoryTimeline(device, detail, detail.memory) if detail and detail.memory else None
+    """Returns the device's timeline, or None if no capture holds its memory."""
+    tables = run.tables_of(device) if device.footprint else None
+    return MemoryTimeline(device, tables, tables.memory) if tables and tables.memory else None
 
 
 def main_history(run: Run) -> MemoryTimeline | None:

@@ -1,4 +1,4 @@
-"""A device's memory over time with its landmarks: what the plots, the page and `live_at` all start from."""
+"""A device's memory over time, with its peak, failure, phases and steps. Plots, the page and `live_at` use it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,15 @@ _REQUEST_IN_VIEW = 3
 
 @dataclass(frozen=True, eq=False)
 class MemoryTimeline:
+    """One device's history. An instant is a position among its allocator events, and not a time."""
+
     device: Device
     detail: DeviceTables
     memory: Memory
 
     @cached_property
     def levels(self) -> pl.DataFrame:
+        """The bytes at each instant: the totals, and then a column for each category."""
         return levels(self.memory)
 
     @property
@@ -42,6 +45,7 @@ class MemoryTimeline:
 
     @property
     def peak(self) -> int:
+        """Returns the instant of the peak."""
         return self.memory.lifetimes.peak()
 
     @cached_property
