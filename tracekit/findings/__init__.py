@@ -1,4 +1,7 @@
-"""Findings. Each is a module of this package that defines `CHECK`."""
+"""Findings: the conclusions that are drawn from a run's devices, or from the change between two runs.
+
+Each is a module of this package that defines `CHECK`. This module runs them all, and orders what they find.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +26,13 @@ _NEARLY_ALL, _MORE_THAN_ALL = 0.995, 1.1
 
 @cache
 def catalogue() -> dict[str, Check]:
+    """Returns every check by its code, in the order of the modules' names."""
     modules = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
     return {module.CHECK.code: module.CHECK for module in modules if hasattr(module, "CHECK")}
 
 
 def raised_by(check: Check, devices: Sequence[Device]) -> list[Raised]:
-    """Returns all that one check finds in a run, even what the report leaves to another finding."""
+    """Returns all that one check finds in a run, even what a report would drop beside another finding."""
     raised = []
     if check.on_device:
         raised += [Raised(check.code, device, claim) for device in devices if (claim := check.on_device(device))]
@@ -40,7 +44,7 @@ def raised_by(check: Check, devices: Sequence[Device]) -> list[Raised]:
 def raise_findings(devices: Sequence[Device]) -> list[Raised]:
     """Returns the findings on a run: most severe first, then in the devices' order, then the largest."""
     raised = [finding for check in catalogue().values() for finding in raised_by(check, devices)]
-    raised = [finding for finding in raised if not finding.claim.is_told_elsewhere]
+    raised = [finding for finding in raised if not finding.claim.is_only_for_gates]
     raised = [finding for finding in raised if not catalogue()[finding.code].is_last_resort] or raised
     order = {id(device): index for index, device in enumerate(devices)}
 
@@ -51,7 +55,7 @@ def raise_findings(devices: Sequence[Device]) -> list[Raised]:
 
 
 def _precedence(finding: Raised) -> tuple[int, bool]:
-    return _SEVERITIES.index(finding.claim.severity), not catalogue()[finding.code].leads
+    return _SEVERITIES.index(finding.claim.severity), not catalogue()[finding.code].comes_first
 
 
 def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
@@ -65,12 +69,16 @@ def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
 
 
 def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | None) -> list[Raised]:
-    """Returns the causes of a change, largest first, and then says what they leave unexplained."""
+    """Returns the causes of a change, largest first, and then a finding on what they leave unexplained.
+
+    Causes are sought only in `explicable`, the part of `change` in which the runs are alike enough. `obstacle` says why
+    the rest is not.
+    """
     found = list(_causes(explicable))
     longest = max((cause.claim.ms for cause in found), default=0)
 
     def importance(cause: Raised) -> tuple[int, bool, float]:
-        """A cause goes before larger ones only where it could account for most of them."""
+        """`comes_first` holds only for a cause that is at least half as long as the longest, or is not of time."""
         severity, follows = _precedence(cause)
         return severity, follows or 0 < cause.claim.ms < longest / 2, -_share(cause)
 
@@ -102,6 +110,7 @@ def _with_share(claim: Claim, share: float) -> Claim:
 
 
 def _share(finding: Raised) -> float:
+    """Returns the share of the step or of the peak that a finding accounts for, whichever is larger."""
     claim, device = finding.claim, finding.device
     step, peak = device.time.step if device.time else 0, device.peak.size if device.peak else 0
     return max(claim.ms / step if step else 0, claim.size / peak if peak else 0)

@@ -19,7 +19,7 @@ _RATIO_WORTH_GIVING = 1.1  # A smaller one would be shown as 1.0x or 1.1x.
 _CATEGORIES = (categories.ACTIVATION, categories.ACTIVATION_GRADIENT, categories.INPUT)
 
 
-def _on_change(memory: MemoryChange) -> Claim | None:
+def _on_memory_change(memory: MemoryChange) -> Claim | None:
     rise, a, b = memory.rise_of_highs(*_CATEGORIES), memory.a, memory.b
     kept_from_earlier = b.growth.kept - (a.growth.kept if a.growth else 0) if b.growth else 0
     if not ((a.footprint and b.footprint) or (a.nodes and b.nodes)) or not memory.matters(rise - kept_from_earlier):
@@ -29,8 +29,8 @@ def _on_change(memory: MemoryChange) -> Claim | None:
         for device, peak in ((a, memory.before), (b, memory.after))
     )
     evidence = [f"activations reach {format_bytes(after)}, against {format_bytes(before)}"]
-    if (flowing := memory.rise_of_highs(categories.ACTIVATION_GRADIENT)) > after - before:
-        evidence.append(f"their gradients reach {format_bytes(flowing)} more")
+    if (in_gradients := memory.rise_of_highs(categories.ACTIVATION_GRADIENT)) > after - before:
+        evidence.append(f"their gradients reach {format_bytes(in_gradients)} more")
     batches = [device.facts.config.micro_batch if device.facts.config else None for device in (a, b)]
     if all(batches) and batches[0] != batches[1]:
         evidence.append(f"train_micro_batch_size_per_gpu went from {batches[0]} to {batches[1]}")
@@ -41,7 +41,7 @@ def _on_change(memory: MemoryChange) -> Claim | None:
         title += f" {after / before:.1f}x"
     evidence += wording.grown_sites(memory, *_CATEGORIES)
     at_peak = memory.after.of(*_CATEGORIES, categories.TEMPORARY) - memory.before.of(*_CATEGORIES, categories.TEMPORARY)
-    if at_peak <= 0:  # they grew, but the peak is elsewhere
+    if at_peak <= 0:  # They grew, but the peak is elsewhere.
         return None
     return Claim(
         "warning",
@@ -52,4 +52,4 @@ def _on_change(memory: MemoryChange) -> Claim | None:
     )
 
 
-CHECK = Check("activation-growth", "B holds more activations than A", _EXPLANATION, on_memory_change=_on_change)
+CHECK = Check("activation-growth", "B holds more activations than A", _EXPLANATION, on_memory_change=_on_memory_change)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.names import FSDP
@@ -22,24 +22,24 @@ when that wait grew, together with the gaps that blocking copies leave.
 Checkpointing frees about as much memory for the price of one more forward pass, which is mostly far
 less than two trips over PCIe. The gain given for it is the wait less that pass."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 # Pinned copies ran at 44 to 49 GB/s on an H100's and an H200's PCIe 5. This is what half of that, PCIe 4, moves.
 _PINNED_BYTES_PER_MS = 23e6
 _DIRECTIONS = (step_parts.TO_HOST, step_parts.TO_DEVICE)
 
 
-def _trips(time: Timing, pinned: bool | None = None) -> Traffic:
+def _copies(time: Timing, pinned: bool | None = None) -> Traffic:
     return time.moved_for(ACTIVATIONS, *_DIRECTIONS, pinned=pinned)
 
 
 def _evidence(time: Timing) -> list[str]:
     out, back = (time.moved_for(ACTIVATIONS, part) for part in _DIRECTIONS)
-    memory = ", through pageable memory" if _trips(time, pinned=False).size > _trips(time).size / 2 else ""
+    memory = ", through pageable memory" if _copies(time, pinned=False).size > _copies(time).size / 2 else ""
     return [
         f"{wording.volume(out)} a step go to the host in forward at {wording.rate(out)}, "
         f"and return in backward at {wording.rate(back)}{memory}",
-        f"no kernel runs for {format_ms(_trips(time).exposed)} of the {format_ms(_trips(time).busy)} that they take",
+        f"no kernel runs for {format_ms(_copies(time).exposed)} of the {format_ms(_copies(time).busy)} that they take",
     ]
 
 
@@ -53,27 +53,27 @@ def _keep_on_gpu(device: Device) -> Fix:
 
 
 def _fixes(device: Device, time: Timing, gain: float) -> list[Fix]:
-    fixes = [winning(_keep_on_gpu(device), gain)]
+    fixes = [with_gain(_keep_on_gpu(device), gain)]
     forward = time.compute_by_phase.get(phases.FORWARD, 0)
     if not (device.facts.checkpointing or time.recomputed > forward / 2) and gain > forward:
-        fixes.append(winning(for_speed.RECOMPUTE_INSTEAD(), gain - forward))
-    pageable = _trips(time, pinned=False)
+        fixes.append(with_gain(for_speed.RECOMPUTE_INSTEAD(), gain - forward))
+    pageable = _copies(time, pinned=False)
     if (faster := pageable.critical - pageable.size / _PINNED_BYTES_PER_MS) > 0:
-        fixes.append(winning(for_speed.PIN_ACTIVATIONS(), min(gain, faster)))
-    hideable = min(gain, _trips(time).critical, time.of(step_parts.COMPUTE))
-    return [*fixes, winning(for_speed.OVERLAP_ACTIVATIONS(), hideable)]
+        fixes.append(with_gain(for_speed.PIN_ACTIVATIONS(), min(gain, faster)))
+    hideable = min(gain, _copies(time).critical, time.of(step_parts.COMPUTE))
+    return [*fixes, with_gain(for_speed.OVERLAP_ACTIVATIONS(), hideable)]
 
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (trips := _trips(time)).exposed <= _SHARE * time.step:
+    if not time or (copies := _copies(time)).exposed <= _SHARE_OF_STEP * time.step:
         return None
-    title = f"The GPU waits for activations that are offloaded to the host: {wording.of_step(trips.exposed, time)}"
-    return Claim("warning", title, _evidence(time), _fixes(device, time, trips.critical), ms=trips.exposed)
+    title = f"The GPU waits for activations that are offloaded to the host: {wording.of_step(copies.exposed, time)}"
+    return Claim("warning", title, _evidence(time), _fixes(device, time, copies.critical), ms=copies.exposed)
 
 
-def _on_change(time: TimeChange) -> Claim | None:
-    before, after = _trips(time.before), _trips(time.after)
+def _on_time_change(time: TimeChange) -> Claim | None:
+    before, after = _copies(time.before), _copies(time.after)
     if not time.matters(rise := after.exposed - before.exposed):
         return None
     title, evidence = "The GPU waits longer for offloaded activations", _evidence(time.after)
@@ -90,7 +90,7 @@ CHECK = Check(
     "activation-offload",
     "The GPU waits for activations offloaded to the host",
     _EXPLANATION,
-    _on_device,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
     symptoms=("host-slowdown",),
 )

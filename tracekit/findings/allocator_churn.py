@@ -7,7 +7,7 @@ import re
 from tracekit.changes.deltas import DevicePair, TimeChange
 from tracekit.device import Device
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_evidence, for_room, for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.prose import plural
@@ -24,8 +24,8 @@ One run raises this when it frees in every step and those calls leave the GPU id
 when the log warns of it more than once: DeepSpeed's cache flushes, torchtitan's allocation retries, or
 torch's "memory allocation failed with OOM". The allocator recovers from these, so none is a failure."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.03
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.03
 # From this share of the GPU reserved, the allocator flushes for want of room. It is chosen.
 _NEARLY_FULL = 0.9
 # Calls are means per step, and fewer than this would be shown as none.
@@ -46,8 +46,8 @@ def _frees(time: Timing) -> float:
 
 def _fixes(device: Device, flushes: bool = False) -> list[Fix]:
     gain = device.time.of(step_parts.ALLOCATOR) if device.time else 0
-    room = [for_room.EXPANDABLE_SEGMENTS(), winning(for_speed.LOWER_THE_PEAK(), gain)]
-    keep_the_cache = winning(for_speed.NO_EMPTY_CACHE(), gain)
+    room = [for_room.EXPANDABLE_SEGMENTS(), with_gain(for_speed.LOWER_THE_PEAK(), gain)]
+    keep_the_cache = with_gain(for_speed.NO_EMPTY_CACHE(), gain)
     if flushes:
         return room
     if not (device.peak_reserved and device.capacity):
@@ -59,21 +59,21 @@ def _fixes(device: Device, flushes: bool = False) -> list[Fix]:
 def _on_device(device: Device) -> Claim | None:
     time, log = device.steady_time, device.log
     flushes = log.retries if log else None
-    if time and len(time.steps) > 1 and _frees(time) >= 1 and time.of(step_parts.ALLOCATOR) > _SHARE * time.step:
-        title = f"The allocator calls the driver in every step: {wording.of_step(time.of(step_parts.ALLOCATOR), time)}"
-        fixes = _fixes(device, bool(flushes))
-        return Claim("warning", title, (f"per step: {_calls(time)}",), fixes, ms=time.of(step_parts.ALLOCATOR))
+    waiting = time.of(step_parts.ALLOCATOR) if time else 0
+    if time and len(time.steps) > 1 and _frees(time) >= 1 and waiting > _SHARE_OF_STEP * time.step:
+        title = f"The allocator calls the driver in every step: {wording.of_step(waiting, time)}"
+        return Claim("warning", title, (f"per step: {_calls(time)}",), _fixes(device, bool(flushes)), ms=waiting)
     # The allocator also retries just before it gives up, and then the failure is the news.
     if log and flushes and flushes.reports > 1 and not device.failed:
         evidence = [f"{flushes.source} reports {flushes.count:,} retries, in {plural(flushes.reports, 'warning')}"]
         if log.reserved and log.capacity:
             evidence.append(f"{format_bytes(log.reserved)} is reserved, {log.reserved / log.capacity:.0%} of the GPU")
         title = "The allocator keeps flushing its cache for want of room"
-        return Claim("warning", title, evidence, _fixes(device, True))
+        return Claim("warning", title, evidence, _fixes(device, flushes=True))
     return None
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := time.rise(step_parts.ALLOCATOR)):
         return None
     evidence = f"per step: {_calls(time.after)}; before: {_calls(time.before)}"
@@ -83,8 +83,8 @@ def _on_change(time: TimeChange) -> Claim | None:
     return Claim("warning", "The allocator now calls the driver in every step", (evidence,), _fixes(time.b), ms=rise)
 
 
-def _in_logs(change: DevicePair) -> Claim | None:
-    """A log's timers do not say how long the flushes took."""
+def _on_change(change: DevicePair) -> Claim | None:
+    """Compares two logs, whose timers show that B is slower, but not how long its cache flushes took."""
     slower = change.time is not None and change.time.after.from_log and change.time.worse
     return _on_device(change.b) if slower and not _on_device(change.a) else None
 
@@ -93,8 +93,8 @@ CHECK = Check(
     "allocator-churn",
     "The allocator frees and allocates in every step",
     _EXPLANATION,
-    _on_device,
-    on_change=_in_logs,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_change=_on_change,
+    on_time_change=_on_time_change,
     needs=needs.SEVERAL_STEPS,
 )

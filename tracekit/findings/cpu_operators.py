@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from tracekit.changes.deltas import TimeChange, differences
 from tracekit.device import Device
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.step_parts import CPU_OPERATOR, OTHER
@@ -19,19 +19,19 @@ raises this when the GPU is idle during them for a tenth of a step, and a diff w
 
 An optimizer on the host and a DataLoader have findings of their own."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 _OPERATORS_NAMED = 3
 
 
 def _fixes(operators: Mapping[str, float], gain: float) -> list[Fix]:
     longest = next(iter(operators), "that work")
-    return [winning(for_speed.COMPUTE_ON_THE_GPU(operator=longest), gain), for_speed.COMPUTE_IN_THE_LOADER()]
+    return [with_gain(for_speed.COMPUTE_ON_THE_GPU(operator=longest), gain), for_speed.COMPUTE_IN_THE_LOADER()]
 
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := time.other_by_cause[CPU_OPERATOR]) <= _SHARE * time.step:
+    if not time or (waiting := time.other_by_cause[CPU_OPERATOR]) <= _SHARE_OF_STEP * time.step:
         return None
     operators = time.gaps_of(CPU_OPERATOR)
     title = f"The GPU waits for operators that run on the CPU: {wording.of_step(waiting, time)}"
@@ -40,7 +40,7 @@ def _on_device(device: Device) -> Claim | None:
     return Claim("warning" if time.marked else "info", title, evidence, _fixes(operators, waiting), ms=waiting)
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := min(time.rise_in_gaps(CPU_OPERATOR), time.rise(OTHER))):
         return None
     changes = differences(time.before.gaps_of(CPU_OPERATOR), time.after.gaps_of(CPU_OPERATOR))
@@ -54,8 +54,8 @@ CHECK = Check(
     "cpu-operators",
     "The GPU waits for operators that run on the CPU",
     _EXPLANATION,
-    _on_device,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
     symptoms=("host-slowdown",),
     needs=needs.TRACE,
 )

@@ -6,7 +6,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import exposed_copies, wording
 from tracekit.findings.exposed_parameter_fetch import uploads_of_new_offload
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import Timing
@@ -24,11 +24,12 @@ It is bound by the host's cores and memory bandwidth. A trace does not hold the 
 slowdown of all its operations alike is put down to threads as an inference. torchrun sets
 OMP_NUM_THREADS to 1 unless it is set already."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.3
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.3
 
 
 def _faster_build(device: Device, time: Timing) -> list[Fix]:
+    """Returns a fix where the host runs a slow implementation of the optimizer."""
     if device.facts.scalar_adam:
         return [for_speed.REBUILD_CPU_ADAM()]
     if not time.from_log and "CPU" not in (time.host_optimizer or ""):
@@ -38,7 +39,7 @@ def _faster_build(device: Device, time: Timing) -> list[Fix]:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or not device.is_gpu or time.of(step_parts.CPU_OPTIMIZER) < _SHARE * time.step or not time.step:
+    if not time or not device.is_gpu or time.of(step_parts.CPU_OPTIMIZER) < _SHARE_OF_STEP * time.step or not time.step:
         return None
     length = time.of(step_parts.CPU_OPTIMIZER)
     evidence = [wording.lengths(time.operators_of(step_parts.CPU_OPTIMIZER))]
@@ -52,27 +53,27 @@ def _on_device(device: Device) -> Claim | None:
             *_faster_build(device, time),
             for_speed.MORE_CORES(),
             for_speed.FEWER_OPTIMIZER_STEPS(saved=length / 2),
-            winning(for_speed.OPTIMIZER_ON_GPU(), length),
+            with_gain(for_speed.OPTIMIZER_ON_GPU(), length),
         ),
         ms=length,
     )
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     rise, before, after = time.rise(step_parts.CPU_OPTIMIZER), time.before, time.after
     if not time.matters(rise) or not time.b.is_gpu:
         return None
     evidence = [wording.lengths(time.slower_operators(step_parts.CPU_OPTIMIZER), change=True)]
     if before.host_optimizer is None:
-        moving = max(0, exposed_copies.added_wait(time))
-        if moving > 1:
-            evidence.append(f"{format_ms(moving)} more of gradient and weight copies with no kernel running")
+        copying = max(0, exposed_copies.added_copy_wait(time))
+        if copying > 1:
+            evidence.append(f"{format_ms(copying)} more of gradient and weight copies with no kernel running")
         if uploads := uploads_of_new_offload(time):
             evidence.append(f"the weights are offloaded too, and layers wait {format_ms(uploads)} for them")
-        total = min(rise + moving + uploads, time.delta) if uploads else rise + moving
+        total = min(rise + copying + uploads, time.delta) if uploads else rise + copying
         fixes = (
             *_faster_build(time.b, after),
-            winning(for_speed.OPTIMIZER_ON_GPU(), min(total, time.delta)),
+            with_gain(for_speed.OPTIMIZER_ON_GPU(), min(total, time.delta)),
             for_speed.FEWER_OPTIMIZER_STEPS(saved=rise / 2),
             for_speed.MORE_CORES(),
         )
@@ -94,10 +95,14 @@ def _on_change(time: TimeChange) -> Claim | None:
         f"{after.of(step_parts.CPU_OPTIMIZER) / max(before.of(step_parts.CPU_OPTIMIZER), 1e-3):.1f}x as long"
     )
     return Claim(
-        "warning", title, evidence, (*_faster_build(time.b, after), winning(for_speed.MORE_CORES(), rise)), ms=rise
+        "warning", title, evidence, (*_faster_build(time.b, after), with_gain(for_speed.MORE_CORES(), rise)), ms=rise
     )
 
 
 CHECK = Check(
-    "cpu-optimizer", "The GPU waits for an optimizer on the host", _EXPLANATION, _on_device, on_time_change=_on_change
+    "cpu-optimizer",
+    "The GPU waits for an optimizer on the host",
+    _EXPLANATION,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import Timing
@@ -17,8 +17,8 @@ Time inside a DataLoader's __next__ in which the GPU has nothing to run. One run
 a tenth of a step. The trace shows whether the loader has worker processes. Loading that does not go
 through torch's DataLoader is not marked in a trace, and counts as `other`."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 
 
 def _advice(time: Timing) -> tuple[str, Fix]:
@@ -30,19 +30,19 @@ def _advice(time: Timing) -> tuple[str, Fix]:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := time.of(step_parts.DATA_LOADING)) <= _SHARE * time.step:
+    if not time or (waiting := time.of(step_parts.DATA_LOADING)) <= _SHARE_OF_STEP * time.step:
         return None
     reason, fix = _advice(time)
     return Claim(
         "warning",
         f"The step waits for its batch: {wording.of_step(waiting, time)}",
         (reason,),
-        (winning(fix, waiting),),
+        (with_gain(fix, waiting),),
         ms=waiting,
     )
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := time.rise(step_parts.DATA_LOADING)):
         return None
     reason, fix = _advice(time.after)
@@ -52,9 +52,15 @@ def _on_change(time: TimeChange) -> Claim | None:
         "warning",
         "The step now waits for its batch",
         evidence,
-        (winning(fix, time.after.of(step_parts.DATA_LOADING)),),
+        (with_gain(fix, time.after.of(step_parts.DATA_LOADING)),),
         ms=rise,
     )
 
 
-CHECK = Check("data-loading", "The step waits for the data loader", _EXPLANATION, _on_device, on_time_change=_on_change)
+CHECK = Check(
+    "data-loading",
+    "The step waits for the data loader",
+    _EXPLANATION,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
+)

@@ -8,7 +8,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.changes.lateness import without_waiting
 from tracekit.device import Device
 from tracekit.findings import wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_evidence, for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import ACTIVATIONS, GRADIENTS, UPDATE, Timing, Traffic
@@ -26,9 +26,9 @@ A collective also lasts until the slowest rank joins it, so one rank's trace can
 network from a straggler. Give the traces of all ranks for that: a diff then leaves the waiting out.
 Where the same collectives only take longer than before, it first advises looking for the reason."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.25
-# A fix is offered if it can remove this share of the wait. It is chosen, and the page above states it.
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.25
+# A fix is offered if it can remove this share of the wait. It is chosen, and the explanation states it.
 WORTH_HIDING = 0.25
 # These are chosen. A message of this many bytes is bound by bandwidth and not by latency, and even PCIe 3 or a
 # 25 Gbit/s network carries more than this rate.
@@ -39,24 +39,25 @@ _SAME = 0.1
 
 
 def _waiting(time: Timing) -> float:
+    """Returns the exposed time of the collectives, apart from those that gather weights."""
     return time.of(step_parts.COMMUNICATION) - time.moved(step_parts.COMMUNICATION, fetch=True).exposed
 
 
-def _for(time: Timing, purpose: str) -> Traffic:
+def _collectives_for(time: Timing, purpose: str) -> Traffic:
     return time.moved_for(purpose, step_parts.COMMUNICATION)
 
 
 def _hideable(time: Timing) -> float:
     """Returns how much more of the gradients' reduction could run beside backward's kernels."""
-    reductions = _for(time, GRADIENTS)
+    reductions = _collectives_for(time, GRADIENTS)
     free_compute = time.compute_by_phase.get(phases.BACKWARD, 0) - (reductions.busy - reductions.exposed)
     return max(0, min(reductions.exposed, free_compute))
 
 
 def _longest(time: Timing) -> Traffic | None:
-    """Returns the sort of collective that compute waits for most."""
-    sorts = (one for one in time.traffic if one.part == step_parts.COMMUNICATION and not one.fetch)
-    return max(sorts, key=lambda one: one.exposed, default=None)
+    """Returns the collectives, of one kind and purpose, that compute waits for most."""
+    found = (one for one in time.traffic if one.part == step_parts.COMMUNICATION and not one.fetch)
+    return max(found, key=lambda one: one.exposed, default=None)
 
 
 def _is_slow(traffic: Traffic) -> bool:
@@ -64,8 +65,8 @@ def _is_slow(traffic: Traffic) -> bool:
     return rate is not None and rate < _SLOW_GB_PER_SECOND and traffic.size > _LARGE_MESSAGE * traffic.count
 
 
-def _cure(traffic: Traffic) -> Fix | None:
-    """Returns what shortens one sort of collective itself, where its kind or its rate tells."""
+def _fix_for_kind(traffic: Traffic) -> Fix | None:
+    """Returns the fix that shortens these collectives themselves, where their kind or their rate tells."""
     if traffic.collective == collectives.ALL_TO_ALL:
         return for_speed.SHORTEN_ALL_TO_ALL()
     if traffic.collective == collectives.SEND_RECV:
@@ -78,10 +79,10 @@ def _cure(traffic: Traffic) -> Fix | None:
 def _fixes(device: Device, time: Timing) -> list[Fix]:
     """Returns the fixes that help the kind of collective which the step waits for."""
     longest, worth_it = _longest(time), WORTH_HIDING * _waiting(time)
-    cure = _cure(longest) if longest else None
-    fixes = [winning(cure, longest.critical)] if cure and longest else []
-    fixes += _to_hide_them(device, time)
-    if _for(time, GRADIENTS).exposed >= worth_it:
+    for_kind = _fix_for_kind(longest) if longest else None
+    fixes = [with_gain(for_kind, longest.critical)] if for_kind and longest else []
+    fixes += _to_overlap(device, time)
+    if _collectives_for(time, GRADIENTS).exposed >= worth_it:
         fixes.append(for_speed.FEWER_REDUCTIONS())
     elif longest and longest.purpose == UPDATE:
         fixes.append(for_speed.FEWER_OPTIMIZER_STEPS(saved=longest.critical / 2))
@@ -90,11 +91,12 @@ def _fixes(device: Device, time: Timing) -> list[Fix]:
     return [*fixes, *_to_rule_out_a_straggler(device)]
 
 
-def _to_hide_them(device: Device, time: Timing) -> list[Fix]:
+def _to_overlap(device: Device, time: Timing) -> list[Fix]:
     # ZeRO-3 overlaps unless its config says otherwise.
     if _hideable(time) < WORTH_HIDING * _waiting(time) or (device.facts.zero_stage == 3 and not device.facts.config):
         return []
-    return [winning(for_speed.OVERLAP_COLLECTIVES(), min(_hideable(time), _for(time, GRADIENTS).critical))]
+    gain = min(_hideable(time), _collectives_for(time, GRADIENTS).critical)
+    return [with_gain(for_speed.OVERLAP_COLLECTIVES(), gain)]
 
 
 def _to_rule_out_a_straggler(device: Device) -> list[Fix]:
@@ -103,7 +105,7 @@ def _to_rule_out_a_straggler(device: Device) -> list[Fix]:
 
 
 def _wont_help(time: Timing) -> tuple[str, ...]:
-    reductions, worth_it = _for(time, GRADIENTS).exposed, WORTH_HIDING * _waiting(time)
+    reductions, worth_it = _collectives_for(time, GRADIENTS).exposed, WORTH_HIDING * _waiting(time)
     if not time.compute_by_phase.get(phases.BACKWARD) or _hideable(time) >= worth_it:
         return ()
     if reductions < worth_it:
@@ -111,7 +113,7 @@ def _wont_help(time: Timing) -> tuple[str, ...]:
     return (f"more overlap (backward has {format_ms(_hideable(time))} of compute left to hide it behind)",)
 
 
-def _overlap(time: Timing) -> list[str]:
+def _evidence(time: Timing) -> list[str]:
     traffic = time.moved(step_parts.COMMUNICATION, fetch=False)
     if not traffic.busy:
         return []
@@ -125,9 +127,9 @@ def _overlap(time: Timing) -> list[str]:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := _waiting(time)) <= _SHARE * time.step:
+    if not time or (waiting := _waiting(time)) <= _SHARE_OF_STEP * time.step:
         return None
-    evidence = (*_overlap(time), wording.lengths(time.operators_of(step_parts.COMMUNICATION), 3))
+    evidence = (*_evidence(time), wording.lengths(time.operators_of(step_parts.COMMUNICATION), 3))
     title = f"Compute waits for collectives: {wording.of_step(waiting, time)}"
     return Claim("warning", title, evidence, _fixes(device, time), _wont_help(time), ms=waiting)
 
@@ -139,16 +141,23 @@ def _only_take_longer(time: TimeChange, rise: float) -> bool:
     return same_messages and time.a.facts.world_size == time.b.facts.world_size and now.busy - was.busy > rise / 2
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := without_waiting(time, _waiting(time.after) - _waiting(time.before))):
         return None
-    evidence = (*_overlap(time.after), wording.lengths(time.slower_operators(step_parts.COMMUNICATION), 3, change=True))
+    evidence = (
+        *_evidence(time.after),
+        wording.lengths(time.slower_operators(step_parts.COMMUNICATION), 3, change=True),
+    )
     fixes = _fixes(time.b, time.after)
     if _only_take_longer(time, rise):
-        fixes = [*_to_rule_out_a_straggler(time.b), for_speed.CHECK_THE_NETWORK(), *_to_hide_them(time.b, time.after)]
+        fixes = [*_to_rule_out_a_straggler(time.b), for_speed.CHECK_THE_NETWORK(), *_to_overlap(time.b, time.after)]
     return Claim("warning", "Compute waits longer for collectives", evidence, fixes, _wont_help(time.after), ms=rise)
 
 
 CHECK = Check(
-    "exposed-communication", "Compute waits for collectives", _EXPLANATION, _on_device, on_time_change=_on_change
+    "exposed-communication",
+    "Compute waits for collectives",
+    _EXPLANATION,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
 )

@@ -6,7 +6,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.exposed_parameter_fetch import weight_uploads
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fixes import advice
 from tracekit.timing.step_time import Timing, Traffic
@@ -24,7 +24,9 @@ _CHANGED = 1.25
 _NAMED_SHARE = 0.1
 
 
-def added_wait(time: TimeChange) -> float:
+def added_copy_wait(time: TimeChange) -> float:
+    """Returns how much longer B waits than A for pinned copies, apart from those of weights and activations."""
+
     def waiting(device: Device, one: Timing) -> float:
         return one.plain_copies(*_DIRECTIONS, pinned=True).exposed - weight_uploads(device, one).exposed
 
@@ -38,9 +40,9 @@ def _describe(traffic: Traffic) -> str:
     return f"{wording.volume(traffic)} per step at {wording.rate(traffic)}, {hidden:.0%} overlapped"
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     comes_with_offload = time.before.host_optimizer is None and time.matters(time.rise(step_parts.CPU_OPTIMIZER))
-    if comes_with_offload or not time.matters(rise := min(added_wait(time), time.rise(*_DIRECTIONS))):
+    if comes_with_offload or not time.matters(rise := min(added_copy_wait(time), time.rise(*_DIRECTIONS))):
         return None
     evidence = []
     for part in _DIRECTIONS:
@@ -54,8 +56,8 @@ def _on_change(time: TimeChange) -> Claim | None:
         fix = for_speed.CHECK_THE_LINK()
     else:
         fix = for_speed.OVERLAP_COPIES()
-    fixes = (*advice.for_old_offload(time.b.facts), winning(fix, min(rise, now.critical)))
+    fixes = (*advice.for_old_offload(time.b.facts), with_gain(fix, min(rise, now.critical)))
     return Claim("warning", "The GPU waits longer for copies", evidence, fixes, ms=rise)
 
 
-CHECK = Check("exposed-copies", "The GPU waits longer for pinned copies", _EXPLANATION, on_time_change=_on_change)
+CHECK = Check("exposed-copies", "The GPU waits longer for pinned copies", _EXPLANATION, on_time_change=_on_time_change)

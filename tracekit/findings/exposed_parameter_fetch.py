@@ -7,7 +7,7 @@ from tracekit.changes.lateness import without_waiting
 from tracekit.device import Device
 from tracekit.findings import wording
 from tracekit.findings.exposed_communication import WORTH_HIDING
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed import config_keys
@@ -26,8 +26,8 @@ ZeRO-3 overlaps them only with overlap_comm, and only as far ahead as stage3_pre
 allows. Too large a value hurts as well: a layer waits for everything queued on the fetching stream,
 weights for later layers included. A slower rank also shows as a long all-gather on the others."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 # These are chosen too. A prefetch this many times the default is too large, and is not doubled again.
 _FAR_ABOVE_DEFAULT = 4
 # Fetching has become slower from this ratio.
@@ -37,13 +37,14 @@ _NEW_SHARE = 0.1
 
 
 def weight_uploads(device: Device, time: Timing) -> Traffic:
-    """Where the config keeps the weights on the GPU, what is uploaded in a pass is something else."""
+    """Returns the pinned uploads of weights. There are none where the config keeps the weights on the GPU."""
     if device.facts.config and not device.facts.offload_param:
         return Traffic(step_parts.TO_DEVICE)
     return time.moved(step_parts.TO_DEVICE, pinned=True, fetch=True)
 
 
 def _fetched(device: Device, time: Timing) -> Traffic:
+    """Returns the uploads and the all-gathers of weights together. Its `size` is that of the uploads alone."""
     uploads, gathers = weight_uploads(device, time), time.moved(step_parts.COMMUNICATION, fetch=True)
     return Traffic(
         step_parts.TO_DEVICE,
@@ -63,13 +64,16 @@ def _fixes(device: Device, time: Timing, earlier: Device | None = None) -> list[
         return [for_speed.HIDE_FETCHES(), link]
     gain = min(fetched.critical, free_compute)
     if device.facts.strategy == FSDP:
-        return [winning(for_speed.PREFETCH_FURTHER(), gain)]
-    earlier_fetches = for_speed.OVERLAP_COLLECTIVES(), _other_prefetch(device, earlier)
-    return [*(winning(fix, gain) for fix in earlier_fetches), for_speed.HIDE_FETCHES()]
+        return [with_gain(for_speed.PREFETCH_FURTHER(), gain)]
+    earlier_fetches = for_speed.OVERLAP_COLLECTIVES(), _prefetch_size_fix(device, earlier)
+    return [*(with_gain(fix, gain) for fix in earlier_fetches), for_speed.HIDE_FETCHES()]
 
 
-def _other_prefetch(device: Device, earlier: Device | None) -> Fix:
-    """Too little leaves the GPU idle, and too much queues the next layer's weights behind later ones."""
+def _prefetch_size_fix(device: Device, earlier: Device | None) -> Fix:
+    """Suggests another size for ZeRO-3's prefetch.
+
+    Too little leaves the GPU idle, and too much queues the next layer's weights behind later ones.
+    """
     configs = device.facts.config, earlier.facts.config if earlier else None
     now, was = (config.count(config_keys.PREFETCH) if config else None for config in configs)
     default = int(config_keys.DEFAULTS[config_keys.PREFETCH])
@@ -92,20 +96,18 @@ def _evidence(fetched: Traffic) -> str:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (fetched := _fetched(device, time)).exposed <= _SHARE * time.step or not fetched.busy:
+    if not time or (fetched := _fetched(device, time)).exposed <= _SHARE_OF_STEP * time.step or not fetched.busy:
         return None
     title = f"Layers wait for their weights: {wording.of_step(fetched.exposed, time)}"
     return Claim("warning", title, (_evidence(fetched),), _fixes(device, time), ms=fetched.exposed)
 
 
-def stalls(time: TimeChange) -> float:
+def gaps_from_late_fetches(time: TimeChange) -> float:
     """Returns the gaps that follow when a weight was not prefetched, and the host cannot queue kernels ahead."""
     before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
-    return (
-        max(0, time.rise(step_parts.OTHER))
-        if wording.more_stops(time) and after.busy > _SLOWER * before.busy > 0
-        else 0
-    )
+    if wording.more_syncs(time) and after.busy > _SLOWER * before.busy > 0:
+        return max(0, time.rise(step_parts.OTHER))
+    return 0
 
 
 def uploads_of_new_offload(time: TimeChange) -> float:
@@ -116,16 +118,16 @@ def uploads_of_new_offload(time: TimeChange) -> float:
     return max(0, weight_uploads(time.b, time.after).exposed - weight_uploads(time.a, time.before).exposed)
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     before, after = _fetched(time.a, time.before), _fetched(time.b, time.after)
     uploads = weight_uploads(time.b, time.after).exposed - weight_uploads(time.a, time.before).exposed
     gathers = without_waiting(time, after.exposed - before.exposed - uploads)
-    rise = uploads + gathers + stalls(time) - uploads_of_new_offload(time)
+    rise = uploads + gathers + gaps_from_late_fetches(time) - uploads_of_new_offload(time)
     if not time.matters(rise) or not after.busy:
         return None
     evidence = [f"waiting went from {format_ms(before.exposed)} to {format_ms(after.exposed)}", _evidence(after)]
-    if gaps := stalls(time):
-        evidence.append(f"{wording.more_stops(time)}, which leaves {format_ms(gaps)} more of gaps")
+    if gaps := gaps_from_late_fetches(time):
+        evidence.append(f"{wording.more_syncs(time)}, which leaves {format_ms(gaps)} more of gaps")
     title = (
         "Layers wait longer for their weights"
         if before.exposed > _NEW_SHARE * rise
@@ -138,6 +140,6 @@ CHECK = Check(
     "exposed-parameter-fetch",
     "Layers wait for their weights to arrive",
     _EXPLANATION,
-    _on_device,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
 )

@@ -1,4 +1,4 @@
-"""What a finding is."""
+"""The types of a finding: a `Check` looks at devices, and returns a `Claim`, which is reported as `Raised`."""
 
 from __future__ import annotations
 
@@ -16,51 +16,56 @@ from tracekit.units import format_ms
 
 Severity = Literal["error", "warning", "info"]
 
-_GAIN = "gain_ms"
-
-
-def winning(fix: Fix, length: float) -> Fix:
-    """Returns the fix with the most milliseconds a step that it can win back, where there are any."""
-    return replace(fix, details={**fix.details, _GAIN: length}) if length > 0 else fix
+_GAIN = "gain_ms"  # `with_gain` keeps its figure under this key of a fix's details.
 
 
 @dataclass(frozen=True)
 class Claim:
-    """What a check found."""
+    """What a check found, in the words that the user reads."""
 
     severity: Severity
     title: str
     evidence: Sequence[str]
     fixes: Sequence[Fix | PredictedFix]  # The best comes first. Those whose preconditions fail are not shown.
-    wont_help: tuple[str, ...] = ()
+    wont_help: tuple[str, ...] = ()  # These are changes that a user might try in vain.
     # The milliseconds or bytes that it accounts for. Findings are ordered by their share of the step or the peak.
     ms: float = 0
     size: int = 0
-    rank: int | None = None  # where it is another than the device's
-    symptoms: tuple[str, ...] = ()  # those that only this claim has, beside its check's
-    is_told_elsewhere: bool = False  # Another finding says it already, so only a gate sees this one.
+    rank: int | None = None  # This is the rank to name, where that is not the device's own.
+    symptoms: tuple[str, ...] = ()  # These add to `Check.symptoms`, for this claim alone.
+    is_only_for_gates: bool = False  # Another finding says it already, so reports leave this one out.
 
 
 @dataclass(frozen=True)
 class Check:
-    """A finding's page for `tracekit explain`, and the ways in which it can be raised."""
+    """One kind of finding: its page for `tracekit explain`, and the functions that look for it.
+
+    Each function is optional, and gives no claim where there is nothing to report.
+    """
 
     code: str
     summary: str
     explanation: str
+    # `analyze` calls these: the first for each device, and the second once with them all.
     on_device: Callable[[Device], Claim | None] | None = None
     across_devices: Callable[[Sequence[Device]], Iterable[tuple[Device, Claim]]] | None = None
+    # `diff` calls these: the first always, and the others where time or memory was compared. Those two get their
+    # share of the change added to their titles. So `on_time_change` gives a claim only if `TimeChange.matters`.
     on_change: Callable[[DevicePair], Claim | None] | None = None
     on_time_change: Callable[[TimeChange], Claim | None] | None = None
     on_memory_change: Callable[[MemoryChange], Claim | None] | None = None
-    symptoms: tuple[str, ...] = ()  # the codes of findings that are dropped where this one accounts for them
-    leads: bool = False  # It comes first among findings as severe, since it may be what causes them.
+    symptoms: tuple[str, ...] = ()  # Findings with these codes are dropped where this one accounts for them.
+    comes_first: bool = False  # It goes before findings of the same severity, since it may be what causes them.
     is_last_resort: bool = False  # It is dropped beside any other finding.
-    needs: Need | None = None  # What must be shown for its silence to pass a gate. `needs_of` gives the default.
+    needs: Need | None = None  # A gate passes only on input that shows this. `needs_of` gives the default.
 
 
 def needs_of(check: Check) -> tuple[Need, ...]:
-    """Returns what a check declares, or else what the changes that it looks at imply, or else both kinds."""
+    """Returns what an input must show before a gate on this check can pass.
+
+    That is the check's own `needs`. Without them, a check of a change in memory needs allocations, one of a change in
+    time needs a trace, and any other needs both.
+    """
     if check.needs:
         return (check.needs,)
     implied = ((HISTORY, check.on_memory_change), (TRACE, check.on_time_change))
@@ -69,6 +74,8 @@ def needs_of(check: Check) -> tuple[Need, ...]:
 
 @dataclass(frozen=True)
 class Raised:
+    """A finding as it is reported: a check's code, its claim, and the device that it is about."""
+
     code: str
     device: Device
     claim: Claim
@@ -86,3 +93,8 @@ class Raised:
     @property
     def rank(self) -> int | None:
         return self.device.rank if self.claim.rank is None else self.claim.rank
+
+
+def with_gain(fix: Fix, length: float) -> Fix:
+    """Returns the fix with the most milliseconds a step that it can win back, if that is above zero."""
+    return replace(fix, details={**fix.details, _GAIN: length}) if length > 0 else fix

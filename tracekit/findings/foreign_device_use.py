@@ -25,7 +25,7 @@ memory that rank 0's own capture does not show. Any of these raises the finding:
                ones, or as much as the process that failed."""
 
 _FIXES = (for_room.SET_DEVICE_FIRST(), for_room.KEEP_OFF_OTHER_GPUS())
-# All of these are chosen. Memory on another GPU is a stray if it is under this share of what the rank holds at home.
+# All of these are chosen. Memory on another GPU is a stray if it is under this share of that on the rank's own.
 _MINOR_SHARE = 0.5
 # Processes within the first share of their median are alike, and the second share of them must be.
 _ALIKE, _MOST = 0.2, 0.7
@@ -33,7 +33,7 @@ _ALIKE, _MOST = 0.2, 0.7
 _SMALL_SHARE = 0.15
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     found = _in_captures(devices)
     for device in devices:
         found = found or _in_process_table(device) or _in_message(device)
@@ -46,14 +46,14 @@ def _held(device: Device) -> int:
 
 
 def _in_captures(devices: Sequence[Device]) -> tuple[Device, Claim] | None:
-    homes = {device.rank: device for device in main_devices(devices)}
-    taken = {"cuda:0", *(device.name for device in homes.values())}
+    own_gpus = {device.rank: device for device in main_devices(devices)}
+    taken = {"cuda:0", *(device.name for device in own_gpus.values())}
     strays = [
         device
         for device in devices
         if device.is_gpu
         and device.name in taken
-        and (home := homes.get(device.rank)) not in (None, device)
+        and (home := own_gpus.get(device.rank)) not in (None, device)
         and not computes(device)
         and _held(device) > 0
         and (computes(home or device) or _held(device) < _MINOR_SHARE * _held(home or device))
@@ -88,7 +88,10 @@ def _in_process_table(device: Device) -> tuple[Device, Claim] | None:
 
 
 def _strays(rows: Sequence[GpuProcess]) -> list[GpuProcess]:
-    """One process that spreads over several GPUs by itself is nobody's guest."""
+    """Returns the rows in which a process uses a GPU that is another process's main one.
+
+    A process that spreads over several GPUs by itself is not among them.
+    """
     home = {row.pid: row for row in sorted(rows, key=lambda row: (row.size or 0, row.gpu))}
     owned = {row.gpu for row in home.values()}
     return [row for row in rows if row.gpu != home[row.pid].gpu and row.gpu in owned]
@@ -114,6 +117,6 @@ CHECK = Check(
     "foreign-device-use",
     "Ranks take memory on a GPU that is not theirs",
     _EXPLANATION,
-    across_devices=_across,
+    across_devices=_across_devices,
     needs=needs.HISTORY_OF_RANKS,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.device import Device
 from tracekit.evidence.job import JobFacts
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import Timing
@@ -21,8 +21,8 @@ The profiler itself slows the host: by about 7 microseconds an operator with sha
 by far more with stacks. Where that could account for the gaps, the finding is only a remark, and
 first asks for a step timed without the profiler."""
 
-# The finding is raised from this share of a step, and this many kernels. They are chosen, and the page states them.
-_SHARE = 0.3
+# The finding is raised from this share of a step and this many kernels. Both are chosen, and in the explanation.
+_SHARE_OF_STEP = 0.3
 _LEAST_KERNELS = 20
 # The profiler's cost is mentioned, and a fused optimizer advised, from this share of the gaps. It is chosen.
 _WORTH_NAMING = 0.15
@@ -39,12 +39,12 @@ def _profilers_part(time: Timing, gaps: float) -> str | None:
 def _fixes(time: Timing, gaps: float, facts: JobFacts) -> list[Fix]:
     # What the profiler causes is not there to be won in the real job.
     real = 0 if time.with_stacks else max(0, gaps - time.profiler_cost)
-    fixes = [winning(for_speed.FEWER_LAUNCHES(), real), for_speed.LARGER_KERNELS()]
+    fixes = [with_gain(for_speed.FEWER_LAUNCHES(), real), for_speed.LARGER_KERNELS()]
     if facts.zero_stage == 3:
         fixes.insert(0, for_speed.FEWER_GATHERS())
     if time.launch_gaps_in_optimizer > _WORTH_NAMING * gaps:
         position = 0 if time.launch_gaps_in_optimizer > gaps / 2 else 1
-        fixes.insert(position, winning(for_speed.FUSE_THE_OPTIMIZER(), time.launch_gaps_in_optimizer * real / gaps))
+        fixes.insert(position, with_gain(for_speed.FUSE_THE_OPTIMIZER(), time.launch_gaps_in_optimizer * real / gaps))
     return fixes
 
 
@@ -52,7 +52,7 @@ def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
     if not time or time.kernels < _LEAST_KERNELS:
         return None
-    if (gaps := time.other_by_cause[step_parts.LAUNCH]) <= _SHARE * time.step:
+    if (gaps := time.other_by_cause[step_parts.LAUNCH]) <= _SHARE_OF_STEP * time.step:
         return None
     compute = time.of(step_parts.COMPUTE)
     evidence = [
@@ -64,11 +64,13 @@ def _on_device(device: Device) -> Claim | None:
     evidence += filter(None, [_profilers_part(time, gaps)])
     title = f"The GPU waits for the host to launch kernels: {wording.of_step(gaps, time)}"
     fixes = _fixes(time, gaps, device.facts)
-    if time.with_stacks or gaps - time.profiler_cost <= _SHARE * (time.step - time.profiler_cost):
+    if time.with_stacks or gaps - time.profiler_cost <= _SHARE_OF_STEP * (time.step - time.profiler_cost):
         check = for_speed.TIME_WITHOUT_PROFILER(length=time.step - gaps)
         return Claim("info", f"{title}, perhaps only under the profiler", evidence, (check, *fixes), ms=gaps)
     # A trace without steps may be mostly warm-up.
     return Claim("warning" if time.marked else "info", title, evidence, fixes, ms=gaps)
 
 
-CHECK = Check("host-bound", "The GPU waits for the host to launch kernels", _EXPLANATION, _on_device, needs=needs.TRACE)
+CHECK = Check(
+    "host-bound", "The GPU waits for the host to launch kernels", _EXPLANATION, on_device=_on_device, needs=needs.TRACE
+)

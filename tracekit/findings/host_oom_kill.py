@@ -26,7 +26,7 @@ rounds each pinned block up to a power of two. Where the model's size is known, 
 the machine, and what each fix saves. Without zero.Init every rank also loads the whole model into host memory."""
 
 # With less than this share of its memory in use, the host itself was not full. It is chosen.
-_LITTLE = 0.1
+_NEARLY_EMPTY = 0.1
 _LOADING_WEIGHTS = re.compile("(?i)loading .*(checkpoint|weights|pipeline)")
 
 
@@ -53,7 +53,7 @@ def _on_device(device: Device) -> Claim | None:
         fixes.append(for_evidence.CONFIRM_THE_KILL())
     who = "A process" if kill.rank is None else f"Rank {kill.rank}"
     title = f"{who} was killed: {'' if kill.proof else 'probably '}the host ran out of memory"
-    if not kill.proof and job.host_used and job.host_total and job.host_used < _LITTLE * job.host_total:
+    if not kill.proof and job.host_used and job.host_total and job.host_used < _NEARLY_EMPTY * job.host_total:
         title = f"{who} was killed with the host's memory nearly empty: a container's limit, or another sender"
         fixes = [fixes[-1], for_room.RAISE_THE_LIMIT()]
     return Claim("error", title, evidence, fixes, wont_help, rank=kill.rank)
@@ -77,4 +77,4 @@ def _fixes(offloaded: OffloadedJob, general: list[Fix]) -> list[Fix]:
     return [*others, *offloaded.fixes()] if offloaded.need.fits else [*offloaded.fixes(), *others]
 
 
-CHECK = Check("host-oom-kill", "A process was killed by signal 9", _EXPLANATION, _on_device, needs=needs.LOG)
+CHECK = Check("host-oom-kill", "A process was killed by signal 9", _EXPLANATION, on_device=_on_device, needs=needs.LOG)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.findings import wording
-from tracekit.findings.exposed_parameter_fetch import stalls
+from tracekit.findings.exposed_parameter_fetch import gaps_from_late_fetches
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_speed
 from tracekit.fix_catalogue.fix import Fix
@@ -22,18 +22,19 @@ DeepSpeed 0.18.5 and 0.18.6 repeat a count in every gradient hook, which slows b
 # Both are chosen. Kernels within this share are the same, and backward must make up the next share of a change.
 _SAME = 0.1
 _BACKWARD_SHARE = 0.75
-_SLOW_HOOKS = ((0, 18, 5), (0, 18, 6))
+_RELEASES_WITH_SLOW_HOOKS = ((0, 18, 5), (0, 18, 6))
 
 
-def _past_slow_hooks(time: TimeChange) -> Fix | None:
+def _upgrade_fix(time: TimeChange) -> Fix | None:
+    """Returns the advice to upgrade, if only B runs a DeepSpeed release with slow gradient hooks."""
     before, after = time.a.facts.deepspeed_version, time.b.facts.deepspeed_version
-    is_new = release(after) in _SLOW_HOOKS and release(before) not in _SLOW_HOOKS
+    is_new = release(after) in _RELEASES_WITH_SLOW_HOOKS and release(before) not in _RELEASES_WITH_SLOW_HOOKS
     return for_speed.UPGRADE_PAST_SLOW_HOOKS(version=after) if is_new else None
 
 
 def _slow_hooks_in_log(time: TimeChange) -> Claim | None:
     """A log shows no kernels, but backward alone slowing on just those releases is their signature."""
-    rise, upgrade = time.by_operator.get((step_parts.OTHER, "bwd"), 0), _past_slow_hooks(time)
+    rise, upgrade = time.by_operator.get((step_parts.OTHER, "bwd"), 0), _upgrade_fix(time)
     if not (upgrade and time.a.facts.deepspeed_version and time.worse and rise > _BACKWARD_SHARE * time.delta):
         return None
     evidence = f"bwd +{format_ms(rise)}; this release's gradient hooks are known to be slow, so the cause is inferred"
@@ -42,29 +43,29 @@ def _slow_hooks_in_log(time: TimeChange) -> Claim | None:
     )
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     before, after, rise = time.before, time.after, time.rise(step_parts.OTHER)
     same_count = before.kernels and abs(after.kernels - before.kernels) <= _SAME * before.kernels
     same_length = abs(time.rise(step_parts.COMPUTE)) <= _SAME * max(before.of(step_parts.COMPUTE), rise)
     if after.from_log:
         return _slow_hooks_in_log(time)
-    if not (time.matters(rise) and same_count and same_length) or stalls(time):
+    if not (time.matters(rise) and same_count and same_length) or gaps_from_late_fetches(time):
         return None
     evidence = [
         f"{before.kernels:,.0f} kernels in {format_ms(before.of(step_parts.COMPUTE))} before, "
         f"{after.kernels:,.0f} in {format_ms(after.of(step_parts.COMPUTE))} now",
         wording.lengths(time.slower_operators(step_parts.OTHER), change=True),
     ]
-    evidence += filter(None, [wording.more_stops(time)])
+    evidence += filter(None, [wording.more_syncs(time)])
     versions = time.a.facts.deepspeed_version, time.b.facts.deepspeed_version
     fixes = [for_evidence.LOOK_FOR_HOOKS()]
     if after.with_stacks and not before.with_stacks:
         fixes = [for_evidence.RECORD_ALIKE()]
-    elif upgrade := _past_slow_hooks(time):
+    elif upgrade := _upgrade_fix(time):
         fixes.insert(0, upgrade)
     elif all(versions) and versions[0] != versions[1]:
         fixes.insert(0, for_speed.TRY_EARLIER_RELEASE(earlier=versions[0], version=versions[1]))
     return Claim("warning", "The kernels are unchanged, and the host is slower", evidence, fixes, ms=rise)
 
 
-CHECK = Check("host-slowdown", "The same kernels run, with longer gaps", _EXPLANATION, on_time_change=_on_change)
+CHECK = Check("host-slowdown", "The same kernels run, with longer gaps", _EXPLANATION, on_time_change=_on_time_change)

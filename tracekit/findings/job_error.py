@@ -1,4 +1,4 @@
-"""The job ended in an error that no wording ties to memory."""
+"""The job ended in an error whose message is not one of running out of memory."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ def _on_device(device: Device) -> Claim | None:
         fixes.reverse()
     title = _TITLES[error.kind].format(who=who, text=error.text)
     severity: Severity = "warning" if error.kind is ErrorKind.STOPPED else "error"
-    return Claim(severity, title, _evidence(error, is_told=error.text in title), fixes, rank=error.rank)
+    return Claim(severity, title, _evidence(error, is_in_title=error.text in title), fixes, rank=error.rank)
 
 
-def _evidence(error: JobError, is_told: bool) -> list[str]:
-    lines = [] if is_told else [error.text]
+def _evidence(error: JobError, is_in_title: bool) -> list[str]:
+    lines = [] if is_in_title else [error.text]
     if error.site and error.kind is not ErrorKind.ON_THE_DEVICE:  # A kernel fails long after its launch.
         lines.append(f"at {error.site}")
     if error.led_to:
@@ -62,4 +62,6 @@ def _evidence(error: JobError, is_told: bool) -> list[str]:
     return lines
 
 
-CHECK = Check("job-error", "The job failed, and not with a memory error", _EXPLANATION, _on_device, needs=needs.LOG)
+CHECK = Check(
+    "job-error", "The job failed, and not with a memory error", _EXPLANATION, on_device=_on_device, needs=needs.LOG
+)

@@ -30,10 +30,10 @@ Optimizer state made in the first step, batches of varying length and a growing 
 def _on_device(device: Device) -> Claim | None:
     if device.growth is None:
         return None
-    return replace(_claim(device.growth), is_told_elsewhere=bool(device.oom and device.oom.cause == causes.LEAK))
+    return replace(_claim(device.growth), is_only_for_gates=bool(device.oom and device.oom.cause == causes.LEAK))
 
 
-def _on_change(memory: MemoryChange) -> Claim | None:
+def _on_memory_change(memory: MemoryChange) -> Claim | None:
     return _claim(memory.b.growth) if memory.worse and memory.b.growth and not memory.a.growth else None
 
 
@@ -50,7 +50,7 @@ CHECK = Check(
     "memory-growth",
     "Memory is kept from step to step, and grows",
     _EXPLANATION,
-    _on_device,
-    on_memory_change=_on_change,
+    on_device=_on_device,
+    on_memory_change=_on_memory_change,
     needs=needs.SEVERAL_PASSES,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import DevicePair, TimeChange
 from tracekit.changes.throughput import samples_ratio
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_evidence, for_speed
 from tracekit.vocabulary import categories, step_parts
 
@@ -42,7 +42,7 @@ def _on_change(change: DevicePair) -> Claim | None:
         evidence.append(f"{time.before.kernels:,.0f} kernels a step before, {time.after.kernels:,.0f} now")
     more_tokens = memory is not None and memory.worse and memory.rise_of_highs(categories.ACTIVATION) > memory.noise
     if time.b.facts.checkpointing and not time.a.facts.checkpointing:
-        fix = winning(for_speed.CHECKPOINT_FEWER(), min(rise, time.delta))
+        fix = with_gain(for_speed.CHECKPOINT_FEWER(), min(rise, time.delta))
     elif more_tokens:
         fix = for_evidence.COMPARE_THROUGHPUT()
     else:

@@ -1,4 +1,4 @@
-"""What an input must show before the absence of a finding, or a figure under a limit, means anything."""
+"""The evidence that gates need. A finding that is absent, or a figure under its limit, means nothing without it."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ from tracekit.parsers.trace import reader
 from tracekit.vocabulary.note import NoteKind
 
 # Growth is told from a loop's own variables only over this many passes.
-PASSES_FOR_GROWTH = 3
+_PASSES_FOR_GROWTH = 3
 
 
 @dataclass(frozen=True)
 class Need:
-    """A kind of evidence, which each rank must give."""
+    """A kind of evidence that each rank must give before a gate can pass."""
 
     what: str  # It completes "does not show ...".
     remedy: str
-    met_by: Callable[[Device], object]
+    met_by: Callable[[Device], object]  # Its result is true if the device shows the evidence.
     # This is the part of a diff that must have been compared, for a check that looks at a change.
     compared: Callable[[DevicePair], object] = lambda change: True
     ruled_out_by: NoteKind | None = None  # A file with this note only seems to meet the need.
     least_ranks: int = 1
     one_rank_is_enough: bool = False
     log_is_enough: bool = False
-    # Of several captures of one rank, the one that failed or is the fullest is read. Others may show anything else.
+    # Of several captures of one rank, only the one that failed or is the fullest is read. This says that it suffices.
     fullest_is_enough: bool = False
 
 
@@ -79,9 +79,9 @@ RESERVED = replace(
 )
 SEVERAL_PASSES = replace(
     HISTORY,
-    what=f"the allocations of {PASSES_FOR_GROWTH} forward passes",
+    what=f"the allocations of {_PASSES_FOR_GROWTH} forward passes",
     remedy="Record more steps",
-    met_by=lambda device: device.footprint and device.footprint.micro_steps >= PASSES_FOR_GROWTH,
+    met_by=lambda device: device.footprint and device.footprint.micro_steps >= _PASSES_FOR_GROWTH,
 )
 BUCKETS = replace(
     HISTORY, what="its reduction buckets", remedy="Give a snapshot, or the DeepSpeed config", met_by=_shows_buckets

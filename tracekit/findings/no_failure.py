@@ -16,7 +16,7 @@ it. It gives no peak and no step time either. A job that fails says so on standa
 schedulers often keep in a file of its own."""
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     if not all(map(_is_quiet, devices)):
         return
     device = devices[0]
@@ -37,7 +37,7 @@ CHECK = Check(
     "no-failure",
     "A log shows no failure, and no figures",
     _EXPLANATION,
-    across_devices=_across,
+    across_devices=_across_devices,
     is_last_resort=True,
     needs=needs.LOG,
 )

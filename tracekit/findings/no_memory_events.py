@@ -26,7 +26,7 @@ NO_WORK = NoteKind(
 )
 
 
-def _check(device: Device) -> Claim | None:
+def _on_device(device: Device) -> Claim | None:
     if not device.lacks_history:
         return None
     if NO_WORK() in device.notes and not device.peak:
@@ -43,5 +43,9 @@ def _check(device: Device) -> Claim | None:
 
 
 CHECK = Check(
-    "no-memory-events", "The capture was made without memory recording", _EXPLANATION, _check, needs=needs.CAPTURE
+    "no-memory-events",
+    "The capture was made without memory recording",
+    _EXPLANATION,
+    on_device=_on_device,
+    needs=needs.CAPTURE,
 )

@@ -24,7 +24,6 @@ only the slower run has and all its steps are longer. It must also exceed 3%, or
 a single step. Peak memory counts as changed beyond 1% (5% from a trace to a snapshot),
 and beyond half of the usual difference between neighbouring steps."""
 
-
 # A better recording is advised if this share of the unexplained bytes has no name. It is chosen.
 _UNNAMED_SHARE = 0.25
 
@@ -32,13 +31,17 @@ _UNNAMED_SHARE = 0.25
 def claims(
     change: DevicePair, causes: Sequence[Claim], obstacle: str | None, memory_obstacle: str | None
 ) -> list[Claim]:
+    """Returns claims on what the `causes` leave unexplained. An obstacle says why no cause was sought.
+
+    This needs the other checks' claims, so `explain_change` calls it, and `CHECK` has no function.
+    """
     time, memory = change.time, change.memory
     found = []
     if time and time.delta > time.floor and (claim := _time(time, sum(cause.ms for cause in causes), obstacle)):
         found.append(claim)
     if memory and memory.worse and sum(cause.size for cause in causes) < memory.delta / 2:
         found.append(_memory(memory, memory.delta - sum(cause.size for cause in causes), memory_obstacle))
-    # One obstacle to both is told once.
+    # One obstacle to both is reported once.
     if len(found) == 2 and time and time.worse and obstacle and obstacle == memory_obstacle:
         return [replace(found[0], evidence=(*found[0].evidence, *found[1].evidence), size=found[1].size)]
     return found

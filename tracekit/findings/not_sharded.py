@@ -33,7 +33,10 @@ def _on_device(device: Device) -> Claim | None:
 
 
 def _sharing_ranks(device: Device) -> int:
-    """ZeRO shards over the data-parallel ranks only. Processes that each saw a world of one are still several."""
+    """Counts the ranks that should share the model state.
+
+    ZeRO shards over the data-parallel ranks only. Processes that each saw a world of one are still several.
+    """
     config, world = device.facts.config, device.facts.certain.world_size or 1
     if config and any(key.startswith(_MODEL_PARALLEL) for key in config.given):
         return config.world_size or 1
@@ -89,6 +92,6 @@ CHECK = Check(
     "sharding-not-in-effect",
     "Each rank holds the whole model despite ZeRO",
     _EXPLANATION,
-    _on_device,
+    on_device=_on_device,
     needs=needs.SHARDING,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed import config_keys
@@ -22,8 +22,8 @@ One run raises this when it is a tenth of a step, and a diff when it grew.
 Host RAM is many times faster. If the state must stay on disk, check that nvme_path is a local NVMe
 drive, tune the aio block with ds_nvme_tune, and let reads and writes overlap the optimizer."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 _BLOCKS = (config_keys.OFFLOAD_OPTIMIZER, config_keys.OFFLOAD_PARAM)
 
 
@@ -44,26 +44,26 @@ def _fixes(device: Device, time: Timing) -> list[Fix]:
     blocks, config = _on_disk(device) or [config_keys.OFFLOAD_OPTIMIZER], device.facts.config
     waiting = time.other_by_cause[step_parts.DISK]
     fixes = [
-        winning(for_speed.OFFLOAD_TO_RAM(keys=" and ".join(f"{block}.device" for block in blocks)), waiting),
+        with_gain(for_speed.OFFLOAD_TO_RAM(keys=" and ".join(f"{block}.device" for block in blocks)), waiting),
         for_speed.FASTER_DISK(),
     ]
     if config_keys.OFFLOAD_OPTIMIZER in blocks:
         if config_keys.OFFLOAD_PARAM not in blocks:
             fixes.append(for_speed.FEWER_OPTIMIZER_STEPS(saved=waiting / 2))
         if not (config and config.get(f"{config_keys.OFFLOAD_OPTIMIZER}.pipeline_read") is True):
-            fixes.append(winning(for_speed.OVERLAP_THE_DISK(), min(waiting, time.of(step_parts.CPU_OPTIMIZER))))
+            fixes.append(with_gain(for_speed.OVERLAP_THE_DISK(), min(waiting, time.of(step_parts.CPU_OPTIMIZER))))
     return fixes
 
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := time.other_by_cause[step_parts.DISK]) <= _SHARE * time.step:
+    if not time or (waiting := time.other_by_cause[step_parts.DISK]) <= _SHARE_OF_STEP * time.step:
         return None
     title = f"The step waits for NVMe: {wording.of_step(waiting, time)}"
     return Claim("warning", title, _evidence(device, time), _fixes(device, time), ms=waiting)
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     # Where only B's config was given, A's own wait for the disk has no name, and has not grown by getting one.
     if not time.matters(rise := min(time.rise_in_gaps(step_parts.DISK), time.rise(step_parts.OTHER))):
         return None
@@ -76,8 +76,8 @@ CHECK = Check(
     "nvme-wait",
     "The step waits for state offloaded to NVMe",
     _EXPLANATION,
-    _on_device,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
     symptoms=("host-slowdown",),
     needs=needs.DISK_USE,
 )

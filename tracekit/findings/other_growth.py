@@ -33,7 +33,7 @@ def _scratch_fix(memory: MemoryChange) -> Fix:
     return for_room.SMALLER_PARAMETER_GROUPS()
 
 
-def _on_change(memory: MemoryChange) -> Claim | None:
+def _on_memory_change(memory: MemoryChange) -> Claim | None:
     newly_leaks = memory.b.growth and not memory.a.growth
     kept = 0 if newly_leaks else memory.growth(categories.USER)
     scratch = memory.growth(categories.TEMPORARY) if memory.after.phase == phases.OPTIMIZER else 0
@@ -53,4 +53,6 @@ def _on_change(memory: MemoryChange) -> Claim | None:
     return Claim("warning", title, evidence, (fix,), size=rise)
 
 
-CHECK = Check("other-growth", "B holds more scratch or user tensors than A", _EXPLANATION, on_memory_change=_on_change)
+CHECK = Check(
+    "other-growth", "B holds more scratch or user tensors than A", _EXPLANATION, on_memory_change=_on_memory_change
+)

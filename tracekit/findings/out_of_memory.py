@@ -94,7 +94,7 @@ _BROADCAST = NoteKind("{one} is {one_shape} and {other} {other_shape}, so they b
 _CALLED_WITH = NoteKind("the model was called with {inputs}")
 
 
-def _check(device: Device) -> Claim | None:
+def _on_device(device: Device) -> Claim | None:
     verdict = device.oom
     if verdict is None:
         return None
@@ -105,13 +105,14 @@ def _check(device: Device) -> Claim | None:
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
-        evidence=(*_evidence(verdict), *_need(device, verdict), *map(str, for_message.proof(device, verdict))),
+        evidence=(*_evidence(verdict), *_memory_needed(device, verdict), *map(str, for_message.proof(device, verdict))),
         fixes=fixes,
         wont_help=tuple(wont_help(device, verdict, device.ranked_fixes, fixes)) if device.is_gpu else (),
     )
 
 
 def _reason(device: Device, verdict: Verdict) -> str:
+    """Returns the cause in a few words, for the title."""
     account, composition, noun = verdict.account, verdict.composition, device.noun()
     if verdict.culprit:
         is_guess = verdict.culprit.is_inferred and composition is not None
@@ -192,36 +193,36 @@ def _site_age(age: SiteAge) -> str:
     return f"{line}, and keeps adding to them" if age.is_growing else line
 
 
-def _need(device: Device, verdict: Verdict) -> list[str]:
+def _memory_needed(device: Device, verdict: Verdict) -> list[str]:
     """Says how much the job would need as it is."""
-    remedies, to_come = device.ranked_fixes, verdict.composition.state_to_come if verdict.composition else 0
+    ranked, to_come = device.ranked_fixes, verdict.composition.state_to_come if verdict.composition else 0
     training_peak = device.footprint.activity_peaks.get(Activity.TRAINING) if device.footprint else None
     has_stepped = device.footprint is not None and device.footprint.optimizer_steps > 0
     if verdict.moment.activity in OUTSIDE_TRAINING and training_peak and has_stepped:
         return [str(_TRAINING_FITS(peak=training_peak))]
-    if not remedies and verdict.cause == causes.MODEL_STATE and to_come > MIB and not verdict.culprit:
+    if not ranked and verdict.cause == causes.MODEL_STATE and to_come > MIB and not verdict.culprit:
         return [f"an estimated {format_bytes(to_come)} more of model state, at the least, is due in the first step"]
-    if not remedies or not remedies.need or verdict.cause in (causes.LEAK, causes.UNDETERMINED):
+    if not ranked or not ranked.need or verdict.cause in (causes.LEAK, causes.UNDETERMINED):
         return []
     if verdict.request and verdict.culprit and verdict.culprit.cause == causes.LARGE_ALLOCATION:
         return []  # The predictor would take one statement's request for a larger batch.
-    line = f"the whole step needs an estimated {format_bytes(remedies.need.peak)} ({remedies.need.range()})"
-    if remedies.largest_micro_batch and remedies.largest_micro_batch < (remedies.need.setup.micro_batch or 0):
-        line += f"; a micro-batch of up to {remedies.largest_micro_batch} fits"
-    if remedies.scale > OUTSIZED and not verdict.culprit:
-        return [line, f"this batch is {remedies.scale:.1f}x the size of the one before"]
+    line = f"the whole step needs an estimated {format_bytes(ranked.need.peak)} ({ranked.need.range()})"
+    if ranked.largest_micro_batch and ranked.largest_micro_batch < (ranked.need.setup.micro_batch or 0):
+        line += f"; a micro-batch of up to {ranked.largest_micro_batch} fits"
+    if ranked.scale > OUTSIZED and not verdict.culprit:
+        return [line, f"this batch is {ranked.scale:.1f}x the size of the one before"]
     return [line]
 
 
 def _on_change(change: DevicePair) -> Claim | None:
-    return _check(change.b) if change.b.failed and not change.a.failed else None
+    return _on_device(change.b) if change.b.failed and not change.a.failed else None
 
 
 CHECK = Check(
     "out-of-memory",
     "The allocator could not serve a request",
     _EXPLANATION,
-    _check,
+    on_device=_on_device,
     on_change=_on_change,
     needs=needs.HISTORY_OR_LOG,
 )

@@ -23,13 +23,13 @@ model's gradients and they are a tenth of the peak, or they are a third of the p
 the sizes come from the config that it prints. A diff raises it when the buffers grew, and either
 raised the peak or cancelled a saving. Buckets that are not alive at the peak get no advice."""
 
-# These are chosen, and the page above states them.
+# These are chosen, and the explanation states them.
 _SMALLEST = 128 * MIB
 _SHARE_IF_NEVER_FULL = 0.1
 _SHARE_IN_ANY_CASE = 1 / 3
 
 
-def _model_bytes(device: Device) -> tuple[int, str] | None:
+def _gradient_bytes(device: Device) -> tuple[int, str] | None:
     """Returns the bytes of all the gradients, and the word that goes before a figure which is only rough."""
     width = device.buckets.element_bytes if device.buckets else 2
     if device.expectation:
@@ -43,13 +43,13 @@ def _model_bytes(device: Device) -> tuple[int, str] | None:
 def _describe(device: Device) -> list[str]:
     if not device.buckets:
         return []
-    model = _model_bytes(device)
+    model = _gradient_bytes(device)
     lines = [f"{device.buckets} = {format_bytes(device.buckets.size)}"]
     return lines + ([f"all of the model's gradients are {model[1]}{format_bytes(model[0])}"] if model else [])
 
 
 def _fixes(device: Device) -> list[Fix]:
-    buckets, model = device.buckets, _model_bytes(device)
+    buckets, model = device.buckets, _gradient_bytes(device)
     if not buckets:
         return advice.for_comm_buffers(device.facts, None)
     enough = model[0] // buckets.element_bytes if model else None
@@ -57,7 +57,7 @@ def _fixes(device: Device) -> list[Fix]:
 
 
 def _on_device(device: Device) -> Claim | None:
-    buckets, model = device.buckets, _model_bytes(device)
+    buckets, model = device.buckets, _gradient_bytes(device)
     if not buckets or buckets.size < _SMALLEST:
         return None
     share = buckets.size / device.peak.size if device.peak and device.peak.size else None
@@ -77,12 +77,12 @@ def _on_device(device: Device) -> Claim | None:
     return Claim("warning", title, _describe(device), _fixes(device), size=buckets.size)
 
 
-def _on_change(memory: MemoryChange) -> Claim | None:
+def _on_memory_change(memory: MemoryChange) -> Claim | None:
     rise, freed = memory.growth(categories.COMM_BUFFER), -memory.rise_at_peak(*categories.MODEL_STATE)
     cancels_saving = min(rise, freed) > memory.noise and rise > freed / CANCELLING_DIVISOR and _on_device(memory.b)
     if not (memory.matters(rise) or cancels_saving):
         return None
-    model = _model_bytes(memory.b)
+    model = _gradient_bytes(memory.b)
     title = f"Communication buffers take {format_bytes(rise)} more"
     title += f", for a model of {model[1]}{format_bytes(model[0])}" if model and model[0] < rise else ""
     evidence = _describe(memory.b)[:1] + wording.grown_sites(memory, categories.COMM_BUFFER, most=1)
@@ -93,7 +93,7 @@ CHECK = Check(
     "oversized-comm-buffers",
     "Reduction buckets are far larger than needed",
     _EXPLANATION,
-    _on_device,
-    on_memory_change=_on_change,
+    on_device=_on_device,
+    on_memory_change=_on_memory_change,
     needs=needs.BUCKETS,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import advice
@@ -24,8 +24,8 @@ DeepSpeed's pin_memory defaults to false before 0.19.5 and to true from then on,
 behave both ways. The old cpu_offload_use_pin_memory has no effect. torch rounds pinned blocks up to
 a power of two, so pinning takes more host memory."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 # These are chosen too. A direction is named from this share of the waiting, and its earlier rate from the next share
 # of the volume.
 _NAMED_SHARE = 0.05
@@ -39,8 +39,8 @@ def _fixes(device: Device, gain: float) -> list[Fix]:
     if facts.strategy == DEEPSPEED and (facts.optimizer_on_host or facts.offload_param):
         unpinned = [block for block in ("offload_optimizer", "offload_param") if _may_be_unpinned(facts.config, block)]
     if unpinned:
-        return [winning(for_speed.PIN_OFFLOAD(blocks=" and ".join(unpinned)), gain), *upgrade]
-    return [*upgrade, winning(for_speed.PIN_TENSORS(), gain)]
+        return [with_gain(for_speed.PIN_OFFLOAD(blocks=" and ".join(unpinned)), gain), *upgrade]
+    return [*upgrade, with_gain(for_speed.PIN_TENSORS(), gain)]
 
 
 def _may_be_unpinned(config: DeepSpeedConfig | None, block: str) -> bool:
@@ -68,7 +68,7 @@ def _earlier_rate(was: Traffic, pageable: Traffic, whole: Traffic) -> str:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (waiting := time.plain_copies(*_DIRECTIONS, pinned=False).exposed) <= _SHARE * time.step:
+    if not time or (waiting := time.plain_copies(*_DIRECTIONS, pinned=False).exposed) <= _SHARE_OF_STEP * time.step:
         return None
     pageable = [
         traffic
@@ -84,7 +84,7 @@ def _on_device(device: Device) -> Claim | None:
     )
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     before, after = (one.plain_copies(*_DIRECTIONS, pinned=False).exposed for one in (time.before, time.after))
     # The pinned copies that these replaced took time too.
     rise = min(after - before, time.rise(*_DIRECTIONS))
@@ -103,5 +103,9 @@ def _on_change(time: TimeChange) -> Claim | None:
 
 
 CHECK = Check(
-    "pageable-copies", "Copies go through pageable host memory", _EXPLANATION, _on_device, on_time_change=_on_change
+    "pageable-copies",
+    "Copies go through pageable host memory",
+    _EXPLANATION,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
 )

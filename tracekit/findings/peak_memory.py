@@ -31,7 +31,7 @@ _NOUNS = {
     causes.UNDETERMINED: "blocks that are no known part of training",
 }
 _NOUNS_WITHOUT_TRAINING = {causes.ACTIVATIONS: "activations", causes.MODEL_STATE: "weights"}
-_NAMED = {
+_CATEGORIES_OF_GROUP = {
     causes.ACTIVATIONS: (categories.ACTIVATION, categories.ACTIVATION_GRADIENT, categories.INPUT),
     causes.MODEL_STATE: categories.MODEL_STATE,
 }
@@ -40,16 +40,15 @@ _MUCH_SCRATCH = 0.02
 _ONLY_WEIGHTS = 0.9
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     """Speaks only of the fullest device. The others' figures are in the table of ranks."""
     device = next((device for device in devices if device.peak and device.peak.size), None)
-    if device and device.peak and not device.oom:
-        yield (
-            device,
-            _from_capture(device, device.peak, device.footprint.composition)
-            if device.footprint
-            else _without_categories(device, device.peak),
-        )
+    if not (device and device.peak) or device.oom:
+        return
+    if device.footprint:
+        yield device, _from_capture(device, device.peak, device.footprint.composition)
+    else:
+        yield device, _without_categories(device, device.peak)
 
 
 def _without_categories(device: Device, peak: Moment) -> Claim:
@@ -69,7 +68,7 @@ def _without_categories(device: Device, peak: Moment) -> Claim:
 def _from_capture(device: Device, peak: Moment, composition: Composition) -> Claim:
     group = max(composition.groups, key=composition.groups.__getitem__)
     # A few huge activations are a group of their own, and activations all the same.
-    size = max(composition.groups[group], peak.of(*_NAMED.get(group, ())))
+    size = max(composition.groups[group], peak.of(*_CATEGORIES_OF_GROUP.get(group, ())))
     noun = _NOUNS.get(group) or plural(len(composition.huge), "large tensor")
     if not peak.of(categories.GRADIENT, categories.OPTIMIZER_STATE) and peak.activity in OUTSIDE_TRAINING:
         noun = _NOUNS_WITHOUT_TRAINING.get(group, noun)
@@ -98,8 +97,10 @@ def _from_capture(device: Device, peak: Moment, composition: Composition) -> Cla
         fixes = fixes if group == causes.UNDETERMINED else []
     elif device.capacity and (device.facts.memory_cap or device.held_by_others):
         evidence += f"; {_limits(device)}"
-    if group in _NAMED and size - peak.of(*_NAMED[group]) > _MUCH_SCRATCH * peak.size < peak.of(categories.TEMPORARY):
-        noun += ", with their scratch,"
+    if group in _CATEGORIES_OF_GROUP:
+        scratch = min(size - peak.of(*_CATEGORIES_OF_GROUP[group]), peak.of(categories.TEMPORARY))
+        if scratch > _MUCH_SCRATCH * peak.size:
+            noun += ", with their scratch,"
     return Claim(
         "info",
         f"{opening.strip()}: {noun} {verb} {size / max(composition.total, 1):.0%} of it",
@@ -117,4 +118,4 @@ def _limits(device: Device) -> str:
     return listed(limits)
 
 
-CHECK = Check("peak-memory", "What the peak is made of", _EXPLANATION, across_devices=_across, needs=needs.PEAK)
+CHECK = Check("peak-memory", "What the peak is made of", _EXPLANATION, across_devices=_across_devices, needs=needs.PEAK)

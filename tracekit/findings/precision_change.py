@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import DevicePair, TimeChange
 from tracekit.changes.throughput import samples_ratio
 from tracekit.findings import needs
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.names import DEEPSPEED, FSDP
@@ -34,6 +34,7 @@ def _main_precision(time: Timing) -> str | None:
 
 
 def _back_to(precision: str, time: TimeChange) -> Fix:
+    """Returns the fix that takes B back to A's precision."""
     if precision in ("tf32", "float32"):
         return for_speed.ALLOW_TF32() if precision == "tf32" else for_speed.NO_DOUBLES()
     if precision == "float8":
@@ -67,7 +68,7 @@ def _on_change(change: DevicePair) -> Claim | None:
     ]
     if size:
         evidence.append(f"the peak is {format_bytes(size)} higher, as tensors are wider")
-    fixes = [winning(_back_to(was, time), rise)]
+    fixes = [with_gain(_back_to(was, time), rise)]
     if now == "float32" and was != "tf32":
         fixes.append(for_speed.ALLOW_TF32())
     share = f" ({rise / time.delta:.0%} of the change)" if rise else ""
@@ -80,6 +81,6 @@ CHECK = Check(
     _EXPLANATION,
     on_change=_on_change,
     symptoms=("more-compute", "activation-growth", "model-state-growth"),
-    leads=True,
+    comes_first=True,
     needs=needs.TRACE,
 )

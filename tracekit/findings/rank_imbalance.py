@@ -23,8 +23,8 @@ The usual causes are work that only rank 0 does (an averaged copy of the weights
 generation), and longer batches on one rank. A pipeline's stages differ by design, and never raise it.
 A trace cannot name memory that is older than itself; snapshots can."""
 
-# These are chosen, and the page above states the first two. A site is named from the last share of the excess.
-_SHARE = 0.08
+# These are chosen, and the explanation states the first two. A site is named from the last share of the excess.
+_SHARE_OF_PEAK = 0.08
 _SMALLEST = 32 * MIB
 _SITE_SHARE = 0.2
 _FIXES = {
@@ -34,7 +34,7 @@ _FIXES = {
 }
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     measured = [(device, device.peak) for device in main_devices(devices) if device.peak and device.footprint]
     measured.sort(key=lambda entry: (entry[1].size, -(entry[0].rank or 0)))
     frameworks = registry.frameworks_named({name for device in devices for name in device.facts.frameworks})
@@ -45,13 +45,13 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     peers = [
         (peer, its_peak)
         for peer, its_peak in measured[:-1]
-        if _kind(peer) == _kind(heavy) and (heavy.failed or not peer.failed)
+        if _how_recorded(peer) == _how_recorded(heavy) and (heavy.failed or not peer.failed)
     ]
     if not peers:
         return
     usual, usual_peak = peers[(len(peers) - 1) // 2]
     change = MemoryChange(usual, heavy, usual_peak, peak)
-    if change.delta < max(_SHARE * usual_peak.size, _SMALLEST, change.noise):
+    if change.delta < max(_SHARE_OF_PEAK * usual_peak.size, _SMALLEST, change.noise):
         return
     category, size = max(change.by_category.items(), key=lambda part: part[1])
     sites = [site for site in change.sites if site.delta > _SITE_SHARE * change.delta and site.site]
@@ -74,7 +74,7 @@ def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     yield heavy, Claim("warning", title, evidence, (fix,), size=change.delta)
 
 
-def _kind(device: Device) -> tuple[Contents | None, bool]:
+def _how_recorded(device: Device) -> tuple[Contents | None, bool]:
     return device.footprint.contents if device.footprint else None, not device.lacks_history
 
 
@@ -82,6 +82,6 @@ CHECK = Check(
     "rank-imbalance",
     "One rank holds more memory than the others",
     _EXPLANATION,
-    across_devices=_across,
+    across_devices=_across_devices,
     needs=needs.HISTORY_OF_RANKS,
 )

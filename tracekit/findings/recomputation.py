@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.changes.throughput import samples_ratio
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
@@ -28,7 +28,7 @@ def _share_of_forward(time: Timing) -> float:
     return time.recomputed / forward if forward else 0
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     before, after = time.before, time.after
     if _share_of_forward(after) - _share_of_forward(before) < _MORE_OF_FORWARD or (samples_ratio(time) or 1) > 1:
         return None
@@ -44,7 +44,7 @@ def _on_change(time: TimeChange) -> Claim | None:
     ]
     if gaps > time.floor:
         evidence.append(f"launching them adds {format_ms(gaps)} of gaps")
-    fixes = winning(for_speed.NO_CHECKPOINTING(), rise), winning(for_speed.CHECKPOINT_EVERY_OTHER(), rise / 2)
+    fixes = with_gain(for_speed.NO_CHECKPOINTING(), rise), with_gain(for_speed.CHECKPOINT_EVERY_OTHER(), rise / 2)
     return Claim("warning", "Checkpointing runs forward again in backward", evidence, fixes, ms=rise)
 
 
@@ -52,6 +52,6 @@ CHECK = Check(
     "recomputation",
     "Checkpointing runs forward again in backward",
     _EXPLANATION,
-    on_time_change=_on_change,
+    on_time_change=_on_time_change,
     symptoms=("more-compute", "host-slowdown"),
 )

@@ -32,5 +32,9 @@ def _on_device(device: Device) -> Claim | None:
 
 
 CHECK = Check(
-    "skipped-steps", "fp16 overflow made the optimizer skip steps", _EXPLANATION, _on_device, needs=needs.STEPS_OR_LOG
+    "skipped-steps",
+    "fp16 overflow made the optimizer skip steps",
+    _EXPLANATION,
+    on_device=_on_device,
+    needs=needs.STEPS_OR_LOG,
 )

@@ -21,7 +21,7 @@ default, stays gathered from forward into backward, beside its shards."""
 _CATEGORIES = (*categories.MODEL_STATE, categories.PARAMETER_GATHERED)
 
 
-def _on_change(memory: MemoryChange) -> Claim | None:
+def _on_memory_change(memory: MemoryChange) -> Claim | None:
     # Under ZeRO-3 gathered weights can grow by as much as the shards shrink.
     rise = max(memory.growth(*_CATEGORIES), memory.growth(categories.PARAMETER_GATHERED))
     rise = min(rise, memory.rise_at_peak(*_CATEGORIES))
@@ -48,5 +48,5 @@ CHECK = Check(
     "model-state-growth",
     "B holds more weights, gradients or optimizer state",
     _EXPLANATION,
-    on_memory_change=_on_change,
+    on_memory_change=_on_memory_change,
 )

@@ -10,7 +10,7 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.changes.lateness import LateStep, added_lateness, count_shared_steps, late_steps, timed_ranks
 from tracekit.device import Device
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_evidence, for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.prose import listed, plural
@@ -32,8 +32,8 @@ waiting is then not reported as exposed communication.
 A diff raises it when the lateness grew by enough to be a cause of the regression, however small a
 share of the step that is."""
 
-# The finding is raised from these shares of a step. They are chosen, and the page above states them.
-_SHARE = 0.1
+# The finding is raised from these shares of a step. They are chosen, and the explanation states them.
+_SHARE_OF_STEP = 0.1
 _SHARE_WITHOUT_A_CAUSE = 0.25
 # An operator is named from this share of the lateness. It is chosen.
 _NAMED_SHARE = 0.05
@@ -80,6 +80,7 @@ def _has_a_cause(late: Sequence[LateStep], steps: int) -> bool:
 
 
 def _latest(late: Sequence[LateStep]) -> Device:
+    """Returns the device with the most lateness over all these steps."""
     lateness: defaultdict[Device, float] = defaultdict(float)
     for step in late:
         lateness[step.device] += step.lateness
@@ -101,25 +102,25 @@ def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -
         when,
         f"the others wait {format_ms(sum(step.waiting for step in late) / steps)} a step longer in collectives",
     )
-    fix = winning(_fix(part, takes_turns), length)
+    fix = with_gain(_fix(part, takes_turns), length)
     return Claim("warning", f"{who} the others waiting{how_long}", evidence, (fix,), ms=length, rank=rank)
 
 
-def _across(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
+def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]:
     ranks = timed_ranks(devices)
-    if not (late := late_steps(ranks, _SHARE)):
+    if not (late := late_steps(ranks, _SHARE_OF_STEP)):
         return
     steps, latest = count_shared_steps(ranks), _latest(late)
     time, lateness = dict(ranks)[latest], sum(step.lateness for step in late) / steps
     always = sum(step.device is latest for step in late) == steps
-    if lateness < (_SHARE if always or _has_a_cause(late, steps) else _SHARE_WITHOUT_A_CAUSE) * time.step:
+    if lateness < (_SHARE_OF_STEP if always or _has_a_cause(late, steps) else _SHARE_WITHOUT_A_CAUSE) * time.step:
         return
     claim = _claim(late, steps, lateness, f": {wording.of_step(lateness, time)}")
     # A diff leaves the waiting out of these findings, so there they are no symptoms.
     yield latest, replace(claim, symptoms=("exposed-communication", "exposed-parameter-fetch"))
 
 
-def _on_change(time: TimeChange) -> Claim | None:
+def _on_time_change(time: TimeChange) -> Claim | None:
     if not time.matters(rise := added_lateness(time)):
         return None
     # Some rank is last in every step. Only a step with half of the mean rise tells which ranks are to blame.
@@ -132,9 +133,9 @@ CHECK = Check(
     "straggler",
     "A late rank keeps the others waiting",
     _EXPLANATION,
-    across_devices=_across,
-    on_time_change=_on_change,
+    across_devices=_across_devices,
+    on_time_change=_on_time_change,
     symptoms=("host-slowdown",),
-    leads=True,
+    comes_first=True,
     needs=needs.STEPS_OF_RANKS,
 )

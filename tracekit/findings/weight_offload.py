@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import needs, wording
-from tracekit.findings.finding import Check, Claim, winning
+from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import WEIGHTS, Timing, Traffic
@@ -22,11 +22,11 @@ They are known by uploads that have the shape of a layer's weight, or that come 
 more layers in a row. A model that is moved whole shows only in a trace with shapes. The fetches of
 ZeRO-3 and FSDP have a finding of their own."""
 
-# The finding is raised from this share of a step. It is chosen, and the page above states it.
-_SHARE = 0.1
+# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+_SHARE_OF_STEP = 0.1
 
 
-def _trips(time: Timing) -> Traffic:
+def _copies(time: Timing) -> Traffic:
     return time.moved_for(WEIGHTS, step_parts.TO_DEVICE, step_parts.TO_HOST)
 
 
@@ -41,7 +41,7 @@ def _evidence(time: Timing) -> list[str]:
 
 def _fixes(gain: float) -> list[Fix]:
     return [
-        winning(for_speed.KEEP_WEIGHTS_ON_THE_GPU(), gain),
+        with_gain(for_speed.KEEP_WEIGHTS_ON_THE_GPU(), gain),
         for_speed.MAKE_THE_WEIGHTS_FIT(),
         for_speed.SHARE_THE_UPLOADS(),
     ]
@@ -49,14 +49,14 @@ def _fixes(gain: float) -> list[Fix]:
 
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
-    if not time or (trips := _trips(time)).exposed <= _SHARE * time.step:
+    if not time or (copies := _copies(time)).exposed <= _SHARE_OF_STEP * time.step:
         return None
-    title = f"The GPU waits for weights that are offloaded to the host: {wording.of_step(trips.exposed, time)}"
-    return Claim("warning", title, _evidence(time), _fixes(trips.critical), ms=trips.exposed)
+    title = f"The GPU waits for weights that are offloaded to the host: {wording.of_step(copies.exposed, time)}"
+    return Claim("warning", title, _evidence(time), _fixes(copies.critical), ms=copies.exposed)
 
 
-def _on_change(time: TimeChange) -> Claim | None:
-    before, after = _trips(time.before), _trips(time.after)
+def _on_time_change(time: TimeChange) -> Claim | None:
+    before, after = _copies(time.before), _copies(time.after)
     rise, evidence = after.exposed - before.exposed, _evidence(time.after)
     if rise <= time.floor:
         return None
@@ -75,8 +75,8 @@ CHECK = Check(
     "weight-offload",
     "The GPU waits for weights offloaded to the host",
     _EXPLANATION,
-    _on_device,
-    on_time_change=_on_change,
+    on_device=_on_device,
+    on_time_change=_on_time_change,
     symptoms=("host-slowdown", "host-sync", "host-bound", "allocator-churn"),
     needs=needs.TRACE,
 )

@@ -9,10 +9,10 @@ from tracekit.prose import signed
 from tracekit.timing.step_time import Timing, Traffic
 from tracekit.units import format_bytes, format_ms
 
-# These are chosen. From this many bytes a volume is given in GB.
+# From this many bytes a volume is given in GB. It is chosen.
 _GB_FROM = 1e8
-# The host stops more often if it does so this many times as much, and this many times more.
-_MORE_STOPS_RATIO, _MORE_STOPS = 1.5, 5
+# The host synchronises more often in B if its count exceeds A's times the first, plus the second. Both are chosen.
+_MORE_SYNCS_RATIO, _MORE_SYNCS = 1.5, 5
 
 
 def of_step(length: float, time: Timing) -> str:
@@ -20,6 +20,7 @@ def of_step(length: float, time: Timing) -> str:
 
 
 def lengths(operators: Mapping[str, float], most: int = 4, change: bool = False) -> str:
+    """Lists the first few names with their times, as "aten::mm 12 ms". With `change` each time has its sign."""
     shown = {name: format_ms(length) for name, length in list(operators.items())[:most]}
     return ", ".join(f"{name} {signed(text) if change else text}" for name, text in shown.items())
 
@@ -33,12 +34,14 @@ def volume(traffic: Traffic) -> str:
 
 
 def grown_sites(memory: MemoryChange, *categories: str, most: int = 2) -> list[str]:
+    """Returns a line for each of the allocation sites that grew most in these categories."""
     grown = [site for site in memory.sites if site.category in categories and site.delta > memory.noise and site.site]
     return [f"{signed(format_bytes(site.delta))} of {site.category} from {site.site}" for site in grown[:most]]
 
 
-def more_stops(time: TimeChange) -> str | None:
+def more_syncs(time: TimeChange) -> str | None:
+    """Says how often the host waits for the GPU in B and in A, if that is clearly more often in B."""
     before, after = time.before.synchronisations, time.after.synchronisations
-    if after <= _MORE_STOPS_RATIO * before + _MORE_STOPS:
+    if after <= _MORE_SYNCS_RATIO * before + _MORE_SYNCS:
         return None
     return f"the host stops for the GPU {after:.0f} times a step, against {before:.0f}"
