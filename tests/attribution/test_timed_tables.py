@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 
 import tracekit
-from tests.builders import FIXTURES, first_device
+from tests.builders import FIXTURES
 from tests.queued import Queued, inputs, queued
 from tests.timed import diffed, message
 from tracekit.timing.kernels import describe
@@ -123,14 +123,6 @@ def test_a_kernel_that_one_summary_has_no_room_for_is_not_said_to_be_gone(tmp_pa
 
     table = diffed(tmp_path, running(0), running(2)).kernels
     assert table.filter(pl.col("delta_ms").abs() > 1e-6)["kernel"].to_list() == ["new_0", "new_1"]
-
-
-@pytest.mark.parametrize(
-    "name", ["rcclGenericKernel<2>", "mscclKernel_Sum", "void vllm::cross_device_reduce_1stage<half>()"]
-)
-def test_a_collective_that_is_not_nccls_is_communication(tmp_path, name):
-    result = queued(lambda trace: (trace.run(10, name=name), trace.wait())).analyze(tmp_path)
-    assert first_device(result)["time"]["by_part"]["communication"] == 10
 
 
 def test_a_collective_on_the_host_is_in_the_table_with_its_bytes(tmp_path):

@@ -36,6 +36,9 @@ def analysed(folder, kernel):
         ("kuserbuffers_pushrecv(int, int, int*, int*)", "send_recv"),
         ("ncclSymkDevKernel_AllGather_STMC", "all_gather"),
         ("void mscclpp::executionKernel<__half>(int, __half*)", "other"),
+        ("mscclKernel_Sum", "other"),
+        ("rcclGenericKernel<2>", "other"),
+        ("void vllm::cross_device_reduce_1stage<half>()", "all_reduce"),
     ],
 )
 def test_a_kernel_that_moves_data_between_gpus_is_communication(tmp_path, kernel, kind):
