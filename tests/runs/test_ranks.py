@@ -69,6 +69,7 @@ def test_one_unreadable_rank_costs_the_others_nothing(tmp_path):
         analyze(paths[1])
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_runs_once_and_prints_only_its_own(tmp_path):
     for number in range(3):
         rank().save(tmp_path, f"rank{number}.pickle")

@@ -45,6 +45,7 @@ class Fatal:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_rank_that_kills_its_worker_is_the_only_one_lost(folder):
     todo = tasks(folder, 4)
     todo[1] = replace(todo[1], folder=Fatal())
@@ -60,22 +61,18 @@ def test_an_unexpected_error_in_one_rank_is_reported_as_that_ranks(folder):
     assert second.devices[0].rank == 1
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture
 def cluster(tmp_path):
     """A scheduler and two worker processes on loopback, in another working folder than the driver."""
     distributed = pytest.importorskip("distributed")
-    address = f"tcp://127.0.0.1:{free_port()}"
+    # The scheduler takes any free port, and writes its address here.
+    contact = str(tmp_path / "scheduler.json")
     environment = os.environ | {"PYTHONPATH": str(FIXTURES.parent)}
     with ExitStack() as stack:
 
         def start(role, *arguments):
             command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *arguments]
+            command += ["--host", "127.0.0.1", "--scheduler-file", contact]
             command += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
             process = stack.enter_context(
                 subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.DEVNULL)
@@ -83,14 +80,16 @@ def cluster(tmp_path):
             stack.callback(process.kill)
             return process
 
-        start("scheduler", "--host", address)
-        options = ("--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--local-directory", str(tmp_path))
-        processes = [start("worker", address, *options) for _ in range(2)]
-        with distributed.Client(address, timeout=60, set_as_default=False) as client:
+        start("scheduler", "--port", "0")
+        options = ("--nthreads", "1", "--no-nanny", "--local-directory", str(tmp_path))
+        processes = [start("worker", *options) for _ in range(2)]
+        with distributed.Client(scheduler_file=contact, timeout=60, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=60)
+            address = client.scheduler.address
         yield address, processes
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_midway_gives_the_local_answer(cluster, folder, monkeypatch, cli):
     address, (victim, survivor) = cluster
     (folder / "rank5.pickle").write_bytes(b"\x80\x04broken")
@@ -113,6 +112,7 @@ def test_a_cluster_that_loses_a_worker_midway_gives_the_local_answer(cluster, fo
     assert len(json.loads(local)["devices"]) == RANKS - 1
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_does_not_answer_is_refused(folder, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.2)
