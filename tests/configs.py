@@ -1,16 +1,18 @@
 """Written configs for jobs that exist only as a config and a few facts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.memory.job_facts import stated_facts
+from tracekit.memory.model_state import stated_scenario
 from tracekit.parsers.deepspeed_config import settings_of
 from tracekit.settings import parse_changes
 from tracekit.whatif.configs.writer import changed_config
 from tracekit.whatif.estimate import PeakEstimate
-from tracekit.whatif.scenario import Scenario, changed_scenario
+from tracekit.whatif.scenario import changed_scenario
 
 MICRO, STEPS, TOTAL = config_keys.BATCH_KEYS
 TRAINER = ("transformers", "accelerate", "trainer")
@@ -30,29 +32,9 @@ def write(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin
     facts = stated_facts(JobFacts().with_defaults(FactSource.CONFIG, config=config))
     facts = facts.using(FactSource.CAPTURE, *frameworks)
     facts = facts.with_defaults(FactSource.CAPTURE, world_size=ranks, shows_libraries=True)
-    now = Scenario(
-        framework="deepspeed",
-        parameters=10**9,
-        frozen_bytes=0,
-        weight_bytes=2,
-        tokens=None,
-        micro_batch=config.micro_batch,
-        sequence_length=None,
-        gradient_accumulation_steps=config.accumulation or 1,
-        # With nothing sharded, the predictor takes the job for one rank.
-        world_size=ranks or 1,
-        world_size_known=ranks is not None or config.stage == 0,
-        zero_stage=config.stage,
-        checkpointing=False,
-        offload_optimizer=config.offload_optimizer,
-        offload_param=config.offload_param,
-        reduce_bucket_size=config.reduce_bucket_size,
-        overlap_comm=config.overlap_comm,
-        stage3_max_reuse_distance=config.count(config_keys.MAX_REUSE),
-        sub_group_size=config.count(config_keys.SUB_GROUP),
-        expandable_segments=False,
-        max_split_size_mb=None,
-    )
+    # With nothing sharded, the predictor takes the job for one rank.
+    is_known = ranks is not None or config.stage == 0
+    now = replace(stated_scenario(facts, None), parameters=10**9, world_size_known=is_known)
     changes = parse_changes(settings)
     after = changed_scenario(now, changes)
     if pin_memory is not None:

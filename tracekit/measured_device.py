@@ -14,7 +14,7 @@ from tracekit.memory.footprint import BytesByLine, Footprint
 from tracekit.memory.holders import Holder
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
-from tracekit.memory.model_state import BucketSetting, ExpectedState, bucket_setting, expect
+from tracekit.memory.model_state import BucketSetting, ExpectedState, bucket_setting, expected_state
 from tracekit.oom.verdict import Verdict
 from tracekit.timing.step_time import Timing
 from tracekit.units import MIB
@@ -97,7 +97,7 @@ class MeasuredDevice:
 
     @cached_property
     def expectation(self) -> ExpectedState | None:
-        return expect(self.facts, self.footprint) if self.is_gpu else None
+        return expected_state(self.facts, self.footprint) if self.is_gpu else None
 
     @property
     def sites(self) -> tuple[BytesByLine, ...]:
@@ -117,7 +117,7 @@ class MeasuredDevice:
         """The elements of the reduction bucket, and of all the gradients that pass through it."""
         return (
             self.buckets.elements if self.buckets else None,
-            self.expectation.plan.parameters if self.expectation else None,
+            self.expectation.scenario.parameters if self.expectation else None,
         )
 
     def label(self) -> str:

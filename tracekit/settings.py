@@ -1,4 +1,7 @@
-"""The settings that a prediction can change, and their values as people write them."""
+"""The table of settings that a prediction can change, and their values as people write them.
+
+`whatif`, `tune`, `diff`, the config writer, completion and docs/whatif.md all read this table.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,18 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import partial
+from typing import Any
 
 from tracekit.errors import TracekitError
+from tracekit.units import scientific
+from tracekit.vocabulary.frameworks import ACCELERATE, DEEPSPEED, LIGHTNING, TRAINER
 
-Value = bool | int | float | str | None
-
+# An offload setting is True for the host's RAM, and this for the disk.
+NVME = "nvme"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "none")
-# torch refuses a max_split_size_mb of 20 or less. The upper limits in `KEYS` are chosen, only to catch slips.
-_LEAST_SPLIT_MB = 21
 
 
 @dataclass(frozen=True)
@@ -24,78 +30,266 @@ class Times:
     factor: float
 
 
-# An offload key is True for the host's RAM, and NVME for the disk.
-NVME = "nvme"
-Setting = bool | int | str | Times | None
-SettingEdits = dict[str, Setting]
+# A user gives and sees a `Written` value, such as "cpu" or "0.5x". The predictor works with a `Value`.
+Written = bool | int | float | str | None
+Value = bool | int | str | Times | None
+Changes = dict[str, Value]
 
 
-def _count(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        number = float(text) if re.fullmatch(r"[0-9][0-9_]*(\.[0-9]+)?(e\+?[0-9]{1,2})?", text) else math.nan
-        if not (least <= number <= most and number.is_integer()):
-            raise ValueError(f"a whole number from {least:,} to {most:,}")
-        return int(number)
-
-    return parse
+@dataclass(frozen=True)
+class ValueType:
+    description: str
+    parse: Callable[[str], Value]  # It raises a ValueError that says what to give instead.
+    choices: tuple[str, ...] = ()
+    least: int | None = None  # Only a count has one.
 
 
-def _count_or_times(text: str) -> int | Times:
+def _parse_count(least: int, most: int, text: str) -> int:
+    number = float(text) if re.fullmatch(r"[0-9][0-9_]*(\.[0-9]+)?(e\+?[0-9]{1,2})?", text) else math.nan
+    if not (least <= number <= most and number.is_integer()):
+        raise ValueError(f"a whole number from {least:,} to {most:,}")
+    return int(number)
+
+
+def _parse_count_or_times(text: str) -> int | Times:
     times = re.fullmatch(r"([0-9]{1,4}(\.[0-9]+)?)x", text)
+    if times and float(times[1]) > 0:
+        return Times(float(times[1]))
     try:
-        return Times(float(times[1])) if times and float(times[1]) > 0 else _count(1, 10**7)(text)
+        return _parse_count(1, 10**7, text)
     except ValueError as error:
         raise ValueError(f"{error}, or a multiple such as 0.5x") from None
 
 
-def _switch(text: str) -> bool:
+def _parse_switch(text: str) -> bool:
     if text not in (*_YES, *_NO):
         raise ValueError("true or false")
     return text in _YES
 
 
-def _offload_device(text: str) -> bool | str:
+def _parse_offload_device(text: str) -> bool | str:
     if text not in (*_YES, *_NO, "cpu", NVME):
         raise ValueError("cpu, nvme or none")
     return NVME if text == NVME else text not in _NO
 
 
-KEYS: dict[str, Callable[[str], Setting]] = {
-    "micro_batch": _count_or_times,
-    "sequence_length": _count_or_times,
-    "gradient_accumulation_steps": _count(1, 10**6),
-    "world_size": _count(1, 10**6),
-    "zero_stage": _count(0, 3),
-    "checkpointing": _switch,
-    "offload_optimizer": _offload_device,
-    "offload_param": _offload_device,
-    "pin_memory": _switch,
-    "sub_group_size": _count(1, 10**14),
-    "reduce_bucket_size": _count(1, 10**12),
-    "overlap_comm": _switch,
-    "stage3_max_reuse_distance": _count(0, 10**14),
-    "expandable_segments": _switch,
-    "max_split_size_mb": lambda text: None if text in ("none", "unlimited") else _count(_LEAST_SPLIT_MB, 10**7)(text),
-}
+def _parse_split_size(text: str) -> int | None:
+    # torch refuses a max_split_size_mb of 20 or less.
+    return None if text in ("none", "unlimited") else _parse_count(21, 10**7, text)
 
 
-def parse_changes(given: Mapping[str, Value]) -> SettingEdits:
-    changes: SettingEdits = {}
+def _count(description: str, least: int, most: int) -> ValueType:
+    """Returns the type of a whole number. The upper limits in the table are chosen, only to catch slips."""
+    return ValueType(description, partial(_parse_count, least, most), least=least)
+
+
+_COUNT_OR_TIMES = ValueType("A count, or a multiple such as `0.5x`", _parse_count_or_times)
+_SWITCH = ValueType("`true` or `false`", _parse_switch, ("true", "false"))
+_OFFLOAD_DEVICE = ValueType("`cpu`, `none`, or under stage 3 `nvme`", _parse_offload_device, ("cpu", NVME, "none"))
+_SPLIT_SIZE = ValueType("Above 20, or `none`", _parse_split_size)
+
+
+class Affects(Enum):
+    """The memory that a setting changes. It decides what a capture must show for the change to be predicted."""
+
+    BATCH = auto()  # The size of each tensor that follows the batch.
+    ACTIVATIONS = auto()  # Which of those tensors are kept for backward.
+    PLACEMENT = auto()  # Where the weights, gradients and optimizer state lie.
+    BUFFERS = auto()  # The framework's buckets, gathered weights and staging.
+    ALLOCATOR = auto()  # Only how the caching allocator places blocks.
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One row of the table. `Scenario` has a field of the same name."""
+
+    key: str
+    type: ValueType
+    default: Any  # It is None where the job, the stage or the release decides.
+    help: str
+    affects: Affects
+    spellings: Mapping[str, str] = field(default_factory=dict)  # Its name in each framework that has it.
+    needs_stage: int = 0  # It means nothing below this ZeRO stage.
+    breaks_resuming: bool = False  # DeepSpeed cannot load a checkpoint that was saved with another value.
+    # These name a value in `tune`'s table: the words before a count, or those for off, on and NVMe.
+    labels: tuple[str, ...] = ()
+
+    def written(self, value: Value) -> Written:
+        """Returns a value as a user would write it."""
+        if isinstance(value, Times):
+            return f"{value.factor:g}x"
+        if self.type is _OFFLOAD_DEVICE and value != NVME:
+            return "cpu" if value else "none"
+        return value
+
+    def text(self, value: Value) -> str:
+        """Returns a value as `--set` takes it, with a large count in short."""
+        written = self.written(value)
+        return scientific(written) if type(written) is int else str(written).lower()
+
+    def label(self, value: Value) -> str:
+        """Names a value in a few words."""
+        if not self.labels:
+            return f"{self.key} {self.text(value)}"
+        if not self.type.choices:
+            return self.labels[0] + self.text(value)
+        return self.labels[-1 if value == NVME else bool(value)]
+
+
+_TABLE = (
+    Setting(
+        "micro_batch",
+        _COUNT_OR_TIMES,
+        None,
+        "The samples in one pass on one rank. Give a multiple if the input does not show the present value",
+        Affects.BATCH,
+        {DEEPSPEED: "train_micro_batch_size_per_gpu", TRAINER: "per_device_train_batch_size"},
+    ),
+    Setting("sequence_length", _COUNT_OR_TIMES, None, "The tokens in one sample", Affects.BATCH),
+    Setting(
+        "gradient_accumulation_steps",
+        _count("A count", 1, 10**6),
+        1,
+        "The passes in one optimizer step. Changing the micro-batch alone leaves it as it is",
+        Affects.BUFFERS,
+        {
+            DEEPSPEED: "gradient_accumulation_steps",
+            TRAINER: "gradient_accumulation_steps",
+            ACCELERATE: "gradient_accumulation_steps",
+            LIGHTNING: "accumulate_grad_batches",
+        },
+    ),
+    Setting("world_size", _count("A count", 1, 10**6), 1, "The number of ranks", Affects.PLACEMENT),
+    Setting(
+        "zero_stage",
+        _count("0 to 3", 0, 3),
+        0,
+        "What ZeRO shards: the optimizer's state from 1, the gradients from 2, and the weights at 3",
+        Affects.PLACEMENT,
+        {DEEPSPEED: "zero_optimization.stage"},
+        labels=("ZeRO-",),
+    ),
+    Setting(
+        "checkpointing",
+        _SWITCH,
+        False,
+        "Whether each layer's activations are computed again in backward",
+        Affects.ACTIVATIONS,
+        {TRAINER: "gradient_checkpointing"},
+        labels=("checkpointing off", "checkpointing"),
+    ),
+    Setting(
+        "offload_optimizer",
+        _OFFLOAD_DEVICE,
+        False,
+        "Where the master weights and the optimizer's state lie",
+        Affects.PLACEMENT,
+        {DEEPSPEED: "zero_optimization.offload_optimizer.device"},
+        needs_stage=1,
+        labels=("offload off", "optimizer offloaded", "optimizer on NVMe"),
+    ),
+    Setting(
+        "offload_param",
+        _OFFLOAD_DEVICE,
+        False,
+        "Where the shards of the weights lie",
+        Affects.PLACEMENT,
+        {DEEPSPEED: "zero_optimization.offload_param.device"},
+        needs_stage=3,
+        labels=("weights on the GPU", "weights offloaded", "weights on NVMe"),
+    ),
+    Setting(
+        "pin_memory",
+        _SWITCH,
+        None,
+        "Whether both offloads use pinned memory. Offload that you turn on is pinned",
+        Affects.BUFFERS,
+        {DEEPSPEED: "zero_optimization.offload_optimizer.pin_memory"},
+        needs_stage=1,
+        labels=("pageable", "pinned"),
+    ),
+    Setting(
+        "sub_group_size",
+        _count("Elements", 1, 10**14),
+        1_000_000_000,
+        "The weights that are stepped at once",
+        Affects.BUFFERS,
+        {DEEPSPEED: "zero_optimization.sub_group_size"},
+        needs_stage=3,
+        breaks_resuming=True,
+        labels=("sub-groups of ",),
+    ),
+    Setting(
+        "reduce_bucket_size",
+        _count("Elements", 1, 10**12),
+        500_000_000,
+        "The gradients that are reduced at once",
+        Affects.BUFFERS,
+        {DEEPSPEED: "zero_optimization.reduce_bucket_size"},
+        needs_stage=1,
+        labels=("bucket ",),
+    ),
+    Setting(
+        "overlap_comm",
+        _SWITCH,
+        None,
+        "Whether gradients are reduced while backward goes on. By default they are at stage 3 alone",
+        Affects.BUFFERS,
+        {DEEPSPEED: "zero_optimization.overlap_comm"},
+        needs_stage=1,
+        labels=("no overlap", "overlap"),
+    ),
+    Setting(
+        "stage3_max_reuse_distance",
+        _count("Elements", 0, 10**14),
+        1_000_000_000,
+        "The gathered weights that stay for backward. `stage3_max_live_parameters` is taken to be no lower",
+        Affects.BUFFERS,
+        {DEEPSPEED: "zero_optimization.stage3_max_reuse_distance"},
+        needs_stage=3,
+        labels=("reuse distance ",),
+    ),
+    Setting(
+        "expandable_segments",
+        _SWITCH,
+        False,
+        "Whether torch's allocator grows its segments in place. It is set in `PYTORCH_CUDA_ALLOC_CONF`",
+        Affects.ALLOCATOR,
+        labels=("plain segments", "expandable segments"),
+    ),
+    Setting(
+        "max_split_size_mb",
+        _SPLIT_SIZE,
+        None,
+        "The largest cached block that torch's allocator splits. It is set in `PYTORCH_CUDA_ALLOC_CONF`",
+        Affects.ALLOCATOR,
+    ),
+)
+SETTINGS = {setting.key: setting for setting in _TABLE}
+
+
+def keys_that_affect(*kinds: Affects) -> frozenset[str]:
+    return frozenset(key for key, setting in SETTINGS.items() if setting.affects in kinds)
+
+
+def zero_sizes() -> list[Setting]:
+    """Returns the settings that size ZeRO's buffers, each a number of elements in DeepSpeed's config."""
+    return [setting for setting in SETTINGS.values() if setting.needs_stage and setting.type.least is not None]
+
+
+def parse_changes(given: Mapping[str, Written]) -> Changes:
+    changes: Changes = {}
     for key, value in given.items():
-        if key not in KEYS:
-            near = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(key, KEYS, 1))
-            raise TracekitError(key, "not a setting that can be predicted", f"{near}The keys are {', '.join(KEYS)}")
+        if key not in SETTINGS:
+            near = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(key, SETTINGS, 1))
+            raise TracekitError(key, "not a setting that can be predicted", f"{near}The keys are {', '.join(SETTINGS)}")
         try:
-            changes[key] = KEYS[key](str(value).strip().lower())
+            changes[key] = SETTINGS[key].type.parse(str(value).strip().lower())
         except ValueError as error:
             raise TracekitError(f"{key}={value}", "the value makes no sense", f"Give {error}") from None
     return changes
 
 
-def spelled(key: str, value: Setting) -> Value:
-    """Returns a value as a user would write it."""
-    if isinstance(value, Times):
-        return f"{value.factor:g}x"
-    if key.startswith("offload") and value != NVME:
-        return "cpu" if value else "none"
-    return value
+def written(changes: Mapping[str, Value]) -> dict[str, Written]:
+    """Returns the values as a user would write them."""
+    return {key: SETTINGS[key].written(value) for key, value in changes.items()}

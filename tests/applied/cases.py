@@ -7,7 +7,7 @@ from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER
 from tracekit.frameworks.deepspeed.config import Origin
 from tracekit.whatif.configs import writer
 from tracekit.whatif.configs.batch import EDIT_ACCELERATOR_STEPS, EDIT_LOADER, EDIT_TRAINER_BATCH
-from tracekit.whatif.configs.zero import DROP_CPU_ADAM, NEEDS_CPU_ADAM, OTHER_SUB_GROUPS
+from tracekit.whatif.configs.zero import BREAKS_RESUMING, DROP_CPU_ADAM, NEEDS_CPU_ADAM
 
 # Without torch_adam, a second kernel would have to be compiled.
 TORCH_ADAM = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}}
@@ -218,7 +218,7 @@ def resumed_cases():
     cases = {}
     for name, (document, change) in changes.items():
         written = write(document, **change)
-        warnings = (said(written, kind) for kind in (writer.OLD_CHECKPOINTS, OTHER_SUB_GROUPS))
+        warnings = (said(written, kind) for kind in (writer.OLD_CHECKPOINTS, BREAKS_RESUMING))
         case = {"driver": "resuming", "config": written.document, "earlier_config": document}
         cases[name] = case, any(warning is not None for warning in warnings)
     return cases

@@ -1,10 +1,14 @@
 """One module in the list is all that a new framework needs."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.builders import BACKWARD, BUILD, FORWARD, GIB, MAIN, MIB, Snapshot, by_size, findings, first_device, stack
 from tests.frameworks import made_up
+from tracekit.errors import TracekitError
 from tracekit.frameworks import registry
+from tracekit.scenario import StateModel
 
 MAILBOX = stack("~/shardwell/post.py:open_mailbox") + MAIN
 COMMIT = stack("~/shardwell/engine.py:commit") + MAIN
@@ -46,6 +50,35 @@ def test_its_spelling_replaces_the_general_words(tmp_path, listed):
     job.oom(2 * GIB)
     fixes = findings(job.analyze(tmp_path))["out-of-memory"]["fix"]
     assert fixes.startswith("turn on recomputation: shardwell.Engine(recompute=True)")
+
+
+def healthy_job(folder):
+    job = Snapshot()
+    job.alloc(100 * MIB, BUILD)
+    job.alloc(7 * MIB, MAILBOX)
+    for _ in range(3):
+        saved = job.alloc(GIB, FORWARD)
+        gradient = job.alloc(100 * MIB, BACKWARD)
+        job.free(saved, BACKWARD)
+        job.free(job.alloc(MIB, COMMIT), COMMIT)
+        job.free(gradient, COMMIT)
+    return job.analyze(folder)
+
+
+@pytest.mark.parametrize("change", [{"world_size": 8}, {"zero_stage": 3}, {"gradient_accumulation_steps": 4}])
+def test_without_a_state_model_a_change_of_the_state_is_refused(tmp_path, listed, change):
+    with pytest.raises(TracekitError, match="the job uses shardwell, and the predictor has no model"):
+        healthy_job(tmp_path).whatif(**change)
+
+
+def test_without_a_state_model_the_batch_is_still_predicted(tmp_path, listed):
+    assert healthy_job(tmp_path).whatif(micro_batch="2x").peak_bytes == 2 * GIB + (100 + 7 + 100) * MIB
+
+
+def test_a_state_model_gives_the_buckets_of_more_ranks(tmp_path, monkeypatch):
+    model = StateModel("shardwell", "shardwell", has_whole_buckets=True)
+    monkeypatch.setattr(registry, "FRAMEWORKS", [*registry.FRAMEWORKS, replace(made_up.FRAMEWORK, state_model=model)])
+    assert healthy_job(tmp_path).whatif(world_size=8).to_dict()["by_category"]["comm_buffer"] == 100 * MIB
 
 
 def test_an_unlisted_framework_gives_nothing(tmp_path):

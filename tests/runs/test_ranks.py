@@ -10,6 +10,7 @@ import tracekit
 from tests.builders import BUILD, FIXTURES, MAIN, MIB, Snapshot, Trace, config, findings, first_device, notes, oom_log
 from tests.timed import Timed, codes
 from tracekit.frameworks.deepspeed import sizing
+from tracekit.scenario import Scenario
 
 SNAPSHOT, TRACE, CONFIG = "rank0.snapshot.pickle.gz", "rank0.trace.json.gz", "ds_config.json"
 
@@ -166,17 +167,17 @@ def test_foreign_use_in_an_oom_message(tmp_path, others, raised):
 @pytest.mark.parametrize(
     ("options", "gpu", "host"),
     [
-        ({"stage": 0}, 16, 0),
-        ({"stage": 1}, 4 + 12 / 4, 0),
-        ({"stage": 2}, 2 + 14 / 4, 0),
-        ({"stage": 3}, 16 / 4, 0),
-        ({"stage": 2, "offload_optimizer": True}, 2, 16 / 4),
-        ({"stage": 3, "offload_optimizer": True, "offload_param": True}, 0, 20 / 4),
+        ({"zero_stage": 0}, 16, 0),
+        ({"zero_stage": 1}, 4 + 12 / 4, 0),
+        ({"zero_stage": 2}, 2 + 14 / 4, 0),
+        ({"zero_stage": 3}, 16 / 4, 0),
+        ({"zero_stage": 2, "offload_optimizer": True}, 2, 16 / 4),
+        ({"zero_stage": 3, "offload_optimizer": True, "offload_param": True}, 0, 20 / 4),
     ],
 )
 def test_bytes_a_parameter_on_four_ranks(options, gpu, host):
-    plan = sizing.Plan(parameters=1000, world_size=4, **options)
-    assert (sum(sizing.on_gpu(plan).values()), sum(sizing.on_host(plan).values())) == (1000 * gpu, 1000 * host)
+    job = Scenario(parameters=1000, world_size=4, **options)
+    assert (sum(sizing.on_gpu(job).values()), sum(sizing.on_host(job).values())) == (1000 * gpu, 1000 * host)
 
 
 @pytest.mark.parametrize("case", ["zero1-llama", "zero2-ds012", "zero3-checkpointing", "zero3-offload"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -11,23 +12,24 @@ from hypothesis import strategies as st
 import tracekit
 from benchmarks.whatif import FIXTURES
 from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.frameworks.deepspeed.host_buffers import HostBuffer, Offload, host_buffers, in_setup, one_block
-from tracekit.frameworks.deepspeed.sizing import Plan
-from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.frameworks import fsdp
+from tracekit.frameworks.deepspeed.host_buffers import host_buffers, in_setup
 from tracekit.parsers.snapshot.reader import pinned_peak
+from tracekit.scenario import HostBuffer, Scenario, one_block
 from tracekit.units import GIB
-from tracekit.whatif.host import buffers_of, host_memory, ranks_on_a_machine
+from tracekit.vocabulary.frameworks import DEEPSPEED
+from tracekit.whatif.host import host_memory, ranks_on_a_machine
 
 RECORDING = FIXTURES / "opt-offload"
 # The masters of this many elements are 3 GiB, and 4 once they are pinned.
 ELEMENTS = 3 * GIB // 4
-STAGE_2 = Plan(ELEMENTS, 1, 2, offload_optimizer=True)
+STAGE_2 = Scenario(parameters=ELEMENTS, zero_stage=2, offload_optimizer=True)
 
 
-def gib(plan, offload):
+def gib(job, **settings):
     sizes = Counter()
-    for buffer in host_buffers(plan, offload):
-        sizes[buffer.category] += (buffer.size + buffer.rounding) / GIB
+    for buffer in host_buffers(replace(job, **settings)):
+        sizes[buffer.category] += buffer.resident / GIB
     return sizes
 
 
@@ -44,60 +46,67 @@ def test_a_pinned_block_takes_the_next_power_of_two(size):
 
 
 @pytest.mark.parametrize(
-    ("offload", "master", "gradient", "staging"),
+    ("settings", "master", "gradient", "staging"),
     [
-        (Offload(), 4, 4, 2),
-        (Offload(pin_memory=False), 3, 3, 1.5),
-        (Offload(accumulates=True), 4, 6, 2),
-        (Offload(pin_memory=False, release=(0, 15, 4)), 4, 3, 0),
-        (Offload(pin_memory=False, release=(0, 9, 2)), 3, 4, 0),
+        ({}, 4, 4, 2),
+        ({"pin_memory": False}, 3, 3, 1.5),
+        ({"gradient_accumulation_steps": 2}, 4, 6, 2),
+        ({"pin_memory": False, "release": (0, 15, 4)}, 4, 3, 0),
+        ({"pin_memory": False, "release": (0, 9, 2)}, 3, 4, 0),
     ],
 )
-def test_stage_2_pins_what_its_release_pins(offload, master, gradient, staging):
+def test_stage_2_pins_what_its_release_pins(settings, master, gradient, staging):
     wanted = Counter(master_weight=master, gradient=gradient, optimizer_state=6, comm_buffer=staging)
-    assert gib(STAGE_2, offload) == wanted
+    assert gib(STAGE_2, **settings) == wanted
 
 
 def test_stage_3_rounds_each_sub_group_by_itself():
-    plan = Plan(3 * ELEMENTS, 1, 3, offload_optimizer=True)
-    assert gib(plan, Offload(sub_group_size=ELEMENTS))["master_weight"] == 3 * 4
-    assert gib(plan, Offload(sub_group_size=3 * ELEMENTS))["master_weight"] == 16
+    job = Scenario(parameters=3 * ELEMENTS, zero_stage=3, offload_optimizer=True)
+    assert gib(job, sub_group_size=ELEMENTS)["master_weight"] == 3 * 4
+    assert gib(job, sub_group_size=3 * ELEMENTS)["master_weight"] == 16
 
 
 def test_nvme_keeps_only_buffers_of_a_sub_groups_size():
-    plan = Plan(100 * GIB // 4, 1, 3, offload_optimizer=True)
-    sizes = gib(plan, Offload(pin_memory=False, optimizer_on_nvme=True, sub_group_size=GIB // 4))
+    job = Scenario(parameters=100 * GIB // 4, zero_stage=3, offload_optimizer=True)
+    sizes = gib(job, pin_memory=False, optimizer_on_nvme=True, sub_group_size=GIB // 4)
     assert sizes.keys() == {"gradient", "comm_buffer"}
     assert 4 <= sizes["comm_buffer"] < 5
 
 
 def test_set_up_passes_the_weights_through_the_host():
-    assert in_setup(Plan(1000, 4, 3), Offload()) == 500
-    assert in_setup(Plan(1000, 4, 2), Offload(release=(0, 15, 4))) == 4000
-    assert in_setup(Plan(1000, 4, 2), Offload(release=(0, 20, 3))) == 0
+    job = Scenario(parameters=1000, world_size=4, zero_stage=2)
+    assert in_setup(replace(job, zero_stage=3)) == 500
+    assert in_setup(replace(job, release=(0, 15, 4))) == 4000
+    assert in_setup(replace(job, release=(0, 20, 3))) == 0
 
 
 def test_fsdp_offloads_its_shards_their_gradients_and_two_moments():
-    offloading = JobFacts(optimizer_on_host=True).using(FactSource.CAPTURE, FSDP)
-    buffers = buffers_of(offloading, Plan(1000, 2, 0, weight_bytes=4), Offload())
+    job, buffers_of = Scenario(parameters=1000, world_size=2, weight_bytes=4), fsdp.FRAMEWORK.state_model.host_buffers
+    buffers = buffers_of(replace(job, has_other_offload=True))
     assert {one.category: one.size for one in buffers} == {"parameter": 2000, "gradient": 2000, "optimizer_state": 4000}
-    assert buffers_of(JobFacts().using(FactSource.CAPTURE, FSDP), Plan(1000, 2, 0), Offload()) == []
+    assert buffers_of(job) == []
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("moments", [0, 1, 2])
+def test_the_offloaded_state_is_that_of_the_scenarios_optimizer(stage, moments):
+    assert gib(STAGE_2, zero_stage=stage, optimizer_moments=moments)["optimizer_state"] == 3 * moments
 
 
 def test_what_a_reading_shows_beside_the_buffers_stays_when_they_go():
-    held = host_buffers(STAGE_2, Offload())
+    held = host_buffers(STAGE_2)
     assert host_memory(facts(host_resident=23 * GIB), held, [], 1, None).by_category == {"process": 7 * GIB}
     assert host_memory(facts(host_resident=7 * GIB), [], held, 1, None).peak == 23 * GIB
 
 
 def test_a_peak_while_loading_is_not_added_to_offload():
-    loaded, wanted = facts(host_resident=12 * GIB, host_settled=3 * GIB), host_buffers(STAGE_2, Offload())
+    loaded, wanted = facts(host_resident=12 * GIB, host_settled=3 * GIB), host_buffers(STAGE_2)
     assert host_memory(loaded, [], [], 1, None).by_category == {"loading": 9 * GIB, "process": 3 * GIB}
     assert host_memory(loaded, [], wanted, 1, None).peak == (3 + 16) * GIB
 
 
 def test_a_reading_below_the_buffers_is_believed():
-    held = host_buffers(STAGE_2, Offload())
+    held = host_buffers(STAGE_2)
     assert host_memory(facts(host_resident=10 * GIB), held, held, 1, None).peak == pytest.approx(10 * GIB)
 
 
@@ -112,18 +121,18 @@ def test_a_snapshots_pinned_history_adds_what_offload_does_not_explain():
 @pytest.mark.parametrize(("ram", "fits"), [(100, True), (76, None), (60, False), (None, None)])
 def test_a_machine_fits_only_the_top_of_the_range_for_all_its_ranks(ram, fits):
     job = facts(host_resident=3 * GIB, world_size=4)
-    found = host_memory(job, [], host_buffers(STAGE_2, Offload()), 4, ram and ram * GIB)
+    found = host_memory(job, [], host_buffers(STAGE_2), 4, ram and ram * GIB)
     assert (found.machine_peak, found.fits) == (4 * 19 * GIB, fits)
 
 
 @pytest.mark.parametrize(("world_size", "ram", "fits"), [(1, 30, True), (None, 30, None), (None, 60, True)])
 def test_unknown_ranks_fit_only_with_room_for_a_machine_full_of_processes(world_size, ram, fits):
-    buffers = host_buffers(STAGE_2, Offload())
+    buffers = host_buffers(STAGE_2)
     assert host_memory(facts(world_size=world_size), buffers, buffers, 1, ram * GIB).fits is fits
 
 
 def test_the_range_does_not_start_below_a_reading():
-    buffers = host_buffers(STAGE_2, Offload())
+    buffers = host_buffers(STAGE_2)
     assert host_memory(facts(host_resident=20 * GIB), buffers, buffers, 1, None).low == 20 * GIB
 
 

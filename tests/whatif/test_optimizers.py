@@ -4,7 +4,7 @@ import pytest
 
 from tests.builders import GIB, MIB, notes
 from tests.oom.scenes import LAYERS, Job, main
-from tracekit.frameworks.optimizers import UNKNOWN, kind_of
+from tracekit.vocabulary.optimizers import UNKNOWN, kind_of
 
 WEIGHT = 256 * MIB
 MODEL = LAYERS * WEIGHT

@@ -8,15 +8,16 @@ import pytest
 import tracekit
 from benchmarks.whatif import FIXTURES
 from tests.timed import Timed
-from tracekit.frameworks.names import DEEPSPEED
+from tracekit.frameworks.deepspeed.definition import STATE_MODEL
+from tracekit.scenario import Scenario
 from tracekit.settings import parse_changes
-from tracekit.whatif.scenario import Scenario, changed_scenario
+from tracekit.whatif.scenario import changed_scenario
 from tracekit.whatif.step_time import volumes
 from tracekit.whatif.step_time.clock import HOST_DECIDES, NO_TRACED_STEP, RATES_STATED, step_clock
 
 BILLION = 10**9
 JOB = Scenario(
-    DEEPSPEED, BILLION, 0, 2, 8192, 8, 1024, 1, 1, 2, False, False, False, BILLION, False, BILLION, False, None
+    STATE_MODEL, BILLION, tokens=8192, micro_batch=8, sequence_length=1024, zero_stage=2, reduce_bucket_size=BILLION
 )
 
 

@@ -44,6 +44,11 @@ def test_ranks_are_counted_by_the_weights_that_were_sharded_alone(tmp_path, whol
     assert present_ranks(job.analyze(tmp_path)) == ranks
 
 
+def test_stage_0_does_not_turn_an_fsdp_job_into_deepspeeds():
+    analysis = bare("fsdp2-llama")
+    assert analysis.whatif(zero_stage=0).to_dict()["by_category"] == analysis.whatif().to_dict()["by_category"]
+
+
 def test_fsdp_fits_on_more_ranks_only_if_the_input_states_the_present_ones(tmp_path):
     """Sizes show 8 shards, and under hybrid sharding 16 ranks would leave as much."""
     assert present_ranks(bare("fsdp2-llama")) == 8

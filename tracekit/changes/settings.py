@@ -10,9 +10,9 @@ from tracekit.device import Device
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
-from tracekit.frameworks.names import FSDP
 from tracekit.privacy import MASK
 from tracekit.prose import plural
+from tracekit.vocabulary.frameworks import FSDP
 
 # All of these thresholds are chosen, not measured.
 # Runs of one model share this part of their operators. A run with fewer operators than the second says too little.

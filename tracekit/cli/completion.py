@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import click
+from click.shell_completion import CompletionItem
 
 
 def gates(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
@@ -25,11 +26,12 @@ def topics(_context: click.Context, _: click.Parameter, typed: str) -> list[str]
     return _starting_with(typed, catalogue.topics())
 
 
-def settings(_context: click.Context, _: click.Parameter, typed: str) -> list[str]:
-    """Offers the keys of --set."""
-    from tracekit.settings import KEYS
+def settings(_context: click.Context, _: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Offers the keys of --set, with their help for the shells that show it."""
+    from tracekit.settings import SETTINGS
 
-    return _starting_with(typed, (f"{key}=" for key in KEYS))
+    offered = _starting_with(typed, (f"{key}=" for key in SETTINGS))
+    return [CompletionItem(word, help=SETTINGS[word.removesuffix("=")].help) for word in offered]
 
 
 def gpus(_context: click.Context, _: click.Parameter, typed: str) -> list[str]:

@@ -13,7 +13,7 @@ from tracekit.cli.common import PATH, Refusal, echo, for_terminal, json_option, 
 from tracekit.cli.write_config import with_config_written
 from tracekit.gpus import GPU_NAMES
 from tracekit.inputs.sources import Given
-from tracekit.settings import KEYS, parse_changes
+from tracekit.settings import SETTINGS, parse_changes
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -31,7 +31,7 @@ def room_options(command: _Command) -> _Command:
     return capacity(gpu(host_ram(command)))
 
 
-@click.command(epilog=f"Keys: {', '.join(KEYS)}.")
+@click.command(epilog=f"Keys: {', '.join(SETTINGS)}.")
 @paths_argument
 @click.option(
     "--set",

@@ -12,7 +12,8 @@ from typing import Any
 
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.frameworks.names import PEFT
+from tracekit.scenario import PLAIN_PYTORCH, StateModel
+from tracekit.vocabulary.frameworks import PEFT
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class JobFacts:
     versions: dict[str, str] | None = None
     platform: str | None = None  # It is named as `sys.platform` names it.
     accelerator: str | None = None  # This is "cuda", "hip", "xpu", "npu" or "mps".
-    launcher: str | None = None  # `record/environment.py` has the names.
+    launcher: str | None = None  # `record/sidecar.py` has the names.
 
     world_size: int | None = None
     ranks_seen: int = 1  # The least that the world size can be, by the files given.
@@ -144,6 +145,18 @@ class JobFacts:
     def strategy(self) -> str | None:
         """The name of the framework that decides how the model's state is spread over the ranks."""
         return next((one.name for one in registry.frameworks_named(self.frameworks) if one.is_strategy), None)
+
+    @property
+    def state_model(self) -> StateModel:
+        """How that strategy keeps the state. Where it has no model, the recorded blocks are all that is known."""
+        if self.strategy is None:
+            return PLAIN_PYTORCH
+        (framework,) = registry.frameworks_named([self.strategy])
+        return framework.state_model or StateModel(framework.name, framework.name, can_be_rebuilt=False)
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero_stage == 3 or self.state_model.shards_everything
 
     @property
     def adapters(self) -> bool:

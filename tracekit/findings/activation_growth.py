@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import MemoryChange
 from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 
@@ -47,7 +47,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
         "warning",
         title,
         evidence,
-        advice.for_activations(b.facts),
+        candidates.for_activations(b.facts),
         size=min(rise, at_peak),
     )
 

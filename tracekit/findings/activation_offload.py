@@ -8,10 +8,10 @@ from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.frameworks.names import FSDP
 from tracekit.timing.step_time import ACTIVATIONS, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import phases, step_parts
+from tracekit.vocabulary.frameworks import FSDP
 
 _EXPLANATION = """\
 torch's save_on_cpu and offload_wrapper, DeepSpeed's cpu_checkpointing and their kin move saved

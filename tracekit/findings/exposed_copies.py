@@ -8,7 +8,7 @@ from tracekit.findings import wording
 from tracekit.findings.exposed_parameter_fetch import weight_uploads
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.timing.step_time import Timing, Traffic
 from tracekit.vocabulary import step_parts
 
@@ -56,7 +56,7 @@ def _on_time_change(time: TimeChange) -> Claim | None:
         fix = for_speed.CHECK_THE_LINK()
     else:
         fix = for_speed.OVERLAP_COPIES()
-    fixes = (*advice.for_old_offload(time.b.facts), with_gain(fix, min(rise, now.critical)))
+    fixes = (*candidates.for_old_offload(time.b.facts), with_gain(fix, min(rise, now.critical)))
     return Claim("warning", "The GPU waits longer for copies", evidence, fixes, ms=rise)
 
 

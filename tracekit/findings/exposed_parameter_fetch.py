@@ -11,10 +11,10 @@ from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.names import FSDP
 from tracekit.timing.step_time import Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
+from tracekit.vocabulary.frameworks import FSDP
 
 _EXPLANATION = """\
 Under ZeRO-3 and FSDP each layer's weights are gathered from other ranks, or fetched from the host,

@@ -9,7 +9,7 @@ from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.fixes.for_host import OffloadedJob, offloaded_job
 from tracekit.prose import plural
 from tracekit.units import format_bytes
@@ -41,7 +41,7 @@ def _on_device(device: Device) -> Claim | None:
         evidence.append(f"the process held {format_bytes(kill.resident)}, pinned memory included")
     if job.host_used and job.host_total:
         evidence.append(f"the log shows up to {format_bytes(job.host_used)} of {format_bytes(job.host_total)} in use")
-    fixes = advice.for_host(device.facts)
+    fixes = candidates.for_host(device.facts)
     wont_help: tuple[str, ...] = ()
     if offloaded := offloaded_job(device):
         evidence += _account(offloaded.need)

@@ -8,7 +8,7 @@ from tracekit.changes.deltas import MemoryChange
 from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.memory.leaks import Growth
 from tracekit.oom import keepers
 from tracekit.prose import plural
@@ -43,7 +43,7 @@ def _claim(growth: Growth) -> Claim:
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
     if growth.keeper:
         title += f": {keepers.reason(growth.keeper)}"
-    return Claim("warning", title, evidence, advice.for_growth(growth), size=growth.kept)
+    return Claim("warning", title, evidence, candidates.for_growth(growth), size=growth.kept)
 
 
 CHECK = Check(

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.parsers.trace import reader
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import NoteKind
 
 # Growth is told from a loop's own variables only over this many passes.

@@ -6,7 +6,7 @@ from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.vocabulary.note import NoteKind
 
 _EXPLANATION = """\
@@ -38,7 +38,7 @@ def _on_device(device: Device) -> Claim | None:
         "info" if device.time and device.time.kernels and len(device.time.steps) > 1 else "warning",
         "Allocations were not recorded",
         (shown,),
-        (advice.for_missing_history(device.contents),),
+        (candidates.for_missing_history(device.contents),),
     )
 
 

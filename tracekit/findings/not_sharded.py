@@ -48,10 +48,10 @@ def _in_training(device: Device) -> Claim | None:
     if not found or not found.measured or not device.footprint or not device.footprint.weights.trained_bytes:
         return None
     ranks = _sharing_ranks(device)
-    alone, shared = (sizing.on_gpu(replace(found.plan, world_size=n, frozen_bytes=0)) for n in (1, ranks))
+    alone, shared = (sizing.on_gpu(replace(found.scenario, world_size=n, frozen_bytes=0)) for n in (1, ranks))
     for category in (categories.MASTER_WEIGHT, categories.OPTIMIZER_STATE, categories.PARAMETER):
         held = found.measured[category]
-        mixed_with_frozen = category == categories.PARAMETER and found.plan.frozen_bytes
+        mixed_with_frozen = category == categories.PARAMETER and found.scenario.frozen_bytes
         if (
             shared[category] < _EXPECTED_AT_MOST * alone[category]
             and held > _WHOLE * alone[category]
@@ -65,7 +65,7 @@ def _in_training(device: Device) -> Claim | None:
                 for_room.ONE_LAUNCHER(),
                 for_room.BUILD_SHARDED(),
             )
-            title = f"ZeRO-{found.plan.stage} is not sharding: this rank holds the whole model's state"
+            title = f"ZeRO-{found.scenario.zero_stage} is not sharding: this rank holds the whole model's state"
             return Claim("warning", title, (evidence,), fixes, ("more GPUs",), size=held - shared[category])
     return None
 

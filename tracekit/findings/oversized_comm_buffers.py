@@ -8,7 +8,7 @@ from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import categories
 
@@ -33,7 +33,7 @@ def _gradient_bytes(device: Device) -> tuple[int, str] | None:
     """Returns the bytes of all the gradients, and the word that goes before a figure which is only rough."""
     width = device.buckets.element_bytes if device.buckets else 2
     if device.expectation:
-        return device.expectation.plan.parameters * width, ""
+        return device.expectation.scenario.parameters * width, ""
     if device.footprint and device.footprint.weights.trained_bytes:
         return device.footprint.weights.trained_bytes, ""
     count = device.facts.certain.parameters or device.facts.rough_parameters
@@ -51,9 +51,9 @@ def _describe(device: Device) -> list[str]:
 def _fixes(device: Device) -> list[Fix]:
     buckets, model = device.buckets, _gradient_bytes(device)
     if not buckets:
-        return advice.for_comm_buffers(device.facts, None)
+        return candidates.for_comm_buffers(device.facts, None)
     enough = model[0] // buckets.element_bytes if model else None
-    return advice.for_comm_buffers(device.facts, buckets.elements, enough, buckets.count > 1)
+    return candidates.for_comm_buffers(device.facts, buckets.elements, enough, buckets.count > 1)
 
 
 def _on_device(device: Device) -> Claim | None:

@@ -8,11 +8,11 @@ from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.timing.step_time import Timing, Traffic
 from tracekit.vocabulary import step_parts
+from tracekit.vocabulary.frameworks import DEEPSPEED
 
 _EXPLANATION = """\
 A copy through pageable host memory is staged by the driver. It is several times slower than one
@@ -34,7 +34,7 @@ _DIRECTIONS = (step_parts.TO_HOST, step_parts.TO_DEVICE)
 
 
 def _fixes(device: Device, gain: float) -> list[Fix]:
-    facts, upgrade = device.facts, advice.for_old_offload(device.facts)
+    facts, upgrade = device.facts, candidates.for_old_offload(device.facts)
     unpinned = []
     if facts.strategy == DEEPSPEED and (facts.optimizer_on_host or facts.offload_param):
         unpinned = [block for block in ("offload_optimizer", "offload_param") if _may_be_unpinned(facts.config, block)]

@@ -8,7 +8,7 @@ from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence, for_room
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.memory.composition import Composition
 from tracekit.memory.labelled import Moment
 from tracekit.prose import listed, plural
@@ -81,7 +81,7 @@ def _from_capture(device: Device, peak: Moment, composition: Composition) -> Cla
     evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}"
     if peak.site:
         evidence += f"; the peak is at {peak.site}"
-    fixes = [] if device.name == "cpu" else advice.for_group(group, device, peak)
+    fixes = [] if device.name == "cpu" else candidates.for_group(group, device, peak)
     if (
         peak.phase == phases.SETUP
         and device.facts.zero_stage in (1, 2)

@@ -8,10 +8,10 @@ from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary import step_parts
+from tracekit.vocabulary.frameworks import DEEPSPEED, FSDP
 
 _EXPLANATION = """\
 Raised by `tracekit diff` when most of the time in matrix products, attention and convolutions has

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import MemoryChange
 from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.prose import plural, signed
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
@@ -38,9 +38,9 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     if ranks[0] and ranks[1] and ranks[0] != ranks[1] and not offloaded:
         evidence.append(f"it is shared among {plural(ranks[1], 'rank')}, against {ranks[0]}")
     if grown.get(categories.PARAMETER_GATHERED, 0) > rise / 2:
-        title, fixes = "More full weights stay gathered", advice.for_gathered(memory.b.facts)
+        title, fixes = "More full weights stay gathered", candidates.for_gathered(memory.b.facts)
     else:
-        title, fixes = "The GPU holds more model state", advice.for_model_state(memory.b.facts, memory.after)
+        title, fixes = "The GPU holds more model state", candidates.for_model_state(memory.b.facts, memory.after)
     return Claim("warning", title, (*evidence, *wording.grown_sites(memory, *_CATEGORIES, most=1)), fixes, size=rise)
 
 

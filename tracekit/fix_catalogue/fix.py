@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tracekit.evidence.job import JobFacts
-from tracekit.settings import SettingEdits
+from tracekit.settings import Changes
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class FixKind:
     sets_a_variable: bool = field(default=False, compare=False)  # It must then reach every machine of the job.
     reshards: bool = field(default=False, compare=False)  # DeepSpeed then cannot load the job's earlier checkpoints.
 
-    def __call__(self, changes: SettingEdits | None = None, /, **details: object) -> Fix:
+    def __call__(self, changes: Changes | None = None, /, **details: object) -> Fix:
         return Fix(self, details, changes or {})
 
 
@@ -38,7 +38,7 @@ class FixKind:
 class Fix:
     kind: FixKind
     details: Mapping[str, object]
-    changes: SettingEdits  # These let the predictor try it. They are empty for a fix that it has no model of.
+    changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
 
     def holds_for(self, facts: JobFacts) -> bool:
         return all(need.holds(facts) is not False for need in self.kind.needs)

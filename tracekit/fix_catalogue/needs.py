@@ -11,7 +11,7 @@ from tracekit.fix_catalogue.fix import Need
 from tracekit.frameworks import model_parallel, registry
 from tracekit.frameworks.deepspeed.config import release
 from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
-from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
+from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
 
 
 def _uses(name: str, facts: JobFacts) -> bool | None:

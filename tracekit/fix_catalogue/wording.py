@@ -8,8 +8,8 @@ from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.frameworks import registry
 from tracekit.frameworks.framework import Framework
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.prose import fill
+from tracekit.vocabulary.frameworks import DEEPSPEED
 
 _ON_EVERY_MACHINE = "(on every machine; under DeepSpeed's pdsh launcher, in .deepspeed_env)"
 _NO_RESUMING = "(DeepSpeed will not load earlier checkpoints as they are)"

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes.candidates import candidates
+from tracekit.fixes import candidates
 from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.measured_device import MeasuredDevice
-from tracekit.settings import SettingEdits
-from tracekit.vocabulary import causes
+from tracekit.settings import Changes
+from tracekit.vocabulary import categories, causes
 from tracekit.whatif.coverage import not_modelled
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.predictor import Predictor
@@ -51,7 +51,7 @@ def find_remedies(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     return RankedFixes(need, tuple(hopeful[:_SHOWN]), largest, predictor.failed_pass_scale)
 
 
-def largest_micro_batch(predictor: Predictor, changes: SettingEdits) -> int | None:
+def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
     """Returns the largest that is sure to fit, with the other `changes` and the accumulation that it needs."""
     present = predictor.now.micro_batch
     if present is None or predictor.unchanged.room is None:
@@ -72,7 +72,8 @@ def largest_micro_batch(predictor: Predictor, changes: SettingEdits) -> int | No
 
 def _each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | None) -> Iterator[PredictedFix]:
     fitting = 0
-    for fix in candidates(predictor, largest):
+    has_gathered = categories.PARAMETER_GATHERED in predictor.unchanged.by_category
+    for fix in candidates.to_price(device.facts, predictor.now, largest, has_gathered):
         if fix.holds_for(device.facts) and (predicted := _tried(predictor, device, (fix,))):
             yield predicted
             if predicted.estimate.fits:

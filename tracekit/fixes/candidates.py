@@ -1,81 +1,253 @@
-"""The fixes that the predictor can try on a job."""
+"""The candidate fixes for each kind of memory, best first.
+
+A candidate carries its changes of settings where the predictor has a model of them. `by_settings.py` prices those, and
+a job that cannot be predicted is offered the same candidates without figures. `now` is the job as the predictor sees
+it, and lets a candidate name exact values. One whose preconditions fail is dropped later.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from tracekit.fix_catalogue import for_room
+from tracekit.evidence.capture import Contents
+from tracekit.evidence.job import JobFacts
+from tracekit.fix_catalogue import for_culprits, for_evidence, for_logs, for_room, for_speed
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes import advice
 from tracekit.frameworks.deepspeed import config_keys, sizing
-from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.settings import SettingEdits, Times
-from tracekit.vocabulary import categories
-from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.scenario import Scenario
+from tracekit.frameworks.deepspeed.config import release
+from tracekit.measured_device import MeasuredDevice
+from tracekit.memory.labelled import Moment
+from tracekit.memory.leaks import Growth
+from tracekit.oom import keepers
+from tracekit.scenario import Scenario
+from tracekit.settings import SETTINGS, Changes, Times
+from tracekit.units import scientific
+from tracekit.vocabulary import categories, causes, phases
+from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
+from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
+from tracekit.whatif.host import GPUS_OF_A_MACHINE
 
-# A bucket up to this many elements is too small to be worth shrinking. It is chosen.
+# These thresholds are chosen.
+# Weights that are this share of all memory leave nothing for an optimizer's offload to gain.
+_ONLY_WEIGHTS_SHARE = 0.8
+# An optimizer's scratch is worth a fix from this share.
+_SCRATCH_SHARE = 0.05
+# A bucket up to this many elements is too small to be worth a prediction.
 _SMALL_BUCKET = 10_000_000
-# A job that is not sharded yet is tried on the GPUs of one usual machine.
-_GPUS_OF_A_MACHINE = 8
+
+_ZERO_STAGE_3 = for_room.ZERO_STAGE_3({"zero_stage": 3})
+_OFFLOAD_OPTIMIZER = for_room.OFFLOAD_OPTIMIZER({"offload_optimizer": True})
+_OFFLOAD_WEIGHTS = for_room.OFFLOAD_WEIGHTS({"offload_param": True})
 
 
-def candidates(predictor: Predictor, largest_micro_batch: int | None) -> Iterator[Fix]:
-    """Yields the fixes in order of what they cost the user."""
-    now = predictor.now
-    if not now.expandable_segments and predictor.can_replay:
-        yield for_room.EXPANDABLE_SEGMENTS({"expandable_segments": True})
+def to_price(facts: JobFacts, now: Scenario, largest_micro_batch: int | None, has_gathered: bool) -> list[Fix]:
+    """Returns the candidates that the predictor can try, in the order of what they cost the user."""
+    fixes = for_fragmentation(facts)
     if now.zero_stage and now.reduce_bucket_size > _SMALL_BUCKET:
-        yield advice.smaller_bucket(now.reduce_bucket_size, now.parameters)
-    keeps_gathered = predictor.unchanged.by_category.get(categories.PARAMETER_GATHERED)
-    if now.zero_stage == 3 and keeps_gathered and now.stage3_max_reuse_distance:
-        yield _fewer_gathered(now)
-    for_the_batch = [_smaller_batch(now, largest_micro_batch), for_room.CHECKPOINTING({"checkpointing": True})]
-    # Under ZeRO-3 each further micro-step gathers every weight again, which costs more than recomputing.
-    yield from filter(None, for_the_batch[::-1] if now.zero_stage == 3 else for_the_batch)
+        fixes += for_comm_buffers(facts, now.reduce_bucket_size, now.parameters)
+    if now.zero_stage == 3 and has_gathered:
+        fixes += for_gathered(facts, now)
+    fixes += for_activations(facts, now, largest_micro_batch)
     if now.framework == DEEPSPEED and now.world_size > 1:
-        yield for_room.ZERO_STAGE_3({"zero_stage": 3})
-    yield from _offloading(now)
-    yield from _more_gpus(now)
+        fixes.append(_ZERO_STAGE_3)
+    fixes += _offloads(now) + _more_gpus(now)
+    return [fix for fix in fixes if fix.changes]
 
 
-def _fewer_gathered(now: Scenario) -> Fix:
-    default = int(config_keys.DEFAULTS[config_keys.MAX_REUSE])
-    if now.stage3_max_reuse_distance > default:
-        limits = "stage3_max_reuse_distance and stage3_max_live_parameters"
-        return for_room.DEFAULT_GATHERING_LIMITS({"stage3_max_reuse_distance": default}, limits=limits)
-    return for_room.NO_GATHERED_WEIGHTS_KEPT({"stage3_max_reuse_distance": 0}, limits="stage3_max_reuse_distance")
+def for_group(group: str, device: MeasuredDevice, moment: Moment) -> list[Fix]:
+    """Returns the fixes for one of the groups that `memory.composition` sorts memory into."""
+    if moment.activity in OUTSIDE_TRAINING:
+        return _outside_training(group, moment)
+    if group == causes.ACTIVATIONS:
+        return for_activations(device.facts)
+    if group == causes.LARGE_ALLOCATION:
+        return for_large_tensors(device.facts, moment)
+    if group == causes.MODEL_STATE:
+        return for_model_state(device.facts, moment)
+    if group == causes.COMM_BUFFERS:
+        return for_comm_buffers(device.facts, *device.bucket_and_model)
+    if group == causes.GATHERED_PARAMETERS:
+        return for_gathered(device.facts)
+    return []
 
 
-def _smaller_batch(now: Scenario, largest: int | None) -> Fix | None:
+def _outside_training(group: str, moment: Moment) -> list[Fix]:
+    """Checkpointing, accumulation and an optimizer's offload are of no use here."""
+    if moment.activity in (Activity.SAVING, Activity.LOADING):
+        return [for_room.CHECK_THE_SHAPE()] if group == causes.LARGE_ALLOCATION else []
+    fixes = [for_culprits.SMALLER_EVALUATION_BATCH(line=moment.call), for_culprits.EVALUATE_IN_16_BITS()]
+    if moment.activity is Activity.GENERATION:
+        fixes = [for_culprits.FEWER_PROMPTS(line=moment.call), for_culprits.SHORTER_GENERATIONS()]
+    if group == causes.LARGE_ALLOCATION and moment.is_outside_the_model:
+        return [for_culprits.COMPUTE_IN_PIECES(line=moment.call), fixes[1]]
+    if group == causes.MODEL_STATE and not moment.of(categories.OPTIMIZER_STATE, categories.GRADIENT):
+        return [for_culprits.QUANTISE_OR_SPREAD(), fixes[0]]
+    return fixes
+
+
+def for_activations(facts: JobFacts, now: Scenario | None = None, largest: int | None = None) -> list[Fix]:
+    """`largest` is the largest micro-batch that is predicted to fit."""
+    checkpointing = for_room.CHECKPOINTING({"checkpointing": True})
+    if now is None:
+        return [checkpointing, _smaller_batch(facts)]
+    divided = _divided_batch(now, largest)
+    # Under ZeRO-3 each further micro-step gathers every weight again, which costs more than recomputing.
+    return [checkpointing, *divided] if now.zero_stage == 3 else [*divided, checkpointing]
+
+
+def _smaller_batch(facts: JobFacts) -> Fix:
+    if facts.micro_batch == 1:
+        return for_room.SHORTER_SEQUENCES()
+    return for_room.SMALLER_MICRO_BATCH(present=facts.micro_batch)
+
+
+def _divided_batch(now: Scenario, largest: int | None) -> list[Fix]:
+    """Returns the smaller micro-batch with the accumulation that keeps the global batch, if there is one."""
     present, steps = now.micro_batch, now.gradient_accumulation_steps
     if present is None:
-        return for_room.HALVE_MICRO_BATCH({"micro_batch": Times(0.5), config_keys.ACCUMULATION: 2 * steps})
-    # Only a divisor keeps the global batch.
+        return [for_room.HALVE_MICRO_BATCH({"micro_batch": Times(0.5), config_keys.ACCUMULATION: 2 * steps})]
     size = max((size for size in range(1, min(largest or 1, present - 1) + 1) if present % size == 0), default=0)
     if not size:
-        return None
+        return []
     factor = present // size
-    changes: SettingEdits = {"micro_batch": size, config_keys.ACCUMULATION: steps * factor}
-    return for_room.DIVIDE_MICRO_BATCH(changes, present=present, size=size, factor=factor)
+    changes: Changes = {"micro_batch": size, config_keys.ACCUMULATION: steps * factor}
+    return [for_room.DIVIDE_MICRO_BATCH(changes, present=present, size=size, factor=factor)]
 
 
-def _offloading(now: Scenario) -> Iterator[Fix]:
+def for_large_tensors(facts: JobFacts, moment: Moment) -> list[Fix]:
+    if moment.phase is None and moment.activity is Activity.TRAINING:  # A traceback may give no phase.
+        return [_smaller_batch(facts)]
+    if moment.phase not in (phases.FORWARD, phases.BACKWARD):
+        return [for_room.CHECK_THE_SHAPE()]
+    guess = for_room.FUSE_ATTENTION_IF_SCORES if moment.layer else for_room.CHUNK_LOSS_IF_LOGITS
+    return [_smaller_batch(facts), guess()]
+
+
+def for_model_state(facts: JobFacts, moment: Moment) -> list[Fix]:
+    """Without a prediction, what fills the GPU at `moment` decides which of them are worth naming."""
+    if facts.strategy == DEEPSPEED:
+        return _for_deepspeeds_state(facts, moment)
+    if facts.strategy == FSDP:
+        return [for_room.MORE_GPUS_OR_FSDP_OFFLOAD()]
+    fixes = [for_room.SHARD_OR_OFFLOAD()]
+    scratch = moment.of(categories.TEMPORARY)
+    if moment.phase == phases.OPTIMIZER and scratch > _SCRATCH_SHARE * moment.size:
+        fixes.insert(0, for_room.FUSED_OPTIMIZER(scratch=scratch))
+    return [*fixes, for_room.QUANTISE_FROZEN() if facts.adapters else for_room.SMALLER_OPTIMIZER()]
+
+
+def _for_deepspeeds_state(facts: JobFacts, moment: Moment) -> list[Fix]:
+    is_only_weights = moment.of(categories.PARAMETER) > _ONLY_WEIGHTS_SHARE * moment.size
+    if is_only_weights and moment.phase == phases.SETUP and facts.zero_stage == 3 and not facts.zero_init:
+        return [for_room.BUILD_SHARDED()]
+    fixes = []
+    if not (is_only_weights and facts.adapters):
+        fixes.append(_OFFLOAD_OPTIMIZER if facts.zero_stage else for_room.ADOPT_OFFLOAD())
+    fixes.append(_OFFLOAD_WEIGHTS if facts.zero_stage == 3 else _ZERO_STAGE_3)
+    if facts.zero_stage:
+        fixes.append(for_room.MORE_GPUS())
+    return fixes
+
+
+def _offloads(now: Scenario) -> list[Fix]:
     if now.zero_stage:
-        yield for_room.OFFLOAD_OPTIMIZER({"offload_optimizer": True})
-        if now.offload_optimizer:
-            yield for_room.OFFLOAD_WEIGHTS({"offload_param": True})
-        return
+        return [_OFFLOAD_OPTIMIZER, _OFFLOAD_WEIGHTS] if now.offload_optimizer else [_OFFLOAD_OPTIMIZER]
     bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
-    adopted: SettingEdits = {"reduce_bucket_size": bucket, "offload_optimizer": True}
-    yield for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}, bucket=bucket)
-    yield for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}, bucket=bucket)
+    adopted: Changes = {"reduce_bucket_size": bucket, "offload_optimizer": True}
+    return [
+        for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}, bucket=bucket),
+        for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}, bucket=bucket),
+    ]
 
 
-def _more_gpus(now: Scenario) -> Iterator[Fix]:
-    if not now.zero_stage and now.framework != FSDP:
-        ranks = max(_GPUS_OF_A_MACHINE, now.world_size)
+def _more_gpus(now: Scenario) -> list[Fix]:
+    if not now.sharding_stage:
+        # A job that is not sharded yet is tried on the GPUs of one usual machine.
+        ranks = max(GPUS_OF_A_MACHINE, now.world_size)
         bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
-        yield for_room.ADOPT_SHARDING({"zero_stage": 3, "world_size": ranks, "reduce_bucket_size": bucket}, count=ranks)
-    elif now.world_size_known:
-        yield for_room.SO_MANY_GPUS({"world_size": 2 * now.world_size}, count=2 * now.world_size)
+        return [
+            for_room.ADOPT_SHARDING({"zero_stage": 3, "world_size": ranks, "reduce_bucket_size": bucket}, count=ranks)
+        ]
+    if not now.world_size_known:
+        return []
+    return [for_room.SO_MANY_GPUS({"world_size": 2 * now.world_size}, count=2 * now.world_size)]
+
+
+def for_comm_buffers(facts: JobFacts, elements: int | None, model: int | None = None, two: bool = False) -> list[Fix]:
+    """`elements` is the bucket's present size, `model` that of all the gradients, and `two` says that it has a twin."""
+    if facts.strategy == FSDP:
+        return [for_room.SMALLER_UNITS()]
+    if facts.strategy == DDP or not (elements or facts.strategy):
+        return [for_room.BUCKET_VIEWS()]
+    elements = elements or (facts.config.reduce_bucket_size if facts.config else None)
+    size = sizing.small_bucket_elements(elements, model)
+    fixes = [for_room.SMALLER_BUCKET({"reduce_bucket_size": size}, present=elements, size=size)]
+    if two or (facts.overlap_comm and facts.zero_stage != 3):
+        fixes.append(for_room.ONE_BUCKET())
+    return fixes
+
+
+def for_host(facts: JobFacts) -> list[Fix]:
+    fixes = []
+    if facts.offload_param:
+        fixes.append(for_room.WEIGHTS_OFF_THE_HOST())
+    if facts.offload_optimizer:
+        fixes.append(for_room.OPTIMIZER_OFF_THE_HOST())
+    if facts.zero_stage == 3 and not facts.zero_init:
+        fixes.append(for_room.LOAD_SHARDED())
+    return [*fixes, for_room.MORE_RAM()]
+
+
+def for_gathered(facts: JobFacts, now: Scenario | None = None) -> list[Fix]:
+    if facts.strategy == FSDP:
+        return [for_room.UNIT_FOR_EACH_LAYER()]
+    if now is not None:
+        return _shorter_reuse_distance(now.stage3_max_reuse_distance)
+    raised, above_zero = [], []
+    for key in (config_keys.MAX_LIVE, config_keys.MAX_REUSE):
+        name, present = key.removeprefix(config_keys.ZERO), facts.config.count(key) if facts.config else None
+        if present and present > int(config_keys.DEFAULTS[key]):
+            raised.append(f"{name} from {scientific(present)}")
+        if present != 0:
+            above_zero.append(name)
+    if raised:
+        return [for_room.DEFAULT_GATHERING_LIMITS(limits=" and ".join(raised))]
+    # With no reuse, nothing is kept for the limit on live weights to bound.
+    if config_keys.MAX_REUSE.removeprefix(config_keys.ZERO) in above_zero:
+        return [for_room.NO_GATHERED_WEIGHTS_KEPT(limits=" and ".join(above_zero))]
+    if prefetch := facts.config and facts.config.count(config_keys.PREFETCH):
+        return [for_room.SMALLER_PREFETCH(present=prefetch), for_room.SPLIT_LARGEST_MODULE()]
+    return [for_room.SPLIT_LARGEST_MODULE()]
+
+
+def _shorter_reuse_distance(present: int) -> list[Fix]:
+    key = "stage3_max_reuse_distance"
+    default = SETTINGS[key].default
+    if present > default:
+        return [for_room.DEFAULT_GATHERING_LIMITS({key: default}, limits=f"{key} and stage3_max_live_parameters")]
+    return [for_room.NO_GATHERED_WEIGHTS_KEPT({key: 0}, limits=key)] if present else []
+
+
+def for_growth(growth: Growth) -> list[Fix]:
+    if growth.keeper:
+        return keepers.fixes(growth.keeper, growth.sites[0].place if growth.sites else None)
+    if growth.whole_graphs:
+        return [for_room.EVALUATE_WITHOUT_GRAPHS()]
+    return [for_room.FIND_THE_KEEPER(site=growth.sites[0].place if growth.sites else None)]
+
+
+def for_fragmentation(facts: JobFacts, old_torch: bool = False) -> list[Fix]:
+    if facts.expandable_segments:
+        return [for_room.STEADY_SHAPES(), for_room.FEWER_STREAMS()]
+    expandable = for_room.UPGRADE_FOR_EXPANDABLE_SEGMENTS if old_torch else for_room.EXPANDABLE_SEGMENTS
+    return [expandable({"expandable_segments": True}), for_logs.LIMIT_SPLITTING(), for_room.STEADY_SHAPES()]
+
+
+def for_missing_history(contents: Contents) -> Fix:
+    return for_evidence.PROFILE_MEMORY() if contents.operators else for_evidence.RECORD_HISTORY()
+
+
+def for_old_offload(facts: JobFacts) -> list[Fix]:
+    """Returns an upgrade where that makes offload's copies asynchronous, as 0.14.1, 0.15.4 and 0.16.3 did."""
+    installed = release(facts.deepspeed_version)
+    if installed and installed < (0, 16, 3) and facts.offload_optimizer:
+        return [for_speed.UPGRADE_FOR_COPIES(version=facts.deepspeed_version)]
+    return []

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tracekit.fix_catalogue import for_culprits, for_evidence, for_holders, for_room
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes import advice, for_message, for_state
+from tracekit.fixes import candidates, for_message, for_state
 from tracekit.fixes.priced import PredictedFix, RankedFixes
-from tracekit.frameworks.names import TRAINER
 from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.frameworks import TRAINER
 
 # All three are chosen. A batch this many times the one before is called large.
 OUTSIZED = 1.25
@@ -115,11 +115,14 @@ def _ranked_fixes(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes 
     ranked, expandable = priced.ranked, for_room.EXPANDABLE_SEGMENTS
     fixes: list[Fix | PredictedFix] = [*ranked]
     if verdict.cause == causes.FRAGMENTATION and not ranked[0].includes(expandable):
-        fixes = [advice.for_fragmentation(device.facts)[0], *(fix for fix in ranked if not fix.includes(expandable))]
+        fixes = [
+            candidates.for_fragmentation(device.facts)[0],
+            *(fix for fix in ranked if not fix.includes(expandable)),
+        ]
     if priced.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
         fixes.append(for_room.CAP_LONG_BATCHES())
     if verdict.cause == causes.LARGE_ALLOCATION:
-        guess = advice.for_large_tensors(device.facts, verdict.moment)[-1]
+        guess = candidates.for_large_tensors(device.facts, verdict.moment)[-1]
         # Where no setting is enough, the tensor itself has to change, whatever it is.
         is_beyond_settings = all(fix.estimate.fits is False for fix in ranked)
         if is_beyond_settings and not verdict.culprit and guess.kind != for_room.CHECK_THE_SHAPE:
@@ -134,22 +137,22 @@ def _fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     if by_the_message := for_message.fixes(device, verdict):
         return by_the_message
     if not device.is_gpu and verdict.cause != causes.LARGE_ALLOCATION:
-        return advice.for_host(facts)
+        return candidates.for_host(facts)
     if verdict.cause == causes.OTHER_PROCESS:
         pids = ", ".join(map(str, account.other_pids))
         who = f"process {pids}" if pids else "the other processes, which only the host may list"
         fixes = [for_room.STOP_OTHERS(who=who), for_room.SET_DEVICE_IF_OWN_RANKS()]
         return fixes[::-1] if account.among_equals else fixes
     if verdict.cause == causes.LEAK and verdict.growth:
-        return advice.for_growth(verdict.growth)
+        return candidates.for_growth(verdict.growth)
     if verdict.cause == causes.FRAGMENTATION:
-        return advice.for_fragmentation(facts, bool(verdict.message and verdict.message.old_wording))
+        return candidates.for_fragmentation(facts, bool(verdict.message and verdict.message.old_wording))
     if verdict.cause == causes.UNDETERMINED and failed_far_below_capacity(account):
         fixes = [] if verdict.message else [for_evidence.GIVE_THE_LOG()]
         group = verdict.composition.heaviest() if verdict.composition else causes.UNDETERMINED
-        smaller = [fix for fix in advice.for_group(group, device, moment) if fix.holds_for(facts)]
+        smaller = [fix for fix in candidates.for_group(group, device, moment) if fix.holds_for(facts)]
         return [*fixes, for_evidence.LOOK_IN_NVIDIA_SMI(), *smaller[:1]]
-    fixes = advice.for_group(verdict.cause, device, moment)
+    fixes = candidates.for_group(verdict.cause, device, moment)
     if verdict.request and verdict.request.batch:
         fixes = _for_a_batch_of(verdict.request.batch, fixes, moment.call)
     if not fixes and (holder := next((one.path for one in moment.holders if one.path), None)):

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.fix import Fix, FixKind
-from tracekit.frameworks.deepspeed.host_buffers import SMALL_SUB_GROUP, Offload
-from tracekit.frameworks.deepspeed.sizing import Plan
+from tracekit.frameworks.deepspeed.host_buffers import host_buffers, optimizer_to_nvme
 from tracekit.measured_device import MeasuredDevice
+from tracekit.scenario import Scenario
+from tracekit.settings import Changes
 from tracekit.units import format_bytes
 from tracekit.whatif.estimate import VERDICTS
-from tracekit.whatif.host import HostMemory, buffers_of, host_memory, offload_of, ranks_on_a_machine
+from tracekit.whatif.host import HostMemory, host_memory, ranks_on_a_machine
 
 # A fix that does not make the job fit is told only if it saves this share. It is chosen.
 _WORTH_TELLING = 0.05
@@ -23,19 +24,18 @@ _BEST_VERDICT_FIRST = (True, None, False)
 @dataclass(frozen=True)
 class OffloadedJob:
     facts: JobFacts
-    plan: Plan
-    offload: Offload
+    now: Scenario
 
     @property
     def need(self) -> HostMemory:
         """What the job's first whole step needs of its host."""
-        return self._with(self.plan, self.offload)
+        return self._host_after({})
 
     def fixes(self) -> list[Fix]:
         """Returns those that are enough before those that are not, and otherwise the cheapest first."""
         need, tried = self.need, []
-        for kind, plan, offload in self._changes():
-            after = self._with(plan, offload)
+        for kind, changes in self._candidates():
+            after = self._host_after(changes)
             saving = need.machine_peak - after.machine_peak
             if saving > (0 if after.fits and not need.fits else _WORTH_TELLING * need.machine_peak):
                 verdict = f" and {VERDICTS[after.fits]}" if after.ram else ""
@@ -43,30 +43,24 @@ class OffloadedJob:
                 tried.append((_BEST_VERDICT_FIRST.index(after.fits), kind(outcome=outcome)))
         return [fix for _, fix in sorted(tried, key=lambda pair: pair[0])]
 
-    def _changes(self) -> Iterator[tuple[FixKind, Plan, Offload]]:
-        plan, offload = self.plan, self.offload
-        if plan.offload_param:
-            yield for_room.WEIGHTS_BACK_ON_THE_GPU, replace(plan, offload_param=False), offload
-        if offload.pin_memory:
-            yield for_room.UNPIN_OFFLOAD, plan, replace(offload, pin_memory=False)
-        if plan.offload_optimizer:
-            small = min(offload.sub_group_size, SMALL_SUB_GROUP)
-            on_disk = replace(offload, optimizer_on_nvme=True, sub_group_size=small)
-            yield for_room.OPTIMIZER_ON_NVME, replace(plan, stage=3), on_disk
+    def _candidates(self) -> Iterator[tuple[FixKind, Changes]]:
+        if self.now.offload_param:
+            yield for_room.WEIGHTS_BACK_ON_THE_GPU, {"offload_param": False}
+        if self.now.pin_memory:
+            yield for_room.UNPIN_OFFLOAD, {"pin_memory": False}
+        if self.now.offload_optimizer:
+            yield for_room.OPTIMIZER_ON_NVME, optimizer_to_nvme(self.now)
 
-    def _with(self, plan: Plan, offload: Offload) -> HostMemory:
-        facts = self.facts
-        held, wanted = buffers_of(facts, self.plan, self.offload), buffers_of(facts, plan, offload)
-        ranks = ranks_on_a_machine(facts, plan.world_size, plan.world_size)
-        return host_memory(facts, held, wanted, ranks, facts.host_total)
+    def _host_after(self, changes: Changes) -> HostMemory:
+        held, wanted = host_buffers(self.now), host_buffers(self.now.with_values(changes))
+        ranks = ranks_on_a_machine(self.facts, self.now.world_size, self.now.world_size)
+        return host_memory(self.facts, held, wanted, ranks, self.facts.host_total)
 
 
 def offloaded_job(device: MeasuredDevice) -> OffloadedJob | None:
     """Returns None unless DeepSpeed offloads a model whose size is known."""
-    plan = device.expectation.plan if device.expectation else None
-    if plan is None or not (plan.offload_optimizer or plan.offload_param):
+    now = device.expectation.scenario if device.expectation else None
+    if now is None or not (now.offload_optimizer or now.offload_param):
         return None
-    largest_weight = device.footprint.weights.largest_bytes if device.footprint else 0
     # A job that failed may have been read before it had made its optimizer's state.
-    facts = device.facts.without("host_resident") if device.failed else device.facts
-    return OffloadedJob(facts, plan, offload_of(facts, largest_weight))
+    return OffloadedJob(device.facts.without("host_resident") if device.failed else device.facts, now)

@@ -11,14 +11,14 @@ from tracekit.evidence.stacks import call_test
 from tracekit.fix_catalogue import for_evidence, for_logs, for_room
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.fix_catalogue.wont_help import NOT_THE_BATCH
-from tracekit.fixes import advice
+from tracekit.fixes import candidates
 from tracekit.frameworks import registry
-from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 
 _Advice = Callable[[OomMessage, JobFacts], tuple[FixKind, ...]]
@@ -133,7 +133,7 @@ def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
         return [for_room.OFFLOAD_OPTIMIZER(), for_room.MORE_GPUS(), for_evidence.RECORD_THE_FAILURE()]
     if verdict.cause == causes.FRAGMENTATION:
         # No earlier step is known to have got this far, so the cache may not be enough.
-        return [*advice.for_fragmentation(facts, message.old_wording), for_logs.SMALLER_INPUTS()]
+        return [*candidates.for_fragmentation(facts, message.old_wording), for_logs.SMALLER_INPUTS()]
     if verdict.cause == causes.LARGE_ALLOCATION and is_unplaced:
         return [for_logs.SMALLER_INPUTS(), for_room.CHECK_THE_SHAPE(), for_evidence.RECORD_THE_FAILURE()]
     if verdict.cause == causes.UNDETERMINED and not failed_far_below_capacity(verdict.account):
@@ -154,19 +154,18 @@ def _worth_a_try(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     if moment.activity is Activity.SAVING:
         return [for_logs.ROOM_FOR_SAVING()]
     if moment.activity in OUTSIDE_TRAINING:
-        return advice.for_group(causes.ACTIVATIONS, device, moment)
+        return candidates.for_group(causes.ACTIVATIONS, device, moment)
     if moment.phase in (phases.FORWARD, phases.BACKWARD) and moment.activity is Activity.TRAINING:
-        return [*advice.for_activations(device.facts)[::-1], *_if_gathering(device, verdict)]
+        return [*candidates.for_activations(device.facts)[::-1], *_if_gathering(device, verdict)]
     if moment.phase in (phases.SETUP, phases.OPTIMIZER):
-        return advice.for_model_state(device.facts, moment)
+        return candidates.for_model_state(device.facts, moment)
     return [for_logs.SMALLER_INPUTS()]
 
 
 def _if_gathering(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     stacks = verdict.message.traceback if verdict.message else None
     is_gathering = stacks is not None and stacks.has(call_test(registry.patterns().weight_handling_calls))
-    is_sharded = device.facts.zero_stage == 3 or device.facts.strategy == FSDP
-    return advice.for_gathered(device.facts)[:1] if is_gathering and is_sharded else []
+    return candidates.for_gathered(device.facts)[:1] if is_gathering and device.facts.shards_weights else []
 
 
 def _lone_message(verdict: Verdict) -> OomMessage | None:

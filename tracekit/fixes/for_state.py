@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from tracekit.fix_catalogue import for_culprits, for_room
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.frameworks import optimizers
 from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.verdict import Verdict
-from tracekit.vocabulary import categories, holdings
+from tracekit.vocabulary import categories, holdings, optimizers
 from tracekit.vocabulary.elements import BYTES_OF_DTYPE
 
 # A cure is offered if what it leaves is within this share of the room. It is chosen to allow for the allocator's holes.

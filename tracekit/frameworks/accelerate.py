@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.frameworks import ACCELERATE
 
 FRAMEWORK = Framework(
-    name="accelerate",
+    name=ACCELERATE,
     signature=Signature(file=r"(^|/)accelerate/"),
     patterns=Patterns(
         library_files="^accelerate/",

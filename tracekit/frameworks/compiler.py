@@ -1,7 +1,7 @@
 """torch.compile, and the CUDA graphs that it makes."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import CUDA_GRAPHS
+from tracekit.vocabulary.frameworks import CUDA_GRAPHS
 
 # The compiler chooses what a pass saves, and its generated code bears the frames of the source.
 TORCH_COMPILE = Framework(

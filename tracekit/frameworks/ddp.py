@@ -5,10 +5,11 @@ from __future__ import annotations
 import polars as pl
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import DDP
 from tracekit.frameworks.predicates import LASTS, OUTLIVES_PHASE, OWN_OPERATOR
 from tracekit.frameworks.rule import CategoryRule, Evidence
+from tracekit.scenario import StateModel
 from tracekit.vocabulary.categories import COMM_BUFFER
+from tracekit.vocabulary.frameworks import DDP
 from tracekit.vocabulary.labels import Scaling
 
 _FILE = r"torch/nn/parallel/distributed\.py"
@@ -54,6 +55,7 @@ FRAMEWORK = Framework(
     name=DDP,
     signature=Signature(file=_FILE, operator=_FORWARD_ANNOTATION),
     is_strategy=True,
+    state_model=StateModel(DDP, "DistributedDataParallel", has_whole_buckets=True),
     patterns=Patterns(forward_annotations=_FORWARD_ANNOTATION),
     rules=_RULES,
     spellings={

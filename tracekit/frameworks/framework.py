@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tracekit.frameworks.rule import CategoryRule
+from tracekit.scenario import StateModel
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class Framework:
     signature: Signature
     # Whether it decides how the model's state is spread over the ranks. A run has at most one such strategy.
     is_strategy: bool = False
+    # How it does so. Of a strategy without one, the predictor refuses every change that touches the model's state.
+    state_model: StateModel | None = None
     implied_facts: tuple[ImpliedFact, ...] = ()
     patterns: Patterns = Patterns()
     # These know its own code, and are tried before the general rules for the model's weights.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import polars as pl
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import FSDP
 from tracekit.frameworks.predicates import ENTERS_STEP, IN_SETUP, INTERRUPTED, OUTLIVES_PHASE, OWN_OPERATOR
 from tracekit.frameworks.rule import CategoryRule, Evidence
+from tracekit.scenario import HostBuffer, Scenario, StateModel, many_blocks
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.frameworks import FSDP
 from tracekit.vocabulary.labels import Role, Scaling
 
 _FILES = r"torch/distributed/(fsdp|_composable/fsdp)/"
@@ -62,10 +63,28 @@ _RULES = (
 )
 
 
+def _host_buffers(job: Scenario) -> list[HostBuffer]:
+    """Returns what CPU offload keeps: pinned shards of the weights and gradients, and the optimizer's state."""
+    if not job.optimizer_on_host:
+        return []
+    shard = job.parameters * job.weight_bytes // job.world_size
+    return [
+        many_blocks(categories.PARAMETER, shard + job.frozen_bytes // job.world_size, pinned=True),
+        many_blocks(categories.GRADIENT, shard, pinned=True),
+        HostBuffer(categories.OPTIMIZER_STATE, round(job.optimizer_moments * shard)),
+    ]
+
+
+# Its units, and so its gathers and buffers, follow from how the script wraps the model, which no setting shows.
+_STATE_MODEL = StateModel(
+    FSDP, "FSDP", can_be_rebuilt=False, shards_everything=True, may_replicate_shards=True, host_buffers=_host_buffers
+)
+
 FRAMEWORK = Framework(
     name=FSDP,
     signature=Signature(file=_FILES, operator=ANNOTATIONS),
     is_strategy=True,
+    state_model=_STATE_MODEL,
     patterns=Patterns(
         gradient_reducer_files=_FILES,
         state_calls=_FILES + r".*:(__init__|fully_shard)$",

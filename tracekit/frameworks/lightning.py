@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.frameworks import LIGHTNING
 
 FRAMEWORK = Framework(
-    name="lightning",
+    name=LIGHTNING,
     signature=Signature(file=r"(^|/)(lightning/(pytorch|fabric)|pytorch_lightning|lightning_fabric)/"),
     patterns=Patterns(
         library_files=r"^(lightning\w*|pytorch_lightning)/",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import PEFT
+from tracekit.vocabulary.frameworks import PEFT
 
 FRAMEWORK = Framework(
     name=PEFT,

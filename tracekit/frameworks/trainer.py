@@ -2,7 +2,7 @@
 
 from tracekit.frameworks import transformers
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import TRAINER
+from tracekit.vocabulary.frameworks import TRAINER
 
 FRAMEWORK = Framework(
     name=TRAINER,

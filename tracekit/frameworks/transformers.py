@@ -1,7 +1,7 @@
 """Hugging Face's transformers: its models, and `generate`."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Renaming, Signature
-from tracekit.frameworks.names import TRANSFORMERS
+from tracekit.vocabulary.frameworks import TRANSFORMERS
 
 FRAMEWORK = Framework(
     name=TRANSFORMERS,

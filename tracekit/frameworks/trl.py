@@ -1,7 +1,7 @@
 """TRL's trainers, which keep reference and reward models beside the trained one, and may generate in each step."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
-from tracekit.frameworks.names import TRL
+from tracekit.vocabulary.frameworks import TRL
 
 FRAMEWORK = Framework(
     name=TRL,

@@ -11,8 +11,8 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.inputs.folders import is_clearly_later
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from tracekit.frameworks import optimizers
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.frameworks.predicates import (
     AFTER_BACKWARD,
     BETWEEN_STEPS,
@@ -22,7 +20,7 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.labelled import Memory
-from tracekit.vocabulary import categories, causes, holdings, phases
+from tracekit.vocabulary import categories, causes, holdings, optimizers, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Role, Scaling
 
@@ -146,7 +144,7 @@ def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:
     def held(category: str) -> int:
         return bytes_of(rows.filter(labelled(category)))
 
-    if memory.facts.strategy == DEEPSPEED and held(categories.MASTER_WEIGHT):
+    if memory.facts.state_model.has_masters and held(categories.MASTER_WEIGHT):
         return max(0, round(moments * held(categories.MASTER_WEIGHT)) - held(categories.OPTIMIZER_STATE))
     if phase == phases.OPTIMIZER:
         if not held(categories.OPTIMIZER_STATE):

@@ -23,12 +23,12 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.deepspeed.signatures import STAGE_1_2, STAGE_3
 from tracekit.frameworks.framework import Signature
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.frameworks.predicates import HAS_STACK, IN_SETUP, OUTLIVES_PHASE, RECORDED, SIZE, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.timing.ownership import host_optimizer
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import Kind
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.labels import Role
 
 # A gradient hook's few tracked operators look like recomputation too, so less than this share of the activations

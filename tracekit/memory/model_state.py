@@ -1,17 +1,20 @@
-"""The model state and the reduction buckets that a DeepSpeed job's settings call for, beside what was measured."""
+"""The scenario that a job's facts state, and the model state and buckets that it calls for, beside those measured."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.deepspeed import config_keys, sizing
-from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
-from tracekit.frameworks.names import DEEPSPEED
+from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, release
 from tracekit.memory.footprint import Footprint, MeasuredBuckets
+from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
+from tracekit.settings import NVME, zero_sizes
 from tracekit.units import MIB, scientific
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.frameworks import DEEPSPEED
 
 # Below this many elements, a trace's rounding is too large a part of the bucket to be taken off again.
 _SMALLEST_ROUNDED_BUCKET = 10**7
@@ -21,33 +24,76 @@ _ROUNDING_ONE_IN = 50
 
 @dataclass(frozen=True)
 class ExpectedState:
-    plan: sizing.Plan
+    scenario: Scenario
     measured: dict[str, int]  # This is empty without a capture.
     deepspeeds_estimate: int | None
-    assumptions: tuple[str, ...]  # What the plan needed and the facts do not give for certain.
+    assumptions: tuple[str, ...]  # What the scenario needed and the facts do not give for certain.
 
 
-def expect(facts: JobFacts, footprint: Footprint | None) -> ExpectedState | None:
+def expected_state(facts: JobFacts, footprint: Footprint | None) -> ExpectedState | None:
     """Works out one rank's model state under DeepSpeed, if the size of the model is known."""
     if facts.strategy != DEEPSPEED or facts.zero_stage is None or not facts.parameters:
         return None
-    plan = sizing.Plan(
-        parameters=facts.parameters,
-        world_size=facts.world_size or facts.ranks_seen,
-        stage=facts.zero_stage,
+    job, measured = stated_scenario(facts, footprint), {}
+    if footprint:
+        job = replace(job, frozen_bytes=_frozen_bytes(job, footprint))
+        measured = _measured_state(job, footprint)
+    estimate = sizing.deepspeeds_estimate(job, job.largest_weight_bytes // job.weight_bytes)
+    return ExpectedState(job, measured, estimate, tuple(_assumptions(facts)))
+
+
+def stated_scenario(facts: JobFacts, footprint: Footprint | None) -> Scenario:
+    """Turns the job's facts and its config into a scenario. What they leave out takes its default."""
+    job = Scenario(
+        state_model=facts.state_model,
+        parameters=facts.parameters or 0,
         weight_bytes=facts.weight_bytes or USUAL_WEIGHT_BYTES,
+        largest_weight_bytes=footprint.weights.largest_bytes if footprint else 0,
+        has_other_offload=bool(facts.optimizer_on_host) and facts.strategy != DEEPSPEED,
+        micro_batch=facts.micro_batch,
+        sequence_length=facts.sequence_length,
+        gradient_accumulation_steps=facts.gradient_accumulation_steps or 1,
+        world_size=facts.world_size or facts.ranks_seen,
+        zero_stage=facts.zero_stage or 0,
+        checkpointing=bool(facts.checkpointing),
         offload_optimizer=bool(facts.offload_optimizer),
         offload_param=bool(facts.offload_param),
-        fp32_gradients=bool(facts.config and facts.config.get(config_keys.ACCUMULATION_TYPE) == "fp32"),
+        overlap_comm=bool(facts.overlap_comm),
+        expandable_segments=bool(facts.expandable_segments),
+        tokens=facts.tokens,
+        stage3_prefetch_bucket_size=_count_or_default(facts.config, config_keys.PREFETCH),
+        stage3_max_live_parameters=_count_or_default(facts.config, config_keys.MAX_LIVE),
+        release=release(facts.deepspeed_version),
+        world_size_known=facts.world_size is not None,
+        weight_bytes_known=facts.weight_bytes is not None,
     )
-    measured, largest_weight = {}, 0
-    if footprint:
-        plan = replace(plan, frozen_bytes=_frozen_bytes(plan, footprint))
-        measured, largest_weight = (
-            _measured_state(plan, footprint),
-            footprint.weights.largest_bytes // plan.weight_bytes,
-        )
-    return ExpectedState(plan, measured, sizing.deepspeeds_estimate(plan, largest_weight), tuple(_assumptions(facts)))
+    return _with_config(job, facts.config) if facts.config else job
+
+
+def _with_config(job: Scenario, config: DeepSpeedConfig) -> Scenario:
+    sizes: dict[str, Any] = {}
+    for setting in zero_sizes():
+        size = config.count(setting.spellings[DEEPSPEED])
+        if size is not None and size >= (setting.type.least or 0):
+            sizes[setting.key] = size
+    block = config_keys.OFFLOAD_OPTIMIZER if config.offload_optimizer else config_keys.OFFLOAD_PARAM
+    is_offloaded = config.offload_optimizer or config.offload_param
+    return replace(
+        job,
+        **sizes,
+        # Memory is taken to be pinned unless the config shows otherwise.
+        pin_memory=not is_offloaded or config.get(f"{block}.pin_memory") is not False,
+        # The lower stages keep the optimizer in RAM, whatever the device.
+        optimizer_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_OPTIMIZER}.device") == NVME,
+        weights_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_PARAM}.device") == NVME,
+        fp32_gradients=config.get(config_keys.ACCUMULATION_TYPE) == "fp32",
+        bf16=not config.get("fp16.enabled"),
+    )
+
+
+def _count_or_default(config: DeepSpeedConfig | None, key: str) -> int:
+    given = config.count(key) if config else None
+    return int(config_keys.DEFAULTS[key]) if given is None else given
 
 
 def _assumptions(facts: JobFacts) -> Iterator[str]:
@@ -61,22 +107,22 @@ def _assumptions(facts: JobFacts) -> Iterator[str]:
         yield "offloaded weights"
 
 
-def _frozen_bytes(plan: sizing.Plan, footprint: Footprint) -> int:
-    trained = plan.parameters * plan.weight_bytes
+def _frozen_bytes(job: Scenario, footprint: Footprint) -> int:
+    trained = job.parameters * job.weight_bytes
     if not footprint.weights.shows_frozen_ones(trained):
         return 0
     whole = footprint.after_backward.get(categories.PARAMETER, 0)
-    if plan.stage == 3:
-        whole *= plan.world_size
+    if job.zero_stage == 3:
+        whole *= job.world_size
     return max(0, whole - trained)
 
 
-def _measured_state(plan: sizing.Plan, footprint: Footprint) -> dict[str, int]:
+def _measured_state(job: Scenario, footprint: Footprint) -> dict[str, int]:
     measured = {category: footprint.after_backward.get(category, 0) for category in categories.MODEL_STATE}
     # The optimizer's state may be made only after the last backward pass of the capture.
     measured[categories.OPTIMIZER_STATE] = footprint.highs.get(categories.OPTIMIZER_STATE, 0)
     measured[categories.GRADIENT] = footprint.kept_gradients
-    if plan.stage < 2:
+    if job.zero_stage < 2:
         measured[categories.GRADIENT] = max(footprint.kept_gradients, footprint.most_gradients)
     return measured
 

@@ -30,6 +30,7 @@ from tracekit.memory.labelled import Memory
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import Frame
 from tracekit.vocabulary.labels import Role
+from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 # All of these are chosen. A model is trained if this share of its bytes have gradients of their size.
 _TRAINED_SHARE = 0.5
@@ -37,7 +38,6 @@ _TRAINED_SHARE = 0.5
 _TWIN_SHARE = 0.9
 # Weights under this share of all of them, such as adapters or a new head, are no model of their own.
 _LEAST_SHARE = 0.01
-_ADAM_MOMENTS = 2
 _is_moving = call_test(r"torch/nn/modules/module\.py:(to|cuda)$")
 _is_shell = call_test(notebooks.FILES)
 
@@ -163,7 +163,7 @@ def _trained(models: Sequence[BuiltModel], table: pl.DataFrame, instant: int, si
     stepped = Counter(dict(gradients.group_by("size", "micro_step").len().group_by("size").agg(pl.max("len")).rows()))
     # Models that train in turn never have their gradients in one pass, but they all have state.
     state = Counter(recent.filter(labelled(categories.OPTIMIZER_STATE), live_at(instant))["size"])
-    stepped |= Counter({size: math.ceil(count / _ADAM_MOMENTS) for size, count in state.items()})
+    stepped |= Counter({size: math.ceil(count / ADAM_MOMENTS) for size, count in state.items()})
     trained = []
     # A wrapper that flattens or shards a model frees the weights as they were built, and only does so to train them.
     is_wrapped = table.select((labelled(categories.PARAMETER) & ~has_role(Role.BUILT_WEIGHT)).any()).item()

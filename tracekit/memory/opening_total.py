@@ -19,7 +19,6 @@ from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import JobFacts
 from tracekit.evidence.spans import named
 from tracekit.frameworks.deepspeed import config_keys, sizing
-from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import (
     ENTERS_STEP,
     IN_BACKWARD,
@@ -37,9 +36,12 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.model_size import Weights
+from tracekit.scenario import Scenario
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.labels import Basis, Label, Role, Scaling
+from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 RULE = "older.model-state"
 WHY = "Part of a trace's opening total, inferred from the gradients seen and the fixed ratios of model state."
@@ -129,13 +131,13 @@ def _from_gradients(
         return made > min(_SCALARS_BYTES, total // _SCALARS_DIVISOR)
 
     uses_adam = capture.spans["name"].unique().cast(pl.String).str.contains(_ADAM).any()
-    moments = 2 if uses_adam and not recorded(categories.OPTIMIZER_STATE) else 0
+    moments = ADAM_MOMENTS if uses_adam and not recorded(categories.OPTIMIZER_STATE) else 0
     if facts.strategy != DEEPSPEED:
         # Gradients that outlive backward mirror the trained weights. Under FSDP only their shards do.
         kept = labelled(categories.GRADIENT) & RECORDED & IN_BACKWARD & OUTLIVES_PHASE & ~INTERRUPTED
         shards = table.filter(RECORDED, has_role(Role.GRADIENT_SHARD))
         weights = _largest_sum(shards if shards.height else table.filter(kept), "micro_step")
-        buckets = weights if facts.strategy == DDP and not recorded(categories.COMM_BUFFER) else 0
+        buckets = weights if facts.state_model.has_whole_buckets and not recorded(categories.COMM_BUFFER) else 0
         return _Layout(
             {
                 categories.PARAMETER: weights,
@@ -180,7 +182,9 @@ def _bf16_optimizer(table: pl.DataFrame, facts: JobFacts, weights: Weights, room
     if in_step.is_empty() or makes_gradients:
         return None
     parameters = weights.trained_elements or weights.trained_bytes // 2
-    parts = sizing.on_gpu(sizing.Plan(parameters, facts.world_size or 1, 1, fp32_gradients=True))
+    parts = sizing.on_gpu(
+        Scenario(parameters=parameters, world_size=facts.world_size or 1, zero_stage=1, fp32_gradients=True)
+    )
     # Some releases zero the 16-bit gradients in place, and so keep those too.
     if sum(parts.values()) + 2 * parameters <= room * _TOLERANCE:
         parts[categories.GRADIENT] += 2 * parameters
@@ -202,7 +206,14 @@ def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals:
         [width] if width else [2, 4], [config.offload_param] if config else [False, True]
     ):
         parameters = weights.trained_elements or weights.trained_bytes // size
-        plan = sizing.Plan(parameters, facts.world_size or 1, stage, size, is_offloaded, offload_param)
+        plan = Scenario(
+            parameters=parameters,
+            weight_bytes=size,
+            world_size=facts.world_size or 1,
+            zero_stage=stage,
+            offload_optimizer=is_offloaded,
+            offload_param=offload_param,
+        )
         parts = sizing.on_gpu(plan)
         if stage == 3:
             elements = config.reduce_bucket_size if config else None
@@ -319,6 +330,6 @@ def _is_about(rest: int, size: int) -> bool:
 
 def _frozen_bytes(capture: Capture, facts: JobFacts, weights: Weights) -> int:
     width = facts.weight_bytes or (2 if capture.half_precision else 4)
-    if facts.zero_stage == 3 or facts.strategy == FSDP:
+    if facts.shards_weights:
         return width * weights.frozen_elements // facts.world_size if facts.world_size else 0
     return width * weights.frozen_elements

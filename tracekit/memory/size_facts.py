@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES, USUAL_WEIGHT_BYTES
-from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES
 from tracekit.memory.footprint import Footprint
 from tracekit.memory.model_size import whole_number
+from tracekit.scenario import USUAL_WEIGHT_BYTES
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.frameworks import DEEPSPEED
 
 # Masters have 4 bytes an element, and so twice the bytes of 16-bit weights. This ratio lies halfway to 32-bit ones.
 WIDER_MASTERS = 1.5
@@ -38,9 +39,8 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
 
 def ranks_by_cuts(facts: JobFacts, footprint: Footprint) -> int | None:
     """Returns the number of ranks, if set-up was seen to cut the weights for them."""
-    cuts_weights = facts.zero_stage == 3 or facts.strategy == FSDP
     shards = footprint.weights.shards
-    return shards if cuts_weights and shards >= facts.ranks_seen else None
+    return shards if facts.shards_weights and shards >= facts.ranks_seen else None
 
 
 def ranks_by_share(facts: JobFacts, footprint: Footprint) -> int | None:

@@ -10,11 +10,10 @@ from tracekit.evidence.log import FailureForm, OomMessage
 from tracekit.evidence.stacks import call_test
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.memory.job_facts import facts_from_failure
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
-from tracekit.memory.model_state import expect
+from tracekit.memory.model_state import expected_state
 from tracekit.oom import search
 from tracekit.oom.accounting import Account, failed_far_below_capacity, with_message
 from tracekit.oom.culprit import Culprit
@@ -23,6 +22,7 @@ from tracekit.oom.tracebacks import Traceback, activity_in, frames_of, phase_in
 from tracekit.oom.verdict import Verdict, judge_cause
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 
 _WHEN_IN_TRAINING = {
@@ -187,8 +187,8 @@ def _in_a_pass(traceback: Traceback) -> _InferredCause | None:
     held = traceback.account.allocated
     if traceback.phase not in (phases.FORWARD, phases.BACKWARD) or not held:
         return None
-    if traceback.activity is Activity.TRAINING and (expected := expect(traceback.facts, None)):
-        state = sum(sizing.on_gpu(expected.plan).values())
+    if traceback.activity is Activity.TRAINING and (expected := expected_state(traceback.facts, None)):
+        state = sum(sizing.on_gpu(expected.scenario).values())
         if traceback.facts.world_size and state > _STATE_SHARE * (traceback.account.capacity or held):
             return _InferredCause(causes.MODEL_STATE, _STATE_BY_THE_CONFIG(size=state))
     moves_weights = traceback.has_call(registry.patterns().weight_handling_calls)

@@ -12,10 +12,10 @@ from tracekit.evidence.log import OomMessage
 from tracekit.evidence.stacks import call_test, is_user_code
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
 from tracekit.lifetimes.steps import activities
 from tracekit.lifetimes.steps.hints import Hint, read_hints
 from tracekit.oom.accounting import Account
+from tracekit.scenario import USUAL_WEIGHT_BYTES
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import Activity

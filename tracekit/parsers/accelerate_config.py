@@ -10,8 +10,8 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
 from tracekit.parsers.deepspeed_config import LOG_LINE, settings_of
+from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
 
 # This is chosen. A real one has under a kilobyte, and PyYAML is slow on what is not one.
 _MAX_CHARACTERS = 1 << 14

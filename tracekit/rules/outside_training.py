@@ -20,10 +20,10 @@ from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.labels import Basis, Role
+from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 _IN_PASS = IN_FORWARD | IN_BACKWARD
 _WEIGHT = labelled(categories.PARAMETER) & LASTS
-_ADAM_MOMENTS = 2
 
 
 def _kv_cache(evidence: Evidence) -> pl.Expr:
@@ -65,7 +65,7 @@ def _loaded_optimizer_state(evidence: Evidence) -> pl.Expr:
     made = labelled(categories.OPTIMIZER_STATE) & LARGER_THAN_A_SCALAR
     if not evidence.table.select(kept.any() & IN_FORWARD.any() & ~made.any()).item():
         return pl.lit(False)
-    moments = evidence.table.filter(_WEIGHT).group_by("size").agg(moments=_ADAM_MOMENTS * pl.len())
+    moments = evidence.table.filter(_WEIGHT).group_by("size").agg(moments=ADAM_MOMENTS * pl.len())
     rows = evidence.table.filter(kept).join(moments, on="size", maintain_order="left")
     # Files hold the model first, so the optimizer's tensors are the last of each size.
     from_the_end = (pl.len() - pl.int_range(pl.len())).over("size")

@@ -211,7 +211,7 @@ def _without_step_number(reading: Reading) -> Reading:
 
 def _inferred_state(device: Device, peak: int) -> dict[str, int]:
     """Returns the model state and buckets that the config says are always there, if they fit under the peak."""
-    state = sizing.on_gpu(device.expectation.plan) if device.expectation else {}
+    state = sizing.on_gpu(device.expectation.scenario) if device.expectation else {}
     if device.facts.zero_stage != 3:
         state.pop(categories.GRADIENT, None)
     if device.buckets:

@@ -16,14 +16,14 @@ from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.gpus import usable_bytes
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
-from tracekit.settings import Times, Value, parse_changes
+from tracekit.scenario import Scenario
+from tracekit.settings import Times, Written, parse_changes
 from tracekit.units import GIB, parse_bytes
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.writer import IN_CONFIG, ChangedConfig, changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time.clock import StepClock, step_clock
 
 logger = logging.getLogger(__name__)
@@ -115,7 +115,7 @@ def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> Predicti
 
 
 def predict_run(
-    run: Run, settings: Mapping[str, Value], capacity: int | None, host_ram: int | None = None
+    run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None
 ) -> WhatIfAnswer:
     changes = parse_changes(settings)
     device, predictor, clock, lasting_notes = subject_of(run, capacity, host_ram)

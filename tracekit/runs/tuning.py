@@ -12,12 +12,12 @@ from tracekit.errors import TracekitError
 from tracekit.runs import predict
 from tracekit.runs.predict import subject_of
 from tracekit.runs.run import Run
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
 from tracekit.whatif.coverage import not_modelled
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.tuning.search import Candidate, Search
 
 logger = logging.getLogger(__name__)

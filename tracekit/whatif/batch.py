@@ -9,6 +9,7 @@ import polars as pl
 
 from tracekit.errors import TracekitError
 from tracekit.frameworks.predicates import SIZE
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
     BRIEFLY,
@@ -24,7 +25,6 @@ from tracekit.whatif.blocks import (
     made_blocks,
 )
 from tracekit.whatif.completion import hidden_bytes
-from tracekit.whatif.scenario import Scenario
 
 # A block up to this size is taken for a few scalars, which do not follow the batch. The size is chosen.
 _SCALAR_BYTES = 64

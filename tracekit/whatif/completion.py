@@ -12,6 +12,7 @@ from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.batches import batch_ratio
 from tracekit.memory.labelled import Memory
+from tracekit.scenario import Scenario
 from tracekit.units import MIB
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
@@ -28,7 +29,6 @@ from tracekit.whatif.blocks import (
     Row,
     made_blocks,
 )
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.shape import ModelShape
 
 # Each invented phase is given this length. Only the order of its instants matters.

@@ -13,13 +13,16 @@ from tracekit.frameworks.predicates import during
 from tracekit.lifetimes.steps.intervals import INTERVALS
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
+from tracekit.scenario import Scenario
+from tracekit.settings import Affects, Changes, keys_that_affect
 from tracekit.vocabulary import culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
 from tracekit.vocabulary.note import Note, NoteKind
 
 # The predictor would take these for part of the step, and scale or repeat them.
 _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRAPH_POOLS, culprits.KEPT_OUTPUTS)
-_STATE_KEYS = frozenset({"world_size", "zero_stage", "offload_optimizer", "offload_param"})
+# These settings change the framework's own blocks, so predicting them takes a model of its state.
+STATE_KEYS = keys_that_affect(Affects.PLACEMENT, Affects.BUFFERS)
 
 _FAILURE_LEFT_OUT = NoteKind(
     "This predicts a training step only, and {gap}. `tracekit analyze` gives the fixes for that."
@@ -72,8 +75,20 @@ def check_covered(device: MeasuredDevice, changed: Collection[str]) -> None:
         raise TracekitError(device.label(), f"{gap}, and the predictor has no model of that", remedy)
     for framework in registry.frameworks_named(device.facts.frameworks):
         if key := next((key for key in framework.unmodelled_keys if key in changed), None):
-            cause = f"the job uses {framework.name}, and the predictor has no model of what this does then"
-            raise TracekitError(key, cause, "Record a short run with the change")
+            raise _no_model(key, framework.name)
+
+
+def check_strategy_is_modelled(device: MeasuredDevice, now: Scenario, changes: Changes) -> None:
+    """Refuses to change the state of a strategy that has no `StateModel`. Another's would give a wrong answer."""
+    changed = [key for key in changes if key in STATE_KEYS and changes[key] != now.value(key)]
+    for framework in registry.frameworks_named(device.facts.frameworks):
+        if changed and framework.is_strategy and framework.state_model is None:
+            raise _no_model(changed[0], framework.name)
+
+
+def _no_model(key: str, framework: str) -> TracekitError:
+    cause = f"the job uses {framework}, and the predictor has no model of what this does then"
+    return TracekitError(key, cause, "Record a short run with the change")
 
 
 def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Note], bool]:
@@ -91,7 +106,7 @@ def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Not
     if Activity.GENERATION in peaks:
         notes.append(_GENERATION_VARIES())
         may_decide = True
-    if len(models) > 1 and not _STATE_KEYS.isdisjoint(changed):
+    if len(models) > 1 and not keys_that_affect(Affects.PLACEMENT).isdisjoint(changed):
         notes.append(_SEVERAL_MODELS(count=len(models)))
         may_decide = True
     return notes, may_decide

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tracekit.gpus import Room
-from tracekit.settings import SettingEdits
+from tracekit.settings import Changes
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary.note import Note
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
-    from tracekit.whatif.scenario import Scenario
+    from tracekit.scenario import Scenario
 
 _WHOLE_UNITS_FROM = 50  # From here on a decimal would claim more than an estimate knows.
 VERDICTS = {True: "fits", None: "may fit", False: "does not fit"}
@@ -20,7 +20,7 @@ VERDICTS = {True: "fits", None: "may fit", False: "does not fit"}
 
 @dataclass(frozen=True)
 class PeakEstimate:
-    changes: SettingEdits
+    changes: Changes
     setup: Scenario
     peak: int
     by_category: dict[str, int]

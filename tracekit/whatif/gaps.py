@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from tracekit.frameworks import optimizers
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.names import DDP, DEEPSPEED, FSDP
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.size_facts import has_frozen_weights
-from tracekit.settings import SettingEdits
+from tracekit.scenario import Scenario
+from tracekit.settings import Changes, zero_sizes
+from tracekit.vocabulary import optimizers
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.blocks import FP32_BYTES, BlockHistory
 from tracekit.whatif.host import GPUS_OF_A_MACHINE
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
 
 # A limit of ZeRO-3's that the input does not give may be so many times DeepSpeed's default. It is chosen.
@@ -28,10 +28,9 @@ _RAISED_LIMIT = 2
 _ALL_GRADIENTS = 0.9
 # These are the fields of a scenario that hold ZeRO-3's sizes, with their keys in a config.
 _STAGE_3_SIZES = {
-    "stage3_max_reuse_distance": config_keys.MAX_REUSE,
-    "max_live_parameters": config_keys.MAX_LIVE,
-    "prefetch": config_keys.PREFETCH,
-    "sub_group_size": config_keys.SUB_GROUP,
+    **{setting.key: setting.spellings[DEEPSPEED] for setting in zero_sizes() if setting.needs_stage == 3},
+    "stage3_max_live_parameters": config_keys.MAX_LIVE,
+    "stage3_prefetch_bucket_size": config_keys.PREFETCH,
 }
 _WIDTH = "the type of the weights"
 
@@ -42,7 +41,7 @@ class Reading:
 
     values: Mapping[str, Any]  # These fields of the present scenario differ.
 
-    def of(self, now: Scenario, after: Scenario, changes: SettingEdits) -> tuple[Scenario, Scenario]:
+    def of(self, now: Scenario, after: Scenario, changes: Changes) -> tuple[Scenario, Scenario]:
         """Returns that job before and after the changes."""
         kept = {name: value for name, value in self.values.items() if name not in changes}
         return replace(now, **self.values), replace(after, **kept)
@@ -69,12 +68,12 @@ class Gaps:
         wider = self.each_alone.get(_WIDTH)
         return [Reading(values), Reading({**values, **wider.values})] if wider else [Reading(values)]
 
-    def without_a_bound(self, after: Scenario, changes: SettingEdits, state_is_remade: bool) -> Iterator[str]:
+    def without_a_bound(self, after: Scenario, changes: Changes, state_is_remade: bool) -> Iterator[str]:
         """Names the gaps that bear on this change, and that no reading can stand for."""
         now, facts = self.now, self.device.facts
         if state_is_remade and now.shards_on_gpu and not (now.world_size_known or now.ranks_follow_width):
             yield "the number of ranks"
-        elif now.framework == FSDP and after.world_size != now.world_size and self._may_replicate():
+        elif now.state_model.may_replicate_shards and after.world_size != now.world_size and self._may_replicate():
             yield "how many of the ranks hold copies of each other's shards"
         has_frozen = self.device.footprint is not None and has_frozen_weights(facts, self.device.footprint)
         if has_frozen and not now.frozen_bytes and now.offload_param > after.offload_param:
@@ -99,7 +98,7 @@ class Gaps:
         began_a_step = has_ended_a_step or bool(self.device.footprint and self.device.footprint.optimizer_steps)
         if now.gradient_accumulation_steps == 1 and not began_a_step and not (config and config.accumulation):
             yield "whether gradients are accumulated", Reading({config_keys.ACCUMULATION: 2})
-        if not now.world_size_known and not now.shards_on_gpu and now.framework in (DDP, DEEPSPEED):
+        if not now.world_size_known and not now.shards_on_gpu and now.framework is not None:
             yield "the number of ranks", Reading({"world_size": max(GPUS_OF_A_MACHINE, now.world_size)})
         if now.zero_stage and (settings := dict(self._unstated_zero_settings())):
             yield "DeepSpeed's settings", Reading(settings)

@@ -7,40 +7,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tracekit.evidence.job import FactSource, JobFacts
-from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.config import release
-from tracekit.frameworks.deepspeed.host_buffers import HostBuffer, Offload, host_buffers, in_setup, many_blocks
-from tracekit.frameworks.deepspeed.sizing import Plan
-from tracekit.frameworks.names import DEEPSPEED, FSDP
+from tracekit.frameworks.deepspeed import sizing
 from tracekit.measured_device import MeasuredDevice
+from tracekit.scenario import LOADING, HostBuffer, Scenario
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.note import Note, NoteKind
-from tracekit.whatif.scenario import Scenario
 
 # The host's memory has these categories beside the GPU's.
 PROCESS = "process"  # Python, the libraries, the data, and whatever else the script keeps.
 PINNED_ROUNDING = "pinned_rounding"
 OTHER_PINNED = "other_pinned"  # A loader's batches or offloaded activations, where a snapshot shows them.
-LOADING = "loading"  # What an earlier peak, such as loading the model, held beyond the training that followed.
 
 GPUS_OF_A_MACHINE = 8
-# Jobs with no offload and no data set held this much, without DeepSpeed and with it. The most is chosen.
-_PLAIN_PROCESS, _DEEPSPEED_PROCESS = round(1.55 * GIB), round(2.1 * GIB)
+# The process itself, without offload or a data set, is taken to hold between these. The most is chosen.
 _LEAST_PROCESS, _MOST_PROCESS = round(1.4 * GIB), 4 * GIB
 # Seven recorded jobs held about this many bytes more than without the recorder, for each span of their traces.
 _PER_TRACED_SPAN = 5000
-# The process grows by this much in its first step, as it loads its kernels.
-_LOADED_LATER = round(0.55 * GIB)
 # What a reading leaves for the process was this far from the truth at most, in those jobs.
 _READING_SPREAD = 0.85, 1.15
 # Real jobs were within 3% of the buffers' sum. These allow for several parameter groups, each rounded by itself.
 _BUFFER_SPREAD = 0.92, 1.06
 # The kernel and the launcher need some of a machine too. The share is chosen.
 _USABLE_SHARE = 0.97
-_ADAM_MOMENTS = 2
-
-
 # Less than this in a step is a batch on its way in and results on their way out. It is chosen.
 _LEAST_ACTIVATIONS = 256 * MIB
 # Pinning added this share to the activations of a Llama job, many of whose sizes are powers of two already.
@@ -111,49 +100,11 @@ class HostMemory:
         return self.ranks * self.high + unseen * (self.high if self.is_measured else self.high - self.offloaded)
 
 
-def offload_of(facts: JobFacts, largest_weight: int = 0) -> Offload:
-    """Returns the job's present settings. Memory is taken to be pinned unless the config shows otherwise."""
-    config = facts.config
-    offload = Offload(
-        accumulates=(facts.gradient_accumulation_steps or 1) > 1,
-        release=release(facts.deepspeed_version),
-        largest_weight=largest_weight,
-    )
-    if config is None:
-        return offload
-    block = config_keys.OFFLOAD_OPTIMIZER if config.offload_optimizer else config_keys.OFFLOAD_PARAM
-    is_offloaded = config.offload_optimizer or config.offload_param
-    return replace(
-        offload,
-        pin_memory=not is_offloaded or config.get(f"{block}.pin_memory") is not False,
-        # The lower stages keep the optimizer in RAM, whatever the device.
-        optimizer_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_OPTIMIZER}.device") == "nvme",
-        weights_on_nvme=config.stage == 3 and config.get(f"{config_keys.OFFLOAD_PARAM}.device") == "nvme",
-        sub_group_size=config.count(config_keys.SUB_GROUP) or offload.sub_group_size,
-    )
-
-
 def ranks_on_a_machine(facts: JobFacts, present: int, world_size: int) -> int:
     """Returns how many of `world_size` ranks share a machine, for a job that has `present` ranks now."""
     if facts.ranks_per_host and facts.ranks_per_host < present:
         return min(world_size, facts.ranks_per_host)
     return min(world_size, max(facts.ranks_per_host or 0, GPUS_OF_A_MACHINE))
-
-
-def buffers_of(facts: JobFacts, plan: Plan, offload: Offload) -> list[HostBuffer]:
-    """Returns what the job's framework offloads under a plan."""
-    if facts.strategy != FSDP:
-        buffers = host_buffers(plan, offload)
-        beyond_training = in_setup(plan, offload) - _LOADED_LATER - _total(buffers)
-        return [*buffers, HostBuffer(LOADING, beyond_training)] if beyond_training > 0 else buffers
-    if not facts.optimizer_on_host:
-        return []
-    shard = plan.parameters * plan.weight_bytes // plan.world_size
-    return [
-        many_blocks(categories.PARAMETER, shard + plan.frozen_bytes // plan.world_size, pinned=True),
-        many_blocks(categories.GRADIENT, shard, pinned=True),
-        HostBuffer(categories.OPTIMIZER_STATE, _ADAM_MOMENTS * shard),
-    ]
 
 
 def host_memory(
@@ -189,7 +140,7 @@ def host_memory(
 
 
 def _total(buffers: Sequence[HostBuffer]) -> int:
-    return sum(buffer.size + buffer.rounding for buffer in buffers)
+    return sum(buffer.resident for buffer in buffers)
 
 
 def _earlier_peak(facts: JobFacts, held: Sequence[HostBuffer]) -> int:
@@ -202,9 +153,8 @@ def _earlier_peak(facts: JobFacts, held: Sequence[HostBuffer]) -> int:
 
 def _process(facts: JobFacts, held: Sequence[HostBuffer]) -> tuple[int, int, int]:
     """Returns the likely, the least and the most bytes that the process holds beside the buffers."""
-    usual = _DEEPSPEED_PROCESS if facts.strategy == DEEPSPEED else _PLAIN_PROCESS
     if not facts.host_resident:
-        return usual, _LEAST_PROCESS, _MOST_PROCESS
+        return facts.state_model.process_bytes, _LEAST_PROCESS, _MOST_PROCESS
     reading = facts.host_resident
     if facts.host_settled and _earlier_peak(facts, held):
         reading, held = facts.host_settled, [buffer for buffer in held if buffer.category != LOADING]
@@ -256,14 +206,11 @@ class HostRoom:
         if host.ram is None:
             notes.append(_NO_HOST_RAM())
         if after.optimizer_on_nvme > self.now.optimizer_on_nvme or after.weights_on_nvme > self.now.weights_on_nvme:
-            notes.append(_NEEDS_A_DISK(size=after.bytes_on_nvme))
+            notes.append(_NEEDS_A_DISK(size=sizing.on_nvme(after)))
         return notes
 
     def _buffers(self, setup: Scenario) -> list[HostBuffer]:
-        footprint = self.device.footprint
-        largest_weight = (footprint.weights.largest_bytes if footprint else 0) or setup.embedding_bytes
-        state = buffers_of(self.device.facts, setup.plan, replace(setup.offload, largest_weight=largest_weight))
-        return [*state, *self._activations(setup)]
+        return [*setup.state_model.host_buffers(setup), *self._activations(setup)]
 
     def _activations(self, setup: Scenario) -> list[HostBuffer]:
         """Returns the activations that a traced pass sends to the host, where no gradients go the same way."""

@@ -10,23 +10,24 @@ from pathlib import Path
 from tracekit.allocator import replay
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.gpus import Room
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
-from tracekit.settings import SettingEdits
+from tracekit.scenario import Scenario
+from tracekit.settings import Affects, Changes, keys_that_affect
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.instants import BEFORE
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.blocks import BlockHistory, block_history
 from tracekit.whatif.completion import CannotExtendError, CompletedStep, extend
-from tracekit.whatif.coverage import check_covered, left_out, training_of
+from tracekit.whatif.coverage import STATE_KEYS, check_covered, check_strategy_is_modelled, left_out, training_of
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
 from tracekit.whatif.present import present_scenario
 from tracekit.whatif.room import GpuRoom
-from tracekit.whatif.scenario import Scenario, changed_scenario
+from tracekit.whatif.scenario import changed_scenario
 from tracekit.whatif.shape import model_shape
 from tracekit.whatif.step_model import OPTIMIZER_STATE, ChangedStep, StepModel
 
@@ -38,7 +39,7 @@ _LEAST_ACCOUNTED = 0.98
 _MAX_UNNAMED = 0.1
 # Without an allocator to replay, the cache is taken to need this much beyond the peak.
 _USUAL_OVERHEAD = 1.1
-_ALLOCATOR_KEYS = {"expandable_segments", "max_split_size_mb"}
+_ALLOCATOR_KEYS = keys_that_affect(Affects.ALLOCATOR)
 
 _NO_CONFIG = NoteKind("No DeepSpeed config was given. The present settings are inferred from the capture.")
 _EXTENDED = NoteKind("The capture stops at the failure. It was extended by {added}.")
@@ -84,12 +85,12 @@ class Predictor:
                 raise _cannot_complete(self._name, "it held more than its settings account for")
 
     def _extend(self) -> CompletedStep | None:
-        failure = self._memory.steps.fatal_oom
+        failure, state_model = self._memory.steps.fatal_oom, self.now.state_model
         if failure is None:
             return None
         try:
-            if self.now.framework == FSDP and not any(one.step_end for one in self._history.passes):
-                raise CannotExtendError("FSDP's first step is not modelled")
+            if not state_model.can_be_rebuilt and not any(one.step_end for one in self._history.passes):
+                raise CannotExtendError(f"{state_model.title}'s first step is not modelled")
             extension = extend(self._history, self._memory, failure, self.now, self._shape)
         except CannotExtendError as error:
             raise _cannot_complete(self._name, str(error)) from None
@@ -121,7 +122,7 @@ class Predictor:
     def unchanged(self) -> PeakEstimate:
         return self.predict({})
 
-    def predict(self, changes: SettingEdits) -> PeakEstimate:
+    def predict(self, changes: Changes) -> PeakEstimate:
         after = self.check(changes)
         step, room, host = self._step.changed(after, changes), self.room.of(after), self.host.of(after)
         reserved, fits = self._reserved_and_fit(step.history, after, step.peak, step.high_as_assumed, room)
@@ -157,7 +158,7 @@ class Predictor:
         )
 
     def _in_view_of_the_gaps(
-        self, fits: bool | None, step: ChangedStep, after: Scenario, changes: SettingEdits, room: Room
+        self, fits: bool | None, step: ChangedStep, after: Scenario, changes: Changes, room: Room
     ) -> tuple[bool | None, list[str]]:
         """Keeps a verdict only if it holds however the gaps are filled. Otherwise it names those that decide."""
         if fits is False and not (step.leanest and self._is_served(step.leanest, after, room.most)):
@@ -172,12 +173,13 @@ class Predictor:
             return None, self._step.gaps_that_add(after, changes, step.peak)
         return fits, []
 
-    def peak_of(self, changes: SettingEdits) -> int:
+    def peak_of(self, changes: Changes) -> int:
         """Returns the peak alone, which takes a fraction of the time of a whole prediction."""
         return self._step.likely(self.check(changes)).peak_bytes()
 
-    def check(self, changes: SettingEdits) -> Scenario:
+    def check(self, changes: Changes) -> Scenario:
         """Returns the changed job, or raises the error that says why it cannot be predicted."""
+        check_strategy_is_modelled(self._device, self.now, changes)
         after = changed_scenario(self.now, changes)
         self._check(changes, after)
         return after
@@ -186,10 +188,10 @@ class Predictor:
         """Returns the most that evaluation, saving and the like would hold, with the state that the change adds."""
         peaks = self._device.footprint.activity_peaks if self._device.footprint else {}
         highest = max((peaks[activity] for activity in OUTSIDE_TRAINING if activity in peaks), default=0)
-        before, later = (sum(sizing.on_gpu(setup.plan).values()) for setup in (self.now, after))
+        before, later = (sum(sizing.on_gpu(setup).values()) for setup in (self.now, after))
         return highest and highest + later - before
 
-    def _check(self, changes: SettingEdits, after: Scenario) -> None:
+    def _check(self, changes: Changes, after: Scenario) -> None:
         changed = {key for key in changes if after.value(key) != self.now.value(key)}
         check_covered(self._device, changed)
         if changed & _ALLOCATOR_KEYS and not self.can_replay:
@@ -201,12 +203,12 @@ class Predictor:
         ):
             return
         passes = self._step.whole.passes
-        needs_backward = changed - _ALLOCATOR_KEYS - {"micro_batch", "sequence_length"}
+        needs_backward = changed & (STATE_KEYS | keys_that_affect(Affects.ACTIVATIONS))
         if not passes or (needs_backward and all(one.end is None for one in passes)):
             raise TracekitError(self._name, "it holds no whole training step", "Record a forward and a backward pass")
         peak = self._device.peak
         unnamed = peak.of(categories.BEFORE_CAPTURE, categories.UNKNOWN) / peak.size if peak and peak.size else 0
-        if unnamed > _MAX_UNNAMED and (changed - _ALLOCATOR_KEYS - {"micro_batch", "sequence_length", "checkpointing"}):
+        if unnamed > _MAX_UNNAMED and changed & STATE_KEYS:
             cause = f"{unnamed:.0%} of its peak has no category, and may or may not be model state"
             raise TracekitError(self._name, cause, "Record from before the model is built")
 

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 import polars as pl
 
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
-from tracekit.frameworks.names import DDP, FSDP, TRAINER
 from tracekit.frameworks.predicates import IN_FORWARD, RECORDED, SIZE, labelled
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
+from tracekit.memory.model_state import stated_scenario
 from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_by_cuts, ranks_by_share
+from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
 from tracekit.vocabulary import categories, phases, step_parts
-from tracekit.whatif.host import offload_of
-from tracekit.whatif.scenario import Scenario
+from tracekit.vocabulary.frameworks import DDP, TRAINER
 from tracekit.whatif.shape import ModelShape
 
 _TOKEN_BYTES = 8
@@ -46,61 +46,30 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
     facts = _read_more_closely(device, memory, shape)
     ranks_follow_width = _ranks_follow_width(device, facts)
     facts.log(f"{device.label()}, for the prediction")
-    config, buckets = facts.config, device.buckets
-    width, parameters = facts.weight_bytes or USUAL_WEIGHT_BYTES, facts.parameters or 0
-    stage, ranks = facts.zero_stage or 0, facts.world_size or facts.ranks_seen
-    weights_are_sharded = stage == 3 or facts.strategy == FSDP
-    whole = _held(device, categories.PARAMETER) * (ranks if weights_are_sharded else 1)
+    job = stated_scenario(facts, device.footprint)
+    whole = _held(device, categories.PARAMETER) * (job.world_size if facts.shards_weights else 1)
     if facts.offload_param and device.footprint and has_frozen_weights(facts, device.footprint):
         whole = shape.total_bytes
-    frozen = whole - parameters * width
-
-    def setting(key: str) -> int:
-        given = config.count(key) if config else None
-        return int(config_keys.DEFAULTS[key]) if given is None else given
-
+    frozen = whole - job.parameters * job.weight_bytes
     inferred = {key for key in ("micro_batch", "sequence_length", "world_size") if facts.is_estimated(key)}
-    if ranks_follow_width or not (stage or facts.strategy == FSDP):
+    if ranks_follow_width or not job.sharding_stage:
         # The number is then unknown, or the job runs alone.
         inferred.discard("world_size")
+    if not facts.config:
+        job = replace(job, stage3_max_reuse_distance=_reuse_distance(device, job))
     split = device.allocator_settings.get("max_split_size_mb")
-    offload = offload_of(facts)
-    return Scenario(
-        framework=facts.strategy,
-        parameters=parameters,
+    return replace(
+        job,
         frozen_bytes=frozen if frozen > _LEAST_FROZEN_SHARE * whole else 0,
-        weight_bytes=width,
-        tokens=facts.tokens,
-        micro_batch=facts.micro_batch,
-        sequence_length=facts.sequence_length,
-        gradient_accumulation_steps=facts.gradient_accumulation_steps or 1,
-        world_size=ranks,
-        zero_stage=stage,
-        checkpointing=bool(facts.checkpointing),
-        offload_optimizer=bool(facts.offload_optimizer),
-        offload_param=bool(facts.offload_param),
-        reduce_bucket_size=buckets.elements if buckets else setting(config_keys.BUCKET),
-        overlap_comm=bool(facts.overlap_comm),
-        stage3_max_reuse_distance=setting(config_keys.MAX_REUSE)
-        if config
-        else _reuse_distance(device, width, parameters),
-        expandable_segments=bool(facts.expandable_segments),
-        max_split_size_mb=split if isinstance(split, int) else None,
-        world_size_known=facts.world_size is not None and not ranks_follow_width,
-        ranks_follow_width=ranks_follow_width,
-        weight_bytes_known=facts.weight_bytes is not None,
-        inferred=frozenset(inferred),
-        fp32_gradients=bool(device.expectation and device.expectation.plan.fp32_gradients),
         embedding_bytes=shape.embedding_bytes,
-        max_live_parameters=setting(config_keys.MAX_LIVE),
-        prefetch=setting(config_keys.PREFETCH),
-        sub_group_size=offload.sub_group_size,
-        pin_memory=offload.pin_memory and not _copies_are_pageable(device),
-        optimizer_on_nvme=offload.optimizer_on_nvme,
-        weights_on_nvme=offload.weights_on_nvme,
-        release=offload.release,
-        saves_gathered_weights=_saves_gathered_weights(facts, memory, offload.release),
-        bf16=not (config and config.get("fp16.enabled")),
+        largest_weight_bytes=job.largest_weight_bytes or shape.embedding_bytes,
+        pin_memory=job.pin_memory and not _copies_are_pageable(device, job),
+        reduce_bucket_size=device.buckets.elements if device.buckets else job.reduce_bucket_size,
+        max_split_size_mb=split if isinstance(split, int) else None,
+        saves_gathered_weights=_saves_gathered_weights(facts, memory, job.release),
+        world_size_known=job.world_size_known and not ranks_follow_width,
+        ranks_follow_width=ranks_follow_width,
+        inferred=frozenset(inferred),
     )
 
 
@@ -115,9 +84,9 @@ def _saves_gathered_weights(facts: JobFacts, memory: Memory, release: tuple[int,
     return shows_reducing and not stacks.has(lambda frame: frame.name in _FRAMES_OF_LATER_RELEASES)
 
 
-def _copies_are_pageable(device: MeasuredDevice) -> bool:
+def _copies_are_pageable(device: MeasuredDevice, job: Scenario) -> bool:
     """Tells whether a trace shows offloaded gradients going to pageable memory. NVMe's buffers pass for that."""
-    if device.time is None or not device.facts.offload_optimizer or offload_of(device.facts).optimizer_on_nvme:
+    if device.time is None or not device.facts.offload_optimizer or job.optimizer_on_nvme:
         return False
     pinned, pageable = (device.time.moved(step_parts.TO_HOST, pinned=kind).size for kind in (True, False))
     return pageable > pinned
@@ -162,10 +131,10 @@ def _parameters(device: MeasuredDevice, memory: Memory, shape: ModelShape, width
     if memory.weights.trained_elements:
         return memory.weights.trained_elements
     if device.expectation:
-        trained_bytes = device.expectation.plan.parameters * device.expectation.plan.weight_bytes
+        trained_bytes = device.expectation.scenario.parameters * device.expectation.scenario.weight_bytes
     else:
         trained_bytes = memory.weights.trained_bytes or (0 if facts.adapters else shape.total_bytes)
-    holds_all_it_trains = facts.zero_stage != 3 and facts.strategy != FSDP and not facts.adapters
+    holds_all_it_trains = not facts.shards_weights and not facts.adapters
     if trained_bytes < width and holds_all_it_trains:
         trained_bytes = _held(device, categories.PARAMETER)
     return trained_bytes // width
@@ -176,13 +145,13 @@ def _passes_per_step(memory: Memory) -> int:
     return max(backward.group_by("step").len()["len"], default=1)
 
 
-def _reuse_distance(device: MeasuredDevice, width: int, parameters: int) -> int:
+def _reuse_distance(device: MeasuredDevice, job: Scenario) -> int:
     """Estimates the reuse distance. Far more gathered than the default would keep shows that it was raised."""
-    default = int(config_keys.DEFAULTS[config_keys.MAX_REUSE])
+    default, width = job.stage3_max_reuse_distance, job.weight_bytes
     gathered = device.footprint.highs.get(categories.PARAMETER_GATHERED, 0) // width if device.footprint else 0
     if gathered < _RAISED_REUSE_RATIO * default:
         return default
-    return max(parameters, gathered) if device.failed else gathered
+    return max(job.parameters, gathered) if device.failed else gathered
 
 
 def _width_by_count(device: MeasuredDevice, memory: Memory) -> int | None:

@@ -8,9 +8,9 @@ from functools import cached_property
 from tracekit.gpus import Room, least_usable_bytes, usual_outside_torch
 from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import failed_far_below_capacity
+from tracekit.scenario import Scenario
 from tracekit.units import GIB
 from tracekit.vocabulary.note import Note, NoteKind
-from tracekit.whatif.scenario import Scenario
 
 _UNKNOWN_CAP = NoteKind("The memory cap is not in the input, so the room given is the least. The log has it.")
 _ROOM_IS_THE_CAP = NoteKind(

@@ -8,14 +8,14 @@ from functools import cached_property
 
 from tracekit.evidence.stacks import Stacks
 from tracekit.measured_device import MeasuredDevice
-from tracekit.settings import SettingEdits
+from tracekit.scenario import Scenario
+from tracekit.settings import Changes
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif import batch
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
 from tracekit.whatif.gaps import Gaps
 from tracekit.whatif.room import GpuRoom
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state import rebuild
 from tracekit.whatif.state.optimizer import Optimizer, OptimizerRange, optimizer_range
 
@@ -69,7 +69,7 @@ class StepModel:
     def likely(self, after: Scenario) -> BlockHistory:
         return self._transformed(self.now, after, self._optimizer.likely)
 
-    def changed(self, after: Scenario, changes: SettingEdits) -> ChangedStep:
+    def changed(self, after: Scenario, changes: Changes) -> ChangedStep:
         history, leanest = self.likely(after), self._with_leanest_optimizer(after)
         instant, by_category = history.peak()
         phase, peak = history.phase_at(instant), sum(by_category.values())
@@ -102,7 +102,7 @@ class StepModel:
         return self.extension is not None and not self.extension.whole_step_seen
 
     def _remakes_state(self, after: Scenario) -> bool:
-        return self._is_invented or after.plan != self.now.plan
+        return self._is_invented or after.has_other_state_than(self.now)
 
     def _guesses_optimizer(self, after: Scenario) -> bool:
         return self._remakes_state(after) and not (self._optimizer.is_observed or after.offload_optimizer)
@@ -110,7 +110,7 @@ class StepModel:
     def _range(self, peak: int, after: Scenario) -> tuple[int, int]:
         """Returns how low and how high the truth may lie, if the job is as it was taken to be."""
         now, extension = self.now, self.extension
-        remade = after.plan != now.plan or after.checkpointing != now.checkpointing or after.length_factor != 1
+        remade = after.has_other_state_than(now) or after.checkpointing != now.checkpointing or after.length_factor != 1
         below, above = _REMADE if remade or extension else _SCALED
         if self._is_invented:
             below, above = _EXTENDED
@@ -124,7 +124,7 @@ class StepModel:
             return None
         return self._transformed(self.now, after, least)
 
-    def _worst_peak(self, after: Scenario, changes: SettingEdits) -> int:
+    def _worst_peak(self, after: Scenario, changes: Changes) -> int:
         """Returns the highest peak of the jobs that would have left the same capture."""
         peaks = [0]
         for reading in self._gaps.together:
@@ -134,7 +134,7 @@ class StepModel:
                 peaks.append(self._transformed(now, changed, optimizer).peak_bytes())
         return max(peaks)
 
-    def gaps_that_add(self, after: Scenario, changes: SettingEdits, peak: int) -> list[str]:
+    def gaps_that_add(self, after: Scenario, changes: Changes, peak: int) -> list[str]:
         histories = {OPTIMIZER_STATE: self._transformed(self.now, after, self._optimizer.most)}
         for gap, reading in self._gaps.each_alone.items():
             now, changed = reading.of(self.now, after, changes)
@@ -142,7 +142,7 @@ class StepModel:
         # Gaps that add nothing alone may still do so together.
         return [gap for gap, history in histories.items() if history.peak_bytes() > peak] or list(self._gaps.each_alone)
 
-    def _gaps_without_a_bound(self, after: Scenario, changes: SettingEdits) -> list[str]:
+    def _gaps_without_a_bound(self, after: Scenario, changes: Changes) -> list[str]:
         gaps = list(self._gaps.without_a_bound(after, changes, self._remakes_state(after)))
         if self._guesses_optimizer(after) and self._gaps.has_strange_optimizer():
             gaps.append(OPTIMIZER_STATE)
@@ -153,7 +153,7 @@ class StepModel:
     def assumptions(self, after: Scenario) -> Iterator[Note]:
         if self.extension and self.extension.unseen_loss:
             yield _LOSS_ASSUMED()
-        if not after.weight_bytes_known and (after.plan != self.now.plan or self.extension):
+        if not after.weight_bytes_known and (after.has_other_state_than(self.now) or self.extension):
             yield _WIDTH_ASSUMED()
         if self._guesses_optimizer(after) and self._optimizer.least.moments != self._optimizer.most.moments:
             name = None if self._gaps.has_strange_optimizer() else self.device.facts.optimizer or "Adam"

@@ -17,6 +17,7 @@ from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import NO_STACK
 from tracekit.vocabulary.labels import Role, Scaling
+from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 # These thresholds are chosen. docs/measurements.md ("Categories") scores the rules as a whole.
 # A model has more weights than this; an optimizer wrapper has fewer flat buffers.
@@ -38,7 +39,7 @@ _MINOR_BLOCK_DIVISOR = 100
 _NEXT_GROUP_DIVISOR = 4
 
 _BLOCK_ROUNDING = 512
-_MASTER_AND_MOMENTS = 3
+_MASTER_AND_MOMENTS = 1 + ADAM_MOMENTS
 
 
 def is_bucket_sized(size: int, slack: int) -> bool:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import re
 
+from tracekit.settings import SETTINGS
+from tracekit.vocabulary.frameworks import DEEPSPEED
+
 ConfigValue = bool | int | float | str
+# These are in the table of settings.
+STAGE = SETTINGS["zero_stage"].spellings[DEEPSPEED]
+BUCKET = SETTINGS["reduce_bucket_size"].spellings[DEEPSPEED]
+OVERLAP = SETTINGS["overlap_comm"].spellings[DEEPSPEED]
+MAX_REUSE = SETTINGS["stage3_max_reuse_distance"].spellings[DEEPSPEED]
+MICRO_BATCH = SETTINGS["micro_batch"].spellings[DEEPSPEED]
+ACCUMULATION = SETTINGS["gradient_accumulation_steps"].spellings[DEEPSPEED]
+
 ZERO = "zero_optimization."
-STAGE = ZERO + "stage"
-BUCKET = ZERO + "reduce_bucket_size"
-OVERLAP = ZERO + "overlap_comm"
 CONTIGUOUS = ZERO + "contiguous_gradients"
 PREFETCH = ZERO + "stage3_prefetch_bucket_size"
 MAX_LIVE = ZERO + "stage3_max_live_parameters"
-MAX_REUSE = ZERO + "stage3_max_reuse_distance"
 PERSISTENCE = ZERO + "stage3_param_persistence_threshold"
-SUB_GROUP = ZERO + "sub_group_size"
 OFFLOAD_OPTIMIZER = ZERO + "offload_optimizer"
 OFFLOAD_PARAM = ZERO + "offload_param"
-MICRO_BATCH = "train_micro_batch_size_per_gpu"
-ACCUMULATION = "gradient_accumulation_steps"
 GLOBAL_BATCH = "train_batch_size"
 BATCH_KEYS = (MICRO_BATCH, ACCUMULATION, GLOBAL_BATCH)
 ACCUMULATION_TYPE = "data_types.grad_accum_dtype"
@@ -29,19 +33,25 @@ TRAINING_SECTIONS = re.compile(
     r"|zero_\w+|prescale_gradients|activation_checkpointing|flops_profiler|data_types|pipeline|aio|checkpoint|compile"
     r"|communication_data_type|tensor_parallel|torch_autocast|log_level"
 )
+
+
+def _defaults_in_the_table() -> dict[str, ConfigValue]:
+    defaults = {}
+    for setting in SETTINGS.values():
+        key, default = setting.spellings.get(DEEPSPEED, ""), setting.written(setting.default)
+        if key.startswith(ZERO) and default is not None:
+            defaults[key] = default
+    return defaults
+
+
 DEFAULTS: dict[str, ConfigValue] = {
-    STAGE: 0,
-    BUCKET: 500_000_000,
+    **_defaults_in_the_table(),
     CONTIGUOUS: True,
     PREFETCH: 50_000_000,
     MAX_LIVE: 1_000_000_000,
-    MAX_REUSE: 1_000_000_000,
     PERSISTENCE: 100_000,
-    SUB_GROUP: 1_000_000_000,
     ZERO + "allgather_bucket_size": 500_000_000,
     ZERO + "reduce_scatter": True,
-    OFFLOAD_OPTIMIZER + ".device": "none",
-    OFFLOAD_PARAM + ".device": "none",
     "fp16.enabled": False,
     "bf16.enabled": False,
 }

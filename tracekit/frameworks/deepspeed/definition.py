@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tracekit.frameworks import fsdp
 from tracekit.frameworks.deepspeed import by_function, by_pattern, by_setup_order
+from tracekit.frameworks.deepspeed.host_buffers import host_buffers
 from tracekit.frameworks.deepspeed.signatures import (
     PARTITIONING,
     RUNTIME_FILES,
@@ -13,7 +14,9 @@ from tracekit.frameworks.deepspeed.signatures import (
     ZERO3_HOOK,
 )
 from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Signature
-from tracekit.frameworks.names import DEEPSPEED
+from tracekit.scenario import StateModel
+from tracekit.units import GIB
+from tracekit.vocabulary.frameworks import DEEPSPEED
 
 SPELLINGS = {
     "gather-to-the-host": (
@@ -44,10 +47,21 @@ SPELLINGS = {
 # It is known by its subpackages, since people also name their own folders "deepspeed".
 _FILES = r"(^|/)deepspeed/((runtime|utils|ops|comm|accelerator|moe|compile|sequence|linear)/|__init__\.py)"
 
+# What it shards follows from the job's `zero_stage`. `sizing.py` has the bytes.
+STATE_MODEL = StateModel(
+    DEEPSPEED,
+    "DeepSpeed",
+    has_masters=True,
+    always_overlaps=False,
+    process_bytes=round(2.1 * GIB),
+    host_buffers=host_buffers,
+)
+
 FRAMEWORK = Framework(
     name=DEEPSPEED,
     signature=Signature(file=RUNTIME_FILES, operator=r"Optimizer\.step#DeepSpeed.*"),
     is_strategy=True,
+    state_model=STATE_MODEL,
     implied_facts=(
         ImpliedFact("zero_stage", 3, Signature(file=f"{STAGE_3}|{PARTITIONING}")),
         ImpliedFact("zero_stage", 3, Signature(operator=ZERO3_HOOK, unless_operator=fsdp.ANNOTATIONS)),

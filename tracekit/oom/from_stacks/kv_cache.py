@@ -9,7 +9,6 @@ import polars as pl
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_culprits, wont_help
 from tracekit.frameworks import registry
-from tracekit.frameworks.names import CUDA_GRAPHS
 from tracekit.frameworks.predicates import RECORDED, SIZE, during, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.captured import CapturedOom
@@ -17,6 +16,7 @@ from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.tracebacks import Traceback
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.frameworks import CUDA_GRAPHS
 from tracekit.vocabulary.labels import Scaling
 from tracekit.vocabulary.note import NoteKind
 

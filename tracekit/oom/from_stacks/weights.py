@@ -10,17 +10,17 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_user_code
 from tracekit.fix_catalogue import for_culprits, for_room, wont_help
 from tracekit.frameworks import registry
-from tracekit.frameworks.deepspeed.sizing import USUAL_WEIGHT_BYTES
-from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import LARGER_THAN_A_SCALAR, has_role
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.model_size import width_by_squares
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.tracebacks import Traceback
+from tracekit.scenario import USUAL_WEIGHT_BYTES
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame, Kind
+from tracekit.vocabulary.frameworks import DEEPSPEED, FSDP
 from tracekit.vocabulary.labels import Role
 from tracekit.vocabulary.note import NoteKind
 

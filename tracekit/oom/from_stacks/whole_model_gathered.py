@@ -11,7 +11,6 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import call_test, is_model_code
 from tracekit.fix_catalogue import for_culprits, for_room, wont_help
 from tracekit.frameworks import registry
-from tracekit.frameworks.names import FSDP, TRL
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, during, has_role, labelled
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.oom.captured import CapturedOom
@@ -20,6 +19,7 @@ from tracekit.oom.tracebacks import Traceback, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
+from tracekit.vocabulary.frameworks import FSDP, TRL
 from tracekit.vocabulary.labels import Role
 from tracekit.vocabulary.note import NoteKind
 

@@ -184,11 +184,11 @@ def _buckets(buckets: BucketSetting) -> schema.Buckets:
 
 def _model_state(state: ExpectedState) -> schema.ModelState:
     return schema.ModelState(
-        parameters=state.plan.parameters,
-        world_size=state.plan.world_size,
-        zero_stage=state.plan.stage,
-        expected_gpu=sizing.on_gpu(state.plan),
-        expected_host=sizing.on_host(state.plan),
+        parameters=state.scenario.parameters,
+        world_size=state.scenario.world_size,
+        zero_stage=state.scenario.zero_stage,
+        expected_gpu=sizing.on_gpu(state.scenario),
+        expected_host=sizing.on_host(state.scenario),
         measured_gpu=dict(state.measured) or None,
         deepspeed_estimate_bytes=state.deepspeeds_estimate,
         assumptions=list(state.assumptions),

@@ -10,7 +10,7 @@ from tracekit.fix_catalogue.wording import worded
 from tracekit.fixes.priced import PredictedFix, cost_of, how_to
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export import json_schema as schema
-from tracekit.settings import KEYS, spelled
+from tracekit.settings import written
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
             peak_bytes=after.peak,
             range_bytes=[after.low, after.high],
             reserved_bytes=after.reserved,
-            host_bytes=sum(sizing.on_host(after.setup.plan).values()) or None,
+            host_bytes=sum(sizing.on_host(after.setup).values()) or None,
             host_peak_bytes=host.peak if host else None,
             host_range_bytes=[host.low, host.high] if host else None,
             host_by_category=dict(host.by_category) if host else None,
@@ -41,7 +41,7 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
             largest_micro_batch=answer.largest_micro_batch,
             by_category=dict(after.by_category),
             phase=after.phase,
-            present={key: spelled(key, answer.now.known_value(key)) for key in KEYS},
+            present=written(answer.now.known_values()),
             fixes=[fix_entry(fix, answer.device.facts) for fix in answer.remedies],
             notes=[str(note) for note in answer.notes],
         )
@@ -55,7 +55,7 @@ def tune_document(answer: TuneAnswer) -> dict[str, Any]:
             schema=schema.VERSION,
             candidates=[_candidate(candidate) for candidate in answer.candidates],
             available_bytes=room.least if room else None,
-            present={key: spelled(key, answer.now.known_value(key)) for key in KEYS},
+            present=written(answer.now.known_values()),
             notes=[str(note) for note in answer.notes],
         )
     )
@@ -67,7 +67,7 @@ def fix_entry(fix: Fix | PredictedFix, facts: JobFacts) -> schema.Fix:
     estimate = fix.estimate
     return schema.Fix(
         fix=how_to(fix, facts),
-        set={key: spelled(key, value) for key, value in estimate.changes.items()},
+        set=written(estimate.changes),
         cost=cost_of(fix),
         saves_bytes=fix.saving,
         peak_bytes=estimate.peak,
@@ -78,7 +78,7 @@ def fix_entry(fix: Fix | PredictedFix, facts: JobFacts) -> schema.Fix:
 def _candidate(candidate: Candidate) -> schema.Candidate:
     estimate, host, step = candidate.estimate, candidate.estimate.host, candidate.step
     return schema.Candidate(
-        set={key: spelled(key, value) for key, value in estimate.changes.items()},
+        set=written(estimate.changes),
         fits=estimate.fits,
         peak_bytes=estimate.peak,
         range_bytes=[estimate.low, estimate.high],

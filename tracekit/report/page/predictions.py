@@ -14,10 +14,11 @@ from tracekit.report.palette import themed_colour_of
 from tracekit.report.screens import tune as tune_screen
 from tracekit.runs.run import Run
 from tracekit.runs.tuning import TuneAnswer
+from tracekit.scenario import LOADING
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.vocabulary import categories
 from tracekit.whatif.estimate import VERDICTS
-from tracekit.whatif.host import LOADING, OTHER_PINNED, PINNED_ROUNDING, PROCESS, HostMemory
+from tracekit.whatif.host import OTHER_PINNED, PINNED_ROUNDING, PROCESS, HostMemory
 
 _HOST_ONLY_MEANINGS = {
     PROCESS: "Python, the libraries and the data",

@@ -19,7 +19,7 @@ _OMISSIONS_NAMED = 3
 
 
 def model_state_table(device: Device, state: ExpectedState) -> Table:
-    plan, gpu, host = state.plan, sizing.on_gpu(state.plan), sizing.on_host(state.plan)
+    scenario, gpu, host = state.scenario, sizing.on_gpu(state.scenario), sizing.on_host(state.scenario)
     inferred = sum(device.peak.inferred.get(category, 0) for category in gpu) if device.peak else 0
     measured_header = "inferred" if inferred > sum(state.measured.values()) / 2 else "measured"
     columns = {"expected": gpu, measured_header: state.measured, "on the host": host if any(host.values()) else {}}
@@ -32,9 +32,9 @@ def model_state_table(device: Device, state: ExpectedState) -> Table:
     if any(host.values()):
         rows += _host_rows(device, blanks=len(columns) - 1)
     rows += _deepspeed_estimate_rows(device, state)
-    noun = "trained parameters" if plan.frozen_bytes else "parameters"
-    ranks = plural(plan.world_size, "rank") if device.facts.world_size else "ranks unknown"
-    title = f"Model state per rank: {plan.parameters / 1e6:,.1f}M {noun}, ZeRO-{plan.stage}, {ranks}"
+    noun = "trained parameters" if scenario.frozen_bytes else "parameters"
+    ranks = plural(scenario.world_size, "rank") if device.facts.world_size else "ranks unknown"
+    title = f"Model state per rank: {scenario.parameters / 1e6:,.1f}M {noun}, ZeRO-{scenario.zero_stage}, {ranks}"
     if state.assumptions:
         title += f" (assuming {' and '.join(state.assumptions)})"
     return Table(rows, list(columns), title)
@@ -46,7 +46,7 @@ def _remark(state: ExpectedState, category: str, expected: int) -> str:
     if not state.measured[category]:
         return "not in the capture"
     is_whole = state.measured[category] > _WHOLE_GRADIENTS_RATIO * expected
-    if category == categories.GRADIENT and state.plan.stage == 2 and is_whole:
+    if category == categories.GRADIENT and state.scenario.zero_stage == 2 and is_whole:
         return "a shard keeps the tensors it is cut from"
     return ""
 
@@ -67,7 +67,7 @@ def _deepspeed_estimate_rows(device: Device, state: ExpectedState) -> Iterator[R
     """Yields DeepSpeed's own estimate, with what it leaves out, and the peak to set beside it."""
     if state.deepspeeds_estimate is None:
         return
-    left_out = {"frozen weights": state.plan.frozen_share} if state.plan.frozen_share else {}
+    left_out = {"frozen weights": state.scenario.frozen_share} if state.scenario.frozen_share else {}
     if device.peak:
         left_out |= {name: size for name, size in device.peak.by_category.items() if name not in categories.MODEL_STATE}
     omitted = ", ".join(f"{name} {format_bytes(size)}" for name, size in list(left_out.items())[:_OMISSIONS_NAMED])

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Table
-from tracekit.settings import NVME, Setting, Times, spelled
-from tracekit.units import GIB, format_bytes, format_ms, scientific
+from tracekit.settings import SETTINGS, Times, Value
+from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.whatif.estimate import VERDICTS
 
 if TYPE_CHECKING:
@@ -17,21 +17,6 @@ if TYPE_CHECKING:
     from tracekit.whatif.tuning.search import Candidate
 
 _SEVERITIES = {True: "good", None: "warning", False: "error"}
-_SWITCHES = {
-    "checkpointing": ("checkpointing off", "checkpointing"),
-    "offload_optimizer": ("offload off", "optimizer offloaded"),
-    "offload_param": ("weights on the GPU", "weights offloaded"),
-    "pin_memory": ("pageable", "pinned"),
-    "overlap_comm": ("no overlap", "overlap"),
-    "expandable_segments": ("plain segments", "expandable segments"),
-}
-_ON_NVME = {"offload_optimizer": "optimizer on NVMe", "offload_param": "weights on NVMe"}
-_COUNTS = {
-    "stage3_max_reuse_distance": "reuse distance ",
-    "zero_stage": "ZeRO-",
-    "reduce_bucket_size": "bucket ",
-    "sub_group_size": "sub-groups of ",
-}
 # A ratio below this is told as a percentage.
 _MANY_TIMES = 1.5
 _LABEL_CHARACTERS = 56
@@ -45,16 +30,11 @@ def label(candidate: Candidate) -> str:
     return ", ".join(words) or "as recorded"
 
 
-def _words(key: str, value: Setting, steps: int) -> str:
+def _words(key: str, value: Value, steps: int) -> str:
     if key == "micro_batch":
         size = f"{value.factor:g} times the size" if isinstance(value, Times) else value
         return f"micro-batch {size} x {steps}"
-    if value == NVME:
-        return _ON_NVME[key]
-    if key in _SWITCHES:
-        return _SWITCHES[key][bool(value)]
-    assert isinstance(value, int)
-    return _COUNTS[key] + scientific(value)
+    return SETTINGS[key].label(value)
 
 
 def blocks(answer: TuneAnswer) -> Iterator[Block]:
@@ -67,14 +47,9 @@ def blocks(answer: TuneAnswer) -> Iterator[Block]:
     if answer.is_short:
         yield Advice([("Do", _way_out(answer))])
     elif best.estimate.changes:
-        settings = (f"{key}={_as_typed(key, value)}" for key, value in best.estimate.changes.items())
+        settings = (f"{key}={SETTINGS[key].text(value)}" for key, value in best.estimate.changes.items())
         yield Advice([("Do", f"set {', '.join(settings)}")])
     yield Notes([str(note) for note in answer.notes])
-
-
-def _as_typed(key: str, value: Setting) -> str:
-    text = spelled(key, value)
-    return scientific(text) if type(text) is int else str(text).lower()
 
 
 def _verdict(answer: TuneAnswer) -> str:

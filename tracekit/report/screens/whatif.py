@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from tracekit.fixes.priced import offered
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
-from tracekit.settings import spelled
-from tracekit.units import GIB, format_bytes, scientific
+from tracekit.settings import SETTINGS
+from tracekit.units import GIB, format_bytes
 from tracekit.whatif.estimate import VERDICTS, StepEstimate
 from tracekit.whatif.host import HostMemory
 
@@ -20,10 +20,8 @@ _SEVERITIES = {True: "good", None: "warning", False: "error"}
 
 
 def _shown(key: str, value: Any) -> str:
-    text = spelled(key, value)
-    if text is None and key != "max_split_size_mb":
-        return "?"
-    return scientific(text) if type(text) is int else str(text).lower()
+    # No limit on splitting is a value, where any other None is a setting that the input does not show.
+    return "?" if value is None and key != "max_split_size_mb" else SETTINGS[key].text(value)
 
 
 def _cells(was: float, now: float, places: int, compared: bool) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ import math
 from dataclasses import dataclass
 
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, GLOBAL_BATCH, MICRO_BATCH
+from tracekit.settings import SETTINGS
+from tracekit.vocabulary.frameworks import ACCELERATE, LIGHTNING, TRAINER
 from tracekit.vocabulary.note import NoteKind
 from tracekit.whatif.configs.draft import Draft, Driver
 
@@ -17,9 +19,10 @@ BATCH_KEYS = ("micro_batch", "world_size", ACCUMULATION)
 # Multiples such as 0.333x are typed with few digits, so this much of a difference still counts as none. It is chosen.
 _TOLERANCE = 2e-3
 
+_SIZE, _STEPS = SETTINGS["micro_batch"].spellings, SETTINGS["gradient_accumulation_steps"].spellings
 EDIT_TRAINER_BATCH = NoteKind(
-    "The Trainer's arguments decide the batch: set< per_device_train_batch_size to {size}><{both}>"
-    "< gradient_accumulation_steps to {steps}>."
+    f"The Trainer's arguments decide the batch: set< {_SIZE[TRAINER]} to {{size}}><{{both}}>"
+    f"< {_STEPS[TRAINER]} to {{steps}}>."
 )
 EDIT_LOADER = NoteKind(
     "The config does not resize a loader that the script builds: set its batch_size to {size}, or the memory stays "
@@ -27,13 +30,13 @@ EDIT_LOADER = NoteKind(
 )
 _EDIT_UNKNOWN_LOADER = NoteKind(
     "The config does not resize a loader that the script builds: set its batch_size (in the Trainer, "
-    "per_device_train_batch_size) to {size}, or the memory stays as it is and the global batch changes."
+    f"{_SIZE[TRAINER]}) to {{size}}, or the memory stays as it is and the global batch changes."
 )
 EDIT_ACCELERATOR_STEPS = NoteKind(
-    'The accumulation is "auto": set gradient_accumulation_steps to {steps} in Accelerator(), or in accelerate launch.'
+    f'The accumulation is "auto": set {_STEPS[ACCELERATE]} to {{steps}} in Accelerator(), or in accelerate launch.'
 )
 EDIT_LIGHTNING_STEPS = NoteKind(
-    "Lightning's Trainer refuses gradient_accumulation_steps in a config: set accumulate_grad_batches to {steps}."
+    f"Lightning's Trainer refuses {ACCUMULATION} in a config: set {_STEPS[LIGHTNING]} to {{steps}}."
 )
 _STEPS_CHANGE = NoteKind("The accumulation changes: scale any limit or schedule that counts micro-batches.")
 _EDIT_UNKNOWN_STEPS = NoteKind(

@@ -8,15 +8,14 @@ from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
-from tracekit.frameworks import accelerate, lightning
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
-from tracekit.frameworks.names import TRAINER
 from tracekit.parsers.deepspeed_config import settings_of
-from tracekit.settings import SettingEdits
+from tracekit.scenario import Scenario
+from tracekit.settings import Changes
+from tracekit.vocabulary.frameworks import ACCELERATE, LIGHTNING, TRAINER
 from tracekit.vocabulary.note import Note
-from tracekit.whatif.scenario import Scenario
 
 
 class Driver(Enum):
@@ -32,9 +31,9 @@ class Driver(Enum):
 def driver_of(facts: JobFacts, document: dict[str, Any]) -> Driver:
     if TRAINER in facts.frameworks:
         return Driver.TRAINER
-    if lightning.FRAMEWORK.name in facts.frameworks:
+    if LIGHTNING in facts.frameworks:
         return Driver.LIGHTNING
-    if accelerate.FRAMEWORK.name in facts.frameworks:
+    if ACCELERATE in facts.frameworks:
         return Driver.ACCELERATE
     # DeepSpeed itself does not take "auto" for the batch, and of the two libraries that do, the Trainer is the usual.
     if any(document.get(key) == config_keys.AUTO for key in config_keys.BATCH_KEYS):
@@ -50,7 +49,7 @@ class Draft:
     driver: Driver
     now: Scenario
     after: Scenario
-    changes: SettingEdits
+    changes: Changes
     notes: list[Note] = field(default_factory=list)
 
     @property

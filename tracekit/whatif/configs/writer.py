@@ -11,18 +11,19 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.wording import worded
-from tracekit.settings import spelled
+from tracekit.scenario import Scenario
+from tracekit.settings import SETTINGS, written
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
 from tracekit.whatif.configs.draft import Draft, driver_of
 from tracekit.whatif.configs.origin import restore_own_config
-from tracekit.whatif.configs.zero import ZERO_KEYS, edit_zero, fit_optimizer
+from tracekit.whatif.configs.zero import edit_zero, fit_optimizer
 from tracekit.whatif.estimate import PeakEstimate
-from tracekit.whatif.scenario import Scenario
 
 logger = logging.getLogger(__name__)
 
-IN_CONFIG = frozenset((*ZERO_KEYS, *BATCH_KEYS))
+IN_CONFIG = frozenset(BATCH_KEYS) | {key for key, setting in SETTINGS.items() if DEEPSPEED in setting.spellings}
 
 OLD_CHECKPOINTS = NoteKind(
     "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise."
@@ -71,5 +72,5 @@ def _name_changes_outside(draft: Draft) -> None:
         fix = for_room.CHECKPOINTING({"checkpointing": outside.pop("checkpointing")})
         draft.notes.append(DO_ELSEWHERE(fix=worded(fix, draft.facts)))
     if outside:
-        settings = ", ".join(f"{key}={spelled(key, value)}" for key, value in outside.items())
+        settings = ", ".join(f"{key}={value}" for key, value in written(outside).items())
         draft.notes.append(SET_ELSEWHERE(settings=settings))

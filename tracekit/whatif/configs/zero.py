@@ -6,10 +6,11 @@ import json
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup, broken_by
-from tracekit.settings import NVME
+from tracekit.scenario import Scenario
+from tracekit.settings import NVME, SETTINGS, Setting
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import NoteKind
 from tracekit.whatif.configs.draft import Draft, Driver
-from tracekit.whatif.scenario import Scenario
 
 # Each offload block has switches of older releases, which DeepSpeed refuses beside it.
 _OLD_SWITCHES = {"offload_optimizer": ("cpu_offload",), "offload_param": ("cpu_offload_param", "cpu_offload_params")}
@@ -21,17 +22,6 @@ _SAVING_CALLS = {
     Driver.SCRIPT: "engine.save_16bit_model(folder)",
     Driver.UNKNOWN: "engine.save_16bit_model(folder), or trainer.save_model()",
 }
-ZERO_KEYS = (
-    "zero_stage",
-    "reduce_bucket_size",
-    "overlap_comm",
-    "stage3_max_reuse_distance",
-    "pin_memory",
-    "sub_group_size",
-    *_OLD_SWITCHES,
-)
-
-
 _TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muon")
 _ALLOW_UNTESTED = "zero_allow_untested_optimizer"
 _FORCE_CPU_OPTIMIZER = "zero_force_ds_cpu_optimizer"
@@ -73,24 +63,34 @@ SLOW_HOST_OPTIMIZER = NoteKind(
 DROP_CPU_ADAM = NoteKind(
     "If the script builds DeepSpeedCPUAdam, build FusedAdam or torch.optim.AdamW instead: it cannot step on the GPU."
 )
-OTHER_SUB_GROUPS = NoteKind(
-    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since sub_group_size has changed."
+BREAKS_RESUMING = NoteKind(
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since {key} has changed."
 )
 
 
 def edit_zero(draft: Draft) -> None:
     if "zero_stage" in draft.changes:
         _set_stage(draft)
-    for key in ("reduce_bucket_size", "overlap_comm", "sub_group_size"):
-        if key in draft.changes:
-            draft.zero[key] = getattr(draft.after, key)
-    if draft.now.zero_stage == draft.after.zero_stage == 3 and draft.now.sub_group_size != draft.after.sub_group_size:
-        draft.notes.append(OTHER_SUB_GROUPS())
+    for setting in SETTINGS.values():
+        if setting.needs_stage and setting.key in draft.changes:
+            _set_plain_key(draft, setting)
     if "stage3_max_reuse_distance" in draft.changes:
-        _set_reuse_distance(draft)
+        _fit_live_parameters(draft)
     for block in _OLD_SWITCHES:
         _edit_offload(draft, block)
     _meet_requirements(draft)
+
+
+def _set_plain_key(draft: Draft, setting: Setting) -> None:
+    """Writes a setting that lies directly in the ZeRO block. Those in an offload block have editors of their own."""
+    name = setting.spellings[DEEPSPEED].removeprefix(config_keys.ZERO)
+    if "." in name:
+        return
+    before, after = draft.now.value(setting.key), draft.after.value(setting.key)
+    draft.zero[name] = after
+    # A change of stage has a note of its own on checkpoints.
+    if setting.breaks_resuming and before != after and draft.now.zero_stage == draft.after.zero_stage:
+        draft.notes.append(BREAKS_RESUMING(key=name))
 
 
 def _set_stage(draft: Draft) -> None:
@@ -115,10 +115,9 @@ def _keep_saving_weights(draft: Draft) -> None:
         draft.notes.append(_GATHERS_ON_SAVE(call=_SAVING_CALLS[draft.driver]))
 
 
-def _set_reuse_distance(draft: Draft) -> None:
+def _fit_live_parameters(draft: Draft) -> None:
     distance = draft.after.stage3_max_reuse_distance
     draft.zero.pop("max_reuse_distance", None)
-    draft.zero["stage3_max_reuse_distance"] = distance
     # The prediction takes the limit on live weights to allow that many, and otherwise to be no more than usual.
     default = int(config_keys.DEFAULTS[config_keys.MAX_LIVE])
     present = draft.config.count(config_keys.MAX_LIVE)

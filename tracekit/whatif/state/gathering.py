@@ -8,9 +8,9 @@ from math import inf
 from typing import NamedTuple
 
 from tracekit.frameworks.deepspeed import config_keys
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import BRIEFLY, TICK, MicroStep, Row
-from tracekit.whatif.scenario import Scenario
 
 # Frozen weights leave no gradients to give their sizes, so they are cut into this many equal pieces. It is chosen.
 _FROZEN_PIECES = 64
@@ -46,9 +46,9 @@ def gathered(micro_step: MicroStep, setup: Scenario, first: bool) -> Iterator[Ro
         return
     reuse = 0 if first else setup.stage3_max_reuse_distance * setup.weight_bytes
     uses = _uses(micro_step, setup, inf if setup.saves_gathered_weights else reuse)
-    most_live = min(setup.max_live_parameters, int(config_keys.DEFAULTS[config_keys.MAX_LIVE]))
+    most_live = min(setup.stage3_max_live_parameters, int(config_keys.DEFAULTS[config_keys.MAX_LIVE]))
     most_live = max(most_live, setup.stage3_max_reuse_distance) * setup.weight_bytes
-    bucket = 0 if first else setup.prefetch * setup.weight_bytes
+    bucket = 0 if first else setup.stage3_prefetch_bucket_size * setup.weight_bytes
     yield from _coordinated(uses, bucket, most_live, has_buffers=setup.world_size > 1)
 
 

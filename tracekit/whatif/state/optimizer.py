@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.stacks import Stacks
-from tracekit.frameworks import optimizers
-from tracekit.frameworks.names import DEEPSPEED
-from tracekit.frameworks.optimizers import Copies
 from tracekit.frameworks.predicates import SIZE
-from tracekit.vocabulary import categories
+from tracekit.scenario import Scenario
+from tracekit.vocabulary import categories, optimizers
+from tracekit.vocabulary.frameworks import DEEPSPEED
+from tracekit.vocabulary.optimizers import Copies
 from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, START, BlockHistory
-from tracekit.whatif.scenario import Scenario
 
 # Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.
 _QUARTERS = 4
@@ -49,13 +48,13 @@ def optimizer_range(history: BlockHistory, now: Scenario, facts: JobFacts, stack
 
 
 def stepped_element_bytes(setup: Scenario) -> int:
-    """Returns the bytes of an element that the optimizer steps. DeepSpeed always steps 32-bit ones."""
-    return FP32_BYTES if setup.framework == DEEPSPEED else setup.weight_bytes
+    """Returns the bytes of an element that the optimizer steps. Master weights are always 32-bit."""
+    return FP32_BYTES if setup.state_model.has_masters else setup.weight_bytes
 
 
 def stepped_bytes(setup: Scenario) -> int:
     """Returns the bytes of the tensors that this rank's optimizer steps."""
-    return setup.plan.share(stepped_element_bytes(setup), from_stage=1)
+    return setup.share(stepped_element_bytes(setup), from_stage=1)
 
 
 def _observed_state(history: BlockHistory, now: Scenario) -> float | None:

@@ -9,8 +9,8 @@ from math import inf
 import polars as pl
 
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.names import DEEPSPEED, FSDP
 from tracekit.frameworks.predicates import SIZE
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
     BRIEFLY,
@@ -30,7 +30,6 @@ from tracekit.whatif.blocks import (
     Row,
     made_blocks,
 )
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state import gathering, reducing, resident
 from tracekit.whatif.state.optimizer import Optimizer
 
@@ -54,10 +53,10 @@ def with_state(
             getattr(now, name) != getattr(after, name) for name in ("framework", "zero_stage", *names)
         )
 
-    if after.framework == FSDP:
-        return _reshard(history, now.world_size / after.world_size)
+    if not after.state_model.can_be_rebuilt:
+        return _reshard(history, now.world_size / after.world_size) if after.sharding_stage else history
     alone_differs = (now.world_size == 1) != (after.world_size == 1)
-    plan_differs = differs("world_size", "offload_optimizer", "offload_param")
+    placement_differs = differs("world_size", "offload_optimizer", "offload_param")
     buckets_differ = differs("reduce_bucket_size", "overlap_comm") or alone_differs
     passes = [micro_step for micro_step in history.passes if micro_step.end is not None]
 
@@ -70,24 +69,24 @@ def with_state(
 
     # Each part has whether it changes, and a generator of its blocks that runs only if it does.
     makers = {
-        RESIDENT: (plan_differs, resident.state(history, after, optimizer, everything)),
-        SETUP: (plan_differs, resident.setup_scratch(history, after)),
+        RESIDENT: (placement_differs, resident.state(history, after, optimizer, everything)),
+        SETUP: (placement_differs, resident.setup_scratch(history, after)),
         STEP: (
-            plan_differs or differs("sub_group_size"),
+            placement_differs or differs(*reducing.STEP_SETTINGS),
             in_each_pass(lambda micro_step: reducing.step(micro_step, passes, after, optimizer)),
         ),
         GRADIENT: (differs(), in_each_pass(lambda micro_step: reducing.gradients(micro_step, passes, after))),
         BUCKET: (buckets_differ, reducing.buckets(history, passes, after)),
         REDUCTION: (buckets_differ, in_each_pass(lambda micro_step: reducing.copies(micro_step, after))),
         GATHERED: (
-            differs("stage3_max_reuse_distance") or alone_differs or (after.world_size == 1 and plan_differs),
+            differs("stage3_max_reuse_distance") or alone_differs or (after.world_size == 1 and placement_differs),
             in_each_pass(lambda micro_step: gathering.gathered(micro_step, after, first=micro_step is first)),
         ),
     }
     remade = {part: made_blocks(part, list(rows)) for part, (changed, rows) in makers.items() if changed}
     if not remade:
         return history
-    if plan_differs:
+    if placement_differs:
         # The flushes that ZeRO-1/2 made in set-up are not ZeRO-3's.
         is_other_setup = after.zero_stage == 3 and now.zero_stage in (1, 2)
         kept = [flush for flush in history.flushes if not (is_other_setup and flush < history.passes[0].start)]
@@ -101,7 +100,7 @@ def _swap_in(history: BlockHistory, remade: dict[str, pl.DataFrame], now: Scenar
     """Puts the remade parts in place of the recorded ones."""
     # Weights that stay as they are keep their recorded blocks, and with them the peak of set-up.
     weights = (PART == RESIDENT) & (pl.col("category") == categories.PARAMETER)
-    before, later = (sizing.on_gpu(setup.plan)[categories.PARAMETER] for setup in (now, after))
+    before, later = (sizing.on_gpu(setup)[categories.PARAMETER] for setup in (now, after))
     if before == later and history.blocks.filter(weights)["size"].sum() > _RECORDED_WEIGHTS_SHARE * before:
         remade = {part: rows.filter(~weights) for part, rows in remade.items()}
         return history.changed(PART.is_in(list(remade)) & ~weights, remade.values())
@@ -124,7 +123,7 @@ def _partition_after_reduction(history: BlockHistory, reductions: pl.DataFrame) 
 
 def _assign_streams(history: BlockHistory, setup: Scenario) -> BlockHistory:
     """Puts ZeRO's blocks on their streams. With overlap_comm it reduces on one side stream and gathers on another."""
-    if setup.framework != DEEPSPEED or not setup.zero_stage or not history.passes:
+    if not setup.zero_stage or not history.passes:
         return history
     reduces = (PART == REDUCTION) | ((PART == STEP) & history.in_backward())
     gathers = (PART == GATHERED) & (history.passes[0].start <= START)
@@ -162,11 +161,11 @@ def _free_gradients_each_pass(history: BlockHistory) -> BlockHistory:
 
 def _hold_gradients_through(history: BlockHistory, last: MicroStep, after: Scenario) -> BlockHistory:
     """Makes the last pass hold the gradients of earlier micro-steps from its start."""
-    plan = replace(after.plan, stage=2) if after.framework == FSDP else after.plan
+    sharded_alike = replace(after, zero_stage=after.sharding_stage)
     # ZeRO-3's partition is there in any case.
-    size = sizing.on_gpu(plan)[categories.GRADIENT] if after.zero_stage < 3 else 0
+    size = sizing.on_gpu(sharded_alike)[categories.GRADIENT] if after.zero_stage < 3 else 0
     blocks, until = history.blocks, last.end or 0
-    if after.zero_stage < 2 and after.framework != FSDP:
+    if after.sharding_stage < 2:
         # Each new gradient is added into the one that is held, and freed at once.
         added_in = (PART == GRADIENT) & (last.start <= START)
         blocks = blocks.with_columns(end=pl.when(added_in).then(START + BRIEFLY).otherwise(END))
@@ -192,7 +191,7 @@ def with_flattening(history: BlockHistory, after: Scenario) -> BlockHistory:
 
 
 def _reshard(history: BlockHistory, factor: float) -> BlockHistory:
-    """Scales FSDP's shards, and its step's scratch, for another number of ranks."""
+    """Scales the recorded shards, and the step's scratch, for another number of ranks."""
     shard = (PART == RESIDENT) | (PART == STEP)
     size = pl.when(shard).then((SIZE * factor).round().cast(pl.Int64)).otherwise(SIZE)
     return replace(history, blocks=history.blocks.with_columns(size=size))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from math import inf
 
-from tracekit.frameworks.names import DDP, DEEPSPEED
 from tracekit.frameworks.predicates import SIZE
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.blocks import (
     BRIEFLY,
     BUCKET,
@@ -22,7 +23,6 @@ from tracekit.whatif.blocks import (
     MicroStep,
     Row,
 )
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.optimizer import Optimizer, stepped_element_bytes
 from tracekit.whatif.state.resident import after_masters
 
@@ -49,6 +49,8 @@ _FLAT_GRADIENT_SHARES = 0.3, 0.5
 _FP32_GRADIENT_SHARES = 0.4, 0.9
 _SCRATCH_SHARES = 0.8, 0.9
 _PARTITION_FREED_SHARE = 0.6
+# The blocks of `step` follow these settings, beside where the state lies.
+STEP_SETTINGS = ("sub_group_size",)
 # These releases of DeepSpeed upload 32-bit masters after an offloaded step: from the first and before the second.
 STAGE_2_UPLOADS = (0, 15), (0, 17)
 _STAGE_3_UPLOADS_FROM = (0, 20)
@@ -81,9 +83,10 @@ def gradients(micro_step: MicroStep, passes: list[MicroStep], setup: Scenario) -
 def buckets(history: BlockHistory, passes: list[MicroStep], setup: Scenario) -> Iterator[Row]:
     """Yields the buckets that gradients are reduced in. DDP's and ZeRO-3's stay, and the others last a pass or so."""
     size, trained = setup.reduce_bucket_size * setup.weight_bytes, setup.parameters * setup.weight_bytes
+    # A plain job that is given more ranks is taken to use DDP.
+    if setup.state_model.has_whole_buckets or (setup.framework is None and setup.world_size > 1):
+        yield after_masters(history), inf, trained, categories.COMM_BUFFER
     if setup.framework != DEEPSPEED:
-        if setup.framework == DDP or setup.world_size > 1:
-            yield after_masters(history), inf, trained, categories.COMM_BUFFER
         return
     if setup.zero_stage == 3:
         yield after_masters(history), inf, size, categories.COMM_BUFFER
@@ -131,7 +134,7 @@ def _reductions(micro_step: MicroStep, setup: Scenario) -> Iterator[tuple[float,
 
 def copies(micro_step: MicroStep, setup: Scenario) -> Iterator[Row]:
     """Yields the copy that ZeRO makes of a bucket's contents for each collective."""
-    if setup.framework != DEEPSPEED or not setup.zero_stage or (setup.zero_stage == 1 and micro_step.step_end is None):
+    if not setup.zero_stage or (setup.zero_stage == 1 and micro_step.step_end is None):
         return
     groups = list(_reductions(micro_step, setup))
     if setup.zero_stage == 1:
@@ -157,7 +160,7 @@ def step(micro_step: MicroStep, passes: list[MicroStep], setup: Scenario, optimi
 
 
 def _owned_elements(setup: Scenario) -> int:
-    return setup.plan.share(1, from_stage=1)
+    return setup.share(1, from_stage=1)
 
 
 def _uploaded_masters(setup: Scenario) -> int:
@@ -221,7 +224,7 @@ def _step_scratch(micro_step: MicroStep, setup: Scenario, optimizer: Optimizer) 
     if setup.zero_stage == 3:  # It steps one sub-group at a time.
         stepped = min(stepped, setup.sub_group_size)
     half_precision = setup.weight_bytes == HALF_BYTES
-    if setup.framework == DEEPSPEED and (setup.zero_stage or half_precision):
+    if setup.state_model.has_masters and (setup.zero_stage or half_precision):
         if setup.zero_stage and half_precision:
             yield block(_FLAT_GRADIENT_SHARES, stepped * HALF_BYTES, categories.GRADIENT)
         yield block(_FP32_GRADIENT_SHARES, stepped * FP32_BYTES, categories.GRADIENT)

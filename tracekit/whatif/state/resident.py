@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from math import inf
 
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.names import DEEPSPEED
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, TICK, BlockHistory, Row
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
 
 # Set-up's requests come this many ticks after it has `settled`. Their order decides which of them reuse a segment.
@@ -36,12 +35,12 @@ def state(history: BlockHistory, setup: Scenario, optimizer: Optimizer, steady: 
 
     With `steady`, the optimizer's state is there from set-up, as it is in every step after the first.
     """
-    start, sizes = settled(history), sizing.on_gpu(setup.plan)
+    start, sizes = settled(history), sizing.on_gpu(setup)
     kept = history.blocks.filter(PART == RESIDENT)
     # Weights that nothing flattens or shards are there from when the model is built.
-    built = min(kept["start"], default=start) if setup.framework != DEEPSPEED else start
+    built = start if setup.state_model.has_masters else min(kept["start"], default=start)
     yield built, inf, sizes[categories.PARAMETER], categories.PARAMETER
-    if setup.framework == DEEPSPEED:
+    if setup.state_model.has_masters:
         yield start + _MASTERS_MADE * TICK, inf, sizes[categories.MASTER_WEIGHT], categories.MASTER_WEIGHT
     start = after_masters(history) + TICK
     if setup.zero_stage == 3:
@@ -62,7 +61,7 @@ def setup_scratch(history: BlockHistory, setup: Scenario) -> Iterator[Row]:
     if not setup.zero_stage or setup.offload_optimizer:
         return
     start = settled(history)
-    copy = setup.plan.share(FP32_BYTES if setup.zero_stage == 3 else setup.weight_bytes, from_stage=1)
+    copy = setup.share(FP32_BYTES if setup.zero_stage == 3 else setup.weight_bytes, from_stage=1)
     yield start + _COPY_MADE * TICK, start + _COPY_FREED * TICK, copy, categories.TEMPORARY
     yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, stepped_bytes(setup), categories.TEMPORARY
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import JobFacts
-from tracekit.frameworks.names import DEEPSPEED
 from tracekit.measured_device import MeasuredDevice
+from tracekit.scenario import Scenario
 from tracekit.vocabulary import step_parts
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.estimate import StepEstimate
 from tracekit.whatif.host import ranks_on_a_machine
-from tracekit.whatif.scenario import Scenario
 from tracekit.whatif.step_time import rates, volumes
 from tracekit.whatif.step_time.profile import StepProfile, Work, step_profile
 from tracekit.whatif.step_time.rates import Rate
@@ -264,8 +264,7 @@ class StepSum:
 
     def _host_optimizer(self) -> float:
         def elements(setup: Scenario) -> float:
-            is_on_host = setup.offload_optimizer if setup.framework == DEEPSPEED else self.facts.optimizer_on_host
-            return volumes.stepped_elements(setup) if is_on_host else 0
+            return volumes.stepped_elements(setup) if setup.optimizer_on_host else 0
 
         def rate(setup: Scenario) -> Rate:
             return rates.host_optimizer(self.facts.threads, self._ranks_on_machine(setup), setup.optimizer_on_nvme)

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES
-from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.whatif.scenario import Scenario
-
-# A step reads and writes the masters and Adam's two moments.
-_SWAPPED_BYTES = 2 * 3 * MASTER_BYTES
+from tracekit.scenario import Scenario
 
 
 def stepped_elements(setup: Scenario) -> float:
-    is_sharded = setup.zero_stage > 0 or setup.framework == FSDP
-    return setup.parameters / (setup.world_size if is_sharded else 1)
+    return setup.parameters / (setup.world_size if setup.sharding_stage else 1)
 
 
 def reductions(setup: Scenario) -> int:
     """Returns how often a step reduces its gradients. Only sharded ones must be reduced in every micro-step."""
-    return setup.gradient_accumulation_steps if setup.zero_stage >= 2 or setup.framework == FSDP else 1
+    return setup.gradient_accumulation_steps if setup.sharding_stage >= 2 else 1
 
 
 def gathers(setup: Scenario) -> float:
     """Returns how often a step gathers the sharded weights. Those within the reuse distance stay for backward."""
-    if setup.framework == FSDP:
+    if setup.state_model.shards_everything:
         return 2 * setup.gradient_accumulation_steps
     if setup.zero_stage != 3:
         return 0
@@ -54,14 +49,16 @@ def bytes_fetched(setup: Scenario) -> float:
 
 def bytes_on_disk(setup: Scenario) -> float:
     """Returns what a step reads from NVMe and writes to it."""
-    swapped = _SWAPPED_BYTES * stepped_elements(setup) if setup.optimizer_on_nvme else 0
+    # A step reads and writes the masters and the optimizer's state.
+    per_element = 2 * (1 + setup.optimizer_moments) * MASTER_BYTES
+    swapped = per_element * stepped_elements(setup) if setup.optimizer_on_nvme else 0
     return swapped + (bytes_fetched(setup) if setup.weights_on_nvme else 0)
 
 
 def bytes_on_the_bus(setup: Scenario) -> float:
     """Returns what a rank sends in a step's collectives. An all-reduce sends its bytes twice."""
     trained = setup.parameters * setup.weight_bytes
-    scatters = setup.zero_stage == 3 or setup.framework == FSDP
+    scatters = setup.sharding_stage == 3
     sent = reductions(setup) * trained * (1 if scatters else 2) + gathers(setup) * _model_bytes(setup)
     if setup.zero_stage in (1, 2):
         sent += trained  # The stepped shards are gathered.
@@ -70,14 +67,14 @@ def bytes_on_the_bus(setup: Scenario) -> float:
 
 def buckets(setup: Scenario) -> float:
     """Returns how many buckets ZeRO fills in one reduction of all the gradients."""
-    if setup.framework != DEEPSPEED or not setup.zero_stage:
+    if not setup.zero_stage:
         return 0
     return max(1, setup.parameters / setup.reduce_bucket_size)
 
 
 def overlaps(setup: Scenario) -> bool:
     """Tells whether collectives run beside the passes, as DDP's and FSDP's always do."""
-    return setup.framework != DEEPSPEED or (setup.overlap_comm and setup.zero_stage > 0)
+    return setup.state_model.always_overlaps or (setup.overlap_comm and setup.zero_stage > 0)
 
 
 def _model_bytes(setup: Scenario) -> int:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from tracekit.frameworks.deepspeed import config_keys, sizing
-from tracekit.frameworks.deepspeed.host_buffers import SMALL_SUB_GROUP
-from tracekit.frameworks.names import DEEPSPEED, FSDP
-from tracekit.settings import NVME, SettingEdits, Times
-from tracekit.whatif.scenario import Scenario
+from tracekit.frameworks.deepspeed.host_buffers import optimizer_to_nvme
+from tracekit.scenario import Scenario
+from tracekit.settings import NVME, SETTINGS, Changes, Times
+from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.step_time import volumes
 
 # A bucket below this many elements may cost time, and one above it memory. It is chosen.
@@ -30,32 +30,29 @@ _NVME = 20
 _STAGE_3_SHARDED, _STAGE_3_ALONE = 1.25, 1.05
 
 
-def strategies(now: Scenario) -> Iterator[SettingEdits]:
+def strategies(now: Scenario) -> Iterator[Changes]:
     """Yields each place for the model's state, with checkpointing and without. The job's own comes first."""
     return _with_checkpointing(now, [{}, *_placements(now)])
 
 
-def last_resorts(now: Scenario) -> Iterator[SettingEdits]:
+def last_resorts(now: Scenario) -> Iterator[Changes]:
     """Yields the strategies that need a disk or another framework, for a job that nothing else lets fit."""
-    if now.framework == FSDP:
+    if not now.state_model.can_be_rebuilt:
         return iter(())
-    on_disk: SettingEdits = {"zero_stage": 3, "offload_optimizer": NVME}
-    on_disk["sub_group_size"] = min(now.sub_group_size, SMALL_SUB_GROUP)
+    on_disk = optimizer_to_nvme(now)
     placements = [on_disk, on_disk | {"offload_param": True}, on_disk | {"offload_param": NVME}]
     if now.framework != DEEPSPEED:
-        adopted: SettingEdits = {
-            "reduce_bucket_size": sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
-        }
+        adopted: Changes = {"reduce_bucket_size": sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)}
         placements = [placement | adopted for placement in (*_zero_placements(now), *placements)]
     return _with_checkpointing(now, placements)
 
 
-def batches(now: Scenario) -> list[SettingEdits]:
+def batches(now: Scenario) -> list[Changes]:
     """Returns the ways to cut one rank's share of the global batch into micro-batches, largest first."""
     steps = now.gradient_accumulation_steps
     if now.micro_batch is None:
         larger = [factor for factor in range(min(steps, _MOST_GROWTH), 1, -1) if steps % factor == 0]
-        joined: list[SettingEdits] = [
+        joined: list[Changes] = [
             {"micro_batch": Times(factor), config_keys.ACCUMULATION: steps // factor} for factor in larger
         ]
         return [*joined, {}, {"micro_batch": Times(0.5), config_keys.ACCUMULATION: 2 * steps}]
@@ -64,9 +61,9 @@ def batches(now: Scenario) -> list[SettingEdits]:
     return [_differing(now, {"micro_batch": size, config_keys.ACCUMULATION: samples // size}) for size in sizes]
 
 
-def for_speed(setup: Scenario) -> Iterator[SettingEdits]:
+def for_speed(setup: Scenario) -> Iterator[Changes]:
     """Yields the small changes that may buy time with memory."""
-    if setup.framework != DEEPSPEED or not setup.zero_stage:
+    if not setup.zero_stage:
         return
     if setup.known_value("pin_memory") is False:
         yield {"pin_memory": True}
@@ -76,12 +73,12 @@ def for_speed(setup: Scenario) -> Iterator[SettingEdits]:
         yield {"reduce_bucket_size": _MODERATE_BUCKET}
 
 
-def for_memory(setup: Scenario) -> Iterator[SettingEdits]:
+def for_memory(setup: Scenario) -> Iterator[Changes]:
     """Yields the small changes that may buy memory with little time, cheapest first."""
-    if setup.framework != DEEPSPEED or not setup.zero_stage:
+    if not setup.zero_stage:
         return
     gathers = setup.zero_stage == 3 and (setup.world_size > 1 or setup.offload_param)
-    usual_distance = int(config_keys.DEFAULTS[config_keys.MAX_REUSE])
+    usual_distance = SETTINGS["stage3_max_reuse_distance"].default
     if gathers and setup.stage3_max_reuse_distance > usual_distance:
         yield {"stage3_max_reuse_distance": usual_distance}
     size = sizing.small_bucket_elements(setup.reduce_bucket_size, setup.parameters)
@@ -91,11 +88,11 @@ def for_memory(setup: Scenario) -> Iterator[SettingEdits]:
         yield {"stage3_max_reuse_distance": 0}
 
 
-def _placements(now: Scenario) -> list[SettingEdits]:
+def _placements(now: Scenario) -> list[Changes]:
     return _zero_placements(now) if now.framework == DEEPSPEED else []
 
 
-def _zero_placements(now: Scenario) -> list[SettingEdits]:
+def _zero_placements(now: Scenario) -> list[Changes]:
     # With one rank there is nothing to shard, and the stages differ only in what they can offload.
     stages = {1, 2, 3} if now.world_size > 1 else {now.zero_stage or 2, 2}
     on_gpu = [(stage, False, False) for stage in sorted(stages)]
@@ -106,7 +103,7 @@ def _zero_placements(now: Scenario) -> list[SettingEdits]:
     ]
 
 
-def _with_checkpointing(now: Scenario, placements: list[SettingEdits]) -> Iterator[SettingEdits]:
+def _with_checkpointing(now: Scenario, placements: list[Changes]) -> Iterator[Changes]:
     seen = []
     for placement, checkpointing in product(placements, (now.checkpointing, not now.checkpointing)):
         strategy = _differing(now, placement | {"checkpointing": checkpointing})
@@ -115,7 +112,7 @@ def _with_checkpointing(now: Scenario, placements: list[SettingEdits]) -> Iterat
             yield strategy
 
 
-def _differing(now: Scenario, settings: SettingEdits) -> SettingEdits:
+def _differing(now: Scenario, settings: Changes) -> Changes:
     return {key: value for key, value in settings.items() if value != now.value(key)}
 
 

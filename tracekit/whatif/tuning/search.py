@@ -10,13 +10,14 @@ from functools import cached_property
 
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
-from tracekit.frameworks.names import TRAINER
 from tracekit.measured_device import MeasuredDevice
-from tracekit.settings import NVME, SettingEdits
+from tracekit.scenario import Scenario
+from tracekit.settings import NVME, Changes
+from tracekit.vocabulary.frameworks import TRAINER
 from tracekit.whatif.configs.writer import changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.scenario import Scenario, changed_scenario
+from tracekit.whatif.scenario import changed_scenario
 from tracekit.whatif.step_time.clock import StepClock
 from tracekit.whatif.tuning import choices
 from tracekit.whatif.tuning.choices import stated_cost
@@ -59,7 +60,7 @@ class Search:
 
     def ranked(self) -> list[Candidate]:
         """Returns those that fit, fastest first, and then those that may. The job as it is is always among them."""
-        tried: list[SettingEdits] = []
+        tried: list[Changes] = []
         for strategies in (choices.strategies(self._now), choices.last_resorts(self._now)):
             possible = list(filter(self._is_possible, strategies))
             tried += possible
@@ -79,7 +80,7 @@ class Search:
             return estimate.fits
         return estimate.is_unprovable and not candidate.gpu_shortage and not candidate.host_shortage
 
-    def _is_possible(self, strategy: SettingEdits) -> bool:
+    def _is_possible(self, strategy: Changes) -> bool:
         """Tells whether a strategy can be predicted, and whether DeepSpeed would take it beside the job's config."""
         config = self._device.facts.config
         try:
@@ -95,7 +96,7 @@ class Search:
             return False
         return True
 
-    def _check_how_it_is_built(self, strategy: SettingEdits) -> None:
+    def _check_how_it_is_built(self, strategy: Changes) -> None:
         """The Trainer builds its model under zero.Init only at stage 3, and a script does so whatever the config."""
         facts = self._device.facts
         if facts.zero_init and TRAINER not in facts.frameworks and self._setup(strategy).zero_stage < 3:
@@ -103,10 +104,10 @@ class Search:
             raise TracekitError("zero_stage", cause, "Build it without, and record it again")
 
     @cached_property
-    def _batches(self) -> list[SettingEdits]:
+    def _batches(self) -> list[Changes]:
         return list(filter(self._is_allowed, choices.batches(self._now)))
 
-    def _fastest_form(self, strategy: SettingEdits) -> Candidate | None:
+    def _fastest_form(self, strategy: Changes) -> Candidate | None:
         frugal = self._frugal_forms(strategy)
         if not any(map(self._host_has_room, frugal)):
             return None
@@ -118,12 +119,12 @@ class Search:
                     return candidate
         return None
 
-    def _frugal_forms(self, strategy: SettingEdits) -> list[SettingEdits]:
+    def _frugal_forms(self, strategy: Changes) -> list[Changes]:
         """Returns the strategy with each batch, largest first, in the form that needs the least memory."""
         forms = [self._with_host_spared(strategy | batch) for batch in self._batches]
         return [self._ever_smaller(form)[-1] for form in forms]
 
-    def _ever_smaller(self, changes: SettingEdits) -> list[SettingEdits]:
+    def _ever_smaller(self, changes: Changes) -> list[Changes]:
         """Returns the settings as they are, and then with one more small saving each."""
         forms = [changes]
         for more in choices.for_memory(self._setup(changes)):
@@ -131,7 +132,7 @@ class Search:
                 forms.append(forms[-1] | more)
         return forms
 
-    def _forms(self, changes: SettingEdits) -> Iterator[Candidate]:
+    def _forms(self, changes: Changes) -> Iterator[Candidate]:
         """Yields the settings with what speeds them up, then as they are, and then with what saves memory."""
         forms = [self._sped_up(changes), *self._ever_smaller(changes)]
         last = None
@@ -141,14 +142,14 @@ class Search:
         if last and self._only_the_allocator_fails(last.estimate):
             yield self._candidate(self._predictor.predict(last.estimate.changes | {"expandable_segments": True}))
 
-    def _sped_up(self, changes: SettingEdits) -> SettingEdits:
+    def _sped_up(self, changes: Changes) -> Changes:
         for more in choices.for_speed(self._setup(changes)):
             is_faster = self._cost(changes | more) < (1 - _WORTH_TIME) * self._cost(changes)
             if is_faster and self._host_has_room(changes | more) and self._is_allowed(changes | more):
                 changes = changes | more
         return changes
 
-    def _with_host_spared(self, changes: SettingEdits) -> SettingEdits:
+    def _with_host_spared(self, changes: Changes) -> Changes:
         """Gives up pinned memory, which is rounded up, where the host has no room for it."""
         if self._host_has_room(changes) or not self._setup(changes).known_value("pin_memory"):
             return changes
@@ -160,7 +161,7 @@ class Search:
         is_offered = for_room.EXPANDABLE_SEGMENTS().holds_for(self._device.facts)
         return is_offered and self._is_allowed({"expandable_segments": True})
 
-    def _is_allowed(self, changes: SettingEdits) -> bool:
+    def _is_allowed(self, changes: Changes) -> bool:
         try:
             self._predictor.check(changes)
         except TracekitError as error:
@@ -168,23 +169,23 @@ class Search:
             return False
         return True
 
-    def _is_within_room(self, changes: SettingEdits) -> bool:
+    def _is_within_room(self, changes: Changes) -> bool:
         room = self._predictor.room.of(self._setup(changes))
         return room is not None and self._peak(changes) <= room.least
 
-    def _host_has_room(self, changes: SettingEdits) -> bool:
+    def _host_has_room(self, changes: Changes) -> bool:
         return not self._predictor.host.of(self._setup(changes)).shortage
 
-    def _peak(self, changes: SettingEdits) -> int:
+    def _peak(self, changes: Changes) -> int:
         key = repr(sorted(changes.items()))
         if key not in self._peaks:
             self._peaks[key] = self._predictor.peak_of(changes)
         return self._peaks[key]
 
-    def _setup(self, changes: SettingEdits) -> Scenario:
+    def _setup(self, changes: Changes) -> Scenario:
         return changed_scenario(self._now, changes)
 
-    def _cost(self, changes: SettingEdits) -> float:
+    def _cost(self, changes: Changes) -> float:
         setup = self._setup(changes)
         return self._clock.predict(setup).ms if self._clock else stated_cost(setup)
 
@@ -192,7 +193,7 @@ class Search:
         step = self._clock.predict(estimate.setup) if self._clock else None
         return Candidate(estimate, step, step.ms if step else stated_cost(estimate.setup))
 
-    def _refuse(self, changes: SettingEdits, error: TracekitError) -> None:
+    def _refuse(self, changes: Changes, error: TracekitError) -> None:
         logger.debug("%s is not tried: %s", changes, error.cause)
         self.refusals.setdefault(error.cause, error)
 

@@ -1,4 +1,4 @@
-// Reads what `page/packing.py` put into the page: JSON, gzipped and in base64.
+// Reads what `page/tables.py` put into the page: JSON, gzipped and in base64.
 
 export async function unpack(script) {
   const text = atob(script.textContent);

@@ -6,6 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Rules that know Adam's state by its sizes look for this many copies of each weight.
+ADAM_MOMENTS = 2
+
 
 class Copies(NamedTuple):
     """An optimizer's arguments, which no capture shows, decide where between the ends it lies."""
@@ -22,7 +25,7 @@ class OptimizerKind:
 
 
 # The figures are those of torch's multi-tensor forms, which it uses on a GPU. Weight decay copies the gradients.
-ADAM = OptimizerKind(Copies(2, 2, 2), Copies(0, 1, 1))
+ADAM = OptimizerKind(Copies(ADAM_MOMENTS, ADAM_MOMENTS, ADAM_MOMENTS), Copies(0, 1, 1))
 _KINDS = {
     "adamw?|radam|adamax|lamb": ADAM,
     "nadam": OptimizerKind(Copies(2, 2, 2), Copies(0, 1, 2)),

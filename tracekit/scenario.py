@@ -1,0 +1,191 @@
+"""A job with every setting decided, and what its framework does with the model's state.
+
+`JobFacts` leaves what the input does not show as None. A `Scenario` fills those gaps, so that sizes can be worked out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tracekit.settings import NVME, SETTINGS, Changes, Times
+from tracekit.units import GIB
+from tracekit.vocabulary import optimizers
+from tracekit.vocabulary.frameworks import DEEPSPEED
+
+# Where nothing shows the type of the weights, they are taken for 16-bit, and the answer says so.
+USUAL_WEIGHT_BYTES = 2
+# On the host, this is what an earlier peak, such as loading the model, held beyond the training that followed.
+LOADING = "loading"
+# Separate weights, each rounded up to a power of two, took 1.24 and 1.29 times their bytes in two Llama jobs.
+_ROUNDING_OF_MANY = 1.3
+_ON_NVME = {"offload_optimizer": "optimizer_on_nvme", "offload_param": "weights_on_nvme"}
+# The sizes of the model's state on the GPU follow from these fields alone.
+_STATE_FIELDS = (
+    "parameters",
+    "frozen_bytes",
+    "weight_bytes",
+    "fp32_gradients",
+    "world_size",
+    "zero_stage",
+    "offload_optimizer",
+    "offload_param",
+)
+
+
+class HostBuffer(NamedTuple):
+    """Memory that a framework keeps on the host."""
+
+    category: str
+    size: int
+    rounding: int = 0  # What torch adds to it in pinned memory.
+    pinned: bool = False
+
+    @property
+    def resident(self) -> int:
+        return self.size + self.rounding
+
+
+def one_block(category: str, size: int, pinned: bool) -> HostBuffer:
+    """Returns a single allocation. torch rounds a pinned one up to a power of two, and all of that is resident."""
+    rounding = (1 << (size - 1).bit_length()) - size if pinned and size else 0
+    return HostBuffer(category, size, rounding, pinned)
+
+
+def many_blocks(category: str, size: int, pinned: bool) -> HostBuffer:
+    """Returns the sum of one allocation for each weight."""
+    return HostBuffer(category, size, round(size * (_ROUNDING_OF_MANY - 1)) if pinned else 0, pinned)
+
+
+def _offloads_nothing(_: Scenario) -> list[HostBuffer]:
+    return []
+
+
+@dataclass(frozen=True)
+class StateModel:
+    """How a strategy such as DDP keeps the model's state. The defaults are those of plain PyTorch."""
+
+    framework: str | None = None
+    title: str = ""  # Messages call it this.
+    # The predictor can make its blocks anew for other settings. Otherwise it only scales the recorded ones.
+    can_be_rebuilt: bool = True
+    shards_everything: bool = False  # It shards weights, gradients and optimizer state, as ZeRO-3 does.
+    may_replicate_shards: bool = False  # Several ranks may hold the same shard.
+    has_masters: bool = False  # It joins the weights into flat buffers, and steps 32-bit master copies.
+    has_whole_buckets: bool = False  # Its buckets stay, and are as large as all the gradients.
+    always_overlaps: bool = True  # Its collectives run beside the passes, whatever `overlap_comm` says.
+    # Plain jobs with no offload and no data set held this much RAM.
+    process_bytes: int = round(1.55 * GIB)
+    host_buffers: Callable[[Scenario], list[HostBuffer]] = _offloads_nothing
+
+
+PLAIN_PYTORCH = StateModel()
+
+
+@dataclass(frozen=True)
+class Scenario:
+    state_model: StateModel = PLAIN_PYTORCH
+
+    # These describe the model and its optimizer.
+    parameters: int = 0  # Only the trained ones count. It is 0 if their number is unknown.
+    frozen_bytes: int = 0  # These are of the whole model, and not of one rank's shard.
+    weight_bytes: int = USUAL_WEIGHT_BYTES  # The size of one element.
+    embedding_bytes: int = 0  # It is 0 if the output layer shares the embedding.
+    largest_weight_bytes: int = 0
+    optimizer_moments: float = optimizers.ADAM.state.usual  # The copies of the stepped weights that it keeps.
+    has_other_offload: bool = False  # The optimizer is on the host by other means than ZeRO's, such as FSDP's offload.
+
+    # These are the settings, named as in their table. An offload to NVMe is True here, and has a field of its own.
+    micro_batch: int | None = None
+    sequence_length: int | None = None
+    gradient_accumulation_steps: int = 1
+    world_size: int = 1
+    zero_stage: int = 0
+    checkpointing: bool = False
+    offload_optimizer: bool = False
+    offload_param: bool = False
+    pin_memory: bool = True  # Where nothing is offloaded, this is what offload would be given.
+    sub_group_size: int = SETTINGS["sub_group_size"].default
+    reduce_bucket_size: int = SETTINGS["reduce_bucket_size"].default
+    overlap_comm: bool = False
+    stage3_max_reuse_distance: int = SETTINGS["stage3_max_reuse_distance"].default
+    expandable_segments: bool = False
+    max_split_size_mb: int | None = None
+
+    # These follow from changes of those settings.
+    optimizer_on_nvme: bool = False
+    weights_on_nvme: bool = False
+    batch_factor: float = 1  # The micro-batch, as a multiple of the recorded one.
+    length_factor: float = 1
+    tokens: int | None = None  # Those of one recorded micro-batch.
+
+    # These are DeepSpeed's too, and no prediction changes them.
+    fp32_gradients: bool = False
+    bf16: bool = True
+    stage3_prefetch_bucket_size: int = 0
+    stage3_max_live_parameters: int = 0
+    release: tuple[int, ...] | None = None  # An unknown release is taken for the latest.
+    saves_gathered_weights: bool = False  # Whether autograd would hold what ZeRO-3 gathers until backward.
+
+    # These say how much of the above is only assumed.
+    world_size_known: bool = True
+    weight_bytes_known: bool = True
+    # The number of ranks is unknown only as the weights' type is: 32-bit ones would be half as many, on half the ranks.
+    ranks_follow_width: bool = False
+    inferred: frozenset[str] = frozenset()  # The values of these settings rest on the sizes of blocks alone.
+
+    @property
+    def framework(self) -> str | None:
+        return self.state_model.framework
+
+    @property
+    def optimizer_on_host(self) -> bool:
+        return self.offload_optimizer if self.framework == DEEPSPEED else self.has_other_offload
+
+    @property
+    def sharding_stage(self) -> int:
+        """The ZeRO stage that shards what this job shards, whatever its framework."""
+        return 3 if self.state_model.shards_everything else self.zero_stage
+
+    @property
+    def shards_on_gpu(self) -> bool:
+        """Whether the model's state on the GPU depends on the number of ranks."""
+        has_weight_shards = self.sharding_stage == 3 and not self.offload_param
+        return has_weight_shards or (self.sharding_stage > 0 and not self.offload_optimizer)
+
+    @property
+    def frozen_share(self) -> int:
+        """One rank's bytes of the frozen weights under ZeRO."""
+        return self.frozen_bytes // (self.world_size if self.zero_stage == 3 else 1)
+
+    def share(self, bytes_per_element: float, from_stage: int) -> int:
+        """Returns one rank's bytes of something that ZeRO shards from stage `from_stage` on."""
+        return round(bytes_per_element * self.parameters / (self.world_size if self.zero_stage >= from_stage else 1))
+
+    def has_other_state_than(self, other: Scenario) -> bool:
+        return any(getattr(self, name) != getattr(other, name) for name in _STATE_FIELDS)
+
+    def value(self, key: str) -> Any:
+        """Returns a setting's value in the form that a change gives it."""
+        if key in _ON_NVME and getattr(self, _ON_NVME[key]):
+            return NVME
+        return getattr(self, key)
+
+    def with_values(self, changes: Changes) -> Scenario:
+        """Returns a copy with those settings, unchecked. A multiple is left to `batch_factor` and `length_factor`."""
+        values: dict[str, Any] = {key: value for key, value in changes.items() if not isinstance(value, Times)}
+        for key in changes.keys() & _ON_NVME.keys():
+            values |= {key: bool(changes[key]), _ON_NVME[key]: changes[key] == NVME}
+        return replace(self, **values)
+
+    def known_values(self) -> Changes:
+        return {key: self.known_value(key) for key in SETTINGS}
+
+    def known_value(self, key: str) -> Any:
+        """Returns a setting's value, or None where it is only assumed or means nothing."""
+        if key == "world_size" and not self.world_size_known:
+            return None
+        if key == "pin_memory" and not (self.offload_optimizer or self.offload_param):
+            return None
+        return self.value(key)
