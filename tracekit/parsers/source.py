@@ -5,7 +5,6 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
-import re
 import stat
 import zlib
 from collections.abc import Callable, Iterator
@@ -24,23 +23,18 @@ if TYPE_CHECKING:
 
 # The buffer holds one of the trace parser's chunks.
 _BUFFER_BYTES = 1 << 18
-# Reads are smaller, so that a glance at a file's head inflates little more than that.
+# Reads are smaller, so that a look at a file's first bytes decompresses little more than those.
 _READ_BYTES = _BUFFER_BYTES // 4
-# Compressed data stops looking like text within its first few bytes. The length is chosen to be far beyond them.
-_SNIFFED_BYTES = 256
-_PLAIN_TEXT = re.compile(rb"[\t\n\r\x1b -~]*")
-_GZIP = b"\x1f\x8b"
-_COMPRESSED = re.compile(rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd")
 
 # This is called with the file being read and the number of its bytes, as stored, just consumed.
 Progress = Callable[[Path, int], None]
 
 
 class Source(io.RawIOBase):
-    """A file's decompressed bytes, with UTF-16 and UTF-32 turned into UTF-8.
+    """A file's decompressed bytes, up to `limit` of them. With `is_text`, UTF-16 and UTF-32 are turned into UTF-8.
 
-    A compressed stream that stops early ends there, with `cut_short` set. `opening` holds the first
-    decompressed bytes as they were before any such turning, which `is_text` can switch off.
+    A compressed stream that stops early ends there, with `cut_short` set. `opening` holds the first decompressed
+    bytes in their own encoding, and `delivered` counts all of them so far.
     """
 
     def __init__(
@@ -57,12 +51,11 @@ class Source(io.RawIOBase):
         self.delivered = 0
         self._decoder: codecs.IncrementalDecoder | None = None
         self._ready = b""
-        self._stored_opening = file.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES]
         self._stream = _decompressed(file)
 
     @property
     def is_compressed(self) -> bool:
-        return bool(_COMPRESSED.match(self._stored_opening))
+        return self._stream is not self._file
 
     def readable(self) -> bool:
         return True
@@ -111,14 +104,14 @@ class Source(io.RawIOBase):
             self._reported = consumed
 
     def _last_of_cut_stream(self) -> bytes:
-        """Returns what the read that met the cut had inflated and then lost. A log's error is in just those bytes.
+        """Returns the end of a truncated stream, where a log has its error. The read that failed has dropped it.
 
-        Only `read1` hands over every byte, and for gzip only the standard library's, so the file is inflated again.
+        The file is decompressed again with `read1`, which drops nothing, except in the fast gzip readers of xopen.
         """
         data = bytearray()
         with suppress(EOFError, OSError, zlib.error):
             self._file.seek(0)
-            is_gzip = self._stored_opening.startswith(_GZIP)
+            is_gzip = isinstance(self._stream, gzip.GzipFile)
             stream = gzip.GzipFile(fileobj=self._file) if is_gzip else _decompressed(self._file)
             position = 0
             while more := cast(io.BufferedIOBase, stream).read1(_BUFFER_BYTES):
@@ -128,14 +121,13 @@ class Source(io.RawIOBase):
 
 
 def too_large(path: Path, limit: int) -> TracekitError:
+    """Returns the error for a file that holds more than `limit` bytes."""
     cause = f"it holds more than {format_bytes(limit)}, the limit for a file of its kind and size on disk"
     return TracekitError(path, cause, RAISE_SIZE)
 
 
 def _decompressed(file: io.BufferedReader) -> BinaryIO:
-    """Returns a stream of the file's content, whether it is plain or in gzip, bzip2, xz or zstd."""
-    if _PLAIN_TEXT.fullmatch(file.peek(_SNIFFED_BYTES), 0, _SNIFFED_BYTES):
-        return file  # Importing xopen takes 12 ms, which is 3% of the analysis of a log.
+    """Returns the content of a gzip, bzip2, xz or zstd file as a stream, and any other file as it is."""
     from xopen import xopen
 
     return xopen(file, "rb", threads=0)  # With threads it may start another program, whose errors cannot be told apart.
@@ -145,7 +137,7 @@ def _decompressed(file: io.BufferedReader) -> BinaryIO:
 def open_source(
     path: Path, bounds: Bounds, progress: Progress | None = None, is_text: bool = True
 ) -> Iterator[io.BufferedReader[Source]]:
-    """Yields the content of a file, and turns the system's errors in reading it into refusals."""
+    """Yields the content of a file, and turns an `OSError` in reading it into a `TracekitError`."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise TracekitError(path, "not a regular file", "Save it to a file, or pipe it in and give - as the path")

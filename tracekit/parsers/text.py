@@ -1,4 +1,4 @@
-"""Text as editors and shells save it."""
+"""Decoding text as editors and shells save it, and telling it from binary data."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 
 from tracekit.privacy import masked
 
+# These are the control characters that terminals do not use, and the mark for a byte that could not be decoded.
 _NOT_TEXT = re.compile(r"[\x01-\x06\x0e-\x1a\ufffd]")
 # These are chosen. Text has next to none of those characters, and in random bytes they are about one in two.
 _SAMPLE_CHARACTERS = 1024
@@ -16,15 +17,12 @@ _ASCII_RUN = re.compile(r"[\0 -~]{8}")
 
 
 def encoding_of(head: bytes) -> str:
-    """Returns the encoding of the text that begins with `head`: UTF-8, UTF-16 or UTF-32, with or without a mark.
+    """Returns the encoding of the text that begins with `head`: UTF-8, UTF-16 or UTF-32, with or without a BOM.
 
-    This is the detector of `json.loads`, which looks at four bytes and so is not put off by damage further on. Of 39
-    traces, logs and configs, saved in six encodings or damaged, it misread only the three that open with zeros.
-    charset-normalizer 3.5 misread 14, among them every file with one bad byte or a cut in mid-character, and
-    chardet 7.8 misread three and takes 36 ms to import.
+    Only the first four bytes count, so stray bytes further on, or a cut in the middle of a character, change nothing.
     """
     if head.startswith(bytes(4)):
-        # A log that was rotated in place opens with a hole, which the detector would take for UTF-32.
+        # A log that was truncated while its job wrote on, as logrotate does it, begins with zeros that are no text.
         return "utf-8"
     return json.detect_encoding(head)
 
