@@ -1,7 +1,8 @@
 """Unpacking tar and zip archives.
 
-The libraries only read the members. Their `extractall` is not used, since it makes links and devices and has no
-limits. Nothing but plain files and folders is written here, so no member can lead out of the destination.
+tarfile and zipfile only read the members, and nothing but plain files and folders is written here, so no member can
+lead out of the destination. Their `extractall` does not serve, even with tarfile's `data` filter: it has no limit on
+size, makes real links, refuses an archive that was packed as ../run, and loses the end of a truncated log.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import zipfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from tracekit.errors import TracekitError
 from tracekit.parsers.bounds import ENTRIES_VARIABLE, RAISE_SIZE, Bounds
@@ -45,10 +46,10 @@ class _Readable(Protocol):
 
 @dataclass
 class Unpacked:
-    """What went wrong in an archive that could be unpacked."""
+    """What was wrong with an archive that could be unpacked all the same."""
 
     is_cut_short: bool = False
-    # An empty file stands in for each of these members, so that it is missed where it would have been read.
+    # An empty file stands in for each of these members, so that its error is reported if that path is read.
     unreadable: dict[Path, TracekitError] = field(default_factory=dict)
 
 
@@ -75,6 +76,11 @@ def unpack(path: Path, destination: Path, bounds: Bounds) -> Unpacked:
     return writer.result
 
 
+class _Link(NamedTuple):
+    written: str  # This is the target as the archive spells it.
+    target: Path | None  # This is where the target was unpacked, or None if it lies outside the archive.
+
+
 class _Writer:
     """Puts members into the destination, and holds the archive to its limits."""
 
@@ -86,7 +92,7 @@ class _Writer:
         self._size_limit = bounds.size_for(archive.stat().st_size)
         self._size = 0
         self._entries = 0
-        self._links: dict[Path, tuple[str, Path | None]] = {}  # Each has its target as written, and that one's place.
+        self._links: dict[Path, _Link] = {}
 
     def count(self, size: int) -> None:
         """Counts an entry by the size that it declares. Neither library hands over more than that."""
@@ -106,13 +112,13 @@ class _Writer:
         )
 
     def add_file(self, name: str, content: _Readable, size: int) -> Path:
-        """Writes `size` bytes, or as many as there are, and returns their place."""
-        place = self._place_of(name)
+        """Writes `size` bytes, or as many as there are, and returns the path of the new file."""
+        place = self._path_for(name)
         place.parent.mkdir(parents=True, exist_ok=True)
         # Of two members with one name the later counts, as it does for tar.
         self._links.pop(place, None)
         self.result.unreadable.pop(place, None)
-        place.touch(0o600)  # What is written from it gets its permissions, and the original may have been private.
+        place.touch(0o600)  # Exports take their input's permissions, and the original may have been private.
         with place.open("wb") as file:
             file.write(head := content.read(min(size, _HEAD_BYTES)))
             # A checkpoint can take many gigabytes, and its head is enough to have it passed over.
@@ -131,11 +137,11 @@ class _Writer:
         folder = place.parent.relative_to(self._destination).as_posix()
         member = posixpath.normpath(posixpath.join(folder, target))
         if is_hard:
-            self._links[place] = (target, self._place_of(target))
+            self._links[place] = _Link(target, self._path_for(target))
         elif member.startswith(("/", "../")):
-            self._links[place] = (target, None)
+            self._links[place] = _Link(target, None)
         else:
-            self._links[place] = (target, self._place_of(member))
+            self._links[place] = _Link(target, self._path_for(member))
 
     def resolve_links(self) -> None:
         """Gives each link the content of the member that it leads to. No other link is followed."""
@@ -143,7 +149,7 @@ class _Writer:
             for _ in range(_MAX_LEVELS):
                 if target not in self._links:
                     break
-                target = self._links[target][1]
+                target = self._links[target].target
             if target is None or target in self._links or target in self.result.unreadable or not target.is_file():
                 cause = f"it is a link to {written}, which is no file in the archive"
                 self.result.unreadable[place] = TracekitError(place, cause, "Pack it again with `tar -h`")
@@ -151,7 +157,7 @@ class _Writer:
                 place.unlink()
                 place.hardlink_to(target)
 
-    def _place_of(self, name: str) -> Path:
+    def _path_for(self, name: str) -> Path:
         """Returns where a member goes. As tar and unzip do, this drops a leading slash and every step upwards."""
         parts = [part for part in _SEPARATOR.split(name) if part not in ("", ".", "..")]
         if len(parts) > _MAX_LEVELS:
