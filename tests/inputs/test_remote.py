@@ -225,7 +225,7 @@ def test_a_dropped_connection_is_never_read_as_a_short_file(cli, server, run, qu
 
 
 def test_a_server_that_says_nothing(cli, server, monkeypatch):
-    monkeypatch.setattr("tracekit.inputs.remote.web.SILENCE_SECONDS", 0.05)
+    monkeypatch.setattr("tracekit.inputs.web.TIMEOUT_SECONDS", 0.05)
     server.shutdown()  # It still listens.
     assert "cannot be fetched" in refusal(cli, "analyze", server.url("http", "job.log"))
 
@@ -235,7 +235,7 @@ def test_a_server_that_says_nothing(cli, server, monkeypatch):
 )
 def test_a_missing_extra(cli, server, monkeypatch, scheme, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.delitem(sys.modules, "tracekit.inputs.remote.web", raising=False)
+    monkeypatch.delitem(sys.modules, "tracekit.inputs.web", raising=False)
     assert f"pip install 'torch-tracekit[{extra}]'" in refusal(cli, "analyze", server.url(scheme, "run"))
 
 

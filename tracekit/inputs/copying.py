@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from tracekit.errors import TracekitError
 from tracekit.inputs.folders import is_rank_name
-from tracekit.inputs.sources import WEB_SCHEMES, Stream, StreamFolder, Url
+from tracekit.inputs.sources import Stream, StreamFolder, Url
 from tracekit.parsers.bounds import RAISE_SIZE
 from tracekit.parsers.signatures import is_checkpoint
 from tracekit.units import MIB, format_bytes
@@ -57,7 +57,7 @@ def _pieces(stream: Stream) -> Generator[bytes, None, None]:
 def local_name(url: Url) -> Path:
     """Returns the end of a URL as a relative path: its own name, and its folder's where that gives a rank."""
     *_, folder, name = str(url).rstrip("/").split("/")
-    name = re.sub(r"[/\\\0]|^\.*$", "_", unquote(name) if url.scheme in WEB_SCHEMES else name)
+    name = re.sub(r"[/\\\0]|^\.*$", "_", unquote(name) if url.is_web else name)
     return Path(folder, name) if is_rank_name(folder) else Path(name)
 
 

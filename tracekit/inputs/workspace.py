@@ -38,7 +38,7 @@ ARCHIVE_TRUNCATED = NoteKind(
 def stream_of(given: Given, bounds: Bounds) -> Stream | StreamFolder | None:
     """Returns the streams that an input stands for, if it is no local path. A new kind of source is added here."""
     if isinstance(given, Url):
-        from tracekit.inputs.remote.streams import streams_at
+        from tracekit.inputs.remote import streams_at
 
         return streams_at(given, bounds)
     if given == STANDARD_INPUT:

@@ -1,12 +1,18 @@
-"""Web servers. A folder is an index page, and no link is followed out of it."""
+"""A web server as a file system. A folder is an index page, and no link is followed out of it.
+
+fsspec's own HTTP file system does not serve. It follows redirects from https to http, lists links that lead out of the
+folder, never asks a busy server again, and reports a denial or a bad certificate as a missing file.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from html.parser import HTMLParser
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import unquote, urljoin, urlsplit
 
 import requests
@@ -14,12 +20,10 @@ from requests.adapters import HTTPAdapter
 from requests.utils import get_netrc_auth, requote_uri, urldefragauth
 from urllib3.util import Retry
 
-from tracekit.inputs.remote.failures import DowngradeError, StatusError
-from tracekit.inputs.remote.store import Entry
-from tracekit.inputs.sources import Readable
+from tracekit.inputs.sources import InsecureRedirectError, Readable
 
 # A download may take as long as it likes, but a server may not be silent for longer. The wait is chosen.
-SILENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 # These answers say that the server is busy or restarting.
 _TEMPORARY = (
     HTTPStatus.REQUEST_TIMEOUT,
@@ -30,7 +34,7 @@ _TEMPORARY = (
     HTTPStatus.GATEWAY_TIMEOUT,
 )
 # The counts are chosen. The pauses double and come to 15 seconds, unless the server names its own. A connection that
-# fails is tried only once more, since each try can take a whole silence, and a bad certificate is not tried again.
+# fails is tried only once more, since each try can take the whole timeout, and a bad certificate is not tried again.
 _RETRY = Retry(
     total=5,
     connect=1,
@@ -38,27 +42,31 @@ _RETRY = Retry(
     other=0,
     status_forcelist=_TEMPORARY,
     backoff_factor=0.5,
-    retry_after_max=SILENCE_SECONDS,
+    retry_after_max=TIMEOUT_SECONDS,
     raise_on_status=False,
 )
 # An entry is one name under its folder. This leaves out sorting links, anchors and deeper folders.
-_ENTRY = re.compile(r"([^/?#]+)(/?)")
+_ENTRY = re.compile(r"[^/?#]+/?")
 
 
-class Web:
-    """The server of one URL that the user gave, and those that it redirects to."""
+@dataclass
+class _StatusError(Exception):
+    code: int  # gcsfs's error has this name for the status too, so `remote.py` explains both alike.
 
-    remedy_for_denial = "Check the password or the signature in the URL, or the host's entry in ~/.netrc"
+    def __str__(self) -> str:
+        return f"HTTP status {self.code}"
+
+
+class WebFileSystem:
+    """The server of one URL, and those that it redirects to. It has fsspec's `info`, `ls` and `open`, for reading."""
 
     def __init__(self, url: str) -> None:
         self._session = _Session(url)
 
-    def find(self, url: str) -> Entry:
-        address = urldefragauth(url)
-        name = unquote(urlsplit(address).path.rstrip("/").rpartition("/")[2])
+    def info(self, address: str) -> dict[str, Any]:
         try:
             response = self._ask("HEAD", address)
-        except StatusError as error:
+        except _StatusError as error:
             if error.code in _TEMPORARY:
                 raise
             response = self._ask("GET", address)  # A URL is signed for one method, and some servers know no HEAD.
@@ -66,35 +74,36 @@ class Web:
         reached = urlsplit(response.url)
         is_page = "html" in response.headers.get("Content-Type", "html")
         if is_page and reached.path.endswith("/") and not reached.query:
-            return Entry(address, name, is_folder=True)
+            return {"type": "directory"}
         length = response.headers.get("Content-Length", "")
-        return Entry(address, name, False, int(length) if length.isdecimal() and int(length) else None)
+        return {"type": "file", "size": int(length) if length.isdecimal() and int(length) else None}
 
-    def entries(self, folder: Entry) -> Iterator[Entry]:
+    def ls(self, address: str, **_options: object) -> Iterator[dict[str, Any]]:
         page = _IndexPage()
-        with closing(self._ask("GET", folder.address)) as response:
+        with closing(self._ask("GET", address)) as response:
             page.feed(response.content.decode(errors="replace"))
         # After a redirect, the links are relative to where the page really is.
         base = urldefragauth(response.url)
         for link in sorted({requote_uri(urljoin(base, link)) for link in page.links}):
-            if link.startswith(base) and (match := _ENTRY.fullmatch(link.removeprefix(base))):
-                yield Entry(link, unquote(match[1]), is_folder=bool(match[2]))
+            if link.startswith(base) and _ENTRY.fullmatch(link.removeprefix(base)):
+                yield {"name": link, "type": "directory" if link.endswith("/") else "file"}
 
     @contextmanager
-    def open(self, file: Entry) -> Iterator[Readable]:
-        with closing(self._ask("GET", file.address)) as response:
+    def open(self, address: str, _mode: str, **_options: object) -> Iterator[Readable]:
+        with closing(self._ask("GET", address)) as response:
             yield response.raw
 
     def _ask(self, method: str, address: str) -> requests.Response:
-        """Returns an answer whose content has not been read yet, and raises for one that has none to give."""
+        """Returns a response whose body has not been read yet. It raises for a status of 300 or more."""
         try:
-            response = self._session.request(method, address, stream=True, timeout=SILENCE_SECONDS)
+            # A password in the URL is left to the session, which keeps it from other origins.
+            response = self._session.request(method, urldefragauth(address), stream=True, timeout=TIMEOUT_SECONDS)
         except requests.ConnectionError as error:
             # The reason would be lost at the end of a long text on the pool and its retries.
             raise getattr(error.args[0], "reason", error) from None
         if response.status_code >= HTTPStatus.MULTIPLE_CHOICES:
             response.close()
-            raise StatusError(response.status_code)
+            raise _StatusError(response.status_code)
         return response
 
 
@@ -129,11 +138,11 @@ class _Session(requests.Session):
         source, target = urlsplit(resp.url), urlsplit(urljoin(resp.url, location))
         if source.scheme != "https" or target.scheme == "https":
             return location
-        # A server behind a proxy that ends TLS takes its own address for one with http.
+        # A server behind a proxy that terminates TLS believes that its own address begins with http.
         if target.netloc == source.netloc:
             return target._replace(scheme="https").geturl()
         resp.close()
-        raise DowngradeError(target.geturl())
+        raise InsecureRedirectError(target.geturl())
 
 
 class _IndexPage(HTMLParser):
