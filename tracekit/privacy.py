@@ -1,4 +1,4 @@
-"""Keeps secrets out of all that tracekit shows or stores, and home folders out of what is made to be posted."""
+"""Keeps secrets out of all that tracekit shows or stores, and home folders out of pages and Markdown."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tracekit.prose import printable
 
 MASK = "***"
 
-# A language model's own tokens are no credentials, and nor are its passes.
+# Names such as pad_token and forward_pass end like those of credentials, and are none.
 _LOOK_ALIKE = (
     r"(?<![a-z])(?:(?:pad|eos|eot|bos|unk|sep|cls|mask|special|image|video|audio|start|end|stop|next|first|last|per)"
     r"[-_ ]?token|(?:forward|backward|first|second|last)[-_]pass)"
@@ -33,7 +33,7 @@ _SECRETS = (
     r"://(?P<secret>[^/\s]{1,500}|[^/\s:@]{1,200}:(?!\d{1,5}/)[^\s@]{1,500})@",
     r"(?:://|\burl: /)[^\s?]{0,2000}\?(?P<secret>[^\s'\"<>)]+)",
     r"(?:hooks\.slack\.com/|/api/webhooks/|api\.telegram\.org/bot)(?P<secret>[^\s'\"<>)]+)",
-    # A name says that its value is one, in a command line, a variable, a header or a printed object.
+    # A name such as token marks its value as a secret, in a command line, a variable, a header or a printed object.
     rf"""(?:authorization|cookie){_ASSIGNED}(?P<secret>[^'"\n]+)""",
     rf"(?P<harmless>{_LOOK_ALIKE}|(?-i:PWD)=/)|{_SECRET_NAME}{_ASSIGNED}{_NO_SECRET}{_VALUE}",
     rf"(?P<harmless>--{_LOOK_ALIKE})|--[\w.-]{{0,60}}?{_SECRET_NAME}{_NEXT_ARGUMENT}(?!-){_VALUE}",

@@ -10,13 +10,13 @@ from pathlib import Path
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
-from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
+from tracekit.evidence.job import JobFacts, LaunchConfig
 from tracekit.evidence.log import Log
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.inputs.configs import choose_config, with_launch_config
-from tracekit.inputs.folders import has_a_logs_name, list_files, rank_in_name
-from tracekit.inputs.logs import choose_run, doubts_on, run_in
+from tracekit.inputs.configs import choose_config, with_deepspeed_config, with_launch_config
+from tracekit.inputs.folders import has_log_name, list_files, rank_in_name
+from tracekit.inputs.logs import choose_run, notes_for_gates, run_number_in
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.recognition import SIDECAR, peek, read
 from tracekit.parsers.signatures import NotEvidenceError
@@ -26,29 +26,34 @@ from tracekit.vocabulary.note import Note, NoteKind
 _LOG_TRUNCATED = NoteKind(
     "The log {name} is truncated: it was read as far as it goes, and an error may be missing.", hides_evidence=True
 )
-_CONFIG_OVERRULED = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
 _SILENT_LOG = NoteKind("{name} was read as a log, and says nothing about memory or step time.")
 
 
 @dataclass
 class Inputs:
+    """A run's files by kind. The logs, the configs and the graph profiles have been read, and the captures have not."""
+
     paths: Sequence[Path]
-    named: set[Path] = field(default_factory=set)  # given themselves, not by their folder
-    captures: dict[Path, int | None] = field(default_factory=dict)  # with the rank, where a glance shows it
-    kinds: set[str | None] = field(default_factory=set)
-    logs: list[Log] = field(default_factory=list)
+    named: set[Path] = field(default_factory=set)  # The user gave these files themselves, not just their folder.
+    files: list[Path] = field(default_factory=list)  # These are the files that the answer rests on.
+    captures: dict[Path, int | None] = field(default_factory=dict)  # Each has its rank, if its head or name gives it.
+    kinds: set[str | None] = field(default_factory=set)  # These are the kinds of capture, as `Glance` names them.
     graphs: list[Graph] = field(default_factory=list)
+    logs: list[Log] = field(default_factory=list)
+    quiet_logs: list[Log] = field(default_factory=list)  # These are a job's output, with no failure and no figures.
+    cut_logs: list[Path] = field(default_factory=list)
+    # The logs of these ranks show how they ended. None stands for a log of the whole job.
+    ranks_with_an_ending: set[int | None] = field(default_factory=set)
     facts: JobFacts = field(default_factory=JobFacts)
     errors: list[TracekitError] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
-    doubts: list[Note] = field(default_factory=list)  # These keep a gate from passing, and are no news otherwise.
-    files: list[Path] = field(default_factory=list)
-    quiet_logs: list[Log] = field(default_factory=list)  # These are a job's output, with no failure and no figures.
-    cut_logs: list[Path] = field(default_factory=list)
-    ranks_with_an_ending: set[int | None] = field(default_factory=set)  # None stands for a log of the whole job.
+    gate_notes: list[Note] = field(default_factory=list)  # These keep a gate from passing, and only a gate shows them.
 
     def groups(self) -> list[tuple[int | None, tuple[Path, ...]]]:
-        """Captures by rank. One whose rank is not known yet stands alone, unless it is a lone other's twin."""
+        """Returns the captures by rank. One whose rank is not known yet is a group by itself.
+
+        But a run's only two captures are one rank's if they are of different kinds and do not name different ranks.
+        """
         ranks = sorted({rank for rank in self.captures.values() if rank is not None})
         if len(self.captures) == len(self.kinds) == 2 and len(ranks) < 2:
             return [(min(ranks, default=None), tuple(self.captures))]
@@ -65,11 +70,13 @@ def sort_inputs(
     progress: Progress | None = None,
     unreadable: Mapping[Path, TracekitError] | None = None,
 ) -> Inputs:
-    """Sorts local files and folders. `unreadable` has the files that are known to be of no use, and why."""
-    inputs, configs = Inputs(paths), []
-    sidecars, launch_configs = [], []
-    runs = {path.parent: run for path in paths if (run := run_in(path)) is not None}
-    for path, named in list_files(path if run_in(path) is None else path.parent for path in paths).items():
+    """Sorts local files and folders by kind. `unreadable` has the files that could not be unpacked, and why."""
+    inputs = Inputs(paths)
+    sidecars, configs, launch_configs = [], [], []
+    # A path such as job.log/run2 stands for its log, of which only that run is read.
+    runs = {path.parent: run for path in paths if (run := run_number_in(path)) is not None}
+    files = list_files(path if run_number_in(path) is None else path.parent for path in paths)
+    for path, named in files.items():
         if named:
             inputs.named.add(path)
         if unreadable and path in unreadable:
@@ -89,7 +96,7 @@ def sort_inputs(
         if path in runs and not isinstance(content, Log):
             raise TracekitError(path, "it is not a log, and only a log holds several runs", "Give the file itself")
         if isinstance(content, Log):
-            inputs.doubts += doubts_on(content, runs.get(path))
+            inputs.gate_notes += notes_for_gates(content, runs.get(path))
         if content is None or isinstance(content, Capture | Sidecar):
             inputs.captures[path] = rank_in_name(path) if glance.rank is None else glance.rank
             inputs.kinds.add(glance.capture)
@@ -107,10 +114,10 @@ def sort_inputs(
     chosen = choose_config(configs, inputs.named, recorded or inputs.facts.config, inputs.files, inputs.notes)
     # A config that merely lies in the folder, as one from --write-config may, is no input and can be written again.
     inputs.files += [config.path for config in configs if config is chosen or config.path in inputs.named]
-    _add_config(inputs, chosen)
+    inputs.facts = with_deepspeed_config(inputs.facts, chosen, inputs.notes)
     inputs.facts = with_launch_config(inputs.facts, launch_configs, inputs.named, inputs.notes)
     if not (inputs.logs or inputs.captures or inputs.graphs or inputs.cut_logs):
-        _answer_for_quiet_logs(inputs)
+        _use_quiet_logs(inputs)
     return inputs
 
 
@@ -123,12 +130,13 @@ def _recorded_config(sidecar: Path, bounds: Bounds) -> DeepSpeedConfig | None:
 
 
 def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
+    """Takes a log's facts, and keeps the log if it shows a failure or figures. Returns whether it was kept."""
     if log.is_cut_short:
         inputs.cut_logs.append(log.path)
         inputs.notes.append(_LOG_TRUNCATED(name=log.path.name))
     inputs.facts = inputs.facts.completed_by(log.facts)
     # Notes and tables of metrics mention a loss too, so a quiet file counts only by its name or the user's word.
-    if log.shows_how_it_ended and (log.says_anything or named or has_a_logs_name(log.path) or "log" in log.path.stem):
+    if log.shows_how_it_ended and (log.says_anything or named or has_log_name(log.path) or "log" in log.path.stem):
         inputs.ranks_with_an_ending.add(rank_in_name(log.path))
     if not log.says_anything:
         if log.is_job_output:
@@ -143,27 +151,10 @@ def _add_log(inputs: Inputs, log: Log, named: bool) -> bool:
     return True
 
 
-def _answer_for_quiet_logs(inputs: Inputs) -> None:
-    """With nothing else to go by, that a job's output shows no failure is itself the answer."""
+def _use_quiet_logs(inputs: Inputs) -> None:
+    """Makes the logs that show no failure the input. With nothing else to go by, that is itself the answer."""
     damaged = [error for error in inputs.errors if not isinstance(error, UnrelatedFileError | EmptyFileError)]
     if inputs.quiet_logs and not damaged:
         inputs.logs = inputs.quiet_logs[:1]
         inputs.files += [log.path for log in inputs.quiet_logs]
         inputs.notes = [note for note in inputs.notes if note.kind is not _SILENT_LOG]
-
-
-def _add_config(inputs: Inputs, own_file: DeepSpeedConfig | None) -> None:
-    """Takes the user's file, completed and corrected by what the engine printed in the log."""
-    facts, printed = inputs.facts, inputs.facts.config
-    chosen = own_file or printed
-    if chosen is None:
-        return
-    config = chosen.completed(printed, facts.deepspeed_version, facts.hidden_size)
-    if printed and own_file:
-        ran = printed.completed(None, facts.deepspeed_version, None)
-        known_to_both = [key for key in ran.given if None not in (ran.get(key), config.get(key))]
-        if differing := [key for key in known_to_both if ran.get(key) != config.get(key)]:
-            inputs.notes.append(_CONFIG_OVERRULED(key=differing[0], name=config.path.name))
-            config = replace(config, given=config.given | {key: ran.given[key] for key in differing})
-    source = FactSource.CONFIG if own_file else FactSource.LOG
-    inputs.facts = facts.with_overrides(source, config=config).with_defaults(source, world_size=config.world_size)

@@ -1,9 +1,9 @@
-"""Which of several DeepSpeed configs is the job's, and what accelerate's config adds to it."""
+"""Which of several DeepSpeed configs is the job's, and what its log and accelerate's config add to it."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ _CONFIG_NOT_THE_JOBS = NoteKind(
     "{name} was not used, since the job ran with another {key}. If it is the job's config all the same, name it too."
 )
 _CONFIG_IS_LATER = NoteKind("{name} was not used, since it was written after the job had run.")
+_CONFIG_DIFFERS_FROM_LOG = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
 _CONFIG_FILE_MISSING = NoteKind("{name} takes DeepSpeed's settings from {file}. Give that file too.")
 _LAUNCH_CONFIGS_DIFFER = NoteKind("The accelerate configs {names:list} differ, and none was used. Name the job's too.")
 
@@ -36,58 +37,59 @@ def choose_config(
     """Returns the job's config file, and adds to `notes` which were not used. It refuses to guess between two.
 
     `ran` is the config that the job itself reported, in its log or to the recorder. The file closest to it is taken.
-    Failing that, a file that was named goes before one that was found in a folder, and one that the job can have
-    read before one that is later than its `evidence`.
+    Among equals, a file that the user named goes before one that was found in a folder. With nothing else to go by,
+    a file that was written after all the `evidence` is passed over, unless all were.
     """
-    candidates = list(configs)
-    if ran and candidates:
-        fewest = min(len(_contradictions(config, ran)) for config in candidates)
-        candidates = [config for config in candidates if len(_contradictions(config, ran)) == fewest]
-    candidates = [config for config in candidates if config.path in named] or candidates
-    if ran and candidates and candidates[0].path not in named and (keys := _that_matter(candidates[0], ran)):
-        notes += [_CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
+    if not configs:
         return None
-    if not ran and (in_time := [one for one in candidates if one.path in named or not _is_later(one.path, evidence)]):
-        notes += [_CONFIG_IS_LATER(name=one.path.name) for one in candidates if one not in in_time]
-        candidates, configs = in_time, [one for one in configs if one in in_time or one not in candidates]
-    chosen = candidates[0] if candidates else None
-    if chosen is None:
-        return None
+    candidates = _closest(configs, ran) if ran else list(configs)
+    if named_candidates := [config for config in candidates if config.path in named]:
+        candidates = named_candidates
+    elif ran:
+        if keys := _differing(candidates[0], ran, config_keys.KEYS_THAT_MATTER):
+            notes += [_CONFIG_NOT_THE_JOBS(name=config.path.name, key=keys[0]) for config in candidates]
+            return None
+    elif in_time := [config for config in configs if not _is_later(config.path, evidence)]:
+        notes += [_CONFIG_IS_LATER(name=config.path.name) for config in configs if config not in in_time]
+        configs = candidates = in_time
+    chosen = candidates[0]
     logger.debug("the DeepSpeed config is %s, of %d given", chosen.path.name, len(configs))
     for other in configs:
         key = next((key for key in config_keys.KEYS_THAT_MATTER if chosen.get(key) != other.get(key)), None)
         if key and other in candidates and (ran is None or ran.get(key) is None):
             raise _disagreement(chosen, other, key)
         if other.given != chosen.given:
-            names = _names(chosen.path, other.path)
+            names = _distinct_names(chosen.path, other.path)
             notes.append(_CONFIG_CHOSEN(chosen=names[0], other=names[1], key=key))
     return chosen
 
 
-def _contradictions(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
-    known_to_both = [
-        key for key in {*ran.given, *config_keys.KEYS_THAT_MATTER} if None not in (ran.get(key), config.get(key))
-    ]
-    return [key for key in known_to_both if ran.get(key) != config.get(key)]
+def _closest(configs: Sequence[DeepSpeedConfig], ran: DeepSpeedConfig) -> list[DeepSpeedConfig]:
+    """Returns the configs that differ from the job's own report in the fewest keys."""
+    keys = {*ran.given, *config_keys.KEYS_THAT_MATTER}
+    counts = [len(_differing(config, ran, keys)) for config in configs]
+    fewest = min(counts)
+    return [config for config, count in zip(configs, counts, strict=True) if count == fewest]
 
 
-def _that_matter(config: DeepSpeedConfig, ran: DeepSpeedConfig) -> list[str]:
-    contradictions = _contradictions(config, ran)
-    return [key for key in config_keys.KEYS_THAT_MATTER if key in contradictions]
+def _differing(config: DeepSpeedConfig, other: DeepSpeedConfig, keys: Iterable[str]) -> list[str]:
+    """Returns those of the keys for which both configs have a value, and not the same one."""
+    known_to_both = [key for key in keys if None not in (config.get(key), other.get(key))]
+    return [key for key in known_to_both if config.get(key) != other.get(key)]
 
 
 def _is_later(config: Path, evidence: Sequence[Path]) -> bool:
     return bool(evidence) and all(is_clearly_later(config, path) for path in evidence)
 
 
-def _names(first: Path, second: Path) -> tuple[str, str]:
+def _distinct_names(first: Path, second: Path) -> tuple[str, str]:
     if first.name != second.name:
         return first.name, second.name
     return str(Path(*first.parts[-2:])), str(Path(*second.parts[-2:]))
 
 
 def _disagreement(first: DeepSpeedConfig, second: DeepSpeedConfig, key: str) -> TracekitError:
-    ours, theirs = (_setting(config, key) for config in (first, second))
+    ours, theirs = (_shown_value(config, key) for config in (first, second))
     return TracekitError(
         first.path,
         f"{key} is {ours} here and {theirs} in {second.path}, and nothing shows which config the job ran with",
@@ -95,19 +97,35 @@ def _disagreement(first: DeepSpeedConfig, second: DeepSpeedConfig, key: str) -> 
     )
 
 
-def _setting(config: DeepSpeedConfig, key: str) -> str:
+def _shown_value(config: DeepSpeedConfig, key: str) -> str:
     return str(config.given.get(key, "unset")).lower()
+
+
+def with_deepspeed_config(facts: JobFacts, file: DeepSpeedConfig | None, notes: list[Note]) -> JobFacts:
+    """Returns the facts with the user's config file, completed and corrected by the config that the log prints."""
+    printed = facts.config
+    chosen = file or printed
+    if chosen is None:
+        return facts
+    config = chosen.completed(printed, facts.deepspeed_version, facts.hidden_size)
+    if printed and file:
+        ran = printed.completed(None, facts.deepspeed_version, None)
+        if differing := _differing(config, ran, ran.given):
+            notes.append(_CONFIG_DIFFERS_FROM_LOG(key=differing[0], name=config.path.name))
+            config = replace(config, given=config.given | {key: ran.given[key] for key in differing})
+    source = FactSource.CONFIG if file else FactSource.LOG
+    return facts.with_overrides(source, config=config).with_defaults(source, world_size=config.world_size)
 
 
 def with_launch_config(
     facts: JobFacts, configs: Sequence[LaunchConfig], named: Collection[Path], notes: list[Note]
 ) -> JobFacts:
-    """Fills gaps only, since the command line and the script can overrule the file."""
+    """Fills gaps in the facts from accelerate's config. The command line and the script may have overridden it."""
     candidates = [config for config in configs if config.path in named] or list(configs)
     if not candidates:
         return facts
     chosen = candidates[0]
-    if any(_settings(other) != _settings(chosen) for other in candidates):
+    if any(_without_paths(other) != _without_paths(chosen) for other in candidates):
         notes.append(_LAUNCH_CONFIGS_DIFFER(names=tuple(config.path.name for config in candidates)))
         return facts
     if chosen.deepspeed_file and facts.config is None:
@@ -120,6 +138,7 @@ def with_launch_config(
     return facts.completed_by(stated).using(FactSource.CONFIG, *frameworks)
 
 
-def _settings(config: LaunchConfig) -> object:
+def _without_paths(config: LaunchConfig) -> object:
+    """Returns what an accelerate config says, in a form that is equal for two files that say the same."""
     facts = config.facts
     return replace(facts, config=None), facts.config and facts.config.given, config.deepspeed_file

@@ -17,15 +17,18 @@ _LOG_FOLDER = re.compile(r"(?i)(.*[-_.])?logs?")
 # A subfolder may hold a dataset or checkpoints, so there only the files that are named as logs are opened.
 _LOG_NAME = re.compile(r"(?i)(.*\.(log|out|err|[oe]\d+)|std(out|err))(\.(gz|xz|bz2|zst|txt|\d+))?")
 _TEXT_NAME = re.compile(r"(?i).*\.(txt|jsonl)(\.(gz|xz|bz2|zst))?")
-_TORCHRUNS_ATTEMPT = re.compile(r"attempt_\d{1,6}")
-DEEPEST_LOG = 6  # torchrun alone takes four, for logs/RUN/attempt_0/RANK/stderr.log.
+_TORCHRUN_ATTEMPT = re.compile(r"attempt_\d{1,6}")
+MAX_LOG_DEPTH = 6  # torchrun alone takes four levels, for logs/RUN/attempt_0/RANK/stderr.log.
 # Copying a folder gives its files new times, in any order. This is chosen to be longer than that usually takes.
 _CLEARLY_LATER_SECONDS = 60
 _STANDARD_OUTPUT = 1
 
 
 def rank_in_name(path: Path) -> int | None:
-    """A global rank goes before a local one. LoRA's rank is none."""
+    """Returns the rank in a file's name, or that of its rankN folder.
+
+    A global rank goes before a local one, and a name such as lora_rank8 gives none.
+    """
     matches = [*_RANK_IN_NAME.finditer(path.name), *filter(None, [_RANK_IN_NAME.fullmatch(path.parent.name)])]
     return int(min(matches, key=lambda match: bool(match[1]))[2]) if matches else None
 
@@ -43,25 +46,30 @@ def is_log_folder(name: str) -> bool:
     return bool(_LOG_FOLDER.fullmatch(name))
 
 
-def is_read_as_a_log(place: Path) -> bool:
-    """Takes all that lies in logs/ itself. Below it may be TensorBoard's runs, with traces of their own."""
-    return is_log_folder(place.parent.name) or may_be_a_log(place)
+def is_read_as_a_log(path: Path) -> bool:
+    """Tells whether to read a file under logs/: any that is directly in it, and deeper ones by their names.
+
+    Its subfolders may be TensorBoard's runs, with traces of their own.
+    """
+    return is_log_folder(path.parent.name) or may_be_a_log(path)
 
 
-def has_a_logs_name(path: Path) -> bool:
+def has_log_name(path: Path) -> bool:
     return bool(_LOG_NAME.fullmatch(path.name))
 
 
 def may_be_a_log(path: Path) -> bool:
-    """Also takes the names that logs share with notes and datasets."""
-    return has_a_logs_name(path) or bool(_TEXT_NAME.fullmatch(path.name))
+    """Tells whether a file is named as a log, or as .txt or .jsonl, which notes and datasets are too."""
+    return has_log_name(path) or bool(_TEXT_NAME.fullmatch(path.name))
 
 
 def is_earlier_attempt(folder: Path) -> bool:
+    """Tells whether a folder is one into which the recorder moved an earlier attempt at the job."""
     return bool(re.fullmatch(rf"{ATTEMPT_FOLDER}\d+", folder.name))
 
 
 def is_clearly_later(file: Path, other: Path) -> bool:
+    """Tells whether `file` was written after `other`, by more than a copy of their folder would explain."""
     with suppress(OSError):
         return file.stat().st_mtime > other.stat().st_mtime + _CLEARLY_LATER_SECONDS
     return False
@@ -73,7 +81,10 @@ def is_hidden(name: str) -> bool:
 
 
 def list_files(paths: Iterable[Path]) -> dict[Path, bool]:
-    """Each file once, and whether it was named itself. A folder stands for its own, its ranks' and its logs."""
+    """Returns each file to read, and whether the user named it rather than its folder.
+
+    A folder stands for its own files, those in its rankN subfolders, and the logs in its logs/.
+    """
     files: dict[Path, tuple[Path, bool]] = {}
     for path in paths:
         try:
@@ -106,7 +117,7 @@ def _files_of_run(folder: Path) -> Iterator[Path]:
 
 
 def innermost(folder: Path) -> Path:
-    """Returns the first folder on the way down that holds more than one other folder."""
+    """Steps down through folders that hold nothing but one other folder, and returns the last. It enters no rankN."""
     while len(entries := _entries(folder)) == 1 and entries[0].is_dir() and not _is_rank_folder(entries[0]):
         folder = entries[0]
     return folder
@@ -120,13 +131,13 @@ def other_subfolders(folder: Path) -> list[Path]:
     return []
 
 
-def walk(folder: Path, depth: int = DEEPEST_LOG) -> Iterator[Path]:
+def walk(folder: Path, depth: int = MAX_LOG_DEPTH) -> Iterator[Path]:
     """Yields the files below a folder. Of torchrun's attempts it enters only the last."""
     try:
         entries = _entries(folder)
     except OSError:
         return
-    attempts = [entry for entry in entries if _TORCHRUNS_ATTEMPT.fullmatch(entry.name)]
+    attempts = [entry for entry in entries if _TORCHRUN_ATTEMPT.fullmatch(entry.name)]
     earlier = sorted(attempts, key=lambda entry: int(entry.name.rpartition("_")[2]))[:-1]
     for entry in entries:
         if not entry.is_dir():
@@ -147,10 +158,10 @@ def _is_input(entry: Path) -> bool:
     """Tells whether to read an entry. A link that leads nowhere is kept, so that it is reported."""
     if entry.is_symlink() and not os.path.exists(entry):  # noqa: PTH110 - Path.exists raises if it may not look.
         return True
-    return entry.is_file() and not _awaits_our_output(entry)
+    return entry.is_file() and not _is_our_own_output(entry)
 
 
-def _awaits_our_output(file: Path) -> bool:
+def _is_our_own_output(file: Path) -> bool:
     """Tells whether the shell has just made the file, as in `tracekit analyze run > run/report.txt`."""
     with suppress(OSError):
         status = file.stat()

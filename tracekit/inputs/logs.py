@@ -15,11 +15,11 @@ from tracekit.vocabulary.note import Note, NoteKind
 _RUN = re.compile(r"run(\d{1,9})")
 _RUNS_OUTLINED = 6  # This is chosen, so that the note stays a few lines.
 
-
 # Running out of memory leads to none of these.
-_INDEPENDENT = (ErrorKind.ON_THE_DEVICE, ErrorKind.IN_THE_CODE)
+_NOT_FROM_MEMORY = (ErrorKind.ON_THE_DEVICE, ErrorKind.IN_THE_CODE)
 # A launcher or a scheduler answers each of these by killing what is left of the job.
-_ENDS_THE_JOB = (*_INDEPENDENT, ErrorKind.UNEXPLAINED, ErrorKind.MAY_BE_MEMORY, ErrorKind.STOPPED)
+_ENDS_THE_JOB = (*_NOT_FROM_MEMORY, ErrorKind.UNEXPLAINED, ErrorKind.MAY_BE_MEMORY, ErrorKind.STOPPED)
+# Of several errors, the one whose kind comes first here is taken for the cause.
 _MOST_TELLING_FIRST = (*_ENDS_THE_JOB, ErrorKind.CUT_OFF, ErrorKind.SECONDHAND, ErrorKind.DIED)
 
 _SEVERAL_RUNS = NoteKind(
@@ -33,14 +33,17 @@ _WENT_ON_AFTER_ERROR = NoteKind(
 _LAUNCHERS_KILL = NoteKind("A process was also killed by signal 9. That followed the failure, and is not its cause.")
 
 
-def run_in(path: Path) -> int | None:
-    """Returns the run that a path such as job.log/run2 asks for."""
+def run_number_in(path: Path) -> int | None:
+    """Returns the number in a path such as job.log/run2, or None for any other path."""
     match = _RUN.fullmatch(path.name)
     return int(match[1]) if match and path.parent.is_file() else None
 
 
-def doubts_on(last: Log, number: int | None) -> Iterator[Note]:
-    """Yields what keeps the run that is read from speaking for the whole log, unless that run was asked for."""
+def notes_for_gates(last: Log, number: int | None) -> Iterator[Note]:
+    """Yields the reasons why a gate cannot judge the whole log by one run. `number` is the run that was asked for.
+
+    Other runs may have figures or failures of their own, and training may have gone on after a process died.
+    """
     others = [run for run in (*last.earlier, last) if run.says_anything or run.has_trained][:-1]
     if number is None and any(run.has_figures or run.messages or run.kill or run.error for run in others):
         yield _ONE_RUN_OF_SEVERAL(name=last.path.name, count=last.number)
@@ -49,7 +52,7 @@ def doubts_on(last: Log, number: int | None) -> Iterator[Note]:
 
 
 def choose_run(last: Log, number: int | None, notes: list[Note]) -> Log:
-    """Returns the run that was asked for, or else the last that says anything. A note tells of the others."""
+    """Returns run `number`, or else the last one that trained or shows anything. A note lists the log's runs."""
     runs = [*last.earlier, replace(last, earlier=())]
     if number is None:
         chosen = next((run for run in reversed(runs) if run.says_anything or run.has_trained), runs[-1])
@@ -86,7 +89,10 @@ def _outline(run: Log) -> str:
 
 
 def with_one_ending(logs: Sequence[Log], has_captures: bool, notes: list[Note]) -> list[Log]:
-    """Returns the logs with at most one error among them, and without a kill that was only the clean-up."""
+    """Returns the logs with only the failure that ended the job.
+
+    At most one error is left among them, and no kill that was only the launcher cleaning up after a failure.
+    """
     # Beside a capture, an error that may have been caught is not worth the headline.
     errors = [log.error for log in logs if log.error and (log.error.is_uncaught or not has_captures)]
     error = min(errors, key=lambda error: (_MOST_TELLING_FIRST.index(error.kind), not error.is_uncaught), default=None)
@@ -94,15 +100,15 @@ def with_one_ending(logs: Sequence[Log], has_captures: bool, notes: list[Note]) 
     kills = [log.kill for log in logs if log.kill]
     is_killed = any(kill.proof or kill.is_first_failure for kill in kills)
     if kills and not is_killed:
-        is_killed = not (ran_out or _has_ended(error) or any(kill.is_clean_up for kill in kills))
+        is_killed = not (ran_out or _ended_the_job(error) or any(kill.is_clean_up for kill in kills))
         if not is_killed:
             notes.append(_LAUNCHERS_KILL())
-    if error and (ran_out or is_killed) and not (error.kind in _INDEPENDENT and error.is_uncaught):
+    if error and (ran_out or is_killed) and not (error.kind in _NOT_FROM_MEMORY and error.is_uncaught):
         error = None
     return [
         replace(log, error=error if log.error is error else None, kill=log.kill if is_killed else None) for log in logs
     ]
 
 
-def _has_ended(error: JobError | None) -> bool:
+def _ended_the_job(error: JobError | None) -> bool:
     return error is not None and error.is_uncaught and error.kind in _ENDS_THE_JOB

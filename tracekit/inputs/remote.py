@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from tracekit.errors import TracekitError
-from tracekit.inputs.folders import DEEPEST_LOG, is_hidden, is_log_folder, is_rank_name, is_read_as_a_log
+from tracekit.inputs.folders import MAX_LOG_DEPTH, is_hidden, is_log_folder, is_rank_name, is_read_as_a_log
 from tracekit.inputs.sources import InsecureRedirectError, Readable, Stream, StreamFolder, Url, without_url_secrets
 from tracekit.parsers.bounds import ENTRIES_VARIABLE, Bounds
 from tracekit.units import format_bytes
@@ -66,7 +66,7 @@ def _members(server: _Server, folder: _Entry) -> Iterator[tuple[Path, _Entry]]:
 
 def _logs(server: _Server, folder: _Entry, path: Path) -> Iterator[tuple[Path, _Entry]]:
     for entry in server.entries(folder):
-        if entry.is_folder and len(path.parts) < DEEPEST_LOG:
+        if entry.is_folder and len(path.parts) < MAX_LOG_DEPTH:
             yield from _logs(server, entry, path / entry.name)
         elif not entry.is_folder and is_read_as_a_log(path / entry.name):
             yield path / entry.name, entry

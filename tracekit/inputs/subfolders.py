@@ -1,4 +1,4 @@
-"""What the subfolders of a run hold that is not read with it. A gate must not pass for want of a look at them."""
+"""Notes on the subfolders that are not read with a run. A gate must not pass if they hold captures or a failure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.log import Log
 from tracekit.inputs.by_rank import Inputs
 from tracekit.inputs.folders import (
-    has_a_logs_name,
+    has_log_name,
     is_clearly_later,
     is_earlier_attempt,
     list_files,
@@ -26,7 +26,7 @@ from tracekit.vocabulary.note import Note, NoteKind
 # These are chosen, so that a look into the subfolders takes milliseconds even beside many checkpoints.
 _SUBFOLDERS_LOOKED_INTO = 32
 _FILES_LOOKED_AT = 8
-# A subfolder may be a dataset. These bound the names that are listed, and the text that only may be a log.
+# A subfolder may be a dataset. These limit the names that are listed, and the .txt and .jsonl files that are read.
 _NAMES_LISTED = 5000
 _TEXTS_READ = 32
 _TEXT_BYTES = 16 << 20
@@ -43,7 +43,7 @@ _EARLIER_ATTEMPTS = NoteKind("This is the latest attempt. Earlier ones are in {n
 def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:
     """Returns the subfolders that are not read although they hold captures, as far as a quick look shows."""
     found = []
-    for subfolder in _unread(inputs)[:_SUBFOLDERS_LOOKED_INTO]:
+    for subfolder in _unread_subfolders(inputs)[:_SUBFOLDERS_LOOKED_INTO]:
         with suppress(OSError, TracekitError):
             files = list(list_files([subfolder]))[:_FILES_LOOKED_AT]
             if any(_is_capture(path, bounds) for path in files):
@@ -54,9 +54,13 @@ def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:
 def notes_on_subfolders(
     inputs: Inputs, holding_captures: list[Path], bounds: Bounds, shown: Callable[[str], str]
 ) -> Iterator[Note]:
+    """Yields notes on unread captures, on a failure in an unread log, and on earlier attempts.
+
+    `shown` turns a temporary path into the user's name for it.
+    """
     if holding_captures:
         yield _SUBFOLDERS_UNREAD(names=tuple(shown(str(folder)) for folder in holding_captures))
-    others = [folder for folder in _unread(inputs) if folder not in holding_captures]
+    others = [folder for folder in _unread_subfolders(inputs) if folder not in holding_captures]
     logs = (path for folder in others for path in _logs_in(folder, inputs))
     if failed := next((path for path in logs if _shows_a_failure(path, bounds)), None):
         yield _FAILURE_IN_A_SUBFOLDER(name=shown(str(failed)))
@@ -68,15 +72,15 @@ def notes_on_subfolders(
 def _logs_in(folder: Path, inputs: Inputs) -> Iterator[Path]:
     """Yields the logs that can be this run's. One that ended before the run wrote anything is an older run's."""
     names = [path for path in islice(walk(folder), _NAMES_LISTED) if may_be_a_log(path) and path not in inputs.named]
-    texts = [path for path in names if not has_a_logs_name(path)][:_TEXTS_READ]
-    for path in [*filter(has_a_logs_name, names), *texts]:
+    texts = [path for path in names if not has_log_name(path)][:_TEXTS_READ]
+    for path in [*filter(has_log_name, names), *texts]:
         with suppress(OSError):
             is_small = path not in texts or path.stat().st_size <= _TEXT_BYTES
             if is_small and not (inputs.files and all(is_clearly_later(own, path) for own in inputs.files)):
                 yield path
 
 
-def _unread(inputs: Inputs) -> list[Path]:
+def _unread_subfolders(inputs: Inputs) -> list[Path]:
     subfolders = (folder for path in inputs.paths for folder in other_subfolders(path))
     return [folder for folder in subfolders if folder not in inputs.paths and not is_earlier_attempt(folder)]
 

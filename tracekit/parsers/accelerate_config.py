@@ -15,7 +15,7 @@ from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
 
 # This is chosen. A real one has under a kilobyte, and PyYAML is slow on what is not one.
 _MAX_CHARACTERS = 1 << 14
-_MARKER = re.compile(r"(?m)^ {0,8}distributed_type *:")
+_TELLTALE_KEY = re.compile(r"(?m)^ {0,8}distributed_type *:")
 _STRATEGIES = {"DEEPSPEED": DEEPSPEED, "FSDP": FSDP, "MULTI_GPU": DDP}
 _DEFAULT_STAGE = 2  # These are the defaults and the choices of accelerate's DeepSpeedPlugin.
 _DEVICES = ("none", "cpu", "nvme")
@@ -24,13 +24,13 @@ _REMEDY = "Correct it, or leave it out"
 
 def read_launch_config(path: Path, text: str) -> LaunchConfig | None:
     """Returns what the file says, or None for text of another kind, such as a log that quotes one."""
-    if len(text) > _MAX_CHARACTERS or not _MARKER.search(text) or LOG_LINE.search(re.sub(r"#.*", "", text)):
+    if len(text) > _MAX_CHARACTERS or not _TELLTALE_KEY.search(text) or LOG_LINE.search(re.sub(r"#.*", "", text)):
         return None
-    document = _loaded(path, text)
+    document = _load_yaml(path, text)
     if not isinstance(document, dict) or not isinstance(kind := document.get("distributed_type"), str | bool):
         return None
     strategy = _STRATEGIES.get(str(kind).upper())
-    ranks, machines = _count(document.get("num_processes")), _count(document.get("num_machines")) or 1
+    ranks, machines = _positive_int(document.get("num_processes")), _positive_int(document.get("num_machines")) or 1
     facts = JobFacts().using(FactSource.CONFIG, *filter(None, [strategy, "accelerate"]))
     facts = facts.with_defaults(FactSource.CONFIG, world_size=ranks, ranks_per_host=(ranks or 0) // machines or None)
     if strategy != DEEPSPEED:
@@ -45,7 +45,7 @@ def read_launch_config(path: Path, text: str) -> LaunchConfig | None:
     return LaunchConfig(path, facts.with_defaults(FactSource.CONFIG, config=config))
 
 
-def _loaded(path: Path, text: str) -> Any:
+def _load_yaml(path: Path, text: str) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -78,7 +78,7 @@ def _deepspeed_config(path: Path, block: dict[str, Any], precision: object) -> D
     document = {
         config_keys.GLOBAL_BATCH: config_keys.AUTO,
         config_keys.MICRO_BATCH: config_keys.AUTO,
-        config_keys.ACCUMULATION: _count(block.get("gradient_accumulation_steps")) or config_keys.AUTO,
+        config_keys.ACCUMULATION: _positive_int(block.get("gradient_accumulation_steps")) or config_keys.AUTO,
         "zero_optimization": zero,
     }
     # Without a 16-bit type here, the script or the Trainer may still choose one.
@@ -87,6 +87,6 @@ def _deepspeed_config(path: Path, block: dict[str, Any], precision: object) -> D
     return DeepSpeedConfig(path, settings_of(document), document=document)
 
 
-def _count(value: object) -> int | None:
-    is_a_count = isinstance(value, int | str) and re.fullmatch(r"[1-9]\d{0,6}", str(value))
-    return int(str(value)) if is_a_count else None
+def _positive_int(value: object) -> int | None:
+    is_valid = isinstance(value, int | str) and re.fullmatch(r"[1-9]\d{0,6}", str(value))
+    return int(str(value)) if is_valid else None

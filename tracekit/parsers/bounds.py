@@ -1,4 +1,4 @@
-"""Limits on what a file may ask of the machine. Each is far above any real capture's needs."""
+"""Limits on the size and the nesting of input. Each is far above any real capture's needs."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ DEPTH_VARIABLE = "TRACEKIT_MAX_DEPTH"
 ENTRIES_VARIABLE = "TRACEKIT_MAX_ENTRIES"
 RAISE_SIZE = f"If it is real, raise the limit: {SIZE_VARIABLE}=200GiB"
 
-# Real captures shrink up to 35 times. The limits themselves are chosen, with a wide margin above real needs.
+# Real captures are compressed up to 35 times. The limits themselves are chosen, with a wide margin above real needs.
 _MAX_EXPANSION = 250
 _MAX_SIZE = 64 * GIB
-_ALWAYS_ALLOWED = 128 * MIB
+_SIZE_ALWAYS_ALLOWED = 128 * MIB
 # A pickle is held whole, and each of its bytes may become an object.
-_ALWAYS_UNPICKLED = 8 * MIB
+_PICKLE_SIZE_ALWAYS_ALLOWED = 8 * MIB
 # These two are chosen so that reaching them takes seconds. A month's log has a few hundred megabytes.
-_MAX_LOG = 4 * GIB
-_MAX_STREAM = 2 * GIB
+_MAX_LOG_SIZE = 4 * GIB
+_MAX_STREAM_SIZE = 2 * GIB
 # A size of a pebibyte or more is damage: no device comes near it, and thousands of them still add up within 64 bits.
 IMPOSSIBLE_BYTES = 1 << 50
 # A request that failed may be absurd, and is believed up to here, where it still fits a signed 64-bit column.
@@ -50,17 +50,17 @@ class Bounds:
 
     def size_for(self, stored: int, pickled: bool = False) -> int:
         """Returns the most bytes that a file of `stored` bytes on disk may hold."""
-        floor = _ALWAYS_UNPICKLED if pickled else _ALWAYS_ALLOWED
+        floor = _PICKLE_SIZE_ALWAYS_ALLOWED if pickled else _SIZE_ALWAYS_ALLOWED
         return self.size or min(_MAX_SIZE, max(floor, _MAX_EXPANSION * stored))
 
     def log_size_for(self, stored: int) -> int:
         """Returns the most bytes that a log of `stored` bytes on disk may hold."""
-        return self.size or min(_MAX_LOG, self.size_for(stored))
+        return self.size or min(_MAX_LOG_SIZE, self.size_for(stored))
 
     @property
     def stream_size(self) -> int:
         """The most bytes that are taken from a stream, whose size cannot be known beforehand."""
-        return self.size or _MAX_STREAM
+        return self.size or _MAX_STREAM_SIZE
 
     @property
     def download_size(self) -> int:

@@ -15,6 +15,8 @@ _Keys = tuple[str, ...]
 
 
 class _Member(NamedTuple):
+    """The offsets in the text of one key, of its value, and of the comma after that."""
+
     start: int
     value_start: int
     value_end: int
@@ -23,7 +25,7 @@ class _Member(NamedTuple):
 
 @dataclass
 class _Block:
-    """The places in the text of one object's members. HJSON's outermost object may have no braces."""
+    """The offsets in the text of one object and its members. HJSON's outermost object may have no braces."""
 
     members: dict[str, _Member]
     inside: int  # This is just after the opening brace.
@@ -38,7 +40,8 @@ def with_changes(text: str, before: dict[str, Any], after: dict[str, Any]) -> st
 
 
 def _changed(text: str, keys: _Keys, before: dict[str, Any], after: dict[str, Any]) -> str:
-    # The places are found anew for each edit, since the one before has moved them.
+    """Returns the text with the object under `keys` edited from `before` to `after`."""
+    # The offsets are found anew for each edit, since the one before has moved them.
     for key, value in after.items():
         if key not in before:
             text = _inserted(text, _block_at(text, keys), key, value)
@@ -46,8 +49,8 @@ def _changed(text: str, keys: _Keys, before: dict[str, Any], after: dict[str, An
             text = _changed(text, (*keys, key), before[key], value)
         elif json.dumps(value) != json.dumps(before[key]):  # Python takes true for 1.
             member = _block_at(text, keys).members[key]
-            spelled = _spelled(value, _indent_at(text, member.start))
-            text = text[: member.value_start] + spelled + text[member.value_end :]
+            written = _as_json(value, _indent_at(text, member.start))
+            text = text[: member.value_start] + written + text[member.value_end :]
     for key in before:
         if key not in after:
             text = _removed(text, _block_at(text, keys), key)
@@ -55,6 +58,7 @@ def _changed(text: str, keys: _Keys, before: dict[str, Any], after: dict[str, An
 
 
 def _block_at(text: str, keys: _Keys) -> _Block:
+    """Finds the object that lies under these nested keys."""
     block = _block_from(text, 0)
     for key in keys:
         block = _block_from(text, block.members[key].value_start)
@@ -62,6 +66,7 @@ def _block_at(text: str, keys: _Keys) -> _Block:
 
 
 def _block_from(text: str, start: int) -> _Block:
+    """Finds the members of the object that begins at `start`."""
     character, position = getNext(text, start)
     inside = position + 1 if character == "{" else position
     members, read_value = {}, HjsonDecoder().scan_once
@@ -86,7 +91,7 @@ def _inserted(text: str, block: _Block, key: str, value: object) -> str:
     if "\n" not in text[block.inside : block.end]:
         member = f" {json.dumps(key)}: {json.dumps(value)}"
     else:
-        member = f"\n{indent}{json.dumps(key)}: {_spelled(value, indent)}"
+        member = f"\n{indent}{json.dumps(key)}: {_as_json(value, indent)}"
     # In HJSON a line's end separates members too, and a comma would become part of a string without quotes.
     needs_comma = last.comma is None and not _is_unquoted_string(text, last)
     comma = "," if needs_comma else ""
@@ -120,5 +125,5 @@ def _indent_at(text: str, position: int) -> str:
     return line[: len(line) - len(line.lstrip())]
 
 
-def _spelled(value: object, indent: str) -> str:
+def _as_json(value: object, indent: str) -> str:
     return json.dumps(value, indent=_INDENT).replace("\n", "\n" + indent)

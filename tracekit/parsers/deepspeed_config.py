@@ -21,14 +21,16 @@ from tracekit.privacy import is_secret_name
 MAX_CONFIG_BYTES = 1 << 20
 _VALUE_CHARACTERS = 200
 _MAX_LEVELS = 4
-_QUOTED_CHARACTERS = 40  # A refusal quotes this much of a value, and so stays one line.
-_MARKERS = ("zero_optimization", config_keys.GLOBAL_BATCH, config_keys.MICRO_BATCH)
-_MARKER = re.compile(rf"""\b({"|".join(_MARKERS)})["']?\s*:""")
+_QUOTED_CHARACTERS = 40  # An error quotes this much of a value, and so stays one line.
+_TELLTALE_KEYS = ("zero_optimization", config_keys.GLOBAL_BATCH, config_keys.MICRO_BATCH)
+_TELLTALE_KEY = re.compile(rf"""\b({"|".join(_TELLTALE_KEYS)})["']?\s*:""")
 _COMMENTS = re.compile(r"(?s)(?:\s+|(?:#|//)[^\n]*|/\*.*?\*/)*")
 _FENCE = re.compile(r"(?m)^```\w*[ \r]*$")  # These stand around a config that was copied from an issue.
 _FIRST_KEY = re.compile(r"""["']?\w+["']?\s*:""")
 _MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor")
+# A text with any of these is a log that quotes a config.
 LOG_LINE = re.compile(r"Traceback|\d:\d\d:\d\d|out of memory|Max_MA|time \(ms\)|return code|\[(INFO|WARNING|rank\d+)\]")
+# DeepSpeed accepts these other spellings.
 _ALIASES = {
     "bfloat16.enabled": "bf16.enabled",
     **{
@@ -50,7 +52,7 @@ _WITHOUT_DEFAULT: dict[str, ConfigValue] = {
     config_keys.GLOBAL_BATCH: 1,
 }
 # cpu_offload_use_pin_memory is accepted too, but DeepSpeed passes it on to nothing.
-_OLD_SWITCHES = {
+_OLD_OFFLOAD_FLAGS = {
     config_keys.ZERO + "cpu_offload": config_keys.OFFLOAD_OPTIMIZER,
     config_keys.ZERO + "cpu_offload_param": config_keys.OFFLOAD_PARAM,
     config_keys.ZERO + "cpu_offload_params": config_keys.OFFLOAD_PARAM,
@@ -63,7 +65,7 @@ def read_config(path: Path, text: str) -> DeepSpeedConfig | None:
     comments = _COMMENTS.match(text)
     start = comments.end() if comments else 0
     braced = text.startswith("{", start)
-    if not _MARKER.search(text) or not (braced or _FIRST_KEY.match(text, start)):
+    if not _TELLTALE_KEY.search(text) or not (braced or _FIRST_KEY.match(text, start)):
         return None
     remedy = "Correct it, or leave it out"
     try:
@@ -72,30 +74,34 @@ def read_config(path: Path, text: str) -> DeepSpeedConfig | None:
         if not braced or LOG_LINE.search(text):
             return None  # This is a log that quotes a config.
         raise TracekitError(path, f"the DeepSpeed config is not valid JSON or HJSON ({error})", remedy) from error
-    if not isinstance(document, dict) or not _is_deepspeeds(document):
+    if not isinstance(document, dict) or not _is_deepspeed_config(document):
         return None
     settings = settings_of(document)
     if wrong := next((key for key, value in settings.items() if not _is_acceptable(key, value)), None):
         if not braced and "zero_optimization." not in wrong:
-            return None  # This is YAML, or a log, which HJSON takes for keys and unquoted text
+            return None  # This is YAML, or a log, which HJSON takes for keys and unquoted text.
         cause = f"{wrong} is {str(settings[wrong])[:_QUOTED_CHARACTERS]!r}, which DeepSpeed does not accept"
         raise TracekitError(path, cause, remedy)
-    return DeepSpeedConfig(path, settings, document=_as_typed(text, document))
+    return DeepSpeedConfig(path, settings, document=_with_floats_kept(text, document))
 
 
 def without_fences(text: str) -> str:
+    """Returns the text without Markdown's ``` lines."""
     return _FENCE.sub("", text)
 
 
-def _as_typed(text: str, document: dict[str, Any]) -> dict[str, Any]:
-    """HJSON reads 0.0 as 0, and Adam refuses betas of two types. accelerate reads JSON, so that keeps its floats."""
+def _with_floats_kept(text: str, document: dict[str, Any]) -> dict[str, Any]:
+    """Returns the document as JSON reads it, if it is JSON, as accelerate needs it to be.
+
+    HJSON reads 0.0 as 0, and Adam refuses betas of two types.
+    """
     try:
         return dict(json.loads(text))
     except ValueError:
         return document
 
 
-def _is_deepspeeds(document: dict[str, Any]) -> bool:
+def _is_deepspeed_config(document: dict[str, Any]) -> bool:
     """Tells whether a document has a key that only DeepSpeed uses, or a batch size among mostly DeepSpeed's keys."""
     if "zero_optimization" in document or config_keys.MICRO_BATCH in document:
         return True
@@ -104,6 +110,7 @@ def _is_deepspeeds(document: dict[str, Any]) -> bool:
 
 
 def is_mostly_deepspeeds(document: dict[str, Any]) -> bool:
+    """Tells whether more than half of a document's top-level keys are DeepSpeed's."""
     known = [key for key in document if config_keys.TRAINING_SECTIONS.fullmatch(key) or key in _MONITORS]
     return len(known) > len(document) / 2
 
@@ -112,12 +119,12 @@ def _is_acceptable(key: str, value: ConfigValue) -> bool:
     """Tells whether DeepSpeed accepts the value. Only the settings that the analysis leans on are checked."""
     if key == "zero_optimization":
         return False
-    like = config_keys.DEFAULTS.get(key, _WITHOUT_DEFAULT.get(key))
-    if like is None or value == config_keys.AUTO:
+    default = config_keys.DEFAULTS.get(key, _WITHOUT_DEFAULT.get(key))
+    if default is None or value == config_keys.AUTO:
         return True
-    if isinstance(like, str):
+    if isinstance(default, str):
         return value in ("none", "cpu", "nvme")
-    if isinstance(like, bool):
+    if isinstance(default, bool):
         return value in (True, False)
     if key == config_keys.STAGE:
         return value in (0, 1, 2, 3)
@@ -140,20 +147,20 @@ def load_hjson(text: str) -> Any:
 
 
 def settings_of(document: dict[str, Any]) -> dict[str, ConfigValue]:
-    """Returns a config's values under dotted keys, with old spellings turned into today's."""
+    """Returns a config's values under dotted keys, with old spellings turned into the current ones."""
     given = {_ALIASES.get(key, key): value for key, value in _flattened(document, "")}
     if isinstance(given.get("zero_optimization"), bool):  # This is the oldest spelling.
         given[config_keys.STAGE] = int(given.pop("zero_optimization"))
     if given.get(config_keys.OVERLAP) in (0, 1):
         given[config_keys.OVERLAP] = bool(given[config_keys.OVERLAP])
-    for switch, block in _OLD_SWITCHES.items():
+    for switch, block in _OLD_OFFLOAD_FLAGS.items():
         if given.pop(switch, None) is True:
             given.setdefault(block + ".device", "cpu")
     return given
 
 
 def _flattened(block: dict[str, Any], prefix: str) -> Iterator[tuple[str, ConfigValue]]:
-    """Yields each value that is set, under its dotted key."""
+    """Yields each value that is set, under its dotted key. Credentials are left out."""
     for key, value in block.items():
         name = prefix + clean(str(key))
         if is_secret_name(name):

@@ -14,8 +14,8 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.graph_profile import Graph, Node
 from tracekit.formats import GRAPH_FORMAT, GRAPH_VERSION
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
+from tracekit.parsers.sidecar import decode_versioned
 from tracekit.parsers.text import clean
-from tracekit.parsers.versions import check_version
 from tracekit.vocabulary import categories
 
 _COLUMNS = ("node", "memory", "delta", "maxmem")
@@ -58,16 +58,16 @@ class _Profile(msgspec.Struct):
 
 def is_graph(opening: str) -> bool:
     """Tells whether a file that opens like this is a graph profile of either format."""
-    return bool(_header(opening) or re.search(rf'"format"\s*:\s*"{GRAPH_FORMAT}"', opening))
+    return bool(_find_header(opening) or re.search(rf'"format"\s*:\s*"{GRAPH_FORMAT}"', opening))
 
 
 def read_graph(path: Path, text: str) -> Graph:
     """Returns the nodes of a graph profile of either format."""
-    header = _header(text)
-    return _deepcompile(path, text, header) if header else _own(path, text)
+    header = _find_header(text)
+    return _read_csv(path, text, header) if header else _read_json(path, text)
 
 
-def _header(text: str) -> _Header | None:
+def _find_header(text: str) -> _Header | None:
     """Finds the CSV's header.
 
     A spreadsheet may have put lines above it, added or moved columns, and changed the delimiter.
@@ -80,9 +80,9 @@ def _header(text: str) -> _Header | None:
     return None
 
 
-def _own(path: Path, text: str) -> Graph:
+def _read_json(path: Path, text: str) -> Graph:
     """Reads the JSON that tracekit.profile_graph() writes."""
-    profile = check_version(path, text, GRAPH_VERSION, _Profile, "graph profile")
+    profile = decode_versioned(path, text, GRAPH_VERSION, _Profile, "graph profile")
     nodes = tuple(
         Node(
             clean(node.name),
@@ -110,7 +110,7 @@ def _known_categories(sizes: dict[str, int] | None) -> dict[str, int] | None:
     return dict(known)
 
 
-def _deepcompile(path: Path, text: str, header: _Header) -> Graph:
+def _read_csv(path: Path, text: str, header: _Header) -> Graph:
     """Reads DeepCompile's CSV. The rank comes from the file's name."""
     nodes, remedy = [], "Give the file as DeepCompile's MemoryProfilingInterpreter.dump() wrote it"
     rows = csv.reader(text.splitlines()[header.line :], delimiter=header.delimiter, skipinitialspace=True)

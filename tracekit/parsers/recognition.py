@@ -41,7 +41,6 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|\d+\s*,))')
 _WEB_PAGE = re.compile(r"(?i)\s*<(!doctype html|html|\?xml)\b")
 
-
 Content = Capture | Log | DeepSpeedConfig | LaunchConfig | Graph | Sidecar
 
 
@@ -132,22 +131,22 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
 def _read_log(path: Path, bounds: Bounds, progress: Progress | None) -> Log:
     """Reads text as a log, unless it is past the limit, or is a script or a report."""
     from tracekit.parsers.log.reader import read_log
-    from tracekit.parsers.not_logs import MAX_AUTHORED_BYTES, refuse_if_authored
+    from tracekit.parsers.not_logs import MAX_SCRIPT_BYTES, refuse_if_not_a_log
 
-    # Inflating is hundreds of times faster than reading lines, so the size is learnt first.
+    # Decompressing is hundreds of times faster than parsing lines, so the size is checked in a pass of its own.
     with open_source(path, bounds) as file:
         stored = path.stat().st_size
         file.raw.limit = bounds.log_size_for(stored)
         if stored > file.raw.limit:
             raise too_large(path, file.raw.limit)
-        opening = file.read(MAX_AUTHORED_BYTES + 1)
-        while file.raw.is_compressed and file.read(MAX_AUTHORED_BYTES):
+        opening = file.read(MAX_SCRIPT_BYTES + 1)
+        while file.raw.is_compressed and file.read(MAX_SCRIPT_BYTES):
             pass
     with open_source(path, bounds, progress) as file:
         log = read_log(path, file)
         log.is_cut_short |= file.raw.cut_short
-    if len(opening) <= MAX_AUTHORED_BYTES and (log.says_anything or log.is_job_output or log.facts.sources):
-        refuse_if_authored(path, decode_text(opening))
+    if len(opening) <= MAX_SCRIPT_BYTES and (log.says_anything or log.is_job_output or log.facts.sources):
+        refuse_if_not_a_log(path, decode_text(opening))
     return log
 
 

@@ -1,6 +1,6 @@
 """Reads a run's one large file in a second process, while the command is still importing polars and tracekit.
 
-If anything goes wrong in that process, the parser reads the file again in the usual way, which gives the usual refusal.
+If anything goes wrong in that process, the parser reads the file again in the usual way, which gives the usual error.
 """
 
 from __future__ import annotations
@@ -33,15 +33,15 @@ class ProcessLostError(Exception):
 
 
 class HeadStart(Generic[_Piece]):
-    """One parser's early start: `is_large` picks the file, and `pieces` reads it without polars."""
+    """Starts one parser early. `is_large` tells which files are worth it, and `pieces` reads one without polars."""
 
     def __init__(self, is_large: Callable[[Path], bool], pieces: Callable[[Path], Iterable[_Piece]]) -> None:
         self._is_large = is_large
         self._pieces = pieces
-        self._begun: dict[Path, Iterator[_Piece]] = {}
+        self._started: dict[Path, Iterator[_Piece]] = {}
 
     def begin(self, paths: Sequence[Path]) -> None:
-        """Starts on the only large file among the paths, or directly in the folders. Workers take several."""
+        """Starts reading the one large file among the paths or directly in them. Several are left to the workers."""
         if "polars" in sys.modules:  # There is then nothing to overlap, and its threads make a fork unsafe.
             return
         with suppress(OSError, TracekitError):
@@ -49,11 +49,11 @@ class HeadStart(Generic[_Piece]):
             large = (file for file in files if file.is_file() and self._is_large(file))
             only = next(large, None)
             if only and not next(large, None):
-                self._begun[only.resolve()] = _run_ahead(self._pieces, only)
+                self._started[only.resolve()] = _run_ahead(self._pieces, only)
 
     def take(self, path: Path) -> Iterator[_Piece] | None:
-        """Returns the pieces of a file that was begun. They can be taken only once."""
-        return self._begun.pop(path.resolve(), None)
+        """Returns the pieces of a file that is being read early, or else None. They can be taken only once."""
+        return self._started.pop(path.resolve(), None)
 
 
 def _run_ahead(make: Callable[[Path], Iterable[_Piece]], path: Path) -> Iterator[_Piece]:

@@ -1,13 +1,14 @@
-"""The sidecar that `tracekit record` writes for each rank."""
+"""The sidecar that `tracekit record` writes for each rank, and the check of the version in tracekit's own JSON."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from tracekit.errors import TracekitError
 from tracekit.evidence.capture import OWNERS, table_of
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
@@ -15,13 +16,18 @@ from tracekit.evidence.sidecar import Sidecar
 from tracekit.evidence.walk import Walk, WalkedBlock
 from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
+from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.parsers.deepspeed_config import settings_of
 from tracekit.parsers.text import clean
-from tracekit.parsers.versions import check_version
 from tracekit.vocabulary.categories import MEANINGS
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 50)]
+_QUOTED_CHARACTERS = 100  # This is chosen to keep an error to a line or two.
+
+_Content = TypeVar("_Content")
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=IMPOSSIBLE_BYTES)]
+_Int64 = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 _Device = Annotated[str, msgspec.Meta(pattern=r"^[a-z]+(:\d+)?$")]
+
 # torch reads the first of these that is set, even to nothing, and only its ROCm builds read the second.
 _HIP_VARIABLE = "PYTORCH_HIP_ALLOC_CONF"
 _UNIFIED_VARIABLE = "PYTORCH_ALLOC_CONF"
@@ -30,8 +36,12 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", _HIP_VARIABLE, _UNIFIED_VARIA
 _BEFORE_UNIFIED_VARIABLE = re.compile(r"1\.|2\.\d\.")
 
 
+class _Versioned(msgspec.Struct):
+    version: int
+
+
 class _Owner(msgspec.Struct):
-    address: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+    address: _Int64
     bytes: _Count
     category: str
     name: str
@@ -81,16 +91,16 @@ class _File(msgspec.Struct):
     deepspeed_config: dict[str, Any] | None = None
     deepspeed_config_as_given: _GivenConfig | None = None
     trained_parameters: _Count | None = None
-    failed_request_bytes: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
+    failed_request_bytes: _Int64 | None = None
     gpu: _Gpu = msgspec.field(default_factory=_Gpu)
     host: _Host = msgspec.field(default_factory=_Host)
-    owners_time_ns: Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)] | None = None
+    owners_time_ns: _Int64 | None = None
     owners: list[_Owner] = []
     walks: list[Walk] = []
 
 
 def sidecar_rank(opening: str) -> int | None:
-    """The rank, if this is a sidecar."""
+    """Returns the rank in a sidecar that begins with this text, or None if the text begins no sidecar."""
     if not re.match(rf'\s*\{{[^{{}}]*"format"\s*:\s*"{SIDECAR_FORMAT}"', opening):
         return None
     rank = re.search(r'"rank"\s*:\s*(\d{1,9})', opening)
@@ -98,7 +108,7 @@ def sidecar_rank(opening: str) -> int | None:
 
 
 def read_sidecar(path: Path, text: str) -> Sidecar:
-    file = check_version(path, text, SIDECAR_VERSION, _File, "sidecar")
+    file = decode_versioned(path, text, SIDECAR_VERSION, _File, "sidecar")
     config = _config(path, file)
     allocator_variable, allocator_value = _allocator_setting(file)
     # A category from a later release is left to the rules.
@@ -148,14 +158,29 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
     )
 
 
+def decode_versioned(path: Path, text: str, newest: int, content: type[_Content], noun: str) -> _Content:
+    """Decodes a JSON file of tracekit's own as `content`, ignoring unknown keys.
+
+    It raises if the file is damaged, or its version is past `newest`. The error calls the file a `noun`.
+    """
+    try:
+        if (version := msgspec.json.decode(text, type=_Versioned).version) > newest:
+            raise TracekitError(path, f"the {noun} is of version {version}, from a later tracekit", "Upgrade tracekit")
+        return msgspec.json.decode(text, type=content)
+    except (ValueError, RecursionError) as error:
+        raise TracekitError(
+            path, f"the {noun} is damaged ({str(error)[:_QUOTED_CHARACTERS]})", "Copy it again, or leave it out"
+        ) from error
+
+
 def read_walk(document: dict[str, Any]) -> Walk:
-    """Reads a walk that this process has just made."""
+    """Reads the result of a search for the holders of memory that this process has just made."""
     walk: Walk = _cleaned(msgspec.convert(document, Walk))
     return walk
 
 
 def _cleaned(part: Any) -> Any:
-    """Returns a part of a walk with each of its texts cleaned."""
+    """Returns a walk, or a part of one, with `clean` applied to each string in it."""
     if isinstance(part, str):
         return clean(part)
     if isinstance(part, tuple):
@@ -166,7 +191,7 @@ def _cleaned(part: Any) -> Any:
 
 
 def _optimizer(walks: tuple[Walk, ...]) -> str | None:
-    """Names the optimizers that step a model. One that steps none only wraps another, or steps DeepSpeed's copies."""
+    """Names the optimizers that update a model. Any other only wraps one, or updates DeepSpeed's copies."""
     names = {optimizer.kind for walk in walks[-1:] for optimizer in walk.optimizers if optimizer.steps}
     return " and ".join(sorted(names)) or None
 
@@ -196,19 +221,24 @@ def _allocator_setting(file: _File) -> tuple[str | None, str | None]:
 
 
 def _beyond_torch(gpu: _Gpu) -> int | None:
-    """Goes by the driver's totals, since the list of processes needs NVML and is incomplete in a container."""
+    """Returns the GPU's memory in use that torch has not reserved, whichever process has it.
+
+    This goes by the driver's totals, since the list of processes needs NVML and is incomplete in a container.
+    """
     if gpu.capacity_bytes is None or gpu.free_bytes is None or gpu.reserved_bytes is None:
         return None
     return max(0, gpu.capacity_bytes - gpu.free_bytes - gpu.reserved_bytes)
 
 
 def _memory_cap(gpu: _Gpu) -> int | None:
+    """Returns the limit that torch.cuda.set_per_process_memory_fraction() set, if there is one."""
     if gpu.capacity_bytes and gpu.memory_fraction and gpu.memory_fraction < 1:
         return int(gpu.memory_fraction * gpu.capacity_bytes)
     return None
 
 
 def _failure(file: _File) -> OomMessage | None:
+    """Returns the figures of the failed request, as torch's out-of-memory message would give them."""
     gpu = file.gpu
     if not file.failed_request_bytes:
         return None

@@ -1,4 +1,4 @@
-"""Files that their first bytes show to be no evidence: other formats, notebooks, and what tracekit itself wrote."""
+"""The first bytes of files that are given by mistake: other formats, notebooks, and what tracekit itself wrote."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ PERFETTO_EXPORT = re.compile(rb'"pid":\s*1073741824,\s*"tid":\s*0,\s*"args":\s*\
 
 
 class NotEvidenceError(UnrelatedFileError):
-    """A file that people keep beside a run, and that a pattern such as run/* therefore catches."""
+    """A script, a report or the like. People keep those beside a run, so a pattern such as run/* catches them."""
 
 
 def is_checkpoint(head: bytes) -> bool:
@@ -67,7 +67,7 @@ def is_archive(head: bytes) -> bool:
 
 
 def refuse_by_signature(path: Path, head: bytes, raw_head: bytes) -> None:
-    """Raises if the file is no evidence. `raw_head` is `head` as it was before any decoding of text."""
+    """Raises if the file has one of these signatures. `raw_head` is `head` as it was before any decoding of text."""
     for signature, what, remedy in _OTHER_FORMATS:
         # The zeros in a checkpoint's header can pass for UTF-32, and then only the raw head shows it.
         if re.match(signature, head) or re.match(signature, raw_head):

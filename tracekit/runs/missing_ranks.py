@@ -1,4 +1,4 @@
-"""Ranks that the run had, and of which no capture was given or could be read."""
+"""What is missing from a run's input: ranks without a readable capture, and files that are damaged or cut short."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from tracekit.inputs.folders import name_without_rank, rank_in_name
 from tracekit.parsers.recognition import SIDECAR
 from tracekit.vocabulary.note import Note, NoteKind
 
-_LOGS = (".log", ".out", ".err", ".txt")  # An empty file has only its name to go by.
-_CAPTURES = {".pickle", ".pkl", ".json"}
-_RANKS_NAMED = 4
+# An empty or damaged file has only its name to go by.
+_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+_CAPTURE_SUFFIXES = {".pickle", ".pkl", ".json"}
+_RANKS_LISTED = 4
 
 _RANKS_MISSING = NoteKind(
     "There is no capture of {noun} {ranks}< and {more:,} more>. The fullest or slowest rank may be missing.",
     hides_evidence=True,
 )
+# This puts the names of the files before a note that is about them.
 OF_FILES = NoteKind("{names:list}: {note}")
 
 
@@ -36,7 +38,7 @@ class Coverage:
 
 
 def as_damage(error: TracekitError, inputs: Inputs) -> TracekitError:
-    """Makes damage of a file that seems to be of another kind, but is named as the other ranks' captures are."""
+    """Turns a file's "unrelated" error into one of damage if the file is named as other ranks' captures are."""
     path = Path(error.path)
     if not isinstance(error, UnrelatedFileError) or rank_in_name(path) is None or path in inputs.captures:
         return error
@@ -46,10 +48,12 @@ def as_damage(error: TracekitError, inputs: Inputs) -> TracekitError:
 
 
 def lost_ranks(errors: Sequence[TracekitError], inputs: Inputs, devices: Sequence[Device]) -> dict[int, TracekitError]:
-    """Returns the ranks that have captures, none of which could be read."""
+    """Returns the error of each rank whose captures are all unreadable, provided that some other rank was read."""
     read = {device.rank for device in devices}
     broken = {Path(error.path): error for error in errors if not isinstance(error, UnrelatedFileError)}
-    captures = {path: error for path, error in broken.items() if path in inputs.captures or path.suffix not in _LOGS}
+    captures = {
+        path: error for path, error in broken.items() if path in inputs.captures or path.suffix not in _LOG_SUFFIXES
+    }
     ranks = {inputs.captures.get(path, rank_in_name(path)): error for path, error in captures.items()}
     return {rank: error for rank, error in ranks.items() if rank is not None and rank not in read and read}
 
@@ -65,11 +69,11 @@ def notes_on_missing(inputs: Inputs, devices: Sequence[Device], lost: Sequence[i
     expected = max(max(stated) + 1, *(device.facts.certain.world_size or 0 for device in devices))
     count = expected - sum(rank < expected for rank in present)
     if count:
-        first = islice((str(rank) for rank in range(expected) if rank not in present), _RANKS_NAMED)
+        first = islice((str(rank) for rank in range(expected) if rank not in present), _RANKS_LISTED)
         yield _RANKS_MISSING(
             noun="rank" if count == 1 else "ranks",
             ranks=", ".join(first),
-            more=count - _RANKS_NAMED if count > _RANKS_NAMED else None,
+            more=count - _RANKS_LISTED if count > _RANKS_LISTED else None,
         )
 
 
@@ -86,8 +90,8 @@ def coverage_of(
         for path, note in file_notes
         if note.kind.hides_evidence
     ]
-    partial += inputs.doubts
-    partial += _unrecorded_neighbours(inputs, devices)
+    partial += inputs.gate_notes
+    partial += _notes_on_unrecorded_ranks(inputs, devices)
     remarks = frozenset(note.kind for _, note in file_notes)
     return Coverage(
         tuple(filter(_may_be_evidence, errors)), tuple(partial), frozenset(inputs.ranks_with_an_ending), remarks
@@ -97,12 +101,12 @@ def coverage_of(
 def _may_be_evidence(error: TracekitError) -> bool:
     """Tells a damaged file from one of another kind, and from the empty logs and markers that jobs leave."""
     if isinstance(error, EmptyFileError):
-        return not _CAPTURES.isdisjoint(Path(error.path).suffixes)
+        return not _CAPTURE_SUFFIXES.isdisjoint(Path(error.path).suffixes)
     return not isinstance(error, UnrelatedFileError)
 
 
-def _unrecorded_neighbours(inputs: Inputs, devices: Sequence[Device]) -> Iterator[Note]:
-    """Yields a note if a recording has rank 0 alone. The recorder takes every rank, so it is no choice."""
+def _notes_on_unrecorded_ranks(inputs: Inputs, devices: Sequence[Device]) -> Iterator[Note]:
+    """Yields a note if a job of several ranks has only rank 0's recording. `tracekit record` records them all."""
     if SIDECAR not in inputs.kinds or inputs.named.issuperset(inputs.captures):
         return
     started = max((one.facts.certain.world_size or one.facts.ranks_per_host or 1 for one in devices), default=1)
