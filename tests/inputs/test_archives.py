@@ -79,6 +79,11 @@ def test_a_zip_archive_from_windows_or_macos(run, tmp_path):
     assert analyze(tmp_path / "sent").to_dict() == analyze(run).to_dict()
 
 
+def test_an_archive_that_was_packed_from_the_folder_beside_it(run, tmp_path):
+    members = [(f"../run/{path.name}", path.read_bytes()) for path in run.iterdir()]
+    assert analyze(tar_of(tmp_path / "t", members)).to_dict() == analyze(run).to_dict()
+
+
 def test_a_tar_archive_that_opens_like_utf16(run, tmp_path):
     archive = tar_of(tmp_path / "t", [("a", (run / "rank0.pickle").read_bytes())])
     assert first_device(analyze(archive))["peak"] == first_device(analyze(run / "rank0.pickle"))["peak"]
@@ -160,6 +165,13 @@ def test_a_tar_archive_cut_anywhere_says_so(run, tmp_path):
         analysis = analyze(tmp_path / "t")
         assert list(analysis.ranks["rank"]) == [0]
         assert "is truncated or damaged" in notes(analysis)
+
+
+def test_a_log_in_a_tar_archive_is_read_up_to_the_cut(tmp_path):
+    text = b"step\n" * 6000 + oom_log(tmp_path).read_bytes()
+    whole = tar_of(tmp_path / "t", [("job.log", text + b"exiting\n" * 6000)]).read_bytes()
+    (tmp_path / "t").write_bytes(whole[: whole.index(text) + len(text)])
+    assert first_device(analyze(tmp_path / "t"))["oom"]["request_bytes"] == 1024 * MIB
 
 
 def test_a_corrupt_zip_member_costs_only_its_rank(run, tmp_path):

@@ -48,7 +48,7 @@ def test_a_file_that_it_names_is_asked_for(tmp_path):
     assert "from z3.json. Give that file too" in notes(tracekit.analyze(path, write(tmp_path, LOG, "job.log")))
 
 
-def test_under_fsdp_no_fix_is_deepspeeds(tmp_path):
+def test_it_gives_the_strategy(tmp_path):
     assert parse(tmp_path, "distributed_type: FSDP\nnum_processes: 8\n").facts.strategy == "fsdp"
 
 
