@@ -103,6 +103,7 @@ def unpacked(page):
     )
 
 
+@pytest.mark.slow
 def test_no_output_shows_a_secret_from_any_kind_of_input(tmp_path, cli):
     for side, size in (("a", 1), ("b", 2)):
         run = tmp_path / side

@@ -71,6 +71,7 @@ def test_a_log_that_quotes_a_script_or_a_report_is_a_log(tmp_path, text):
 
 
 @pytest.mark.parametrize("log", ["RuntimeError: CUDA error: out of memory", "slurmstepd: Detected 1 oom-kill event"])
+@pytest.mark.slow
 def test_what_tracekit_wrote_changes_nothing(tmp_path, cli, log):
     (failed := tmp_path / "failed.log").write_text(log)
     (run := tmp_path / "run").mkdir()
@@ -135,6 +136,7 @@ def test_a_written_config_is_not_left_alone_with_the_captures(tmp_path, cli):
 
 
 @pytest.mark.parametrize("harm", ["cut", "zeros", "dangling", "missing"])
+@pytest.mark.slow
 def test_every_command_tells_of_a_lost_rank(tmp_path, cli, harm):
     (run := tmp_path / "run").mkdir()
     ranks(run, 0, 2)

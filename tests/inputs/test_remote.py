@@ -129,6 +129,7 @@ def refusal(cli, *arguments):
 
 @every_scheme
 @pytest.mark.parametrize("key", ["run", "run/", "run/rank1/snapshot.pickle"])
+@pytest.mark.slow
 def test_a_url_gives_what_the_same_path_does(server, run, scheme, key):
     remote, local = (tracekit.analyze(given, jobs=1) for given in (server.url(scheme, key), run.parent / key))
     assert remote.to_dict() == local.to_dict()
@@ -149,6 +150,7 @@ def test_a_file_of_several_pieces_arrives_whole(server, tmp_path, scheme):
     assert tracekit.analyze(server.url(scheme, "job.log")).to_dict()["devices"][0]["oom"]["request_bytes"] == 1 << 30
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_url(cli, server, tmp_path):
     local, url = FIXTURES / "mlp-offload-all", server.url("s3", "run")
     server.put("run", local)
@@ -345,6 +347,7 @@ def test_limits_hold_for_a_download(cli, server, run, monkeypatch, variable, val
     assert not any("snapshot" in path for path in server.requests)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_download(server, run):
     command = ["analyze", server.url("http", "run/rank1/snapshot.pickle")]
     assert "Downloading" in on_terminal(

@@ -29,6 +29,10 @@ def examples(count):
     return settings(max_examples=count * int(os.environ.get("TRACEKIT_FUZZ", "1")), phases=[Phase.generate])
 
 
+def slow(kind):
+    return pytest.param(kind, marks=pytest.mark.slow)
+
+
 def unpacked(name):
     return gzip.decompress((FIXTURES / name).read_bytes())
 
@@ -78,7 +82,7 @@ def check(folder, kind, data):
     assert (tables["allocations"]["size"] >= 0).all()
 
 
-@pytest.mark.parametrize("kind", ["trace", "snapshot", "gzip", "log", "config", "graph"])
+@pytest.mark.parametrize("kind", [slow("trace"), "snapshot", "gzip", "log", "config", "graph"])
 @examples(10)
 @given(random=st.randoms(use_true_random=True))
 def test_damaged_bytes(tmp_path_factory, kind, random):
@@ -115,7 +119,7 @@ def places(value, found, seen, path=()):
     return found
 
 
-@pytest.mark.parametrize("kind", ["trace", "snapshot", "config"])
+@pytest.mark.parametrize("kind", [slow("trace"), slow("snapshot"), "config"])
 @examples(10)
 @given(random=st.randoms(use_true_random=True))
 def test_odd_values(tmp_path_factory, kind, random):

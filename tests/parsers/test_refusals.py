@@ -87,6 +87,7 @@ def test_a_pickle_never_runs_code(tmp_path, protocol):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_in_a_folder_other_files_cost_only_a_note(tmp_path):
     good_snapshot().save(tmp_path, "rank0.pickle")
     (tmp_path / "rank1.pickle").write_bytes(PICKLE[:200])
