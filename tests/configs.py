@@ -10,9 +10,9 @@ from tracekit.memory.job_facts import stated_facts
 from tracekit.memory.model_state import stated_scenario
 from tracekit.parsers.deepspeed_config import settings_of
 from tracekit.settings import parse_changes
+from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.configs.writer import changed_config
 from tracekit.whatif.estimate import PeakEstimate
-from tracekit.whatif.scenario import changed_scenario
 
 MICRO, STEPS, TOTAL = config_keys.BATCH_KEYS
 TRAINER = ("transformers", "accelerate", "trainer")

@@ -26,7 +26,7 @@ class Device(MeasuredDevice):
 
 def computes(device: Device) -> bool:
     """Tells whether part of the model is seen to run on the device, as opposed to memory that only lies there."""
-    highs = device.footprint.highs if device.footprint else {}
+    highs = device.footprint.category_peaks if device.footprint else {}
     peak = device.peak.size if device.peak else 0
     passes = sum(
         highs.get(category, 0)

@@ -96,7 +96,7 @@ class MeasuredDevice:
         return bucket_setting(self.facts, self.footprint) if self.is_gpu else None
 
     @cached_property
-    def expectation(self) -> ExpectedState | None:
+    def expected_state(self) -> ExpectedState | None:
         return expected_state(self.facts, self.footprint) if self.is_gpu else None
 
     @property
@@ -117,7 +117,7 @@ class MeasuredDevice:
         """The elements of the reduction bucket, and of all the gradients that pass through it."""
         return (
             self.buckets.elements if self.buckets else None,
-            self.expectation.scenario.parameters if self.expectation else None,
+            self.expected_state.scenario.parameters if self.expected_state else None,
         )
 
     def label(self) -> str:

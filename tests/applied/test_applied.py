@@ -81,7 +81,7 @@ def test_deepspeed_rejects_stage_3_for_a_split_model_and_it_is_not_advised(resul
     assert SPLIT_MODELS[name].complaint in results[name]["error"]
     framework = {"experts": model_parallel.EXPERTS, "pipeline": model_parallel.PIPELINE}[name]
     facts = JobFacts(frameworks=("deepspeed", framework.name), zero_stage=1)
-    assert not for_room.ZERO_STAGE_3().holds_for(facts)
+    assert not for_room.ZERO_STAGE_3().applies_to(facts)
     assert "zero_stage" in framework.unmodelled_keys  # So `whatif` refuses the change, and writes nothing.
 
 

@@ -86,7 +86,7 @@ def all_wordings():
     found = set()
     for kind in all_kinds():
         fix = example_of(kind)
-        for facts in filter(fix.holds_for, _jobs(kind)):
+        for facts in filter(fix.applies_to, _jobs(kind)):
             speller = speller_of(kind, facts)
             name = f"{speller.name}: {kind.identity}" if speller else kind.identity
             found.add(Wording(name, *code_in(worded(fix, facts))))

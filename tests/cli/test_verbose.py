@@ -27,7 +27,7 @@ def test_each_ranks_decisions_are_shown_once(cli, jobs):
 
 
 def test_a_crash_of_the_predictor_costs_only_the_figures_and_is_told(cli, monkeypatch):
-    monkeypatch.setattr(pricing, "find_remedies", lambda *_: 1 / 0)
+    monkeypatch.setattr(pricing, "price_settings", lambda *_: 1 / 0)
     result = cli("analyze", FAILED, "--json", "-v")
     report = json.loads(result.stdout)
     assert report["devices"][0]["oom"]["cause"] == "comm_buffers"

@@ -33,7 +33,7 @@ def test_a_framework_spells_only_fixes_that_exist_with_the_details_that_they_hav
 def test_no_fix_that_holds_under_fsdp_names_a_setting_of_deepspeed():
     facts = JobFacts(frameworks=("fsdp",))
     assert [
-        kind.identity for kind in all_kinds() if kind().holds_for(facts) and DEEPSPEEDS_WORDS.search(kind.text)
+        kind.identity for kind in all_kinds() if kind().applies_to(facts) and DEEPSPEEDS_WORDS.search(kind.text)
     ] == []
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, GIB, MIB, oom_log
-from tests.oom.scenes import LINEAR, Failure, Job, in_model, main, trained_job
+from tests.oom.jobs import LINEAR, Failure, Job, in_model, main, trained_job
 
 # Each warning's words, and those of a fix that it speaks against.
 OPPOSITES = {"checkpointing": "checkpointing", "offload": "offload", "smaller batch": "micro-batch"}

@@ -75,7 +75,7 @@ def test_a_setting_that_deepspeed_would_reject_is_mended_or_not_offered():
     assert "reduce_scatter to false" in offered([for_room.ZERO_STAGE_3()], configured({"optimizer.type": "Muon"}, 2))[0]
     assert offered([for_room.ZERO_STAGE_3()], configured({"gradient_allreduce_op": "sum"}, 2)) == []
     kept = [configured({"data_types.keep_in_fp32_modules": names}, 3) for names in ("auto", "['norm']")]
-    assert [for_room.OFFLOAD_WEIGHTS().holds_for(facts) for facts in kept] == [True, False]
+    assert [for_room.OFFLOAD_WEIGHTS().applies_to(facts) for facts in kept] == [True, False]
 
 
 @pytest.mark.parametrize("kind", [for_room.SMALLER_SUB_GROUPS, for_room.ZERO_STAGE_3, for_room.MORE_GPUS])
@@ -91,7 +91,7 @@ def test_checkpointing_under_an_old_zero_3_names_the_release_that_frozen_weights
 
 def test_a_sharded_job_is_not_told_to_compile():
     jobs = [under(), under("ddp"), under("fsdp"), under("deepspeed")]
-    assert [for_speed.FEWER_LAUNCHES().holds_for(facts) for facts in jobs] == [True, True, False, False]
+    assert [for_speed.FEWER_LAUNCHES().applies_to(facts) for facts in jobs] == [True, True, False, False]
 
 
 @pytest.mark.parametrize("accelerator", ["xpu", "npu", "mps"])

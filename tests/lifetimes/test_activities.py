@@ -1,7 +1,7 @@
 import pytest
 
 from tests.builders import GIB, MIB, findings, first_device
-from tests.oom.scenes import LAYERS, LINEAR, Job, in_model, main, trained_job
+from tests.oom.jobs import LAYERS, LINEAR, Job, in_model, main, trained_job
 from tracekit import TracekitError
 
 

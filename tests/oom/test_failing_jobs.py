@@ -12,7 +12,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES
-from tests.oom.scenes import Failure
+from tests.oom.jobs import Failure
 
 SCRIPTS = Path(__file__).parents[1] / "failing_jobs"
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from tests.builders import BACKWARD, GIB, MIB, STEP, findings, notes, stack
-from tests.oom.scenes import LAYERS, LINEAR, Job, in_model, main
+from tests.oom.jobs import LAYERS, LINEAR, Job, in_model, main
 from tests.oom.walks import Walked, line, operand, statement
 
 IN_A_LAYER = in_model(1, LINEAR)

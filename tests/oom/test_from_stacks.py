@@ -3,7 +3,7 @@
 import pytest
 
 from tests.builders import GIB, MIB, STEP, first_device, stack
-from tests.oom.scenes import LAYERS, LINEAR, WEIGHT, Job, in_model, main, trained_job
+from tests.oom.jobs import LAYERS, LINEAR, WEIGHT, Job, in_model, main, trained_job
 
 TRAINING_ADVICE = ("checkpointing", "accumulate", "offload", "ZeRO")
 EVALUATING = in_model(1, LINEAR, called_at=80)

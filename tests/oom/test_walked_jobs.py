@@ -4,7 +4,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, MIB
-from tests.oom.scenes import Failure
+from tests.oom.jobs import Failure
 
 CASES = {
     "running-metric": ("ssim_meter.sum.grad_fn", ".item() for a number, at train.py:46: ssim_meter.update(score)"),

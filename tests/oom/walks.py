@@ -3,7 +3,7 @@
 import json
 
 import tracekit
-from tests.oom.scenes import Failure, Job
+from tests.oom.jobs import Failure, Job
 
 
 def operand(name, *shape, dtype="float32", **more):

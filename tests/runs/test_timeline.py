@@ -7,7 +7,7 @@ import tracekit
 from tests.builders import BUILD, FIXTURES, FORWARD, MIB, Snapshot, Trace, first_device
 from tracekit.memory.levels import thinned
 from tracekit.memory.segments import segments_at
-from tracekit.runs.run import main_history
+from tracekit.runs.run import main_timeline
 from tracekit.vocabulary.categories import MEANINGS
 
 
@@ -79,6 +79,6 @@ def test_segments_are_those_of_the_instant_and_not_of_the_dump(tmp_path):
     instant = len(snapshot.entries) - 1
     snapshot.free(gone)
     snapshot.alloc(5 * MIB)
-    segments = segments_at(main_history(snapshot.analyze(tmp_path)._run).memory, instant)
+    segments = segments_at(main_timeline(snapshot.analyze(tmp_path)._run).memory, instant)
     found = [(segment.size, [block[:2] for block in segment.blocks]) for segment in segments]
     assert found == [(20 * MIB, [(4 * MIB, 2 * MIB)]), (3 * MIB, [(0, 3 * MIB)])]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.builders import GIB, MIB, notes
-from tests.oom.scenes import LAYERS, Job, main
+from tests.oom.jobs import LAYERS, Job, main
 from tracekit.vocabulary.optimizers import UNKNOWN, kind_of
 
 WEIGHT = 256 * MIB

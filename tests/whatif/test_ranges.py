@@ -4,7 +4,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, GIB, first_device
-from tests.oom.scenes import Job
+from tests.oom.jobs import Job
 from tests.whatif.cut_short import sidecar
 
 FAILED = ["oom-logits", "oom-buckets", "oom-gathered", "oom-logits-capped", "recorded-zero3-oom", "oom-fragmentation"]

@@ -11,9 +11,9 @@ from tests.timed import Timed
 from tracekit.frameworks.deepspeed.definition import STATE_MODEL
 from tracekit.scenario import Scenario
 from tracekit.settings import parse_changes
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.step_time import volumes
-from tracekit.whatif.step_time.clock import HOST_DECIDES, NO_TRACED_STEP, RATES_STATED, step_clock
+from tracekit.whatif.step_time.predictor import HOST_DECIDES, NO_TRACED_STEP, RATES_STATED, step_time_predictor
 
 BILLION = 10**9
 JOB = Scenario(
@@ -23,7 +23,7 @@ JOB = Scenario(
 
 def clock_of(folder, trace, now=JOB):
     run = trace.analyze(folder)._run
-    return step_clock(run.devices[0], run.tables_of(run.devices[0]).trace, now)
+    return step_time_predictor(run.devices[0], run.tables_of(run.devices[0]).trace, now)
 
 
 def step(clock, **settings):

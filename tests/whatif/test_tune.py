@@ -16,7 +16,7 @@ from benchmarks.whatif import DEMO, FIXTURES
 from tests.whatif.test_step_time import JOB
 from tracekit.cli import main
 from tracekit.units import GIB
-from tracekit.whatif.scenario import changed_scenario
+from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.tuning import choices
 
 # This job offloads its optimizer, and peaks at 8.6 GiB with 17 of RAM. Without offload it peaked at 15.2 GiB.

@@ -6,7 +6,7 @@ import pytest
 
 import tracekit
 from tests.builders import FIXTURES, GIB, MIB, first_device, notes
-from tests.oom.scenes import Job, main
+from tests.oom.jobs import Job, main
 from tests.whatif.cut_short import Recording, sidecar
 
 FORWARD_CALL = "module.py:_call_impl"

@@ -18,7 +18,7 @@ from tracekit.report.export import json_documents, run_tables
 from tracekit.report.screens import run as run_screen
 from tracekit.rules.custom import Rules, load_rules
 from tracekit.runs.load import load_run
-from tracekit.runs.run import Run, choose_devices, history_of
+from tracekit.runs.run import Run, choose_devices, timeline_of
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.runs.workers import Workers
 
@@ -143,7 +143,7 @@ class Analysis:
         history = self._history(rank, device)
         event = self._event(history, instant)
         start, end = pl.col("start_event"), pl.col("end_event")
-        rows = run_tables.allocations_of(history.detail).filter(
+        rows = run_tables.allocations_of(history.tables).filter(
             (start <= event).fill_null(True), (end > event).fill_null(True)
         )
         return rows.sort("size", descending=True, maintain_order=True)
@@ -208,7 +208,7 @@ class Analysis:
         """Returns the timeline of the most important device that matches and has one."""
         for device in choose_devices(self._run, rank, name):
             kept = self._last_history
-            if history := kept if kept and kept.device is device else history_of(self._run, device):
+            if history := kept if kept and kept.device is device else timeline_of(self._run, device):
                 self._last_history = history
                 return history
         raise self._error("no allocations were recorded", "Record a snapshot, or a trace with profile_memory=True")

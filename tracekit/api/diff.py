@@ -10,7 +10,7 @@ import polars as pl
 
 from tracekit.api.analysis import Analysis, PathLike, analyze
 from tracekit.errors import TracekitError
-from tracekit.inputs.workspace import check_sides
+from tracekit.inputs.workspace import refuse_standard_input_twice
 from tracekit.report import terminal
 from tracekit.report.export import diff_tables, json_documents
 from tracekit.report.screens import diff as diff_screen
@@ -110,7 +110,7 @@ def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -
     Raises:
         TracekitError: An input cannot be used, or the runs have no evidence in common.
     """
-    check_sides(a, b)
+    refuse_standard_input_twice(a, b)
     # Both sides read the rules, and an iterator would be empty for the second.
     rules = rules if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
     before, after = (side if isinstance(side, Analysis) else analyze(side, rules=rules) for side in (a, b))

@@ -85,7 +85,7 @@ class MemoryChange:
         """Returns the allocation sites whose bytes changed, where the runs' evidence lets them be compared."""
         found = compare_sites(self.a.sites, self.b.sites) if self.sites_are_comparable else []
         # Blocks that are older than one of the histories have no site there, and have not changed by that.
-        older = differences(self.before.unaided, self.after.unaided)
+        older = differences(self.before.inferred_without_stack, self.after.inferred_without_stack)
         return [site for site in found if abs(older.get(site.category, 0)) <= self.noise]
 
     @cached_property
@@ -124,7 +124,8 @@ class MemoryChange:
     def rise_of_highs(self, *category_names: str) -> int:
         """Returns the change in the most that each of these categories ever holds, at the peak or not."""
         before, after = (
-            device.footprint.highs if device.footprint else moment.by_category for device, moment in self._sides()
+            device.footprint.category_peaks if device.footprint else moment.by_category
+            for device, moment in self._sides()
         )
         return sum(after.get(category, 0) - before.get(category, 0) for category in category_names)
 

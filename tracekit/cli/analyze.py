@@ -11,7 +11,7 @@ import click
 from tracekit.cli.common import json_option, load, paths_argument, reading_options, verbose_option
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.parsers.snapshot.head_start import SNAPSHOT_HEAD_START
 from tracekit.parsers.trace.head_start import TRACE_HEAD_START
 
@@ -25,7 +25,7 @@ _DEMO = Path(__file__).parent.parent / "demo"
 @picture_options
 @reading_options
 def analyze(
-    paths: Sequence[Given],
+    paths: Sequence[PathOrUrl],
     as_json: bool,
     markdown: bool,
     gates: Sequence[str],
@@ -55,7 +55,7 @@ def demo(as_json: bool, html: Path | None, plot: Path | None) -> None:
 
 
 def _show(
-    paths: Sequence[Given], output: Output, gate_texts: Sequence[str], pictures: Pictures, reading: dict[str, Any]
+    paths: Sequence[PathOrUrl], output: Output, gate_texts: Sequence[str], pictures: Pictures, reading: dict[str, Any]
 ) -> None:
     """Reads a run, writes its pictures, prints its report and judges its gates."""
     from tracekit.gates.gate import gate_for_run

@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any, TypeVar
 import click
 
 from tracekit.cli.progress import download_bar, progress_bar
-from tracekit.inputs.sources import Given, local_path, path_or_url
+from tracekit.inputs.sources import PathOrUrl, local_path, path_or_url
 from tracekit.prose import printable
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _Command = TypeVar("_Command", bound=Callable[..., None])
 class _PathType(click.Path):
     """A path that the shell can complete. It skips click's checks, so that tracekit words any error itself."""
 
-    def __init__(self, read: Callable[[str], Given]) -> None:
+    def __init__(self, read: Callable[[str], PathOrUrl]) -> None:
         super().__init__()
         self._read = read
 
@@ -97,7 +97,7 @@ def reading_options(command: _Command) -> _Command:
 
 
 def load(
-    paths: Sequence[Given], rules: Sequence[Path] = (), jobs: int | None = None, scheduler: str | None = None
+    paths: Sequence[PathOrUrl], rules: Sequence[Path] = (), jobs: int | None = None, scheduler: str | None = None
 ) -> Run:
     """Reads a run, with a progress bar if that takes a while."""
     from tracekit.inputs.folders import list_files

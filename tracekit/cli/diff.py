@@ -11,7 +11,7 @@ import click
 from tracekit.cli.common import INPUT, json_option, load, reading_options
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 
 
 @click.command()
@@ -22,8 +22,8 @@ from tracekit.inputs.sources import Given
 @picture_options
 @reading_options
 def diff(
-    a: Given,
-    b: Given,
+    a: PathOrUrl,
+    b: PathOrUrl,
     as_json: bool,
     markdown: bool,
     gates: Sequence[str],
@@ -34,16 +34,16 @@ def diff(
     """Explain what changed from run A to run B. Each is a file, folder, archive or URL, or - for standard input."""
     from tracekit.gates.gate import gate_for_diff
     from tracekit.gates.on_diff import judge_diff
-    from tracekit.inputs.workspace import check_sides
+    from tracekit.inputs.workspace import refuse_standard_input_twice
     from tracekit.report.screens import diff as diff_screen
     from tracekit.runs.compare import compare
 
     output, parsed_gates = Output(as_json, markdown), [gate_for_diff(text) for text in gates]
-    check_sides(a, b)
+    refuse_standard_input_twice(a, b)
     pictures = Pictures(html, plot)
     pictures.check([a, b, *reading["rules"]])
     # Only the page needs a run's large tables, so without --html they are dropped at once.
-    before, after = (load([path], **reading) if html else load([path], **reading).summarised() for path in (a, b))
+    before, after = (load([path], **reading) if html else load([path], **reading).without_tables() for path in (a, b))
     comparison = compare(before, after)
     pictures.write_diff(comparison)
     outcomes = [judge_diff(gate, comparison) for gate in parsed_gates]

@@ -10,7 +10,7 @@ import click
 
 from tracekit.cli.common import PATH, load, paths_argument, reading_options
 from tracekit.errors import TracekitError
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.prose import printable
 from tracekit.report.files import PERFETTO_TRACE, TABLE, check_destination
 
@@ -41,7 +41,7 @@ _TABLE_NAMES = (
 @click.option("-o", "--output", type=PATH, required=True, metavar="FILE", help="The file to write.")
 @reading_options
 def export(
-    paths: Sequence[Given], table: str | None, perfetto: bool, rank: int | None, output: Path, **reading: Any
+    paths: Sequence[PathOrUrl], table: str | None, perfetto: bool, rank: int | None, output: Path, **reading: Any
 ) -> None:
     """Write a table as CSV or Parquet, or a trace for Perfetto."""
     if perfetto == bool(table):
@@ -67,11 +67,11 @@ def export(
 def _write_for_perfetto(run: Run, rank: int | None, output: Path) -> None:
     """Writes the devices of one rank: the one asked for, or else the one that failed or is the fullest."""
     from tracekit.report.export import perfetto
-    from tracekit.runs.run import choose_devices, history_of
+    from tracekit.runs.run import choose_devices, timeline_of
 
     devices = [device for device in choose_devices(run, rank, None) if device.footprint or device.time]
     of_rank = [device for device in devices if device.rank == devices[0].rank]
-    histories = [found for one in of_rank if (found := history_of(run, one))]
+    histories = [found for one in of_rank if (found := timeline_of(run, one))]
     time_only = [tables for one in of_rank if not one.footprint and (tables := run.tables_of(one)) and tables.trace]
     if not histories and not time_only:
         remedy = "Record a snapshot, or a trace with profile_memory=True"

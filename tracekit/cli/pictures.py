@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from tracekit.cli.common import PATH
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.report.files import PAGE, PLOT, check_destination
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Pictures:
     html: Path | None
     plot: Path | None
 
-    def check(self, inputs: Sequence[Given]) -> None:
+    def check(self, inputs: Sequence[PathOrUrl]) -> None:
         """Refuses a destination that cannot be used.
 
         It is called before the slow work, and again once it is known which files the input folders hold.
@@ -52,10 +52,10 @@ class Pictures:
         if not (self.html or self.plot):
             return
         from tracekit.report.screens import run as run_screen
-        from tracekit.runs.run import main_history
+        from tracekit.runs.run import main_timeline
 
         self.check(run.files)
-        history = main_history(run)
+        history = main_timeline(run)
         if self.plot:
             from tracekit.report.plots import figure
 

@@ -13,7 +13,7 @@ from tracekit.cli.common import PATH, echo, for_terminal, json_option, load, pat
 from tracekit.cli.pictures import Pictures
 from tracekit.cli.whatif import room_options
 from tracekit.cli.write_config import write_config
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.report.files import PLOT, check_destination
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @json_option
 @reading_options
 def tune(
-    paths: Sequence[Given],
+    paths: Sequence[PathOrUrl],
     capacity: str | None,
     gpu: str | None,
     host_ram: str | None,

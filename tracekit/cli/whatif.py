@@ -12,7 +12,7 @@ from tracekit.cli import completion
 from tracekit.cli.common import PATH, Refusal, echo, for_terminal, json_option, load, paths_argument, reading_options
 from tracekit.cli.write_config import with_config_written
 from tracekit.gpus import GPU_NAMES
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.settings import SETTINGS, parse_changes
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -46,7 +46,7 @@ def room_options(command: _Command) -> _Command:
 @json_option
 @reading_options
 def whatif(
-    paths: Sequence[Given],
+    paths: Sequence[PathOrUrl],
     assignments: Sequence[str],
     capacity: str | None,
     gpu: str | None,
@@ -64,16 +64,16 @@ def whatif(
     settings, size, ram = _settings(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
     parse_changes(settings)  # A mistake is refused before the captures are read, which can take a while.
     run = load(paths, **reading)
-    outlook = predict_run(run, settings, size, ram)
+    answer = predict_run(run, settings, size, ram)
     if write_config:
         inputs = [*run.files, *reading["rules"]]
-        outlook = with_config_written(
-            outlook, write_config, inputs, lambda more: predict_run(run, {**settings, **more}, size)
+        answer = with_config_written(
+            answer, write_config, inputs, lambda more: predict_run(run, {**settings, **more}, size)
         )
     if as_json:
-        echo(to_json(json_predictions.whatif_document(outlook)))
+        echo(to_json(json_predictions.whatif_document(answer)))
     else:
-        echo(for_terminal(whatif_screen.blocks(outlook)))
+        echo(for_terminal(whatif_screen.blocks(answer)))
 
 
 def _settings(assignments: Sequence[str]) -> dict[str, str]:

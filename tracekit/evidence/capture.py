@@ -161,7 +161,7 @@ class Contents:
     running_lines: bool = False
 
     @property
-    def drives_the_allocator(self) -> bool:
+    def can_replay_allocator(self) -> bool:
         """Whether it has what the allocator's model needs to place each request as the real allocator did."""
         return self.streams and self.requested_sizes
 

@@ -32,7 +32,7 @@ class Sidecar:
     walks: tuple[Walk, ...] = ()
 
 
-def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
+def facts_with_sidecar(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
     """Returns the job's facts with the sidecar's merged in. Those outrank a log's or a config file's."""
     if sidecar is None:
         return facts
@@ -47,7 +47,7 @@ def job_with(facts: JobFacts, sidecar: Sidecar | None) -> JobFacts:
     return replace(merged, config=replace(recorded, path=other.path, document=other.document, origin=origin))
 
 
-def capture_with(capture: Capture, sidecar: Sidecar | None) -> Capture:
+def capture_with_sidecar(capture: Capture, sidecar: Sidecar | None) -> Capture:
     """Returns the capture with the rank, the capacity, the owners and the holders that the recorder noted."""
     if sidecar is None:
         return capture

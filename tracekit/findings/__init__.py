@@ -15,7 +15,7 @@ from pkgutil import iter_modules
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
 from tracekit.findings import not_proven
-from tracekit.findings.finding import Check, Claim, Raised
+from tracekit.findings.finding import Check, Claim, Finding
 
 logger = logging.getLogger(__name__)
 
@@ -31,34 +31,34 @@ def catalogue() -> dict[str, Check]:
     return {module.CHECK.code: module.CHECK for module in modules if hasattr(module, "CHECK")}
 
 
-def raised_by(check: Check, devices: Sequence[Device]) -> list[Raised]:
+def raised_by(check: Check, devices: Sequence[Device]) -> list[Finding]:
     """Returns all that one check finds in a run, even what a report would drop beside another finding."""
     raised = []
     if check.on_device:
-        raised += [Raised(check.code, device, claim) for device in devices if (claim := check.on_device(device))]
+        raised += [Finding(check.code, device, claim) for device in devices if (claim := check.on_device(device))]
     if check.across_devices:
-        raised += [Raised(check.code, device, claim) for device, claim in check.across_devices(devices)]
+        raised += [Finding(check.code, device, claim) for device, claim in check.across_devices(devices)]
     return raised
 
 
-def raise_findings(devices: Sequence[Device]) -> list[Raised]:
+def raise_findings(devices: Sequence[Device]) -> list[Finding]:
     """Returns the findings on a run: most severe first, then in the devices' order, then the largest."""
     raised = [finding for check in catalogue().values() for finding in raised_by(check, devices)]
     raised = [finding for finding in raised if not finding.claim.is_only_for_gates]
     raised = [finding for finding in raised if not catalogue()[finding.code].is_last_resort] or raised
     order = {id(device): index for index, device in enumerate(devices)}
 
-    def importance(finding: Raised) -> tuple[tuple[int, bool], int, float]:
+    def importance(finding: Finding) -> tuple[tuple[int, bool], int, float]:
         return _precedence(finding), order[id(finding.device)], -_share(finding)
 
     return sorted((finding for finding in raised if not _is_a_symptom(finding, raised)), key=importance)
 
 
-def _precedence(finding: Raised) -> tuple[int, bool]:
+def _precedence(finding: Finding) -> tuple[int, bool]:
     return _SEVERITIES.index(finding.claim.severity), not catalogue()[finding.code].comes_first
 
 
-def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
+def _is_a_symptom(finding: Finding, raised: Sequence[Finding]) -> bool:
     """Tells whether another finding names the cause of at least half of this one's time, and of its bytes."""
     for other in raised:
         covers = other.claim.ms >= finding.claim.ms / 2 and other.claim.size >= finding.claim.size / 2
@@ -68,7 +68,7 @@ def _is_a_symptom(finding: Raised, raised: Sequence[Raised]) -> bool:
     return False
 
 
-def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | None) -> list[Raised]:
+def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | None) -> list[Finding]:
     """Returns the causes of a change, largest first, and then a finding on what they leave unexplained.
 
     Causes are sought only in `explicable`, the part of `change` in which the runs are alike enough. `obstacle` says why
@@ -77,7 +77,7 @@ def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | N
     found = list(_causes(explicable))
     longest = max((cause.claim.ms for cause in found), default=0)
 
-    def importance(cause: Raised) -> tuple[int, bool, float]:
+    def importance(cause: Finding) -> tuple[int, bool, float]:
         """`comes_first` holds only for a cause that is at least half as long as the longest, or is not of time."""
         severity, follows = _precedence(cause)
         return severity, follows or 0 < cause.claim.ms < longest / 2, -_share(cause)
@@ -87,18 +87,18 @@ def explain_change(change: DevicePair, explicable: DevicePair, obstacle: str | N
     unproven = not_proven.claims(
         change, [cause.claim for cause in causes], obstacle, None if explicable.memory else obstacle
     )
-    return [*causes, *(Raised(not_proven.CHECK.code, change.b, claim) for claim in unproven)]
+    return [*causes, *(Finding(not_proven.CHECK.code, change.b, claim) for claim in unproven)]
 
 
-def _causes(change: DevicePair) -> Iterator[Raised]:
+def _causes(change: DevicePair) -> Iterator[Finding]:
     time, memory = change.time, change.memory
     for code, check in catalogue().items():
         if check.on_change and (claim := check.on_change(change)):
-            yield Raised(code, change.b, claim)
+            yield Finding(code, change.b, claim)
         if time and check.on_time_change and (claim := check.on_time_change(time)):
-            yield Raised(code, time.b, _with_share(claim, claim.ms / time.delta))
+            yield Finding(code, time.b, _with_share(claim, claim.ms / time.delta))
         if memory and check.on_memory_change and (claim := check.on_memory_change(memory)):
-            yield Raised(code, memory.b, _with_share(claim, claim.size / memory.delta) if memory.worse else claim)
+            yield Finding(code, memory.b, _with_share(claim, claim.size / memory.delta) if memory.worse else claim)
 
 
 def _with_share(claim: Claim, share: float) -> Claim:
@@ -109,7 +109,7 @@ def _with_share(claim: Claim, share: float) -> Claim:
     return replace(claim, title=f"{claim.title} ({how_much} the change)")
 
 
-def _share(finding: Raised) -> float:
+def _share(finding: Finding) -> float:
     """Returns the share of the step or of the peak that a finding accounts for, whichever is larger."""
     claim, device = finding.claim, finding.device
     step, peak = device.time.step if device.time else 0, device.peak.size if device.peak else 0

@@ -25,7 +25,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     if not ((a.footprint and b.footprint) or (a.nodes and b.nodes)) or not memory.matters(rise - kept_from_earlier):
         return None
     before, after = (
-        (device.footprint.highs if device.footprint else peak.by_category).get(categories.ACTIVATION, 0)
+        (device.footprint.category_peaks if device.footprint else peak.by_category).get(categories.ACTIVATION, 0)
         for device, peak in ((a, memory.before), (b, memory.after))
     )
     evidence = [f"activations reach {format_bytes(after)}, against {format_bytes(before)}"]

@@ -1,4 +1,4 @@
-"""The types of a finding: a `Check` looks at devices, and returns a `Claim`, which is reported as `Raised`."""
+"""The types of a finding: a `Check` looks at devices, and returns a `Claim`, which is reported as `Finding`."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def needs_of(check: Check) -> tuple[Need, ...]:
 
 
 @dataclass(frozen=True)
-class Raised:
+class Finding:
     """A finding as it is reported: a check's code, its claim, and the device that it is about."""
 
     code: str

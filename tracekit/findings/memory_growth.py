@@ -10,7 +10,7 @@ from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import candidates
 from tracekit.memory.leaks import Growth
-from tracekit.oom import keepers
+from tracekit.oom.from_holders import growing
 from tracekit.prose import plural
 from tracekit.units import format_bytes
 from tracekit.vocabulary import causes
@@ -41,8 +41,8 @@ def _claim(growth: Growth) -> Claim:
     evidence = [f"{plural(growth.passes, growth.unit)} left {format_bytes(growth.kept)} behind"]
     evidence += [f"{format_bytes(site.size)} of {site.category} from {site.place}" for site in growth.sites[:2]]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
-    if growth.keeper:
-        title += f": {keepers.reason(growth.keeper)}"
+    if growth.kept_by:
+        title += f": {growing.reason(growth.kept_by)}"
     return Claim("warning", title, evidence, candidates.for_growth(growth), size=growth.kept)
 
 

@@ -63,7 +63,7 @@ def _shows_buckets(device: Device) -> bool:
 
 
 def _shows_sharding(device: Device) -> bool:
-    knows_plan = device.expectation and device.facts.certain.world_size
+    knows_plan = device.expected_state and device.facts.certain.world_size
     return _has_history(device) and bool(device.facts.strategy != DEEPSPEED or knows_plan)
 
 

@@ -44,7 +44,7 @@ def _sharing_ranks(device: Device) -> int:
 
 
 def _in_training(device: Device) -> Claim | None:
-    found = device.expectation
+    found = device.expected_state
     if not found or not found.measured or not device.footprint or not device.footprint.weights.trained_bytes:
         return None
     ranks = _sharing_ranks(device)

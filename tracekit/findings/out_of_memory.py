@@ -10,7 +10,7 @@ from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import OUTSIZED, fixes_for
 from tracekit.fixes.wont_help import wont_help
 from tracekit.oom.accounting import failed_far_below_capacity
-from tracekit.oom.from_stacks import kv_cache
+from tracekit.oom.from_stacks import caches
 from tracekit.oom.request import Request, spelled_shape
 from tracekit.oom.verdict import SiteAge, Verdict
 from tracekit.prose import plural
@@ -136,7 +136,7 @@ def _reason(device: Device, verdict: Verdict) -> str:
         causes.GATHERED_PARAMETERS: f"gathered weights fill {noun}",
         causes.OTHER_PROCESS: f"other processes hold {format_bytes(account.other_processes or 0)} of {noun}",
         causes.UNDETERMINED: "the cause is not proven",
-        causes.KV_CACHE: str(kv_cache.KV_CACHE()),
+        causes.KV_CACHE: str(caches.KV_CACHE()),
     }[verdict.cause]
 
 
@@ -207,7 +207,7 @@ def _memory_needed(device: Device, verdict: Verdict) -> list[str]:
     if verdict.request and verdict.culprit and verdict.culprit.cause == causes.LARGE_ALLOCATION:
         return []  # The predictor would take one statement's request for a larger batch.
     line = f"the whole step needs an estimated {format_bytes(ranked.need.peak)} ({ranked.need.range()})"
-    if ranked.largest_micro_batch and ranked.largest_micro_batch < (ranked.need.setup.micro_batch or 0):
+    if ranked.largest_micro_batch and ranked.largest_micro_batch < (ranked.need.scenario.micro_batch or 0):
         line += f"; a micro-batch of up to {ranked.largest_micro_batch} fits"
     if ranked.scale > OUTSIZED and not verdict.culprit:
         return [line, f"this batch is {ranked.scale:.1f}x the size of the one before"]

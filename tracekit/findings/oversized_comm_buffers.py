@@ -32,8 +32,8 @@ _SHARE_IN_ANY_CASE = 1 / 3
 def _gradient_bytes(device: Device) -> tuple[int, str] | None:
     """Returns the bytes of all the gradients, and the word that goes before a figure which is only rough."""
     width = device.buckets.element_bytes if device.buckets else 2
-    if device.expectation:
-        return device.expectation.scenario.parameters * width, ""
+    if device.expected_state:
+        return device.expected_state.scenario.parameters * width, ""
     if device.footprint and device.footprint.weights.trained_bytes:
         return device.footprint.weights.trained_bytes, ""
     count = device.facts.certain.parameters or device.facts.rough_parameters

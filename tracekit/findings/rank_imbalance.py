@@ -68,7 +68,7 @@ def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]
     ] or [f"it holds {format_bytes(size)} more of {category}"]
     group = categories.ACTIVATION if category in (categories.ACTIVATION_GRADIENT, categories.INPUT) else category
     fix = _FIXES.get(group)
-    if fix is None or not fix.holds_for(heavy.facts):
+    if fix is None or not fix.applies_to(heavy.facts):
         fix = for_evidence.LOOK_FOR_OWN_MEMORY()
     title = f"Rank {heavy.rank} holds {format_bytes(change.delta)} more than the others"
     yield heavy, Claim("warning", title, evidence, (fix,), size=change.delta)

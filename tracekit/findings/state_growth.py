@@ -31,7 +31,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     evidence = []
     if grown:
         evidence.append(", ".join(f"{name} {signed(format_bytes(size))}" for name, size in grown.items()))
-    ranks = [device.facts.world_size if device.expectation else None for device in (memory.a, memory.b)]
+    ranks = [device.facts.world_size if device.expected_state else None for device in (memory.a, memory.b)]
     offloaded = any(
         device.facts.offload_optimizer and not device.facts.certain.world_size for device in (memory.a, memory.b)
     )

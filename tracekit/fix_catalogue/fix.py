@@ -10,7 +10,7 @@ from tracekit.settings import Changes
 
 
 @dataclass(frozen=True)
-class Need:
+class Precondition:
     """A precondition of a fix. The fix is never offered where `holds` is False."""
 
     says: str
@@ -25,7 +25,7 @@ class FixKind:
 
     identity: str  # A framework gives its own spelling under this name.
     text: str = field(compare=False)  # `prose.fill` gives the syntax.
-    needs: tuple[Need, ...] = field(default=(), compare=False)
+    needs: tuple[Precondition, ...] = field(default=(), compare=False)
     cost: str | None = field(default=None, compare=False)  # What the user gives up, if anything.
     sets_a_variable: bool = field(default=False, compare=False)  # It must then reach every machine of the job.
     reshards: bool = field(default=False, compare=False)  # DeepSpeed then cannot load the job's earlier checkpoints.
@@ -40,5 +40,5 @@ class Fix:
     details: Mapping[str, object]
     changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
 
-    def holds_for(self, facts: JobFacts) -> bool:
+    def applies_to(self, facts: JobFacts) -> bool:
         return all(need.holds(facts) is not False for need in self.kind.needs)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tracekit.evidence.job import JobFacts
-from tracekit.fix_catalogue.fix import Need
+from tracekit.fix_catalogue.fix import Precondition
 from tracekit.frameworks import model_parallel, registry
 from tracekit.frameworks.deepspeed.config import release
 from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
@@ -103,36 +103,36 @@ def _is_not_on_mps(facts: JobFacts) -> bool:
     return facts.accelerator != "mps"
 
 
-def uses(framework: str, title: str) -> Need:
-    return Need(f"the job uses {title}", partial(_uses, framework), f"under {title}, {{}}")
+def uses(framework: str, title: str) -> Precondition:
+    return Precondition(f"the job uses {title}", partial(_uses, framework), f"under {title}, {{}}")
 
 
-def is_off(fact: str, hedge: str = "{}") -> Need:
+def is_off(fact: str, hedge: str = "{}") -> Precondition:
     """Needs a switch among the job's facts to be off."""
-    return Need(f"{fact} is off", partial(_is_off, fact), hedge)
+    return Precondition(f"{fact} is off", partial(_is_off, fact), hedge)
 
 
-def zero_stage(*stages: int) -> Need:
-    return Need(f"the ZeRO stage is among {stages}", partial(_has_zero_stage, stages))
+def zero_stage(*stages: int) -> Precondition:
+    return Precondition(f"the ZeRO stage is among {stages}", partial(_has_zero_stage, stages))
 
 
-def config_allows(**change: Any) -> Need:
+def config_allows(**change: Any) -> Precondition:
     """Needs DeepSpeed to accept the rest of the job's config once these fields of its `ZeroSetup` have changed."""
     says = f"DeepSpeed accepts the config with {change}"
-    return Need(says, partial(_config_allows, change), edits=partial(_config_edits, change))
+    return Precondition(says, partial(_config_allows, change), edits=partial(_config_edits, change))
 
 
 USES_DEEPSPEED = uses(DEEPSPEED, "DeepSpeed")
 USES_FSDP = uses(FSDP, "FSDP")
 USES_DDP = uses(DDP, "DistributedDataParallel")
-NOT_FSDP = Need("the job does not use FSDP", _is_not_sharded_by_fsdp)
-NOT_SHARDED = Need("the job uses neither DeepSpeed nor FSDP", _is_not_sharded)
-CAN_RECOMPUTE = Need("ZeRO-3 can recompute a frozen layer", _always, edits=_upgrade_for_recomputing)
-TAKES_STAGE_3 = Need("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _takes_stage_3)
-HAS_EXPANDABLE_SEGMENTS = Need(
+NOT_FSDP = Precondition("the job does not use FSDP", _is_not_sharded_by_fsdp)
+NOT_SHARDED = Precondition("the job uses neither DeepSpeed nor FSDP", _is_not_sharded)
+CAN_RECOMPUTE = Precondition("ZeRO-3 can recompute a frozen layer", _always, edits=_upgrade_for_recomputing)
+TAKES_STAGE_3 = Precondition("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _takes_stage_3)
+HAS_EXPANDABLE_SEGMENTS = Precondition(
     "the platform has expandable segments", _has_expandable_segments, "on ROCm 7 or later, {}"
 )
-LACKS_EXPANDABLE_SEGMENTS = Need("the platform has no expandable segments", _lacks_expandable_segments)
-ON_CUDA_OR_ROCM = Need("the device is one that torch.cuda drives", _is_on_cuda_or_rocm)
-ON_ROCM = Need("the device is AMD's", _is_on_rocm)
-NOT_ON_MPS = Need("the device has memory of its own", _is_not_on_mps)
+LACKS_EXPANDABLE_SEGMENTS = Precondition("the platform has no expandable segments", _lacks_expandable_segments)
+ON_CUDA_OR_ROCM = Precondition("the device is one that torch.cuda drives", _is_on_cuda_or_rocm)
+ON_ROCM = Precondition("the device is AMD's", _is_on_rocm)
+NOT_ON_MPS = Precondition("the device has memory of its own", _is_not_on_mps)

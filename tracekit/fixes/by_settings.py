@@ -34,7 +34,7 @@ _BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
 _BEST_VERDICT_FIRST = (True, None, False)
 
 
-def find_remedies(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
+def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     need, cause = predictor.unchanged, device.oom.cause if device.oom else None
     if cause in _BEYOND_SETTINGS or need.room is None or not_modelled(device):
         return RankedFixes(need, (), None)
@@ -74,7 +74,7 @@ def _each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | Non
     fitting = 0
     has_gathered = categories.PARAMETER_GATHERED in predictor.unchanged.by_category
     for fix in candidates.to_price(device.facts, predictor.now, largest, has_gathered):
-        if fix.holds_for(device.facts) and (predicted := _tried(predictor, device, (fix,))):
+        if fix.applies_to(device.facts) and (predicted := _tried(predictor, device, (fix,))):
             yield predicted
             if predicted.estimate.fits:
                 fitting += 1

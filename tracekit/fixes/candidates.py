@@ -16,7 +16,7 @@ from tracekit.frameworks.deepspeed.config import release
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
-from tracekit.oom import keepers
+from tracekit.oom.from_holders import growing
 from tracekit.scenario import Scenario
 from tracekit.settings import SETTINGS, Changes, Times
 from tracekit.units import scientific
@@ -227,8 +227,8 @@ def _shorter_reuse_distance(present: int) -> list[Fix]:
 
 
 def for_growth(growth: Growth) -> list[Fix]:
-    if growth.keeper:
-        return keepers.fixes(growth.keeper, growth.sites[0].place if growth.sites else None)
+    if growth.kept_by:
+        return growing.fixes(growth.kept_by, growth.sites[0].place if growth.sites else None)
     if growth.whole_graphs:
         return [for_room.EVALUATE_WITHOUT_GRAPHS()]
     return [for_room.FIND_THE_KEEPER(site=growth.sites[0].place if growth.sites else None)]

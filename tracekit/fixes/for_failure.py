@@ -36,7 +36,7 @@ def fixes_for(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | No
         if culprit:
             guesses = (for_room.CHUNK_LOSS_IF_LOGITS, for_room.FUSE_ATTENTION_IF_SCORES)
             fixes = [fix for fix in fixes if not (isinstance(fix, Fix) and fix.kind in guesses)] + [*culprit.fixes]
-    fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.holds_for(device.facts)])
+    fixes = _hopeless_last([fix for fix in fixes if isinstance(fix, PredictedFix) or fix.applies_to(device.facts)])
     is_state = verdict.cause == causes.MODEL_STATE and (not culprit or culprit.name == culprits.OPTIMIZER_SCRATCH)
     if is_state and _trains_on_one_gpu(device, verdict):
         fixes = _with_cheap_cures(fixes, for_state.cheap_cures(device, verdict))
@@ -150,7 +150,7 @@ def _fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     if verdict.cause == causes.UNDETERMINED and failed_far_below_capacity(account):
         fixes = [] if verdict.message else [for_evidence.GIVE_THE_LOG()]
         group = verdict.composition.heaviest() if verdict.composition else causes.UNDETERMINED
-        smaller = [fix for fix in candidates.for_group(group, device, moment) if fix.holds_for(facts)]
+        smaller = [fix for fix in candidates.for_group(group, device, moment) if fix.applies_to(facts)]
         return [*fixes, for_evidence.LOOK_IN_NVIDIA_SMI(), *smaller[:1]]
     fixes = candidates.for_group(verdict.cause, device, moment)
     if verdict.request and verdict.request.batch:

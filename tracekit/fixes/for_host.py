@@ -59,7 +59,7 @@ class OffloadedJob:
 
 def offloaded_job(device: MeasuredDevice) -> OffloadedJob | None:
     """Returns None unless DeepSpeed offloads a model whose size is known."""
-    now = device.expectation.scenario if device.expectation else None
+    now = device.expected_state.scenario if device.expected_state else None
     if now is None or not (now.offload_optimizer or now.offload_param):
         return None
     # A job that failed may have been read before it had made its optimizer's state.

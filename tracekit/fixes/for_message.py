@@ -111,7 +111,7 @@ def evidence(verdict: Verdict) -> Note | None:
 
 def proof(device: MeasuredDevice, verdict: Verdict) -> list[Note]:
     """Says what would prove a culprit that was inferred, on a device that can be recorded."""
-    if _lone_message(verdict) and verdict.culprit and for_evidence.RECORD_THE_FAILURE().holds_for(device.facts):
+    if _lone_message(verdict) and verdict.culprit and for_evidence.RECORD_THE_FAILURE().applies_to(device.facts):
         return [_RECORDING_WOULD_PROVE_IT()]
     return []
 

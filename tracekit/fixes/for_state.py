@@ -24,7 +24,7 @@ def cheap_cures(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     if footprint is None or not weights or account.headroom is None:
         return []
     room = _USABLE_SHARE * (account.reserved + account.headroom)
-    activations = footprint.highs.get(categories.ACTIVATION, 0)
+    activations = footprint.category_peaks.get(categories.ACTIVATION, 0)
     stated = _stated_width(device, verdict)
     # What nothing states is taken at its worst: the gradients are as wide, and the elements as many, as they can be.
     trained = min(weights, facts.parameters * (stated or _WIDE_BYTES)) if facts.parameters else weights

@@ -47,7 +47,7 @@ def offered(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
     for fix in fixes:
         if isinstance(fix, PredictedFix):
             lines.append(with_outcome(fix, facts))
-        elif fix.holds_for(facts):
+        elif fix.applies_to(facts):
             lines.append(worded(fix, facts))
         else:
             unmet = [need.says for need in fix.kind.needs if need.holds(facts) is False]

@@ -12,15 +12,15 @@ import polars as pl
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource
-from tracekit.fixes.by_settings import find_remedies
+from tracekit.fixes.by_settings import price_settings
 from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks import notebooks
 from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import live_at
 from tracekit.measured_device import MeasuredDevice
-from tracekit.memory.footprint import changes, take_footprint
+from tracekit.memory.footprint import size_changes, take_footprint
 from tracekit.memory.labelled import Memory
-from tracekit.memory.model_size import weigh
+from tracekit.memory.model_size import measure_weights
 from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.vocabulary import categories, causes, culprits, phases
 from tracekit.vocabulary.activities import Activity
@@ -63,7 +63,7 @@ def _by_settings(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
         logger.debug("%s: no change of settings is tried, because %s", device.label(), gap)
         return None
     try:
-        return find_remedies(Predictor(device, memory), device)
+        return price_settings(Predictor(device, memory), device)
     except TracekitError as error:
         logger.debug("%s: no change of settings is tried, because %s", device.label(), error.cause)
         return None
@@ -72,7 +72,7 @@ def _by_settings(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
 def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
     """Returns the culprit's first fix with its figures; or if that is not enough, with the best that is."""
     culprit = device.oom.culprit if device.oom else None
-    if culprit is None or culprit.fix_effect is None or not culprit.fixes[0].holds_for(device.facts):
+    if culprit is None or culprit.fix_effect is None or not culprit.fixes[0].applies_to(device.facts):
         return []
     edited = _edited_memory(memory, culprit)
     job, alone = _edited_device(device, edited, culprit), _by_history(device, edited, culprit)
@@ -81,7 +81,7 @@ def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedF
         try:
             predictor = Predictor(job, edited)
             alone = predictor.unchanged
-            further = find_remedies(predictor, job).ranked[:1] if alone.fits is False else ()
+            further = price_settings(predictor, job).ranked[:1] if alone.fits is False else ()
             if further and not device.facts.strategy and "zero_stage" in further[0].estimate.changes:
                 # Adopting DeepSpeed is no mere addition to a fix. If only the cache's holes are in the way, try first.
                 further = ()
@@ -116,7 +116,7 @@ def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
             table = table.with_columns(
                 category=pl.when(is_blamed).then(pl.lit(categories.TEMPORARY)).otherwise("category")
             )
-    weights = weigh(table, memory.capture.spans, memory.capture.stacks)
+    weights = measure_weights(table, memory.capture.spans, memory.capture.stacks)
     return replace(memory, table=table, weights=weights)
 
 
@@ -149,7 +149,7 @@ def _by_history(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> Pea
     assert failure is not None
     rows = edited.table.filter(pl.col("born") <= failure, ~pl.col("failed") | (pl.col("born") == failure))
     rows = rows.with_columns(released=pl.when("failed").then(NEVER).otherwise("released"))
-    levels = changes(rows).select("at", level=pl.col("change").cum_sum()).collect()
+    levels = size_changes(rows).select("at", level=pl.col("change").cum_sum()).collect()
     instant = levels["at"][levels["level"].arg_max() or 0]
     by_category = dict(
         rows.filter(live_at(instant)).group_by("category").agg(SIZE.sum()).sort(-SIZE, "category").rows()

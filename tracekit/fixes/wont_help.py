@@ -50,7 +50,11 @@ def _warnings(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | No
     if cause == causes.FRAGMENTATION:
         return [ALREADY_RELEASED()]
     useless = for_message.wont_help(verdict)
-    if account.cached is not None and account.usable_cache < needed and for_room.EXPANDABLE_SEGMENTS().holds_for(facts):
+    if (
+        account.cached is not None
+        and account.usable_cache < needed
+        and for_room.EXPANDABLE_SEGMENTS().applies_to(facts)
+    ):
         useless.append(LITTLE_CACHED(size=account.usable_cache))
     if verdict.composition is None or cause in (causes.UNDETERMINED, causes.OTHER_PROCESS):
         return useless

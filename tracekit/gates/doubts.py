@@ -75,7 +75,7 @@ def on_evidence(run: Run, needs: Iterable[Need]) -> Iterator[Doubt]:
     for need in needs:
         showing = {device.rank for device in shown_devices(run.devices) if _meets(run, device, need)}
         lacking = [device for device in devices if device.rank not in showing]
-        if per_rank.OUTDONE in run.coverage.remarks and not need.fullest_is_enough:
+        if per_rank.CAPTURE_NOT_USED in run.coverage.remarks and not need.fullest_is_enough:
             cause = f"{run.name} has several captures of one rank, and only the fullest is read"
             yield Doubt(cause, "Judge them one at a time, by naming their files")
         elif len(lacking) == len(devices):

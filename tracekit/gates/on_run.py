@@ -7,7 +7,7 @@ from itertools import chain
 
 from tracekit.device import Device, shown_devices
 from tracekit.findings import raised_by
-from tracekit.findings.finding import Check, Raised, needs_of
+from tracekit.findings.finding import Check, Finding, needs_of
 from tracekit.findings.needs import Need
 from tracekit.gates import doubts
 from tracekit.gates.doubts import Doubt
@@ -32,11 +32,11 @@ def highest(measure: Measure, run: Run) -> tuple[float, Device] | None:
     return max(figures, key=lambda found: found[0], default=None)
 
 
-def finding_with_code(code: str, findings: Sequence[Raised]) -> Raised | None:
+def finding_with_code(code: str, findings: Sequence[Finding]) -> Finding | None:
     return next((finding for finding in findings if finding.code == code), None)
 
 
-def found_in(run: Run, check: Check) -> Raised | None:
+def found_in(run: Run, check: Check) -> Finding | None:
     """Returns the check's finding, also where the report leaves it out because another one explains it."""
     shown = finding_with_code(check.code, run.findings)
     return shown if shown or check.is_last_resort else finding_with_code(check.code, raised_by(check, run.devices))

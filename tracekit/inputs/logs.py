@@ -88,7 +88,7 @@ def _outline(run: Log) -> str:
     return f"run {run.number}, from line {run.first_line:,}, {ending}"
 
 
-def with_one_ending(logs: Sequence[Log], has_captures: bool, notes: list[Note]) -> list[Log]:
+def with_root_cause_only(logs: Sequence[Log], has_captures: bool, notes: list[Note]) -> list[Log]:
     """Returns the logs with only the failure that ended the job.
 
     At most one error is left among them, and no kill that was only the launcher cleaning up after a failure.

@@ -42,7 +42,7 @@ class Url:
         return _PASSWORD.sub("", name)
 
 
-Given = Path | Url
+PathOrUrl = Path | Url
 
 
 def without_url_secrets(text: str) -> str:
@@ -53,7 +53,7 @@ def without_url_secrets(text: str) -> str:
     return re.sub(r"\?\S+", "", _PASSWORD.sub("", text))
 
 
-def path_or_url(given: str | os.PathLike[str]) -> Given:
+def path_or_url(given: str | os.PathLike[str]) -> PathOrUrl:
     """Returns what the user gave as a URL if it is one, or else as a path."""
     text = os.fspath(given)
     if _URL.match(text):

@@ -37,7 +37,7 @@ _SUBFOLDERS_UNREAD = NoteKind(
 _FAILURE_IN_A_SUBFOLDER = NoteKind(
     "{name} shows a failure, and was not read with this run. If it is this run's log, name it too.", hides_evidence=True
 )
-_EARLIER_ATTEMPTS = NoteKind("This is the latest attempt. Earlier ones are in {names:list}.", bears_on_a_diff=False)
+_EARLIER_ATTEMPTS = NoteKind("This is the latest attempt. Earlier ones are in {names:list}.", shown_in_diff=False)
 
 
 def with_captures(inputs: Inputs, bounds: Bounds) -> list[Path]:

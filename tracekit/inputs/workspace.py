@@ -21,7 +21,7 @@ from urllib.parse import unquote
 
 from tracekit.errors import TracekitError
 from tracekit.inputs.folders import innermost, is_rank_name
-from tracekit.inputs.sources import Given, Stream, StreamFolder, Url
+from tracekit.inputs.sources import PathOrUrl, Stream, StreamFolder, Url
 from tracekit.parsers.bounds import RAISE_SIZE, Bounds
 from tracekit.parsers.recognition import holds_archive
 from tracekit.parsers.signatures import is_checkpoint
@@ -44,7 +44,7 @@ ARCHIVE_TRUNCATED = NoteKind(
 )
 
 
-def stream_of(given: Given, bounds: Bounds) -> Stream | StreamFolder | None:
+def stream_of(given: PathOrUrl, bounds: Bounds) -> Stream | StreamFolder | None:
     """Returns the stream or streams to copy for an input, or None for a local path. New kinds of input go here."""
     if isinstance(given, Url):
         from tracekit.inputs.remote import streams_at
@@ -55,7 +55,7 @@ def stream_of(given: Given, bounds: Bounds) -> Stream | StreamFolder | None:
     return None
 
 
-def name_of(given: Given) -> str:
+def name_of(given: PathOrUrl) -> str:
     """Returns what to call an input that the user gave."""
     return "standard input" if given == STANDARD_INPUT else str(given)
 
@@ -66,7 +66,7 @@ def _standard_input() -> AbstractContextManager[BinaryIO]:
     return nullcontext(sys.stdin.buffer)
 
 
-def check_sides(a: object, b: object) -> None:
+def refuse_standard_input_twice(a: object, b: object) -> None:
     """Refuses a diff of standard input with itself."""
     if all(side in ("-", STANDARD_INPUT) for side in (a, b)):
         raise TracekitError("standard input", "it can be only one of the two runs", "Give the other as a file")
@@ -91,11 +91,11 @@ class Workspace:
         self._download_bar = download_bar
         self.folder: Path | None = None
         self.unreadable: dict[Path, TracekitError] = {}  # These are members of archives that could not be unpacked.
-        self._located: dict[Given, Located] = {}
+        self._located: dict[PathOrUrl, Located] = {}
         self._names: dict[str, str] = {}  # This maps each temporary path to the user's name for it.
         self._remove: Callable[[], object] | None = None
 
-    def locate(self, path: Given, bounds: Bounds) -> Located:
+    def locate(self, path: PathOrUrl, bounds: Bounds) -> Located:
         """Returns the local file or folder for a path. A path may lead into an archive, as in runs.zip/before."""
         if path not in self._located:
             local = self._local(path, bounds)
@@ -146,7 +146,7 @@ class Workspace:
         self._names[str(place)] = name
         return place
 
-    def _local(self, given: Given, bounds: Bounds) -> Path:
+    def _local(self, given: PathOrUrl, bounds: Bounds) -> Path:
         """Returns a local path as it is, and copies anything else into the folder."""
         found = stream_of(given, bounds)
         if found is None:

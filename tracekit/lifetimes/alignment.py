@@ -7,7 +7,9 @@ import polars as pl
 from tracekit.evidence.capture import ALLOC
 
 # For each allocation, known by `born`, this gives its time, its thread and its position in the trace.
-PLACES = pl.Schema({"born": pl.Int64(), "time_ns": pl.Int64(), "thread": pl.UInt32(), "trace_born": pl.Int64()})
+TRACE_POSITIONS = pl.Schema(
+    {"born": pl.Int64(), "time_ns": pl.Int64(), "thread": pl.UInt32(), "trace_born": pl.Int64()}
+)
 
 # The next four are chosen, not measured. This share of the requests must agree, which allows for a few strays.
 _AGREEMENT = 0.9
@@ -21,13 +23,13 @@ _SAME_RUN_NS = 2_000_000_000
 _EPOCH_2017_NS = 1_500_000_000 * 10**9
 
 
-def own_places(events: pl.DataFrame) -> pl.DataFrame:
-    """Returns the `PLACES` of a trace's own allocations."""
+def own_trace_positions(events: pl.DataFrame) -> pl.DataFrame:
+    """Returns the `TRACE_POSITIONS` of a trace's own allocations."""
     return _requests(events).select("born", "time_ns", "thread", trace_born="born")
 
 
-def join_places(history: pl.DataFrame, trace: pl.DataFrame) -> pl.DataFrame | None:
-    """Returns the `PLACES` of a snapshot's allocations in a trace, or None if the two do not line up.
+def snapshot_trace_positions(history: pl.DataFrame, trace: pl.DataFrame) -> pl.DataFrame | None:
+    """Returns the `TRACE_POSITIONS` of a snapshot's allocations in a trace, or None if the two do not line up.
 
     Both record the same addresses in the same order. Steps repeat them, so the clock says which step.
     """

@@ -11,7 +11,7 @@ from tracekit.evidence.capture import ALLOC, OOM, Capture
 from tracekit.evidence.job import JobFacts
 from tracekit.frameworks.predicates import labelled
 from tracekit.frameworks.rule import CategoryRule
-from tracekit.lifetimes.alignment import PLACES, join_places, own_places
+from tracekit.lifetimes.alignment import TRACE_POSITIONS, own_trace_positions, snapshot_trace_positions
 from tracekit.memory.labelled import Memory, build_memory
 from tracekit.vocabulary import categories
 
@@ -33,7 +33,7 @@ def build_tables(
     trace = next((capture for capture in captures if capture.contents.operators), None)
     with_device = [capture for capture in captures if name in capture.devices()]
     if not with_device:
-        return DeviceTables(rank, name, None, trace, PLACES.to_frame())
+        return DeviceTables(rank, name, None, trace, TRACE_POSITIONS.to_frame())
     base = max(with_device, key=lambda capture: _preference(capture, name)) if len(with_device) > 1 else with_device[0]
     if trace and base is not trace:
         base = replace(base, capacities=trace.capacities | base.capacities, half_precision=trace.half_precision)
@@ -42,13 +42,17 @@ def build_tables(
     memory = build_memory(base, trace, name, facts, rules)
     if trace is None or base.contents.operator_clock:
         return DeviceTables(
-            rank, name, memory, trace, own_places(memory.lifetimes.events) if trace else PLACES.to_frame()
+            rank,
+            name,
+            memory,
+            trace,
+            own_trace_positions(memory.lifetimes.events) if trace else TRACE_POSITIONS.to_frame(),
         )
-    places = join_places(memory.lifetimes.events, trace.events.filter(device=name))
-    if places is not None and memory.steps.from_rhythm:
+    places = snapshot_trace_positions(memory.lifetimes.events, trace.events.filter(device=name))
+    if places is not None and memory.steps.inferred_from_lifetimes:
         memory = _with_labels_of(build_memory(trace, trace, name, facts, rules), memory, places)
     unjoined = places is None and trace in with_device
-    return DeviceTables(rank, name, memory, trace, PLACES.to_frame() if places is None else places, unjoined)
+    return DeviceTables(rank, name, memory, trace, TRACE_POSITIONS.to_frame() if places is None else places, unjoined)
 
 
 def _preference(capture: Capture, device: str) -> tuple[bool, bool, bool]:

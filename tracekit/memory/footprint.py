@@ -58,7 +58,7 @@ class Footprint:
 
     composition: Composition  # at the peak
     sites: tuple[BytesByLine, ...]  # the lines that hold most at the peak
-    highs: dict[str, int]  # the most of each category at any time
+    category_peaks: dict[str, int]  # the most of each category at any time
     after_backward: dict[str, int]  # bytes by category as the last backward pass ends
     kept_gradients: int  # the gradients' bytes then, less those that are freed and wait for another stream
     most_gradients: int  # the most bytes of gradients at once, as before ZeRO-1 reduces them
@@ -84,7 +84,7 @@ def take_footprint(memory: Memory) -> Footprint:
     return Footprint(
         composition=compose(memory, peak),
         sites=_sites(memory, memory.live(peak)),
-        highs=_highs(table.filter(~pl.col("failed"))),
+        category_peaks=_highs(table.filter(~pl.col("failed"))),
         after_backward=memory.by_category(backward_end),
         kept_gradients=bytes_of(kept),
         most_gradients=min(_highs(gradients).get(categories.GRADIENT, 0), memory.weights.trained_bytes),
@@ -101,7 +101,7 @@ def take_footprint(memory: Memory) -> Footprint:
         activity_peaks=_peaks_between(memory, 0, memory.lifetimes.events.height),
         models=summarise_models(memory, peak if steps.fatal_oom is None else steps.fatal_oom),
         contents=memory.capture.contents,
-        inferred=steps.from_rhythm,
+        inferred=steps.inferred_from_lifetimes,
         holders=memory.walked.holders_at_fullest_walk(),
     )
 
@@ -118,7 +118,7 @@ def _peaks_between(memory: Memory, first: int, end: int) -> dict[Activity, int]:
     return peaks
 
 
-def changes(rows: pl.DataFrame) -> pl.LazyFrame:
+def size_changes(rows: pl.DataFrame) -> pl.LazyFrame:
     """Returns each allocation and release, in order, with its `category`, instant (`at`) and signed `change`."""
     blocks = rows.lazy().select("born", "released", "size", pl.col("category").cast(pl.Categorical))
     gains = blocks.select("category", at="born", change="size")
@@ -128,7 +128,7 @@ def changes(rows: pl.DataFrame) -> pl.LazyFrame:
 
 def _highs(rows: pl.DataFrame) -> dict[str, int]:
     """Returns the most bytes that each category held at any time."""
-    highs = changes(rows).group_by("category").agg(pl.col("change").cum_sum().max()).collect()
+    highs = size_changes(rows).group_by("category").agg(pl.col("change").cum_sum().max()).collect()
     return dict(sorted(highs.iter_rows()))
 
 

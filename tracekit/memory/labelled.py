@@ -28,11 +28,11 @@ from tracekit.lifetimes.replay import Lifetimes, live_at, replay
 from tracekit.lifetimes.steps.activities import Activities, find_activities
 from tracekit.lifetimes.steps.hints import read_hints
 from tracekit.lifetimes.steps.intervals import Steps, find_steps
+from tracekit.memory.before_capture import split_before_capture
 from tracekit.memory.holders import Holder, WalkedBlocks
 from tracekit.memory.job_facts import facts_from_memory
 from tracekit.memory.layers import find_layers
-from tracekit.memory.model_size import Weights, weigh
-from tracekit.memory.opening_total import split_opening_total
+from tracekit.memory.model_size import Weights, measure_weights
 from tracekit.rules.labelling import label, with_own_categories
 from tracekit.rules.owned import with_owners
 from tracekit.vocabulary import categories, phases
@@ -79,7 +79,7 @@ class Moment:
     siteless: tuple[Site, ...] = ()  # These are the blocks that `sites` cannot place, by category.
     holders: tuple[Holder, ...] = ()  # Given at a failure that the recorder walked. They sum to `size`.
     # The part of `inferred` whose blocks have no stack, and therefore no site.
-    unaided: dict[str, int] = field(default_factory=dict)
+    inferred_without_stack: dict[str, int] = field(default_factory=dict)
 
     def of(self, *categories: str) -> int:
         return sum(self.by_category.get(category, 0) for category in categories)
@@ -148,7 +148,9 @@ class Memory:
             size=size,
             by_category=_reconciled(_sums(live), size),
             inferred=_sums(live.filter(INFERRED)),
-            unaided=_sums(live.filter(INFERRED & (ANONYMOUS_AND_OLDER | self.steps.from_rhythm))),
+            inferred_without_stack=_sums(
+                live.filter(INFERRED & (ANONYMOUS_AND_OLDER | self.steps.inferred_from_lifetimes))
+            ),
             phase=phase if self._shows_phase(instant) else None,
             activity=activity,
             when=self.when(instant),
@@ -215,8 +217,8 @@ def build_memory(
     features = with_owners(features, capture.owners.filter(device=device), lifetimes.events["time_ns"])
     table = label(features, capture.stacks, exact_sizes, users_rules)
     facts = facts_from_memory(facts, capture, trace, table, device)
-    weights = weigh(table, capture.spans, capture.stacks)
-    table, assumption = split_opening_total(table, capture, facts, weights)
+    weights = measure_weights(table, capture.spans, capture.stacks)
+    table, assumption = split_before_capture(table, capture, facts, weights)
     shown = with_own_categories(table, capture.stacks, exact_sizes, users_rules)
     built_in_table = None if shown is table else _with_true_basis(table, steps)
     table = _with_true_basis(shown, steps)
@@ -228,7 +230,7 @@ def _with_true_basis(table: pl.DataFrame, steps: Steps) -> pl.DataFrame:
     basis = (
         pl.when(pl.col("owner").is_not_null())
         .then(Basis.OWNER.value)
-        .when(ANONYMOUS_AND_OLDER | steps.from_rhythm)
+        .when(ANONYMOUS_AND_OLDER | steps.inferred_from_lifetimes)
         .then(Basis.PATTERN.value)
         .otherwise("basis")
     )

@@ -58,7 +58,7 @@ class Growth:
     whole_graphs: bool
     rows: tuple[int, ...] = ()  # These number the kept blocks in the device's table, where there is one.
     unit: str = "forward pass"  # What `passes` counts. A log's readings are some steps apart, or an unknown number.
-    keeper: HoldingVariable | None = None  # The variable that has most of the kept bytes, if the recorder saw it.
+    kept_by: HoldingVariable | None = None  # The variable that has most of the kept bytes, if the recorder saw it.
 
 
 def find_growth(memory: Memory, instant: int) -> Growth | None:
@@ -87,7 +87,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     if variable and variable.passes <= 1:  # A loop's own variable holds only the last pass's blocks.
         variable = None
     rows = tuple(earlier["row"])
-    return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, keeper=variable)
+    return Growth(kept, kept // passes, passes, memory.sites(earlier), whole_graphs, rows, kept_by=variable)
 
 
 def _are_whole_graphs(kept: pl.DataFrame, intervals: pl.DataFrame) -> bool:

@@ -83,7 +83,7 @@ class Weights:
         return bool(self.frozen_elements) or 0 < _MOST_BUILT_PER_TRAINED * trained_bytes < self.built_bytes
 
 
-def weigh(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
+def measure_weights(table: pl.DataFrame, spans: pl.DataFrame, stacks: Stacks) -> Weights:
     """Measures the model's weights, from the blocks in `table` and the operators' shapes in `spans`."""
     gradients = one_pass_of_gradients(table)
     built = table.filter(has_role(Role.BUILT_WEIGHT), HAS_STACK)

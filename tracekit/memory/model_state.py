@@ -120,7 +120,7 @@ def _frozen_bytes(job: Scenario, footprint: Footprint) -> int:
 def _measured_state(job: Scenario, footprint: Footprint) -> dict[str, int]:
     measured = {category: footprint.after_backward.get(category, 0) for category in categories.MODEL_STATE}
     # The optimizer's state may be made only after the last backward pass of the capture.
-    measured[categories.OPTIMIZER_STATE] = footprint.highs.get(categories.OPTIMIZER_STATE, 0)
+    measured[categories.OPTIMIZER_STATE] = footprint.category_peaks.get(categories.OPTIMIZER_STATE, 0)
     measured[categories.GRADIENT] = footprint.kept_gradients
     if job.zero_stage < 2:
         measured[categories.GRADIENT] = max(footprint.kept_gradients, footprint.most_gradients)

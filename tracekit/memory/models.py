@@ -25,7 +25,7 @@ from tracekit.frameworks.predicates import (
     labelled,
 )
 from tracekit.lifetimes.replay import bytes_of, live_at
-from tracekit.memory.batches import unused_graphs
+from tracekit.memory.forward_passes import unused_graphs
 from tracekit.memory.labelled import Memory
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frames import Frame

@@ -11,7 +11,7 @@ from tracekit.evidence.stacks import call_test, is_model_code, is_user_code
 from tracekit.evidence.walk import Failure, Walk
 from tracekit.frameworks.predicates import HAS_STACK, IN_BACKWARD, IN_FORWARD, SIZE, labelled, scales_with
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.batches import used_by_backward
+from tracekit.memory.forward_passes import used_by_backward
 from tracekit.memory.holders import LEAST_PASSES
 from tracekit.memory.labelled import Memory, Moment
 from tracekit.memory.leaks import Growth

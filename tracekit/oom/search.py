@@ -6,15 +6,14 @@ import logging
 from dataclasses import replace
 
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.oom import keepers
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit
-from tracekit.oom.from_holders import too_large, unneeded
+from tracekit.oom.from_holders import growing, too_large, unneeded
 from tracekit.oom.from_stacks import (
     attention_scores,
+    caches,
     extra_models,
     kept_outputs,
-    kv_cache,
     logits,
     unused_graph,
     weights,
@@ -32,14 +31,14 @@ _WITH_HOLDERS = (
     unneeded.garbage,
     unneeded.caught_error,
     too_large.broadcast,
-    kv_cache.graph_pools,
+    caches.graph_pools,
     extra_models.checkpoint_copy,
     whole_model_gathered.in_capture,
     unneeded.no_backward_follows,
     unneeded.untrained_weights,
-    kv_cache.kv_cache,
+    caches.kv_cache,
     kept_outputs.concatenated,
-    keepers.growing_variable,
+    growing.growing_variable,
     too_large.checkpointing_in_eval_mode,
     too_large.outsized_batch,
     unneeded.forgotten_variable,
@@ -57,11 +56,11 @@ _WITH_HOLDERS = (
 # These are for any other snapshot or trace.
 _WITHOUT_HOLDERS = (
     extra_models.stale_model,
-    kv_cache.graph_pools,
+    caches.graph_pools,
     extra_models.checkpoint_copy,
     whole_model_gathered.in_capture,
     unused_graph.in_capture,
-    kv_cache.kv_cache,
+    caches.kv_cache,
     kept_outputs.concatenated,
     kept_outputs.appended,
     too_large.outsized_batch,
@@ -73,10 +72,10 @@ _WITHOUT_HOLDERS = (
 )
 # These are for a log alone. It has no sizes to compare, so the first that finds something wins.
 _IN_TRACEBACK = (
-    kv_cache.graph_pools_in_traceback,
+    caches.graph_pools_in_traceback,
     extra_models.checkpoint_copy_in_traceback,
     whole_model_gathered.in_traceback,
-    kv_cache.kv_cache_in_traceback,
+    caches.kv_cache_in_traceback,
     kept_outputs.in_traceback,
     weights.optimizer_scratch_in_traceback,
     attention_scores.in_traceback,

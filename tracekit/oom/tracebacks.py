@@ -152,10 +152,10 @@ def activity_in(message: OomMessage) -> Activity:
     if message.traceback is None:
         return Activity.UNKNOWN
     frames = frames_of(message)
-    if named := activities.by_libraries(message.traceback).get(_TRACEBACK):
+    if named := activities.activities_by_library_call(message.traceback).get(_TRACEBACK):
         return named
     phase = phase_in(message)
-    if activity := _ACTIVITY_BY_PHASE.get(phase) or activities.by_own_names(frames):
+    if activity := _ACTIVITY_BY_PHASE.get(phase) or activities.activity_by_function_name(frames):
         return activity
     if phase != phases.FORWARD:
         return Activity.UNKNOWN

@@ -12,7 +12,7 @@ import re
 import warnings
 from pathlib import Path
 
-from tracekit.parsers.log.lines import plain, without_prefix
+from tracekit.parsers.log.lines import without_decoration, without_prefix
 from tracekit.parsers.log.reader import read_log
 from tracekit.parsers.signatures import NotEvidenceError
 
@@ -52,7 +52,7 @@ def refuse_if_not_a_log(path: Path, text: str) -> None:
     script = NotEvidenceError(path, "a script or a document, not a job's output", "Give the log that the job printed")
     if _is_python(text):
         raise script
-    lines = [line for line in map(plain, text.splitlines()) if line.strip()]
+    lines = [line for line in map(without_decoration, text.splitlines()) if line.strip()]
     openings = [line[:_JUDGED_CHARACTERS] for line in lines]
     if any(map(_TRACEKIT_SCREEN.match, openings)) and not _has_job_output(path, lines):
         raise NotEvidenceError(path, "a saved report, not a job's output", "Give the files that it was made from")

@@ -23,7 +23,7 @@ from tracekit.parsers.accelerate_config import read_launch_config
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config
 from tracekit.parsers.graph_profile import is_graph, read_graph
-from tracekit.parsers.log.lines import unwrapped
+from tracekit.parsers.log.lines import without_json_records
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.signatures import PERFETTO_EXPORT, WHAT_IS_READ, ZIP, is_archive, refuse_by_signature
 from tracekit.parsers.source import Progress, Source, open_source, too_large
@@ -116,11 +116,11 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
         if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
             return config
         # A log of JSON lines may have only one.
-        if is_json and _is_one_document(head) and unwrapped(head) == head:
+        if is_json and _is_one_document(head) and without_json_records(head) == head:
             raise other_json
     log = _read_log(path, bounds, progress)
     # A log may open like JSON: with a dump of its arguments, or with mpirun's "[1,0]<stdout>:".
-    if is_json and not (log.says_anything or (log.is_job_output and unwrapped(head) != head)):
+    if is_json and not (log.says_anything or (log.is_job_output and without_json_records(head) != head)):
         raise other_json
     if _WEB_PAGE.match(opening) and not log.says_anything:
         remedy = "If a download gave this, such as a sign-in page, fetch the file itself"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.units import GIB, KIB, MIB
 
 # These are step times in milliseconds, chosen so that the parts of a step keep about three digits.
@@ -70,7 +70,7 @@ class Notes:
 Block = Headline | Table | Advice | Notes
 
 
-def advice_of(finding: Raised, first_label: str = "Do") -> Advice:
+def advice_of(finding: Finding, first_label: str = "Do") -> Advice:
     """Returns a finding's fixes, the first of them labelled `first_label`, and then what will not help."""
     lines = [("Or" if index else first_label, fix) for index, fix in enumerate(finding.fixes)]
     if finding.claim.wont_help:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from tracekit.findings import catalogue
 from tracekit.findings.finding import Check
-from tracekit.memory import opening_total
+from tracekit.memory import before_capture
 from tracekit.rules.labelling import built_in_rules
 from tracekit.vocabulary.categories import MEANINGS
 
@@ -31,7 +31,7 @@ def topics() -> dict[str, str]:
         rules = [f"  {rule.name}\n{_indented(rule.why)}" for rule in built_in_rules() if rule.category == name]
         pages[name] = "\n".join([f"{name}: {meaning}", "", "Rules, in the order they are tried:", *rules])
     pages |= {rule.name: f"{rule.name} gives {rule.category}\n{_indented(rule.why)}" for rule in built_in_rules()}
-    return pages | {opening_total.RULE: f"{opening_total.RULE}\n{_indented(opening_total.WHY)}"}
+    return pages | {before_capture.RULE: f"{before_capture.RULE}\n{_indented(before_capture.WHY)}"}
 
 
 def manual() -> dict[str, str]:

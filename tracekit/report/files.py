@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from tracekit.errors import TracekitError
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.parsers import signatures
 from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import open_source
@@ -58,7 +58,7 @@ PERFETTO_TRACE = OutputKind(
 )
 
 
-def check_destination(path: Path, inputs: Iterable[Given], kind: OutputKind) -> None:
+def check_destination(path: Path, inputs: Iterable[PathOrUrl], kind: OutputKind) -> None:
     """Refuses a path that has the wrong suffix, cannot be a file, is an input, or holds another kind of file."""
     if kind.suffixes and path.suffix.lower() not in kind.suffixes:
         raise TracekitError(path, "the format is not clear from the name", f"End it in {' or '.join(kind.suffixes)}")

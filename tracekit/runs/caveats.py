@@ -21,7 +21,7 @@ from tracekit.vocabulary.note import Note, NoteKind
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
 _WORTH_A_NOTE = 0.02
 
-NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", bears_on_a_diff=False)
+NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", shown_in_diff=False)
 UNJOINED = NoteKind(
     "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one."
 )
@@ -33,7 +33,7 @@ OLDER_NOT_COUNTED = NoteKind(
 )
 _OLDER_MEMORY = NoteKind(
     "before_capture is memory older than the recording. To name it, record from before the model is built.",
-    bears_on_a_diff=False,
+    shown_in_diff=False,
 )
 _NO_KERNELS = NoteKind(
     "The trace has no kernels, so its time cannot be divided. Add ProfilerActivity.CUDA to its activities."
@@ -57,7 +57,7 @@ _NO_LINES = NoteKind(
 STOPPED_EARLY = NoteKind(
     "the recorder stopped its search for holders at its limit on {limit}, after {count:plural object}, so some memory "
     "may have no holder, or not its best one",
-    bears_on_a_diff=False,
+    shown_in_diff=False,
 )
 _CONFIG_OF_ANOTHER_RUN = NoteKind("The DeepSpeed config seems to be of another run, and was not used: {evidence}.")
 _NO_WHOLE_STEP = NoteKind(
@@ -103,7 +103,7 @@ def _on_history(device: Device, memory: Memory) -> Iterator[Note]:
         yield STOPPED_EARLY(limit=stopped.stopped_by, count=stopped.objects)
     if memory.assumption:
         yield _SPLIT_BY_ASSUMPTION(assumption=memory.assumption)
-    if memory.steps.from_rhythm and device.is_gpu:
+    if memory.steps.inferred_from_lifetimes and device.is_gpu:
         yield _NO_STACKS()
     elif not memory.steps.starts(phases.FORWARD) and not oom and device.is_gpu:
         yield _NO_FORWARD()

@@ -14,7 +14,7 @@ from tracekit.changes.trade import describe_trade
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.findings import explain_change
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.runs.run import ENDINGS, Run
 from tracekit.timing.step_time import Timing
 from tracekit.vocabulary.note import Note, NoteKind
@@ -53,7 +53,7 @@ class ComparedRuns:
     change: DevicePair  # all that was measured in both
     explicable: DevicePair  # the part of it for which the runs are alike enough to name a cause
     settings: list[SettingChange]
-    findings: list[Raised]
+    findings: list[Finding]
     notes: list[Note]
     comparable: bool = True  # false for another model or GPU
     rate: RateChange | None = None  # only where there is no step time
@@ -78,7 +78,7 @@ def compare(a: Run, b: Run) -> ComparedRuns:
         _OF_SIDE(side=side, note=note)
         for side, run in (("A", a), ("B", b))
         for note in run.notes
-        if note.kind.bears_on_a_diff
+        if note.kind.shown_in_diff
     ]
     a, b = _without_lost_ranks(a, b, notes)
     change = DevicePair(a.devices[0], b.devices[0], _compare_memory(a, b, notes), _compare_time(a, b, notes))

@@ -14,7 +14,7 @@ from tracekit.findings import raise_findings
 from tracekit.inputs import subfolders
 from tracekit.inputs.by_rank import Inputs, sort_inputs
 from tracekit.inputs.folders import rank_in_name
-from tracekit.inputs.sources import Given
+from tracekit.inputs.sources import PathOrUrl
 from tracekit.inputs.workspace import ARCHIVE_TRUNCATED, Workspace, name_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.parsers.bounds import Bounds
@@ -36,7 +36,7 @@ _ERRORS_SHOWN = 8
 
 _LEFT_OUT = NoteKind("Left out {error}")
 _MORE_LEFT_OUT = NoteKind("Left out {count:plural more unreadable file}: {names:list}.")
-_PASSED_OVER = NoteKind("Passed over {count:plural file} of other kinds: {names:list}.", bears_on_a_diff=False)
+_PASSED_OVER = NoteKind("Passed over {count:plural file} of other kinds: {names:list}.", shown_in_diff=False)
 _RANKS_GUESSED = NoteKind(
     "Files that name no rank were taken for one rank where they use the same GPU. If they are of different ranks,"
     " put rankN in their names."
@@ -46,7 +46,7 @@ _UNUSED_RULE = NoteKind("The rule {name} matched no allocation.")
 
 
 def load_run(
-    paths: Sequence[Given],
+    paths: Sequence[PathOrUrl],
     rules: Sequence[Rule] = (),
     workers: Workers | None = None,
     progress: Progress | None = None,
@@ -63,7 +63,7 @@ def load_run(
 
 
 def _load(
-    paths: Sequence[Given], rules: Sequence[Rule], workers: Workers, progress: Progress | None, workspace: Workspace
+    paths: Sequence[PathOrUrl], rules: Sequence[Rule], workers: Workers, progress: Progress | None, workspace: Workspace
 ) -> Run:
     bounds = Bounds.from_environment()
     located = [workspace.locate(path, bounds) for path in paths]
@@ -178,7 +178,7 @@ def _file_notes(
         for path, note in summary.notes:
             files_of.setdefault(note, []).extend([path.name] if path else [])
     for note, names in files_of.items():
-        yield missing_ranks.OF_FILES(names=tuple(names), note=note) if several and names else note
+        yield missing_ranks.NOTE_ABOUT_FILES(names=tuple(names), note=note) if several and names else note
 
 
 def _nothing_usable(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:

@@ -12,7 +12,7 @@ from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import FailureForm, Log, OomMessage, Reading, Timers
 from tracekit.evidence.spans import NS_PER_MS
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.inputs.logs import with_one_ending
+from tracekit.inputs.logs import with_root_cause_only
 from tracekit.memory.job_facts import facts_from_failure, stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import growth_in_readings
@@ -44,7 +44,7 @@ _SETUP_WENT_HIGHER = NoteKind("Set-up reached {size:bytes}, which is more than a
 def with_logs(devices: Sequence[Device], logs: Sequence[Log], facts: JobFacts, notes: list[Note]) -> list[Device]:
     """Returns the devices with what the logs add, and any that only a log knows. It appends to `notes`."""
     devices = list(devices)
-    logs = with_one_ending(logs, bool(devices), notes)
+    logs = with_root_cause_only(logs, bool(devices), notes)
     if facts.shapes and not (facts.config and facts.config.micro_batch):
         facts = facts.with_defaults(FactSource.LOG, micro_batch=facts.shapes.batch)
     for message in _failures(logs):
@@ -188,7 +188,7 @@ def _with_peak(device: Device, readings: Sequence[Reading]) -> Device:
         size=highest.peak,
         by_category={name: size for name, size in sorted(by_category.items(), key=lambda part: -part[1]) if size},
         inferred=inferred,
-        unaided=inferred,
+        inferred_without_stack=inferred,
         activity=Activity.UNKNOWN if in_training else Activity.SETUP,
         when=f"by the time of {highest.label}",
     )
@@ -211,7 +211,7 @@ def _without_step_number(reading: Reading) -> Reading:
 
 def _inferred_state(device: Device, peak: int) -> dict[str, int]:
     """Returns the model state and buckets that the config says are always there, if they fit under the peak."""
-    state = sizing.on_gpu(device.expectation.scenario) if device.expectation else {}
+    state = sizing.on_gpu(device.expected_state.scenario) if device.expected_state else {}
     if device.facts.zero_stage != 3:
         state.pop(categories.GRADIENT, None)
     if device.buckets:

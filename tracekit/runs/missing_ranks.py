@@ -24,7 +24,7 @@ _RANKS_MISSING = NoteKind(
     hides_evidence=True,
 )
 # This puts the names of the files before a note that is about them.
-OF_FILES = NoteKind("{names:list}: {note}")
+NOTE_ABOUT_FILES = NoteKind("{names:list}: {note}")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def coverage_of(
     """Returns what is known to be missing from the input, and which ranks have a log."""
     partial = [note for note in inputs.notes if note.kind.hides_evidence]
     partial += [
-        OF_FILES(names=(path.name,), note=note) if path else note
+        NOTE_ABOUT_FILES(names=(path.name,), note=note) if path else note
         for path, note in file_notes
         if note.kind.hides_evidence
     ]

@@ -16,7 +16,7 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
-from tracekit.evidence.sidecar import Sidecar, capture_with, job_with
+from tracekit.evidence.sidecar import Sidecar, capture_with_sidecar, facts_with_sidecar
 from tracekit.memory.device_tables import DeviceTables, build_tables
 from tracekit.memory.footprint import take_footprint
 from tracekit.memory.job_facts import facts_from_failure, facts_from_trace
@@ -37,7 +37,7 @@ from tracekit.vocabulary.note import Note, NoteKind
 
 logger = logging.getLogger(__name__)
 
-OUTDONE = NoteKind("Another capture shows more of the same rank than {names:list}.")
+CAPTURE_NOT_USED = NoteKind("Another capture shows more of the same rank than {names:list}.")
 _PREDICTOR_FAILED = NoteKind(
     "The fixes have no figures, because tracekit's predictor failed on this capture ({error}). Please report "
     "that, with the output of -v."
@@ -83,10 +83,10 @@ def analyze_rank(task: RankTask, progress: Progress | None = None) -> tuple[Rank
     captures, other_snapshot, sidecar, unused = choose_captures(_read_files(task, summary, progress))
     summary.notes += [(capture.path, note) for capture in captures for note in capture.notes]
     if unused:
-        summary.notes.append((None, OUTDONE(names=unused)))
-    captures = [capture_with(capture, sidecar) for capture in captures]
+        summary.notes.append((None, CAPTURE_NOT_USED(names=unused)))
+    captures = [capture_with_sidecar(capture, sidecar) for capture in captures]
     messages = (*task.messages, sidecar.failure) if sidecar and sidecar.failure and not task.messages else task.messages
-    task = replace(task, facts=job_with(task.facts, sidecar), messages=messages)
+    task = replace(task, facts=facts_with_sidecar(task.facts, sidecar), messages=messages)
     if not captures:
         return summary, []
     rank = next((one.rank for one in captures if one.rank is not None), task.rank)
@@ -103,7 +103,7 @@ def analyze_rank(task: RankTask, progress: Progress | None = None) -> tuple[Rank
         all_tables.append(tables)
         device = _summarise_device(tables, time.result(), captures, facts, task.messages)
         if other_snapshot and name in other_snapshot.devices():
-            other = build_tables(rank, name, [capture_with(other_snapshot, sidecar)], facts, rules)
+            other = build_tables(rank, name, [capture_with_sidecar(other_snapshot, sidecar)], facts, rules)
             device = with_other_snapshot(device, other)
         summary.devices.append(with_sidecar(device, sidecar) if sidecar else device)
         if tables.memory and rules:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.fixes.by_settings import find_remedies, largest_micro_batch
+from tracekit.fixes.by_settings import largest_micro_batch, price_settings
 from tracekit.fixes.priced import PredictedFix, how_to
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.gpus import usable_bytes
@@ -24,7 +24,7 @@ from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.writer import IN_CONFIG, ChangedConfig, changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.step_time.clock import StepClock, step_clock
+from tracekit.whatif.step_time.predictor import StepTimePredictor, step_time_predictor
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class WhatIfAnswer:
     before: PeakEstimate
     after: PeakEstimate
     largest_micro_batch: int | None
-    remedies: tuple[PredictedFix, ...]  # only when no change was asked for
+    fixes: tuple[PredictedFix, ...]  # only when no change was asked for
     notes: list[Note]
     step_before: StepEstimate | None = None
     step_after: StepEstimate | None = None
@@ -63,7 +63,7 @@ class PredictionTarget(NamedTuple):
 
     device: Device
     predictor: Predictor
-    clock: StepClock | None
+    clock: StepTimePredictor | None
     notes: list[Note]  # These hold whatever the change.
 
 
@@ -94,14 +94,14 @@ def host_ram_of(given: int | str | None) -> int | None:
     return size
 
 
-def subject_of(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
+def prediction_target(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
     device = next((device for device in run.devices if device.footprint), run.devices[0])
-    detail = run.tables_of(device)
-    if detail is None or detail.memory is None:
+    tables = run.tables_of(device)
+    if tables is None or tables.memory is None:
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
         raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
-    predictor = Predictor(device, detail.memory.built_in, capacity, host_ram)
-    clock = step_clock(device, detail.trace, predictor.now)
+    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram)
+    clock = step_time_predictor(device, tables.trace, predictor.now)
     notes = [*predictor.allocator_notes()]
     if isinstance(clock, Note):
         notes.append(clock)
@@ -118,12 +118,12 @@ def predict_run(
     run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None
 ) -> WhatIfAnswer:
     changes = parse_changes(settings)
-    device, predictor, clock, lasting_notes = subject_of(run, capacity, host_ram)
+    device, predictor, clock, lasting_notes = prediction_target(run, capacity, host_ram)
     before, after = predictor.unchanged, predictor.predict(changes)
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
-    step_before, step_after = (clock.predict(estimate.setup) if clock else None for estimate in (before, after))
+    step_before, step_after = (clock.predict(estimate.scenario) if clock else None for estimate in (before, after))
     notes = [*run.notes, *predictor.notes, *after.notes, *(step_after.notes if step_after else ()), *lasting_notes]
-    notes += [_ALREADY_SET(key=key) for key in changes if after.changes and _same(key, predictor.now, after.setup)]
+    notes += [_ALREADY_SET(key=key) for key in changes if after.changes and _same(key, predictor.now, after.scenario)]
     notes += [
         VALUE_INFERRED(key=key, value=getattr(predictor.now, key), scalable=None if key == "world_size" else key)
         for key, value in changes.items()
@@ -131,13 +131,13 @@ def predict_run(
     ]
     if after.room is None:
         notes.append(_NO_CAPACITY())
-    remedies: tuple[PredictedFix, ...] = ()
+    fixes: tuple[PredictedFix, ...] = ()
     if not changes and capacity is None and device.ranked_fixes and device.ranked_fixes.ranked:
-        remedies = device.ranked_fixes.ranked  # These are the ones that `analyze` gives, the culprit's among them.
+        fixes = device.ranked_fixes.ranked  # These are the ones that `analyze` gives, the culprit's among them.
     elif not changes and after.fits_gpu is False:
-        remedies = find_remedies(predictor, device).ranked
+        fixes = price_settings(predictor, device).ranked
     largest = largest_micro_batch(predictor, others)
-    return WhatIfAnswer(device, predictor.now, before, after, largest, remedies, notes, step_before, step_after)
+    return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after)
 
 
 def _same(key: str, now: Scenario, after: Scenario) -> bool:
@@ -169,7 +169,7 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
     if answer.after.changes or not has_config:
         return changed_config(facts, answer.now, answer.after)
     refusals = []
-    for remedy in answer.remedies:
+    for remedy in answer.fixes:
         keys = remedy.estimate.changes.keys()  # A fix that lies in the script alone has none.
         if remedy.estimate.fits is False or not keys or not keys <= _CHOSEN_UNASKED:
             continue

@@ -9,7 +9,7 @@ from pathlib import Path
 from tracekit.device import Device, shown_devices
 from tracekit.errors import TracekitError
 from tracekit.findings import host_oom_kill, job_error
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.inputs.workspace import Workspace
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.prose import listed
@@ -26,7 +26,7 @@ ENDINGS = {host_oom_kill.CHECK.code: "a kill by signal 9", job_error.CHECK.code:
 class Run:
     name: str  # the paths, as they were given
     devices: list[Device]  # the most important first: one that failed, or else the fullest GPU
-    findings: list[Raised]
+    findings: list[Finding]
     notes: list[Note]
     files: list[Path]
     tasks: dict[RankTask, list[tuple[int | None, str]]]  # with the devices that each one gave
@@ -51,7 +51,7 @@ class Run:
         for task, devices in self.tasks.items():
             yield from self._read_again(task) if devices else ()
 
-    def summarised(self) -> Run:
+    def without_tables(self) -> Run:
         """Returns the run without its large tables, which are then read again if they are needed."""
         return replace(self, kept_tables=None)
 
@@ -69,15 +69,15 @@ class Run:
         return tables
 
 
-def history_of(run: Run, device: Device) -> MemoryTimeline | None:
+def timeline_of(run: Run, device: Device) -> MemoryTimeline | None:
     """Returns the device's timeline, or None if no capture holds its memory."""
     tables = run.tables_of(device) if device.footprint else None
     return MemoryTimeline(device, tables, tables.memory) if tables and tables.memory else None
 
 
-def main_history(run: Run) -> MemoryTimeline | None:
+def main_timeline(run: Run) -> MemoryTimeline | None:
     """Returns the timeline of the most important device that has one."""
-    return next((found for device in shown_devices(run.devices) if (found := history_of(run, device))), None)
+    return next((found for device in shown_devices(run.devices) if (found := timeline_of(run, device))), None)
 
 
 def choose_devices(run: Run, rank: int | None, name: str | None) -> list[Device]:

@@ -26,7 +26,7 @@ class MemoryTimeline:
     """One device's history. An instant is a position among its allocator events, and not a time."""
 
     device: Device
-    detail: DeviceTables
+    tables: DeviceTables
     memory: Memory
 
     @cached_property

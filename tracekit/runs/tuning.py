@@ -10,7 +10,7 @@ import polars as pl
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.runs import predict
-from tracekit.runs.predict import subject_of
+from tracekit.runs.predict import prediction_target
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import causes
@@ -54,7 +54,7 @@ class TuneAnswer:
 
 def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer:
     _check_settings_can_help(run, capacity)
-    device, predictor, clock, lasting_notes = subject_of(run, capacity, host_ram)
+    device, predictor, clock, lasting_notes = prediction_target(run, capacity, host_ram)
     if predictor.unchanged.room is None:
         remedy = "Name the GPU, such as --gpu H100, or give its --capacity"
         raise TracekitError(run.name, "the GPU's size is not in the input", remedy)

@@ -112,7 +112,7 @@ def measure_steps(capture: Capture, device: str, facts: JobFacts) -> Timing | No
         recomputed=kernels.filter(within(owners.recomputed_operators(), pl.col("launch_ns")))
         .select(steps.mean_ms(LENGTH))
         .item(),
-        explained=_ms_by(idle.filter(pl.col("cause") != step_parts.UNEXPLAINED), "cause", steps),
+        idle_by_cause=_ms_by(idle.filter(pl.col("cause") != step_parts.UNEXPLAINED), "cause", steps),
         gaps=_gaps_by_operator(idle, steps),
         launch_gaps_in_optimizer=launch_gaps.filter(within(owners.optimizer, START))
         .select(steps.mean_ms(LENGTH))

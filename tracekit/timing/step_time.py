@@ -55,7 +55,7 @@ class Traffic:
         return self.bus_size / self.busy / _BYTES_PER_MS_AT_ONE_GB_PER_SECOND if self.bus_size and self.busy else None
 
 
-def summed(part: str, traffic: Iterable[Traffic], pinned: bool | None = None, fetch: bool = False) -> Traffic:
+def sum_traffic(part: str, traffic: Iterable[Traffic], pinned: bool | None = None, fetch: bool = False) -> Traffic:
     """Adds up `traffic` into one row, which is labelled with the other arguments."""
     found = list(traffic)
     return Traffic(
@@ -131,7 +131,7 @@ class Timing:
     recomputed: float = 0  # of the forward operators that ran again in backward
 
     # The GPU's idle time, which is the part `other`. A launch gap is one in which the host had queued nothing yet.
-    explained: dict[str, float] = field(default_factory=dict)  # by cause, where that is known
+    idle_by_cause: dict[str, float] = field(default_factory=dict)  # by cause, where that is known
     gaps: dict[tuple[str, str], float] = field(default_factory=dict)  # the longest, by cause and the host's operator
     launch_gaps_in_optimizer: float = 0
     launch_gaps_by_line: dict[str, float] = field(default_factory=dict)  # the longest, estimated from a sample
@@ -160,7 +160,7 @@ class Timing:
     @property
     def other_by_cause(self) -> dict[str, float]:
         """Divides all of the part `other` among its causes, with the rest as unexplained, or for a log undivided."""
-        known = {cause: self.explained.get(cause, 0) for cause in step_parts.CAUSES}
+        known = {cause: self.idle_by_cause.get(cause, 0) for cause in step_parts.CAUSES}
         rest = step_parts.UNDIVIDED if self.from_log else step_parts.UNEXPLAINED
         return known | {rest: max(0, self.of(step_parts.OTHER) - sum(known.values()))}
 
@@ -191,17 +191,17 @@ class Timing:
             for traffic in self.traffic
             if traffic.part in parts and pinned in (None, traffic.pinned) and fetch in (None, traffic.fetch)
         ]
-        return summed(parts[0], found, pinned, bool(fetch))
+        return sum_traffic(parts[0], found, pinned, bool(fetch))
 
     def moved_for(self, purpose: str, *parts: str, pinned: bool | None = None) -> Traffic:
         """Sums the traffic of these parts that has one purpose."""
         found = (one for one in self.traffic if one.part in parts and one.purpose == purpose)
-        return summed(parts[0], (one for one in found if pinned in (None, one.pinned)), pinned)
+        return sum_traffic(parts[0], (one for one in found if pinned in (None, one.pinned)), pinned)
 
     def plain_copies(self, *parts: str, pinned: bool) -> Traffic:
         """Sums these parts' copies without offloaded activations and weights, which have findings of their own."""
         found = (one for one in self.traffic if one.part in parts and one.pinned is pinned)
-        return summed(parts[0], (one for one in found if one.purpose not in (ACTIVATIONS, WEIGHTS)), pinned)
+        return sum_traffic(parts[0], (one for one in found if one.purpose not in (ACTIVATIONS, WEIGHTS)), pinned)
 
     def gaps_of(self, cause: str) -> dict[str, float]:
         """Returns the GPU's idle time of one cause, by the operator that the host was in, longest first."""

@@ -13,7 +13,7 @@ class NoteKind:
     """The template of a note. Calling it with the details that its template names makes a note."""
 
     template: str  # `prose.fill` gives the syntax.
-    bears_on_a_diff: bool = True  # A comparison of two runs shows it too.
+    shown_in_diff: bool = True  # A comparison of two runs shows it too.
     hides_evidence: bool = False  # Part of the input is lost, so no gate can pass.
 
     def __call__(self, **details: Hashable) -> Note:

@@ -10,7 +10,7 @@ import polars as pl
 
 from tracekit.frameworks.predicates import SIZE
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.batches import batch_ratio
+from tracekit.memory.forward_passes import batch_ratio
 from tracekit.memory.labelled import Memory
 from tracekit.scenario import Scenario
 from tracekit.units import MIB
@@ -79,7 +79,7 @@ class CompletedStep:
     scale: float = 1  # of the failed pass's blocks, against the last pass that was trained on
 
 
-def extend(history: BlockHistory, memory: Memory, failure: float, setup: Scenario, shape: ModelShape) -> CompletedStep:
+def extend(history: BlockHistory, memory: Memory, failure: float, job: Scenario, shape: ModelShape) -> CompletedStep:
     """Completes the step that failed at `failure`, from an earlier pass or else from the model's shape."""
     if not history.passes:
         raise CannotExtendError("the job failed before its first forward pass")
@@ -87,19 +87,19 @@ def extend(history: BlockHistory, memory: Memory, failure: float, setup: Scenari
     if trained := [micro_step for micro_step in earlier if micro_step.end is not None]:
         repeated = _repeat_earlier(history, memory, trained[-1], last)
         # ZeRO-3 keeps and prefetches weights only once it has seen a whole pass.
-        return replace(repeated, whole_step_seen=False) if setup.zero_stage == 3 and len(trained) == 1 else repeated
+        return replace(repeated, whole_step_seen=False) if job.zero_stage == 3 and len(trained) == 1 else repeated
     if last.end is not None:
         stepped = replace(last, step_end=failure + _PHASE)
         return CompletedStep(replace(history, passes=(*earlier, stepped)), "the rest of the optimizer step")
-    if not setup.parameters:
+    if not job.parameters:
         raise CannotExtendError("the capture does not show the model's size")
     added, logits, loss_is_unknown = "backward and the optimizer step", 0, False
     if last.backward is None:
         if not last.layers_ended:
             history, last, added = _add_remaining_layers(history, last, failure, shape)
-        history, logits = _add_loss(history, last, failure + _PHASE, setup, shape)
+        history, logits = _add_loss(history, last, failure + _PHASE, job, shape)
         loss_is_unknown = not logits and shape.opens_with_a_vocabulary
-    history = _add_backward(history, last, failure + 2 * _PHASE, setup, shape)
+    history = _add_backward(history, last, failure + 2 * _PHASE, job, shape)
     return CompletedStep(history, added, logits, loss_is_unknown)
 
 
@@ -165,15 +165,15 @@ def hidden_bytes(blocks: pl.DataFrame) -> int:
 
 
 def _add_loss(
-    history: BlockHistory, last: MicroStep, start: float, setup: Scenario, shape: ModelShape
+    history: BlockHistory, last: MicroStep, start: float, job: Scenario, shape: ModelShape
 ) -> tuple[BlockHistory, int]:
     """Adds a language model's loss, and returns the history with the bytes of its 32-bit logits.
 
     The loss takes its logits to 32 bits, keeps their log-softmax, and drops the others.
     """
-    logits = _estimate_logits(history, last, setup, shape)
+    logits = _estimate_logits(history, last, job, shape)
     rows: list[Row] = []
-    if HALF_BYTES in (_activation_bytes(history), setup.weight_bytes):
+    if HALF_BYTES in (_activation_bytes(history), job.weight_bytes):
         rows.append((start, start + 4, logits / 2, categories.ACTIVATION))  # the 16-bit logits
     rows.append((start + 1, start + 3, logits, categories.TEMPORARY))  # their 32-bit copy
     rows.append((start + 2, inf, logits, categories.ACTIVATION))  # its log-softmax
@@ -184,20 +184,20 @@ def _add_loss(
     return history.changed(stale, [made_blocks(DATA, rows)]), logits
 
 
-def _estimate_logits(history: BlockHistory, last: MicroStep, setup: Scenario, shape: ModelShape) -> int:
+def _estimate_logits(history: BlockHistory, last: MicroStep, job: Scenario, shape: ModelShape) -> int:
     """Returns the bytes of the 32-bit logits, or 0 if they are unknown.
 
     The hidden state gives the model's width, and with it the embedding gives the vocabulary.
     """
-    if not setup.tokens:
+    if not job.tokens:
         return 0
     in_layers, after_layers = history.blocks, history.blocks.clear()
     if last.layers:
         in_layers = history.blocks.filter(START.is_between(last.layers[0], last.layers[-1]))
         after_layers = history.blocks.filter(last.layers[-1] <= START, PART == DATA)
-    width = hidden_bytes(in_layers) // setup.tokens // min(setup.weight_bytes, _activation_bytes(history))
-    vocabulary = shape.vocabulary_bytes // setup.weight_bytes // width if width else 0
-    logits = FP32_BYTES * setup.tokens * vocabulary
+    width = hidden_bytes(in_layers) // job.tokens // min(job.weight_bytes, _activation_bytes(history))
+    vocabulary = shape.vocabulary_bytes // job.weight_bytes // width if width else 0
+    logits = FP32_BYTES * job.tokens * vocabulary
     if logits and (seen := after_layers.filter(logits * _LOGITS_SHARE < SIZE)["size"]).len():
         return int(seen[-1])
     return logits
@@ -210,7 +210,7 @@ def _activation_bytes(history: BlockHistory) -> int:
 
 
 def _add_backward(
-    history: BlockHistory, last: MicroStep, start: float, setup: Scenario, shape: ModelShape
+    history: BlockHistory, last: MicroStep, start: float, job: Scenario, shape: ModelShape
 ) -> BlockHistory:
     """Adds a backward pass. Saved blocks go newest first, and the gradients are made evenly in between."""
     alive = _ALIVE & (PART == DATA) & (last.start <= START)
@@ -229,7 +229,7 @@ def _add_backward(
     if last.layers:
         per_layer = bytes_of(saved.filter(_SAVED, logits != SIZE)) / max(1, len(last.layers) - 1)
         rows.append((layers_begin, end - _SCRATCH_LEAD, per_layer * _BACKWARD_SCRATCH, categories.ACTIVATION_GRADIENT))
-    sizes = _gradient_sizes(setup, shape)
+    sizes = _gradient_sizes(job, shape)
     gradients = tuple(
         (start + _FIRST_GRADIENT + index / len(sizes) * _LAYERS_LENGTH, size) for index, size in enumerate(sizes)
     )
@@ -238,9 +238,9 @@ def _add_backward(
     return replace(history.changed(alive, added), passes=(*history.passes[:-1], finished))
 
 
-def _gradient_sizes(setup: Scenario, shape: ModelShape) -> list[int]:
+def _gradient_sizes(job: Scenario, shape: ModelShape) -> list[int]:
     """Returns the bytes of each weight's gradient, in the order that backward makes them."""
-    trained = setup.parameters * setup.weight_bytes
+    trained = job.parameters * job.weight_bytes
     if _LEAST_BUILT_RATIO < shape.total_bytes / trained < _MOST_BUILT_RATIO:
         weights = list(shape.weights)
     else:

@@ -21,7 +21,7 @@ VERDICTS = {True: "fits", None: "may fit", False: "does not fit"}
 @dataclass(frozen=True)
 class PeakEstimate:
     changes: Changes
-    setup: Scenario
+    scenario: Scenario
     peak: int
     by_category: dict[str, int]
     phase: str

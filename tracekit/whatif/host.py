@@ -209,21 +209,21 @@ class HostRoom:
             notes.append(_NEEDS_A_DISK(size=sizing.on_nvme(after)))
         return notes
 
-    def _buffers(self, setup: Scenario) -> list[HostBuffer]:
-        return [*setup.state_model.host_buffers(setup), *self._activations(setup)]
+    def _buffers(self, job: Scenario) -> list[HostBuffer]:
+        return [*job.state_model.host_buffers(job), *self._activations(job)]
 
-    def _activations(self, setup: Scenario) -> list[HostBuffer]:
+    def _activations(self, job: Scenario) -> list[HostBuffer]:
         """Returns the activations that a traced pass sends to the host, where no gradients go the same way."""
         timing = self.device.steady_time
         if timing is None or self.device.facts.optimizer_on_host:
             return []
         # Only what comes back was saved for backward.
         sent = min(timing.moved(part).size for part in (step_parts.TO_HOST, step_parts.TO_DEVICE))
-        size = round(sent / max(1, timing.passes) * setup.batch_factor * setup.length_factor)
+        size = round(sent / max(1, timing.passes) * job.batch_factor * job.length_factor)
         if sent < _LEAST_ACTIVATIONS:
             return []
         pinned = timing.moved(step_parts.TO_HOST, pinned=True).size > sent / 2
         return [HostBuffer(categories.ACTIVATION, size, round(_ROUNDING * size) if pinned else 0, pinned)]
 
-    def _ranks(self, setup: Scenario) -> int:
-        return ranks_on_a_machine(self.device.facts, self.now.world_size, setup.world_size)
+    def _ranks(self, job: Scenario) -> int:
+        return ranks_on_a_machine(self.device.facts, self.now.world_size, job.world_size)

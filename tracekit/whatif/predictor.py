@@ -21,13 +21,13 @@ from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.instants import BEFORE
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.blocks import BlockHistory, block_history
+from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.completion import CannotExtendError, CompletedStep, extend
 from tracekit.whatif.coverage import STATE_KEYS, check_covered, check_strategy_is_modelled, left_out, training_of
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
 from tracekit.whatif.present import present_scenario
 from tracekit.whatif.room import GpuRoom
-from tracekit.whatif.scenario import changed_scenario
 from tracekit.whatif.shape import model_shape
 from tracekit.whatif.step_model import OPTIMIZER_STATE, ChangedStep, StepModel
 
@@ -103,7 +103,7 @@ class Predictor:
 
     @cached_property
     def can_replay(self) -> bool:
-        return self._memory.capture.contents.drives_the_allocator
+        return self._memory.capture.contents.can_replay_allocator
 
     def allocator_notes(self) -> list[Note]:
         """Says so if the allocator's model does not reproduce this recording."""
@@ -142,7 +142,7 @@ class Predictor:
         )
         return PeakEstimate(
             changes=changes,
-            setup=after,
+            scenario=after,
             peak=step.peak,
             by_category=step.by_category,
             phase=step.phase,
@@ -188,7 +188,7 @@ class Predictor:
         """Returns the most that evaluation, saving and the like would hold, with the state that the change adds."""
         peaks = self._device.footprint.activity_peaks if self._device.footprint else {}
         highest = max((peaks[activity] for activity in OUTSIDE_TRAINING if activity in peaks), default=0)
-        before, later = (sum(sizing.on_gpu(setup).values()) for setup in (self.now, after))
+        before, later = (sum(sizing.on_gpu(job).values()) for job in (self.now, after))
         return highest and highest + later - before
 
     def _check(self, changes: Changes, after: Scenario) -> None:

@@ -130,8 +130,8 @@ def _parameters(device: MeasuredDevice, memory: Memory, shape: ModelShape, width
     facts = device.facts
     if memory.weights.trained_elements:
         return memory.weights.trained_elements
-    if device.expectation:
-        trained_bytes = device.expectation.scenario.parameters * device.expectation.scenario.weight_bytes
+    if device.expected_state:
+        trained_bytes = device.expected_state.scenario.parameters * device.expected_state.scenario.weight_bytes
     else:
         trained_bytes = memory.weights.trained_bytes or (0 if facts.adapters else shape.total_bytes)
     holds_all_it_trains = not facts.shards_weights and not facts.adapters
@@ -148,7 +148,7 @@ def _passes_per_step(memory: Memory) -> int:
 def _reuse_distance(device: MeasuredDevice, job: Scenario) -> int:
     """Estimates the reuse distance. Far more gathered than the default would keep shows that it was raised."""
     default, width = job.stage3_max_reuse_distance, job.weight_bytes
-    gathered = device.footprint.highs.get(categories.PARAMETER_GATHERED, 0) // width if device.footprint else 0
+    gathered = device.footprint.category_peaks.get(categories.PARAMETER_GATHERED, 0) // width if device.footprint else 0
     if gathered < _RAISED_REUSE_RATIO * default:
         return default
     return max(job.parameters, gathered) if device.failed else gathered

@@ -76,7 +76,7 @@ class Activities:
 
 def find_activities(lifetimes: Lifetimes, steps: Steps, hints: StackHints, stacks: Stacks) -> Activities:
     """Gives each request the activity that a library's call in its stack names, or else that of its micro-step."""
-    named = by_libraries(stacks)
+    named = activities_by_library_call(stacks)
     micro_steps = _MicroSteps(lifetimes, steps, hints, stacks, named)
     by_stack = [named.get(stack) or _BY_HINT.get(hint) for stack, hint in enumerate(hints.hints)]
     by_interval = [
@@ -178,7 +178,7 @@ class _MicroSteps:
         """Returns the activity of consecutive forward passes that have no backward pass of their own."""
         blocks = self._forward_only_blocks.filter(pl.col("micro_step").is_between(run[0], run[-1]))
         least_saved = _MIN_SAVED_PER_PASS * len(run)
-        if self._steps.from_rhythm or blocks.filter(freed_phase=phases.BACKWARD).height >= least_saved:
+        if self._steps.inferred_from_lifetimes or blocks.filter(freed_phase=phases.BACKWARD).height >= least_saved:
             self._longest_in_training = max(self._longest_in_training, len(run) + 1)
             return Activity.TRAINING
         if blocks["stack"].is_in(self.growing.filter("is_cache")["stack"].implode()).any():
@@ -193,7 +193,7 @@ class _MicroSteps:
         is_loop = repeats >= (_MIN_LOOP_BEFORE_BACKWARD if precedes_backward else _MIN_LOOP)
         if precedes_backward and not is_loop:  # A teacher or a target network runs like this, inside the step.
             return Activity.TRAINING
-        if named := by_own_names(self._stacks[first_stack]):
+        if named := activity_by_function_name(self._stacks[first_stack]):
             return named
         return Activity.EVALUATION if is_loop or self._saves_nothing(blocks, run[-1]) else Activity.TRAINING
 
@@ -210,7 +210,7 @@ class _MicroSteps:
         return made.filter(pl.col("freed") > pl.max("born")).height < SAVING_SHARE * made.height
 
 
-def by_libraries(stacks: Stacks) -> dict[int, Activity]:
+def activities_by_library_call(stacks: Stacks) -> dict[int, Activity]:
     """Returns the activity of each stack that passes through a known call of a library, such as generate()."""
     patterns = registry.patterns()
     # Later entries win: a training step may generate text, and building a model may load something.
@@ -228,7 +228,7 @@ def by_libraries(stacks: Stacks) -> dict[int, Activity]:
     }
 
 
-def by_own_names(frames: Sequence[Frame]) -> Activity | None:
+def activity_by_function_name(frames: Sequence[Frame]) -> Activity | None:
     """Returns the activity that the name of a user's function suggests, such as evaluate(). The innermost wins."""
     for frame in filter(is_user_code, frames):
         for activity, names in _USERS_FUNCTION_NAMES.items():

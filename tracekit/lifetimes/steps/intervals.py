@@ -46,7 +46,7 @@ class Steps:
     # The failed request that ended the job, if one did.
     fatal_oom: int | None
     # The history has no stacks, so the passes were inferred from lifetimes.
-    from_rhythm: bool
+    inferred_from_lifetimes: bool
 
     def at(self, instant: int) -> tuple[str, int, int]:
         """Returns the phase, the micro-step and the step of an instant."""
@@ -70,9 +70,11 @@ def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> 
     entries, exits = _optimizer_spans(lifetimes.events, spans)
     hinted = events.filter("request")["hint"]
     # With context="state", only the blocks alive at the end have stacks, and the events have none.
-    from_rhythm = not (hinted == Hint.FORWARD.value).any() and not (events["stack"] > 0).any()
+    inferred_from_lifetimes = not (hinted == Hint.FORWARD.value).any() and not (events["stack"] > 0).any()
     passes = (
-        passes_from_lifetimes(lifetimes, entries, exits) if from_rhythm else passes_from_hints(events, hints, lifetimes)
+        passes_from_lifetimes(lifetimes, entries, exits)
+        if inferred_from_lifetimes
+        else passes_from_hints(events, hints, lifetimes)
     )
     optimizer_marks = sorted([*events.filter(pl.col("hint") == Hint.OPTIMIZER.value)["position"], *exits])
     fatal_oom = _fatal_oom(lifetimes.events, passes)
@@ -80,7 +82,7 @@ def find_steps(lifetimes: Lifetimes, hints: StackHints, spans: pl.DataFrame) -> 
     end = lifetimes.events.height if fatal_oom is None else fatal_oom + 1
     if fatal_oom is not None and (failed := events.filter(position=fatal_oom))["hint"][0] == Hint.NONE.value:
         passes = _with_failed_request(passes, optimizer_marks, fatal_oom, hints.has_python and failed["stack"][0] > 0)
-    return Steps(_intervals(passes, optimizer_marks, opening, end), entries, fatal_oom, from_rhythm)
+    return Steps(_intervals(passes, optimizer_marks, opening, end), entries, fatal_oom, inferred_from_lifetimes)
 
 
 def _opening_phase(lifetimes: Lifetimes, request_hints: pl.Series) -> str:

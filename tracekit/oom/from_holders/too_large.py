@@ -13,7 +13,7 @@ from tracekit.fix_catalogue import for_culprits, for_holders, wont_help
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.frameworks.predicates import SIZE, labelled
 from tracekit.lifetimes.replay import bytes_of
-from tracekit.memory.batches import batch_ratio
+from tracekit.memory.forward_passes import batch_ratio
 from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit

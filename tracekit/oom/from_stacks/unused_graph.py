@@ -20,7 +20,7 @@ from tracekit.frameworks.predicates import (
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.lifetimes.steps import activities
 from tracekit.lifetimes.steps.activities import BLOCKS_TO_JUDGE, SAVING_SHARE
-from tracekit.memory.batches import looks_like_a_graph, unused_graphs
+from tracekit.memory.forward_passes import looks_like_a_graph, unused_graphs
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.vocabulary import causes, culprits
@@ -75,4 +75,4 @@ def in_capture(oom: CapturedOom) -> Culprit | None:
 def _is_named_evaluation(oom: CapturedOom, held: pl.DataFrame) -> bool:
     """Tells whether the names of the functions that made these blocks say that they evaluate."""
     by_library = held.select(oom.in_call(registry.patterns().evaluation_calls).any()).item()
-    return by_library or activities.by_own_names(oom.frames_of(held)) is Activity.EVALUATION
+    return by_library or activities.activity_by_function_name(oom.frames_of(held)) is Activity.EVALUATION

@@ -50,7 +50,7 @@ class Line(NamedTuple):
     writer: int | str  # This tells one process's lines from another's, as far as the prefix does.
 
 
-def plain(line: str) -> str:
+def without_decoration(line: str) -> str:
     """Returns the line without colour codes, zeros and hard spaces."""
     return re.sub(DECORATION, "", line).replace(HARD_SPACE, " ")
 
@@ -75,7 +75,7 @@ def parse_line(text: str) -> Line:
     return Line(text, bare, None, _VARIES_BY_LINE.sub("", prefix))
 
 
-def unwrapped(lines: bytes) -> bytes:
+def without_json_records(lines: bytes) -> bytes:
     """Replaces each line that is a JSON record by the text in it. A record that holds only numbers stays as it is."""
     return _JSON_RECORD.sub(_text_of, lines) if b'{"' in lines or b'{ "' in lines else lines
 

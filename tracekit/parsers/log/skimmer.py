@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 import polars as pl
 
-from tracekit.parsers.log.lines import DECORATION, HARD_SPACE, unwrapped
+from tracekit.parsers.log.lines import DECORATION, HARD_SPACE, without_json_records
 
 # These are chosen. A block fits the processor's cache, and a longer line is cut into blocks.
 _BLOCK_BYTES = 1 << 20
@@ -133,7 +133,7 @@ class Skimmer:
         text = pl.Series([_decoded(block)])
         if not text.str.contains(f"{self._any_trigger}|{_MAY_BE_DECORATION}").item():
             return _Block(block, [], [])
-        if (texts := unwrapped(block)) is not block:
+        if (texts := without_json_records(block)) is not block:
             text = pl.Series([_decoded(texts)])
         text = text.str.replace_all(f"^{_BYTE_ORDER_MARK}|{DECORATION}", "").str.replace_all(
             HARD_SPACE, " ", literal=True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tracekit.changes.deltas import MemoryChange, TimeChange
 from tracekit.device import Device
 from tracekit.evidence.walk import Walk
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.fixes.for_failure import fixes_for
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.memory.holders import Holder
@@ -19,7 +19,7 @@ from tracekit.oom.verdict import Verdict
 from tracekit.report.export import json_schema as schema
 from tracekit.report.export.json_predictions import fix_entry
 from tracekit.runs.run import Run
-from tracekit.timing.step_time import Timing, Traffic, summed
+from tracekit.timing.step_time import Timing, Traffic, sum_traffic
 from tracekit.vocabulary import step_parts
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def with_gates(document: dict[str, Any], outcomes: Iterable[Outcome]) -> dict[st
     return document | {"gates": [schema.to_dict(gate) for gate in gates]} if gates else document
 
 
-def _finding(finding: Raised) -> schema.Finding:
+def _finding(finding: Finding) -> schema.Finding:
     claim = finding.claim
     return schema.Finding(
         code=finding.code,
@@ -96,7 +96,7 @@ def _device(device: Device) -> schema.Device:
         micro_steps=footprint.micro_steps if footprint else None,
         optimizer_steps=footprint.optimizer_steps if footprint else None,
         buckets=_buckets(device.buckets) if device.buckets else None,
-        model_state=_model_state(device.expectation) if device.expectation else None,
+        model_state=_model_state(device.expected_state) if device.expected_state else None,
     )
 
 
@@ -200,7 +200,8 @@ def _time(time: Timing) -> schema.Time:
     copies = [time.moved(part, pinned=pinned) for part in directions for pinned in (True, False)]
     # Copies of which it is not known whether their memory was pinned come last.
     copies += [
-        summed(part, (one for one in time.traffic if one.part == part and one.pinned is None)) for part in directions
+        sum_traffic(part, (one for one in time.traffic if one.part == part and one.pinned is None))
+        for part in directions
     ]
     collectives = time.moved(step_parts.COMMUNICATION)
     return schema.Time(

@@ -27,7 +27,7 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
             peak_bytes=after.peak,
             range_bytes=[after.low, after.high],
             reserved_bytes=after.reserved,
-            host_bytes=sum(sizing.on_host(after.setup).values()) or None,
+            host_bytes=sum(sizing.on_host(after.scenario).values()) or None,
             host_peak_bytes=host.peak if host else None,
             host_range_bytes=[host.low, host.high] if host else None,
             host_by_category=dict(host.by_category) if host else None,
@@ -42,7 +42,7 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
             by_category=dict(after.by_category),
             phase=after.phase,
             present=written(answer.now.known_values()),
-            fixes=[fix_entry(fix, answer.device.facts) for fix in answer.remedies],
+            fixes=[fix_entry(fix, answer.device.facts) for fix in answer.fixes],
             notes=[str(note) for note in answer.notes],
         )
     )

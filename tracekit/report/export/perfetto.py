@@ -43,7 +43,7 @@ def write(histories: Sequence[MemoryTimeline], path: Path, time_only: Sequence[D
 
     `time_only` are the rank's devices that have a step time and no history, and so get only their critical path.
     """
-    all_tables = [*(history.detail for history in histories), *time_only]
+    all_tables = [*(history.tables for history in histories), *time_only]
     trace = all_tables[0].trace
     pieces = _with_trace(histories, all_tables, trace.path) if trace else _counters_alone(histories)
     with writing(path) as file:
@@ -107,7 +107,7 @@ def _framing(path: Path, bounds: Bounds) -> _TraceFraming:
 
 def _during_trace(history: MemoryTimeline) -> pl.DataFrame:
     """Returns the levels on the trace's clock. A snapshot has a clock of its own, and usually begins much earlier."""
-    trace, places, rows = history.detail.trace, history.detail.places, history.levels
+    trace, places, rows = history.tables.trace, history.tables.places, history.levels
     assert trace
     if history.memory.capture.contents.operator_clock:
         return rows
@@ -118,7 +118,7 @@ def _during_trace(history: MemoryTimeline) -> pl.DataFrame:
         rows = rows.with_columns(time_ns=pl.coalesce(moved, traced.forward_fill())).drop("traced")
     edges = pl.concat([trace.spans["start_ns"], trace.spans["end_ns"], trace.events["time_ns"]]).sort()
     inside = rows.filter(time.is_between(edges[0], edges[-1])) if len(edges) else rows.clear()
-    if inside.is_empty() or history.detail.unjoined:
+    if inside.is_empty() or history.tables.unjoined:
         raise TracekitError(trace.path, "it shares no stretch of time with the snapshot", "Export one of the two alone")
     opening = rows.filter(event=inside["event"][0] - 1).with_columns(time_ns=pl.lit(edges[0], pl.Int64))
     return pl.concat([opening, inside])

@@ -11,7 +11,7 @@ from tracekit.attribution.tables import FIGURES, Attribution
 from tracekit.attribution.timed_tables import TimedTables
 from tracekit.attribution.waiting import CollectivesAcrossRanks
 from tracekit.device import Device
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.frameworks.predicates import INFERRED
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.holders import Holder
@@ -189,7 +189,7 @@ def ranks(run: Run) -> pl.DataFrame:
 
 
 def findings(run: Run) -> pl.DataFrame:
-    def row(finding: Raised) -> tuple[object, ...]:
+    def row(finding: Finding) -> tuple[object, ...]:
         claim = finding.claim
         texts = claim.severity, claim.title, "\n".join(claim.evidence), "\n".join(finding.fixes)
         return finding.rank, finding.device.name, finding.code, *texts

@@ -104,7 +104,7 @@ def step_time(time: Timing) -> Chart:
     bars = []
     for bar in bars_of(time.breakdown, is_part=False):
         bars.append(bar)
-        if bar.name == step_parts.OTHER and time.explained:
+        if bar.name == step_parts.OTHER and time.idle_by_cause:
             bars += bars_of(time.other_by_cause, is_part=True)
     return Chart(bars, f"A step takes {format_amount(time.step)}, as the mean of {plural(len(time.steps), 'step')}.")
 

@@ -101,7 +101,7 @@ class DeviceParts:
             return None
         numbers = []
         for start, end in timed.on_host.iter_rows():
-            made = history.detail.places.filter(pl.col("time_ns").is_between(start, end))["born"].sort()
+            made = history.tables.places.filter(pl.col("time_ns").is_between(start, end))["born"].sort()
             begun = [number for first, number in history.steps if len(made) and first <= made[len(made) // 2]]
             numbers += begun[-1:]
         return numbers if len(set(numbers)) == len(timed.kept) else None
@@ -112,7 +112,7 @@ class DeviceParts:
 
     def idle_causes(self) -> str | None:
         time = self._device.steady_time
-        if time is None or not time.explained:
+        if time is None or not time.idle_by_cause:
             return None
         rows = [{"cause": cause, "operator": name, "idle_ms": length} for (cause, name), length in time.gaps.items()]
         return pack_table(pl.DataFrame(rows), columns.IDLE_CAUSES)

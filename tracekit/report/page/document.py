@@ -79,7 +79,7 @@ def _per_device_sections(
     # One rank's tables are held at a time, so that memory does not grow with their number.
     for device in devices:
         if main_history and main_history.device is device:
-            parts = DeviceParts(device, main_history.detail, main_history)
+            parts = DeviceParts(device, main_history.tables, main_history)
         else:
             parts = DeviceParts(device, run.tables_of(device))
         if timeline := parts.timeline(sections.TIMELINE_BYTES // len(devices)):

@@ -119,7 +119,7 @@ def _activities(history: MemoryTimeline) -> list[_Interval]:
 
 def _traced(history: MemoryTimeline) -> list[_Interval]:
     """Returns the part of a snapshot's history that the trace covers too. A trace's own history needs no mark."""
-    seen = history.detail.places["born"].sort()
+    seen = history.tables.places["born"].sort()
     if seen.is_empty() or history.memory.capture.contents.operator_clock:
         return []
     return [{"start": seen[0], "stop": seen[-1] + 1, "name": "traced", "colour": _NEUTRAL}]

@@ -144,7 +144,7 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
             return timer_meaning(time.after, part)
         if part == step_parts.COMMUNICATION and abs(waiting := added_waiting(time)) > time.floor:
             return f"{signed(format_ms(waiting))} of waiting for a later rank"
-        if part == step_parts.OTHER and (time.before.explained or time.after.explained):
+        if part == step_parts.OTHER and (time.before.idle_by_cause or time.after.idle_by_cause):
             return wording.lengths(differences(time.before.other_by_cause, time.after.other_by_cause), 2, change=True)
         was, now = time.before.moved(part), time.after.moved(part)
         if part == step_parts.COMMUNICATION or not now.size:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tracekit.device import Device, shown_devices
 from tracekit.evidence.graph_profile import Node
-from tracekit.findings.finding import Raised
+from tracekit.findings.finding import Finding
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.memory.footprint import Footprint
@@ -82,8 +82,8 @@ def blocks(run: Run) -> Iterator[Block]:
         yield from memory
     if moment:
         yield _sites_table(main_device, moment)
-    if main_device.expectation:
-        yield model_state_table(main_device, main_device.expectation)
+    if main_device.expected_state:
+        yield model_state_table(main_device, main_device.expected_state)
     if not (main_finding or timed or groups):
         yield Headline("The input shows neither PyTorch's memory nor step time", "info")
     # The finding about missing history already says what its note would.
@@ -100,7 +100,7 @@ def _activities_and_models(footprint: Footprint) -> Iterator[Table]:
         yield Table(rows[-_MODELS_SHOWN:], title=f"Weights of {plural(len(rows), 'model')}")
 
 
-def _evidence(finding: Raised, where: str | None) -> Sequence[str]:
+def _evidence(finding: Finding, where: str | None) -> Sequence[str]:
     return [where, *finding.claim.evidence] if where else finding.claim.evidence
 
 
@@ -189,12 +189,12 @@ def account_figures(account: Account) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if size is not None}
 
 
-def _grouped_findings(findings: Sequence[Raised], main_finding: Raised | None) -> list[list[Raised]]:
+def _grouped_findings(findings: Sequence[Finding], main_finding: Finding | None) -> list[list[Finding]]:
     """Groups the findings by code, and failures by cause too, and leaves out the group of the main finding.
 
     The ranks of a job mostly have the same findings, and a group is shown once.
     """
-    groups: dict[tuple[str, str | None], list[Raised]] = {}
+    groups: dict[tuple[str, str | None], list[Finding]] = {}
     for finding in findings:
         oom = finding.device.oom
         said_by_verdict = finding.code == "oversized-comm-buffers" and oom and oom.cause == causes.COMM_BUFFERS
@@ -204,7 +204,7 @@ def _grouped_findings(findings: Sequence[Raised], main_finding: Raised | None) -
     return [group for group in groups.values() if main_finding not in group]
 
 
-def _finding_blocks(group: list[Raised], name_device: bool) -> Iterator[Block]:
+def _finding_blocks(group: list[Finding], name_device: bool) -> Iterator[Block]:
     """Yields the headline and the advice of a group's first finding."""
     first = group[0]
     where = first.device.label() + (f" and {plural(len(group) - 1, 'other device')}" if len(group) > 1 else "")

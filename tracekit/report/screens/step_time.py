@@ -52,7 +52,7 @@ def _remark(time: Timing, part: str) -> str:
 
 def _idle_causes_remark(time: Timing, part: str) -> str:
     """Divides the part `other` by cause. If most is unexplained, it says what the host was running meanwhile."""
-    if part != step_parts.OTHER or not time.explained:
+    if part != step_parts.OTHER or not time.idle_by_cause:
         return ""
     causes = sorted(time.other_by_cause.items(), key=lambda entry: -entry[1])
     remark = wording.lengths({cause: length for cause, length in causes if length > _LEAST_SHARE * time.step})

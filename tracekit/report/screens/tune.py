@@ -25,7 +25,7 @@ _LABEL_CHARACTERS = 56
 def label(candidate: Candidate) -> str:
     """Names a candidate's changes in a few words."""
     changes = candidate.estimate.changes
-    steps = candidate.estimate.setup.gradient_accumulation_steps
+    steps = candidate.estimate.scenario.gradient_accumulation_steps
     words = [_words(key, value, steps) for key, value in changes.items() if key != config_keys.ACCUMULATION]
     return ", ".join(words) or "as recorded"
 
@@ -58,7 +58,7 @@ def _verdict(answer: TuneAnswer) -> str:
     if best is present:
         return f"The job {fits} as it is, and nothing faster was found"
     title = f"With {label(best)}, the job {fits}"
-    if answer.now.offload_optimizer and not best.estimate.setup.offload_optimizer:
+    if answer.now.offload_optimizer and not best.estimate.scenario.offload_optimizer:
         title = f"Offload is not needed: the job {fits} on the GPU"
     if best.step is None or present.step is None:
         return title

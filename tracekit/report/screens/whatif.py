@@ -55,24 +55,24 @@ def _step_rows(before: StepEstimate, after: StepEstimate, compared: bool) -> Ite
     yield Row("step, in ms", _cells(before.ms, after.ms, places, compared), remark, strong=True)
 
 
-def blocks(outlook: WhatIfAnswer) -> Iterator[Block]:
-    before, after = outlook.before, outlook.after
+def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
+    before, after = answer.before, answer.after
     title = f"Predicted peak {format_bytes(after.peak)}"
     if after.fits != after.fits_gpu and after.host:
         title += f": the job {VERDICTS[after.fits]} in the host's {format_bytes(after.host.ram or 0)} of RAM"
     elif after.room:
         title += f": the job {VERDICTS[after.fits]} in the {after.room} that PyTorch can have"
     changed = [
-        f"{key} {_shown(key, outlook.now.known_value(key))} -> {_shown(key, value)}"
+        f"{key} {_shown(key, answer.now.known_value(key))} -> {_shown(key, value)}"
         for key, value in after.changes.items()
     ]
     lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
     if after.fits_gpu is False and after.room and after.peak <= after.room.most and after.reserved:
         lines.append(f"the bytes would fit, but the allocator needs {format_bytes(after.reserved)} to place them")
-    if outlook.largest_micro_batch is not None:
+    if answer.largest_micro_batch is not None:
         lines.append(
-            f"the largest micro-batch sure to fit is {outlook.largest_micro_batch}"
-            if outlook.largest_micro_batch
+            f"the largest micro-batch sure to fit is {answer.largest_micro_batch}"
+            if answer.largest_micro_batch
             else "no micro-batch is sure to fit"
         )
     yield Headline(title, _SEVERITIES[after.fits] if after.room or after.fits is False else "info", lines)
@@ -97,9 +97,9 @@ def blocks(outlook: WhatIfAnswer) -> Iterator[Block]:
     yield Table(rows, header)
     if before.host and after.host:
         yield Table(list(_host_rows(before.host, after.host, bool(after.changes))), header)
-    if outlook.step_before and outlook.step_after:
-        yield Table(list(_step_rows(outlook.step_before, outlook.step_after, bool(after.changes))), header)
+    if answer.step_before and answer.step_after:
+        yield Table(list(_step_rows(answer.step_before, answer.step_after, bool(after.changes))), header)
     yield Advice(
-        [("Or" if index else "Do", fix) for index, fix in enumerate(offered(outlook.remedies, outlook.device.facts))]
+        [("Or" if index else "Do", fix) for index, fix in enumerate(offered(answer.fixes, answer.device.facts))]
     )
-    yield Notes([str(note) for note in outlook.notes])
+    yield Notes([str(note) for note in answer.notes])

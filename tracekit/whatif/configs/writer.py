@@ -46,7 +46,7 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
         raise TracekitError("--write-config", "there is no DeepSpeed config to change", remedy)
     driver = driver_of(facts, config.document)
     logger.debug("the config to edit is from %s, and its driver is %s", config.path.name, driver.name)
-    draft = Draft(copy.deepcopy(config.document), config, facts, driver, now, estimate.setup, estimate.changes)
+    draft = Draft(copy.deepcopy(config.document), config, facts, driver, now, estimate.scenario, estimate.changes)
     source = restore_own_config(draft)
     edit_zero(draft)
     fit_optimizer(draft)

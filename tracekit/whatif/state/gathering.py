@@ -37,28 +37,28 @@ class _Fetch:
     is_unpacked: bool = False
 
 
-def gathered(micro_step: MicroStep, setup: Scenario, first: bool) -> Iterator[Row]:
+def gathered(micro_step: MicroStep, job: Scenario, first: bool) -> Iterator[Row]:
     """Yields the blocks of ZeRO-3's gathered weights in one micro-step.
 
     In the job's `first` it does not know their order yet, and so neither keeps nor prefetches any.
     """
-    if setup.zero_stage != 3 or (setup.world_size == 1 and not setup.offload_param) or micro_step.backward is None:
+    if job.zero_stage != 3 or (job.world_size == 1 and not job.offload_param) or micro_step.backward is None:
         return
-    reuse = 0 if first else setup.stage3_max_reuse_distance * setup.weight_bytes
-    uses = _uses(micro_step, setup, inf if setup.saves_gathered_weights else reuse)
-    most_live = min(setup.stage3_max_live_parameters, int(config_keys.DEFAULTS[config_keys.MAX_LIVE]))
-    most_live = max(most_live, setup.stage3_max_reuse_distance) * setup.weight_bytes
-    bucket = 0 if first else setup.stage3_prefetch_bucket_size * setup.weight_bytes
-    yield from _coordinated(uses, bucket, most_live, has_buffers=setup.world_size > 1)
+    reuse = 0 if first else job.stage3_max_reuse_distance * job.weight_bytes
+    uses = _uses(micro_step, job, inf if job.saves_gathered_weights else reuse)
+    most_live = min(job.stage3_max_live_parameters, int(config_keys.DEFAULTS[config_keys.MAX_LIVE]))
+    most_live = max(most_live, job.stage3_max_reuse_distance) * job.weight_bytes
+    bucket = 0 if first else job.stage3_prefetch_bucket_size * job.weight_bytes
+    yield from _coordinated(uses, bucket, most_live, has_buffers=job.world_size > 1)
 
 
-def _uses(micro_step: MicroStep, setup: Scenario, reuse: float) -> list[_Use]:
+def _uses(micro_step: MicroStep, job: Scenario, reuse: float) -> list[_Use]:
     """Returns each weight's use in forward and then in backward. Those nearest the turn stay, up to `reuse` bytes."""
     start, backward, end = micro_step.start, micro_step.backward or 0, micro_step.end or 0
     # Backward never reaches a frozen embedding.
-    frozen_bytes = max(0, setup.frozen_bytes - setup.embedding_bytes)
+    frozen_bytes = max(0, job.frozen_bytes - job.embedding_bytes)
     weights = sorted([*micro_step.gradients, *_frozen_uses(frozen_bytes, backward, end)])
-    total = max(setup.parameters * setup.weight_bytes + frozen_bytes, sum(size for _, size in weights))
+    total = max(job.parameters * job.weight_bytes + frozen_bytes, sum(size for _, size in weights))
     turn = micro_step.layers[-1] if micro_step.layers_ended else backward
     # `nearer` counts the bytes of the weights that lie between this one and the turn.
     nearer, previous, in_forward, in_backward = 0, backward, [], []

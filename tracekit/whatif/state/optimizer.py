@@ -47,14 +47,14 @@ def optimizer_range(history: BlockHistory, now: Scenario, facts: JobFacts, stack
     return OptimizerRange(least, likely, most, observed is not None)
 
 
-def stepped_element_bytes(setup: Scenario) -> int:
+def stepped_element_bytes(job: Scenario) -> int:
     """Returns the bytes of an element that the optimizer steps. Master weights are always 32-bit."""
-    return FP32_BYTES if setup.state_model.has_masters else setup.weight_bytes
+    return FP32_BYTES if job.state_model.has_masters else job.weight_bytes
 
 
-def stepped_bytes(setup: Scenario) -> int:
+def stepped_bytes(job: Scenario) -> int:
     """Returns the bytes of the tensors that this rank's optimizer steps."""
-    return setup.share(stepped_element_bytes(setup), from_stage=1)
+    return job.share(stepped_element_bytes(job), from_stage=1)
 
 
 def _observed_state(history: BlockHistory, now: Scenario) -> float | None:

@@ -100,7 +100,7 @@ def _swap_in(history: BlockHistory, remade: dict[str, pl.DataFrame], now: Scenar
     """Puts the remade parts in place of the recorded ones."""
     # Weights that stay as they are keep their recorded blocks, and with them the peak of set-up.
     weights = (PART == RESIDENT) & (pl.col("category") == categories.PARAMETER)
-    before, later = (sizing.on_gpu(setup)[categories.PARAMETER] for setup in (now, after))
+    before, later = (sizing.on_gpu(job)[categories.PARAMETER] for job in (now, after))
     if before == later and history.blocks.filter(weights)["size"].sum() > _RECORDED_WEIGHTS_SHARE * before:
         remade = {part: rows.filter(~weights) for part, rows in remade.items()}
         return history.changed(PART.is_in(list(remade)) & ~weights, remade.values())
@@ -121,17 +121,17 @@ def _partition_after_reduction(history: BlockHistory, reductions: pl.DataFrame) 
     return replace(history, blocks=history.blocks.with_columns(start=pl.when(waits).then(next_done).otherwise(START)))
 
 
-def _assign_streams(history: BlockHistory, setup: Scenario) -> BlockHistory:
+def _assign_streams(history: BlockHistory, job: Scenario) -> BlockHistory:
     """Puts ZeRO's blocks on their streams. With overlap_comm it reduces on one side stream and gathers on another."""
-    if not setup.zero_stage or not history.passes:
+    if not job.zero_stage or not history.passes:
         return history
     reduces = (PART == REDUCTION) | ((PART == STEP) & history.in_backward())
     gathers = (PART == GATHERED) & (history.passes[0].start <= START)
     stream = (
         pl.when(reduces)
-        .then(_REDUCING if setup.overlap_comm else _MAIN)
+        .then(_REDUCING if job.overlap_comm else _MAIN)
         .when(gathers)
-        .then(_GATHERING if setup.overlap_comm else _MAIN)
+        .then(_GATHERING if job.overlap_comm else _MAIN)
         .otherwise("stream")
     )
     return replace(history, blocks=history.blocks.with_columns(stream=stream.cast(pl.UInt64)))

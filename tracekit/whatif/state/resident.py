@@ -30,42 +30,42 @@ def after_masters(history: BlockHistory) -> float:
     return settled(history) + _MASTERS_DONE * TICK
 
 
-def state(history: BlockHistory, setup: Scenario, optimizer: Optimizer, steady: bool) -> Iterator[Row]:
+def state(history: BlockHistory, job: Scenario, optimizer: Optimizer, steady: bool) -> Iterator[Row]:
     """Yields the blocks that stay for the whole run: weights, masters, lasting buffers and the optimizer's state.
 
     With `steady`, the optimizer's state is there from set-up, as it is in every step after the first.
     """
-    start, sizes = settled(history), sizing.on_gpu(setup)
+    start, sizes = settled(history), sizing.on_gpu(job)
     kept = history.blocks.filter(PART == RESIDENT)
     # Weights that nothing flattens or shards are there from when the model is built.
-    built = start if setup.state_model.has_masters else min(kept["start"], default=start)
+    built = start if job.state_model.has_masters else min(kept["start"], default=start)
     yield built, inf, sizes[categories.PARAMETER], categories.PARAMETER
-    if setup.state_model.has_masters:
+    if job.state_model.has_masters:
         yield start + _MASTERS_MADE * TICK, inf, sizes[categories.MASTER_WEIGHT], categories.MASTER_WEIGHT
     start = after_masters(history) + TICK
-    if setup.zero_stage == 3:
+    if job.zero_stage == 3:
         yield start, inf, sizes[categories.GRADIENT], categories.GRADIENT
-    elif setup.offload_optimizer:
+    elif job.offload_optimizer:
         yield start, inf, max(micro_step.largest_gradient for micro_step in history.passes), categories.COMM_BUFFER
-    if not setup.offload_optimizer:
+    if not job.offload_optimizer:
         # Moments are made in the first step, so only a capture with a later one can leave them out of its first pass.
         stepped = [micro_step for micro_step in history.passes if micro_step.step_end is not None]
         late = not steady and len(stepped) > 1 and min(kept["start"], default=0) >= 0
         since = stepped[0].within_step(_STATE_MADE) if late else start
         for _ in range(_STATE_BLOCKS):
-            yield since, inf, optimizer.moments / _STATE_BLOCKS * stepped_bytes(setup), categories.OPTIMIZER_STATE
+            yield since, inf, optimizer.moments / _STATE_BLOCKS * stepped_bytes(job), categories.OPTIMIZER_STATE
 
 
-def setup_scratch(history: BlockHistory, setup: Scenario) -> Iterator[Row]:
+def setup_scratch(history: BlockHistory, job: Scenario) -> Iterator[Row]:
     """Yields what ZeRO drops in set-up: the copy of its shard that the masters come from, and a gradient for them."""
-    if not setup.zero_stage or setup.offload_optimizer:
+    if not job.zero_stage or job.offload_optimizer:
         return
     start = settled(history)
-    copy = setup.share(FP32_BYTES if setup.zero_stage == 3 else setup.weight_bytes, from_stage=1)
+    copy = job.share(FP32_BYTES if job.zero_stage == 3 else job.weight_bytes, from_stage=1)
     yield start + _COPY_MADE * TICK, start + _COPY_FREED * TICK, copy, categories.TEMPORARY
-    yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, stepped_bytes(setup), categories.TEMPORARY
+    yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, stepped_bytes(job), categories.TEMPORARY
 
 
-def flushes(history: BlockHistory, setup: Scenario) -> list[float]:
+def flushes(history: BlockHistory, job: Scenario) -> list[float]:
     """Returns when set-up empties the cache, as ZeRO-3 does before it joins its shards into one buffer."""
-    return [settled(history) - TICK] if setup.zero_stage == 3 and not setup.offload_param else []
+    return [settled(history) - TICK] if job.zero_stage == 3 and not job.offload_param else []

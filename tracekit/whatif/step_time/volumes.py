@@ -6,76 +6,76 @@ from tracekit.frameworks.deepspeed.sizing import MASTER_BYTES
 from tracekit.scenario import Scenario
 
 
-def stepped_elements(setup: Scenario) -> float:
-    return setup.parameters / (setup.world_size if setup.sharding_stage else 1)
+def stepped_elements(job: Scenario) -> float:
+    return job.parameters / (job.world_size if job.sharding_stage else 1)
 
 
-def reductions(setup: Scenario) -> int:
+def reductions(job: Scenario) -> int:
     """Returns how often a step reduces its gradients. Only sharded ones must be reduced in every micro-step."""
-    return setup.gradient_accumulation_steps if setup.sharding_stage >= 2 else 1
+    return job.gradient_accumulation_steps if job.sharding_stage >= 2 else 1
 
 
-def gathers(setup: Scenario) -> float:
+def gathers(job: Scenario) -> float:
     """Returns how often a step gathers the sharded weights. Those within the reuse distance stay for backward."""
-    if setup.state_model.shards_everything:
-        return 2 * setup.gradient_accumulation_steps
-    if setup.zero_stage != 3:
+    if job.state_model.shards_everything:
+        return 2 * job.gradient_accumulation_steps
+    if job.zero_stage != 3:
         return 0
-    elements = _model_bytes(setup) / setup.weight_bytes
-    kept = min(1, setup.stage3_max_reuse_distance / elements) if elements else 1
-    return (2 - kept) * setup.gradient_accumulation_steps
+    elements = _model_bytes(job) / job.weight_bytes
+    kept = min(1, job.stage3_max_reuse_distance / elements) if elements else 1
+    return (2 - kept) * job.gradient_accumulation_steps
 
 
-def bytes_to_host(setup: Scenario) -> float:
+def bytes_to_host(job: Scenario) -> float:
     """The 32-bit gradients go there once, and the running sum in each micro-step that reduces."""
-    if not setup.offload_optimizer:
+    if not job.offload_optimizer:
         return 0
-    sums = reductions(setup) if setup.zero_stage == 3 or reductions(setup) > 1 else 0
-    return stepped_elements(setup) * (MASTER_BYTES + sums * setup.weight_bytes)
+    sums = reductions(job) if job.zero_stage == 3 or reductions(job) > 1 else 0
+    return stepped_elements(job) * (MASTER_BYTES + sums * job.weight_bytes)
 
 
-def bytes_to_gpu(setup: Scenario) -> float:
+def bytes_to_gpu(job: Scenario) -> float:
     """The running sum comes back to be added to, and the stepped weights once. `bytes_fetched` are apart."""
-    if not setup.offload_optimizer:
+    if not job.offload_optimizer:
         return 0
-    sums = reductions(setup) if setup.zero_stage == 3 else reductions(setup) - 1
-    weights = 0 if setup.offload_param else 1
-    return stepped_elements(setup) * (sums + weights) * setup.weight_bytes
+    sums = reductions(job) if job.zero_stage == 3 else reductions(job) - 1
+    weights = 0 if job.offload_param else 1
+    return stepped_elements(job) * (sums + weights) * job.weight_bytes
 
 
-def bytes_fetched(setup: Scenario) -> float:
-    return gathers(setup) * _model_bytes(setup) / setup.world_size if setup.offload_param else 0
+def bytes_fetched(job: Scenario) -> float:
+    return gathers(job) * _model_bytes(job) / job.world_size if job.offload_param else 0
 
 
-def bytes_on_disk(setup: Scenario) -> float:
+def bytes_on_disk(job: Scenario) -> float:
     """Returns what a step reads from NVMe and writes to it."""
     # A step reads and writes the masters and the optimizer's state.
-    per_element = 2 * (1 + setup.optimizer_moments) * MASTER_BYTES
-    swapped = per_element * stepped_elements(setup) if setup.optimizer_on_nvme else 0
-    return swapped + (bytes_fetched(setup) if setup.weights_on_nvme else 0)
+    per_element = 2 * (1 + job.optimizer_moments) * MASTER_BYTES
+    swapped = per_element * stepped_elements(job) if job.optimizer_on_nvme else 0
+    return swapped + (bytes_fetched(job) if job.weights_on_nvme else 0)
 
 
-def bytes_on_the_bus(setup: Scenario) -> float:
+def bytes_on_the_bus(job: Scenario) -> float:
     """Returns what a rank sends in a step's collectives. An all-reduce sends its bytes twice."""
-    trained = setup.parameters * setup.weight_bytes
-    scatters = setup.sharding_stage == 3
-    sent = reductions(setup) * trained * (1 if scatters else 2) + gathers(setup) * _model_bytes(setup)
-    if setup.zero_stage in (1, 2):
+    trained = job.parameters * job.weight_bytes
+    scatters = job.sharding_stage == 3
+    sent = reductions(job) * trained * (1 if scatters else 2) + gathers(job) * _model_bytes(job)
+    if job.zero_stage in (1, 2):
         sent += trained  # The stepped shards are gathered.
-    return sent * (setup.world_size - 1) / setup.world_size
+    return sent * (job.world_size - 1) / job.world_size
 
 
-def buckets(setup: Scenario) -> float:
+def buckets(job: Scenario) -> float:
     """Returns how many buckets ZeRO fills in one reduction of all the gradients."""
-    if not setup.zero_stage:
+    if not job.zero_stage:
         return 0
-    return max(1, setup.parameters / setup.reduce_bucket_size)
+    return max(1, job.parameters / job.reduce_bucket_size)
 
 
-def overlaps(setup: Scenario) -> bool:
+def overlaps(job: Scenario) -> bool:
     """Tells whether collectives run beside the passes, as DDP's and FSDP's always do."""
-    return setup.state_model.always_overlaps or (setup.overlap_comm and setup.zero_stage > 0)
+    return job.state_model.always_overlaps or (job.overlap_comm and job.zero_stage > 0)
 
 
-def _model_bytes(setup: Scenario) -> int:
-    return setup.parameters * setup.weight_bytes + setup.frozen_bytes
+def _model_bytes(job: Scenario) -> int:
+    return job.parameters * job.weight_bytes + job.frozen_bytes

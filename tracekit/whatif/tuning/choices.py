@@ -61,30 +61,30 @@ def batches(now: Scenario) -> list[Changes]:
     return [_differing(now, {"micro_batch": size, config_keys.ACCUMULATION: samples // size}) for size in sizes]
 
 
-def for_speed(setup: Scenario) -> Iterator[Changes]:
+def for_speed(job: Scenario) -> Iterator[Changes]:
     """Yields the small changes that may buy time with memory."""
-    if not setup.zero_stage:
+    if not job.zero_stage:
         return
-    if setup.known_value("pin_memory") is False:
+    if job.known_value("pin_memory") is False:
         yield {"pin_memory": True}
-    if setup.world_size > 1 and not setup.overlap_comm:
+    if job.world_size > 1 and not job.overlap_comm:
         yield {"overlap_comm": True}
-    if setup.reduce_bucket_size < _MODERATE_BUCKET:
+    if job.reduce_bucket_size < _MODERATE_BUCKET:
         yield {"reduce_bucket_size": _MODERATE_BUCKET}
 
 
-def for_memory(setup: Scenario) -> Iterator[Changes]:
+def for_memory(job: Scenario) -> Iterator[Changes]:
     """Yields the small changes that may buy memory with little time, cheapest first."""
-    if not setup.zero_stage:
+    if not job.zero_stage:
         return
-    gathers = setup.zero_stage == 3 and (setup.world_size > 1 or setup.offload_param)
+    gathers = job.zero_stage == 3 and (job.world_size > 1 or job.offload_param)
     usual_distance = SETTINGS["stage3_max_reuse_distance"].default
-    if gathers and setup.stage3_max_reuse_distance > usual_distance:
+    if gathers and job.stage3_max_reuse_distance > usual_distance:
         yield {"stage3_max_reuse_distance": usual_distance}
-    size = sizing.small_bucket_elements(setup.reduce_bucket_size, setup.parameters)
-    if size < setup.reduce_bucket_size:
+    size = sizing.small_bucket_elements(job.reduce_bucket_size, job.parameters)
+    if size < job.reduce_bucket_size:
         yield {"reduce_bucket_size": size}
-    if gathers and setup.stage3_max_reuse_distance:
+    if gathers and job.stage3_max_reuse_distance:
         yield {"stage3_max_reuse_distance": 0}
 
 
@@ -116,19 +116,19 @@ def _differing(now: Scenario, settings: Changes) -> Changes:
     return {key: value for key, value in settings.items() if value != now.value(key)}
 
 
-def stated_cost(setup: Scenario) -> float:
+def stated_cost(job: Scenario) -> float:
     """Returns a number that orders the settings of one job as their step times usually do."""
-    is_alone = setup.world_size == 1
-    moves_state = setup.offload_optimizer or (volumes.gathers(setup) > 0 and not is_alone)
+    is_alone = job.world_size == 1
+    moves_state = job.offload_optimizer or (volumes.gathers(job) > 0 and not is_alone)
     per_doubling = _TWICE_THE_PASSES_THAT_MOVE_STATE if moves_state else _TWICE_THE_PASSES
     factors = (
-        (per_doubling ** math.log2(setup.gradient_accumulation_steps), True),
-        (_CHECKPOINTING, setup.checkpointing),
-        (_OFFLOADED_OPTIMIZER, setup.offload_optimizer),
-        (_OFFLOADED_WEIGHTS, setup.offload_param),
-        (_PAGEABLE, setup.known_value("pin_memory") is False),
-        (_NVME, setup.optimizer_on_nvme),
-        (_OFFLOADED_WEIGHTS, setup.weights_on_nvme),
-        (_STAGE_3_ALONE if is_alone else _STAGE_3_SHARDED, setup.zero_stage == 3),
+        (per_doubling ** math.log2(job.gradient_accumulation_steps), True),
+        (_CHECKPOINTING, job.checkpointing),
+        (_OFFLOADED_OPTIMIZER, job.offload_optimizer),
+        (_OFFLOADED_WEIGHTS, job.offload_param),
+        (_PAGEABLE, job.known_value("pin_memory") is False),
+        (_NVME, job.optimizer_on_nvme),
+        (_OFFLOADED_WEIGHTS, job.weights_on_nvme),
+        (_STAGE_3_ALONE if is_alone else _STAGE_3_SHARDED, job.zero_stage == 3),
     )
     return math.prod(factor for factor, applies in factors if applies)

@@ -14,11 +14,11 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import NVME, Changes
 from tracekit.vocabulary.frameworks import TRAINER
+from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.configs.writer import changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.scenario import changed_scenario
-from tracekit.whatif.step_time.clock import StepClock
+from tracekit.whatif.step_time.predictor import StepTimePredictor
 from tracekit.whatif.tuning import choices
 from tracekit.whatif.tuning.choices import stated_cost
 
@@ -51,7 +51,7 @@ class Candidate:
 
 
 class Search:
-    def __init__(self, device: MeasuredDevice, predictor: Predictor, clock: StepClock | None) -> None:
+    def __init__(self, device: MeasuredDevice, predictor: Predictor, clock: StepTimePredictor | None) -> None:
         self._device, self._predictor, self._clock = device, predictor, clock
         self._now = predictor.now
         self._peaks: dict[str, int] = {}
@@ -89,7 +89,7 @@ class Search:
             if config and config.document:
                 # NVMe lacks only its folder, which is the user's to name.
                 in_ram = {key: True if value == NVME else value for key, value in strategy.items()}
-                estimate = replace(self.present.estimate, changes=in_ram, setup=self._setup(in_ram))
+                estimate = replace(self.present.estimate, changes=in_ram, scenario=self._setup(in_ram))
                 changed_config(self._device.facts, self._now, estimate)
         except TracekitError as error:
             self._refuse(strategy, error)
@@ -158,7 +158,7 @@ class Search:
     def _only_the_allocator_fails(self, estimate: PeakEstimate) -> bool:
         if estimate.room is None or estimate.high > estimate.room.least or not self._predictor.can_replay:
             return False
-        is_offered = for_room.EXPANDABLE_SEGMENTS().holds_for(self._device.facts)
+        is_offered = for_room.EXPANDABLE_SEGMENTS().applies_to(self._device.facts)
         return is_offered and self._is_allowed({"expandable_segments": True})
 
     def _is_allowed(self, changes: Changes) -> bool:
@@ -186,12 +186,12 @@ class Search:
         return changed_scenario(self._now, changes)
 
     def _cost(self, changes: Changes) -> float:
-        setup = self._setup(changes)
-        return self._clock.predict(setup).ms if self._clock else stated_cost(setup)
+        job = self._setup(changes)
+        return self._clock.predict(job).ms if self._clock else stated_cost(job)
 
     def _candidate(self, estimate: PeakEstimate) -> Candidate:
-        step = self._clock.predict(estimate.setup) if self._clock else None
-        return Candidate(estimate, step, step.ms if step else stated_cost(estimate.setup))
+        step = self._clock.predict(estimate.scenario) if self._clock else None
+        return Candidate(estimate, step, step.ms if step else stated_cost(estimate.scenario))
 
     def _refuse(self, changes: Changes, error: TracekitError) -> None:
         logger.debug("%s is not tried: %s", changes, error.cause)

@@ -59,7 +59,7 @@ HOST_DECIDES = NoteKind(
 
 
 @dataclass(frozen=True)
-class StepClock:
+class StepTimePredictor:
     profile: StepProfile
     device: MeasuredDevice
     now: Scenario
@@ -80,7 +80,7 @@ class StepClock:
         return StepEstimate(by_part, low, high, tuple(notes))
 
 
-def step_clock(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> StepClock | Note:
+def step_time_predictor(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> StepTimePredictor | Note:
     """Returns the device's clock, or else a note on why it has none."""
     timing = device.steady_time
     if trace is None or timing is None or timing.from_log:
@@ -89,7 +89,7 @@ def step_clock(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> 
     if profile is None:
         return NO_TRACED_STEP()
     logger.debug("%s: the traced step is %s", device.label(), profile)
-    return StepClock(profile, device, now)
+    return StepTimePredictor(profile, device, now)
 
 
 @dataclass(frozen=True)
@@ -168,9 +168,9 @@ class StepSum:
             total = max(total, busy + _BARE_SHARE * (reducing * reduction.host + checks.host))
         return busy, max(0, total - busy), count * (forward.gpu + backward.gpu)
 
-    def _reducing_passes(self, setup: Scenario) -> int:
+    def _reducing_passes(self, job: Scenario) -> int:
         """Without DeepSpeed, what was measured is autograd's adding of the gradients, which every pass does."""
-        return volumes.reductions(setup) if setup.framework == DEEPSPEED else setup.gradient_accumulation_steps
+        return volumes.reductions(job) if job.framework == DEEPSPEED else job.gradient_accumulation_steps
 
     def _passes(self) -> tuple[Work, Work]:
         now, after = self.now, self.after
@@ -226,11 +226,11 @@ class StepSum:
             profile.update,
         )
 
-    def _as_stated(self, setup: Scenario) -> tuple[Work, Work, Work]:
+    def _as_stated(self, job: Scenario) -> tuple[Work, Work, Work]:
         rate, weights = rates.gpu_memory(self.profile.memory_gb_per_second), self.profile.timing.gradients
-        stepped = volumes.stepped_elements(setup)
+        stepped = volumes.stepped_elements(job)
         return (
-            Work(self._at(rate, _REDUCTION_BYTES * setup.parameters), _REDUCTION_MS * weights),
+            Work(self._at(rate, _REDUCTION_BYTES * job.parameters), _REDUCTION_MS * weights),
             Work(self._at(rate, _CHECK_BYTES * stepped), _CHECK_MS * weights),
             Work(self._at(rate, _UPDATE_BYTES * stepped)),
         )
@@ -240,8 +240,8 @@ class StepSum:
         timing, now, after = self.profile.timing, self.now, self.after
         to_host = part == step_parts.TO_HOST
 
-        def rate(setup: Scenario) -> Rate:
-            return rates.copy(to_host, setup.pin_memory and not setup.optimizer_on_nvme, self.gpu_model)
+        def rate(job: Scenario) -> Rate:
+            return rates.copy(to_host, job.pin_memory and not job.optimizer_on_nvme, self.gpu_model)
 
         def pinned_rate(_: Scenario) -> Rate:
             return rates.copy(to_host, True, self.gpu_model)
@@ -263,16 +263,16 @@ class StepSum:
         return volumes.stepped_elements(self.after) / before if before else 1
 
     def _host_optimizer(self) -> float:
-        def elements(setup: Scenario) -> float:
-            return volumes.stepped_elements(setup) if setup.optimizer_on_host else 0
+        def elements(job: Scenario) -> float:
+            return volumes.stepped_elements(job) if job.optimizer_on_host else 0
 
-        def rate(setup: Scenario) -> Rate:
-            return rates.host_optimizer(self.facts.threads, self._ranks_on_machine(setup), setup.optimizer_on_nvme)
+        def rate(job: Scenario) -> Rate:
+            return rates.host_optimizer(self.facts.threads, self._ranks_on_machine(job), job.optimizer_on_nvme)
 
         return self._following(self.profile.timing.of(step_parts.CPU_OPTIMIZER), elements, rate)
 
-    def _ranks_on_machine(self, setup: Scenario) -> int:
-        return ranks_on_a_machine(self.facts, self.now.world_size, setup.world_size)
+    def _ranks_on_machine(self, job: Scenario) -> int:
+        return ranks_on_a_machine(self.facts, self.now.world_size, job.world_size)
 
     def _pauses(self, for_data: float) -> float:
         """Under NVMe offload the job's long pauses are waits for the disk."""
@@ -289,8 +289,8 @@ class StepSum:
         traffic = self.profile.timing.moved(step_parts.COMMUNICATION)
         exposed = self.profile.timing.of(step_parts.COMMUNICATION)
 
-        def rate(setup: Scenario) -> Rate:
-            return rates.collectives(setup.world_size > self._ranks_on_machine(setup))
+        def rate(job: Scenario) -> Rate:
+            return rates.collectives(job.world_size > self._ranks_on_machine(job))
 
         busy = self._following(traffic.busy, volumes.bytes_on_the_bus, rate)
         if traffic.busy and after.world_size != now.world_size:

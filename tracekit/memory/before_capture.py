@@ -80,7 +80,7 @@ class _Layout:
     assumption: str | None = None
 
 
-def split_opening_total(
+def split_before_capture(
     table: pl.DataFrame, capture: Capture, facts: JobFacts, weights: Weights
 ) -> tuple[pl.DataFrame, str | None]:
     """Returns `table` with its one row for the bytes older than the trace divided by category, and any assumption."""
