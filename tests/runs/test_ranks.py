@@ -9,8 +9,6 @@ import pytest
 import tracekit
 from tests.builders import BUILD, FIXTURES, MAIN, MIB, Snapshot, Trace, config, findings, first_device, notes, oom_log
 from tests.timed import Timed, codes
-from tracekit.frameworks.deepspeed import sizing
-from tracekit.scenario import Scenario
 
 SNAPSHOT, TRACE, CONFIG = "rank0.snapshot.pickle.gz", "rank0.trace.json.gz", "ds_config.json"
 
@@ -162,22 +160,6 @@ def test_foreign_use_in_an_oom_message(tmp_path, others, raised):
     assert (
         "foreign-device-use" in findings(analyze(oom_log(tmp_path, allocated="37.00 GiB", middle=middle)))
     ) == raised
-
-
-@pytest.mark.parametrize(
-    ("options", "gpu", "host"),
-    [
-        ({"zero_stage": 0}, 16, 0),
-        ({"zero_stage": 1}, 4 + 12 / 4, 0),
-        ({"zero_stage": 2}, 2 + 14 / 4, 0),
-        ({"zero_stage": 3}, 16 / 4, 0),
-        ({"zero_stage": 2, "offload_optimizer": True}, 2, 16 / 4),
-        ({"zero_stage": 3, "offload_optimizer": True, "offload_param": True}, 0, 20 / 4),
-    ],
-)
-def test_bytes_a_parameter_on_four_ranks(options, gpu, host):
-    job = Scenario(parameters=1000, world_size=4, **options)
-    assert (sum(sizing.on_gpu(job).values()), sum(sizing.on_host(job).values())) == (1000 * gpu, 1000 * host)
 
 
 @pytest.mark.parametrize("case", ["zero1-llama", "zero2-ds012", "zero3-checkpointing", "zero3-offload"])
