@@ -193,6 +193,13 @@ def test_a_log_past_its_limit_is_refused_before_a_line_is_read(tmp_path, monkeyp
         tracekit.analyze(tmp_path / "log")
 
 
+@pytest.mark.parametrize("name", ["rank2.log", "rank2.log.gz", "rank2.jsonl"])
+def test_an_empty_log_is_no_lost_capture(tmp_path, name):
+    ranks(tmp_path, 0)
+    (tmp_path / name).touch()
+    assert "no capture" not in notes(tracekit.analyze(tmp_path))
+
+
 def test_a_rank_is_missed_below_a_damaged_one(tmp_path):
     ranks(tmp_path, 0)
     (tmp_path / "rank2.pickle").symlink_to("gone")

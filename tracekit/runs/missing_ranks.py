@@ -10,12 +10,10 @@ from pathlib import Path
 from tracekit.device import Device
 from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.inputs.by_rank import Inputs
-from tracekit.inputs.folders import name_without_rank, rank_in_name
+from tracekit.inputs.folders import may_be_a_log, name_without_rank, rank_in_name
 from tracekit.parsers.recognition import SIDECAR
 from tracekit.vocabulary.note import Note, NoteKind
 
-# An empty or damaged file has only its name to go by.
-_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
 _CAPTURE_SUFFIXES = {".pickle", ".pkl", ".json"}
 _RANKS_LISTED = 4
 
@@ -51,9 +49,8 @@ def lost_ranks(errors: Sequence[TracekitError], inputs: Inputs, devices: Sequenc
     """Returns the error of each rank whose captures are all unreadable, provided that some other rank was read."""
     read = {device.rank for device in devices}
     broken = {Path(error.path): error for error in errors if not isinstance(error, UnrelatedFileError)}
-    captures = {
-        path: error for path, error in broken.items() if path in inputs.captures or path.suffix not in _LOG_SUFFIXES
-    }
+    # An empty file has only its name to go by.
+    captures = {path: error for path, error in broken.items() if path in inputs.captures or not may_be_a_log(path)}
     ranks = {inputs.captures.get(path, rank_in_name(path)): error for path, error in captures.items()}
     return {rank: error for rank, error in ranks.items() if rank is not None and rank not in read and read}
 
