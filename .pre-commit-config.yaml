@@ -19,7 +19,7 @@ repos:
         files: ^(tracekit|benchmarks|tools)/.*\.py$|^pyproject\.toml$
         pass_filenames: false
       - id: lint-imports
-        name: the rows of packages
+        name: the layers of packages
         entry: .venv/bin/lint-imports
         language: system
         files: ^tracekit/.*\.py$|^pyproject\.toml$
