@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 
 from tests.whatif.test_step_time import JOB
-from tracekit.whatif.blocks import GATHERED, BlockHistory, MicroStep, made_blocks
+from tracekit.whatif.blocks import GATHERED, BlockHistory, MicroStep, new_blocks
 from tracekit.whatif.state.gathering import gathered
 
 ELEMENTS = 1000
 WEIGHT = 2 * ELEMENTS
 PASS = MicroStep(0, 100, 200, None, (), False, tuple((made, WEIGHT) for made in (120, 140, 160, 180)))
-SHARDED = replace(JOB, parameters=4 * ELEMENTS, world_size=2, zero_stage=3, max_live_parameters=10**9)
+SHARDED = replace(JOB, parameters=4 * ELEMENTS, world_size=2, zero_stage=3, stage3_max_live_parameters=10**9)
 
 
 def weights_held(at, first=False, **settings):
-    blocks = made_blocks(GATHERED, list(gathered(PASS, replace(SHARDED, **settings), first)))
+    blocks = new_blocks(GATHERED, list(gathered(PASS, replace(SHARDED, **settings), first)))
     held = blocks.filter(blocks["start"] <= at, blocks["end"] > at)
     return {category: size / WEIGHT for category, size in BlockHistory(held, ()).peak()[1].items()}
 
@@ -35,9 +35,12 @@ def test_weights_stay_from_forward_into_backward(settings, kept):
 
 
 def test_prefetching_runs_ahead_in_flat_buffers_and_copies_out_a_whole_one():
-    assert weights_held(1, prefetch=2 * ELEMENTS) == {"comm_buffer": 4, "parameter_gathered": 2}
+    assert weights_held(1, stage3_prefetch_bucket_size=2 * ELEMENTS) == {"comm_buffer": 4, "parameter_gathered": 2}
 
 
 def test_prefetching_stops_at_the_limit_of_live_parameters():
-    limits = {"stage3_max_reuse_distance": 0, "max_live_parameters": 2 * ELEMENTS}
-    assert weights_held(0.1, prefetch=2 * ELEMENTS, **limits) == {"comm_buffer": 2, "parameter_gathered": 2}
+    limits = {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": 2 * ELEMENTS}
+    assert weights_held(0.1, stage3_prefetch_bucket_size=2 * ELEMENTS, **limits) == {
+        "comm_buffer": 2,
+        "parameter_gathered": 2,
+    }

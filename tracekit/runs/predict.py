@@ -1,4 +1,4 @@
-"""The answer to one question about a run: its fullest GPU before and after a change."""
+"""The answer to `whatif`: a run's fullest GPU before and after a change, and the config to write for it."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ from tracekit.whatif.step_time.predictor import StepTimePredictor, step_time_pre
 
 logger = logging.getLogger(__name__)
 
+# A smaller GPU or host is taken for a size given without its unit.
 _SMALLEST_MEMORY = GIB
-
-# More GPUs are not for tracekit to choose.
-_CHOSEN_UNASKED = IN_CONFIG - {"world_size"}
+# With no change asked for, a fix is written only if it sets nothing but these. More GPUs are the user's to choose.
+_WRITTEN_UNASKED = IN_CONFIG - {"world_size"}
 
 _HOLDS_FIX = NoteKind("The config is written for this fix: {fix}.")
 _OTHER_GPU = NoteKind("Step time is for the GPU that was traced<, an {model}>.")
@@ -63,67 +63,25 @@ class PredictionTarget(NamedTuple):
 
     device: Device
     predictor: Predictor
-    clock: StepTimePredictor | None
+    step_time: StepTimePredictor | None
     notes: list[Note]  # These hold whatever the change.
-
-
-def capacity_of(given: int | str | None, gpu: str | None = None) -> int | None:
-    """Returns the bytes of the GPU that the user names, by its size or by its model."""
-    if gpu is not None and given is not None:
-        raise TracekitError(gpu, "both a GPU and a capacity are given", "Give one of them")
-    if gpu is not None:
-        return usable_bytes(gpu)
-    try:
-        size = None if given is None else parse_bytes(str(given))
-    except ValueError as error:
-        raise TracekitError("capacity", str(error), "Give the GPU's memory, such as 80GiB") from None
-    if size is not None and not _SMALLEST_MEMORY <= size < IMPOSSIBLE_BYTES:
-        raise TracekitError("capacity", f"no GPU has {size:,} bytes", "Give it with its unit, such as 80GiB")
-    return size
-
-
-def host_ram_of(given: int | str | None) -> int | None:
-    """Returns the bytes of the machine's RAM that the user names."""
-    remedy = "Give one machine's RAM with its unit, such as 120GiB"
-    try:
-        size = None if given is None else parse_bytes(str(given))
-    except ValueError as error:
-        raise TracekitError("host RAM", str(error), remedy) from None
-    if size is not None and not _SMALLEST_MEMORY <= size < IMPOSSIBLE_BYTES:
-        raise TracekitError("host RAM", f"no machine with a GPU has {size:,} bytes", remedy)
-    return size
-
-
-def prediction_target(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
-    device = next((device for device in run.devices if device.footprint), run.devices[0])
-    tables = run.tables_of(device)
-    if tables is None or tables.memory is None:
-        remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
-        raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
-    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram)
-    clock = step_time_predictor(device, tables.trace, predictor.now)
-    notes = [*predictor.allocator_notes()]
-    if isinstance(clock, Note):
-        notes.append(clock)
-    elif capacity and abs(capacity - (device.capacity or 0)) > GIB:
-        notes.append(_OTHER_GPU(model=device.gpu_model))
-    if (lead := run.devices[0]) is not device and lead.failed:
-        notes.append(_FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
-    elif sum(one.is_gpu for one in run.devices) > 1:
-        notes.append(_FULLEST_DEVICE(device=device.label()))
-    return PredictionTarget(device, predictor, None if isinstance(clock, Note) else clock, notes)
 
 
 def predict_run(
     run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None
 ) -> WhatIfAnswer:
+    """Predicts the run with the `settings` as a user wrote them, on a GPU and a host of the given bytes if any."""
     changes = parse_changes(settings)
-    device, predictor, clock, lasting_notes = prediction_target(run, capacity, host_ram)
+    device, predictor, step_time, target_notes = prediction_target(run, capacity, host_ram)
     before, after = predictor.unchanged, predictor.predict(changes)
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
-    step_before, step_after = (clock.predict(estimate.scenario) if clock else None for estimate in (before, after))
-    notes = [*run.notes, *predictor.notes, *after.notes, *(step_after.notes if step_after else ()), *lasting_notes]
-    notes += [_ALREADY_SET(key=key) for key in changes if after.changes and _same(key, predictor.now, after.scenario)]
+    step_before, step_after = (
+        step_time.predict(estimate.scenario) if step_time else None for estimate in (before, after)
+    )
+    notes = [*run.notes, *predictor.notes, *after.notes, *(step_after.notes if step_after else ()), *target_notes]
+    notes += [
+        _ALREADY_SET(key=key) for key in changes if after.changes and _is_unchanged(key, predictor.now, after.scenario)
+    ]
     notes += [
         VALUE_INFERRED(key=key, value=getattr(predictor.now, key), scalable=None if key == "world_size" else key)
         for key, value in changes.items()
@@ -140,7 +98,28 @@ def predict_run(
     return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after)
 
 
-def _same(key: str, now: Scenario, after: Scenario) -> bool:
+def prediction_target(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
+    """Picks the run's first device with a history of allocations, and builds its predictors."""
+    device = next((device for device in run.devices if device.footprint), run.devices[0])
+    tables = run.tables_of(device)
+    if tables is None or tables.memory is None:
+        remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
+        raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
+    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram)
+    step_time = step_time_predictor(device, tables.trace, predictor.now)
+    notes = [*predictor.allocator_notes()]
+    if isinstance(step_time, Note):
+        notes.append(step_time)
+    elif capacity and abs(capacity - (device.capacity or 0)) > GIB:
+        notes.append(_OTHER_GPU(model=device.gpu_model))
+    if (lead := run.devices[0]) is not device and lead.failed:
+        notes.append(_FAILED_ELSEWHERE(failed=lead.label(), device=device.label()))
+    elif sum(one.is_gpu for one in run.devices) > 1:
+        notes.append(_FULLEST_DEVICE(device=device.label()))
+    return PredictionTarget(device, predictor, None if isinstance(step_time, Note) else step_time, notes)
+
+
+def _is_unchanged(key: str, now: Scenario, after: Scenario) -> bool:
     factor = {"micro_batch": after.batch_factor, "sequence_length": after.length_factor}.get(key, 1)
     return factor == 1 and now.value(key) == after.value(key) and (key != "world_size" or now.world_size_known)
 
@@ -169,17 +148,44 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
     if answer.after.changes or not has_config:
         return changed_config(facts, answer.now, answer.after)
     refusals = []
-    for remedy in answer.fixes:
-        keys = remedy.estimate.changes.keys()  # A fix that lies in the script alone has none.
-        if remedy.estimate.fits is False or not keys or not keys <= _CHOSEN_UNASKED:
+    for fix in answer.fixes:
+        keys = fix.estimate.changes.keys()  # A fix that lies in the script alone has none.
+        if fix.estimate.fits is False or not keys or not keys <= _WRITTEN_UNASKED:
             continue
         try:
-            config = changed_config(facts, answer.now, remedy.estimate)
+            config = changed_config(facts, answer.now, fix.estimate)
         except TracekitError as refusal:
-            logger.debug("%s cannot be written: %s", remedy.estimate.changes, refusal.cause)
+            logger.debug("%s cannot be written: %s", fix.estimate.changes, refusal.cause)
             refusals.append(refusal)
             continue
-        return config._replace(notes=[_HOLDS_FIX(fix=how_to(remedy, facts)), *config.notes])
+        return config._replace(notes=[_HOLDS_FIX(fix=how_to(fix, facts)), *config.notes])
     if refusals:
         raise refusals[0]
     raise TracekitError(name, "no change was chosen, and no fix lies in the config alone", "Choose one with --set")
+
+
+def capacity_of(given: int | str | None, gpu: str | None = None) -> int | None:
+    """Returns the bytes of the GPU that the user names, by its size or by its model."""
+    if gpu is not None and given is not None:
+        raise TracekitError(gpu, "both a GPU and a capacity are given", "Give one of them")
+    if gpu is not None:
+        return usable_bytes(gpu)
+    try:
+        size = None if given is None else parse_bytes(str(given))
+    except ValueError as error:
+        raise TracekitError("capacity", str(error), "Give the GPU's memory, such as 80GiB") from None
+    if size is not None and not _SMALLEST_MEMORY <= size < IMPOSSIBLE_BYTES:
+        raise TracekitError("capacity", f"no GPU has {size:,} bytes", "Give it with its unit, such as 80GiB")
+    return size
+
+
+def host_ram_of(given: int | str | None) -> int | None:
+    """Returns the bytes of the machine's RAM that the user names."""
+    remedy = "Give one machine's RAM with its unit, such as 120GiB"
+    try:
+        size = None if given is None else parse_bytes(str(given))
+    except ValueError as error:
+        raise TracekitError("host RAM", str(error), remedy) from None
+    if size is not None and not _SMALLEST_MEMORY <= size < IMPOSSIBLE_BYTES:
+        raise TracekitError("host RAM", f"no machine with a GPU has {size:,} bytes", remedy)
+    return size

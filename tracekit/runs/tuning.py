@@ -9,22 +9,19 @@ import polars as pl
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.runs import predict
-from tracekit.runs.predict import prediction_target
+from tracekit.runs.predict import VALUE_INFERRED, prediction_target
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
-from tracekit.whatif.coverage import not_modelled
+from tracekit.whatif.coverage import SEE_THE_ANALYSIS, activity_peaks, not_modelled
 from tracekit.whatif.tuning.search import Candidate, Search
 
 logger = logging.getLogger(__name__)
 
-_SEE_THE_ANALYSIS = "`tracekit analyze` gives the fixes for that"
-
-_RANKED_BY_STATED_COSTS = NoteKind("The order follows what each setting usually costs. `tracekit record` gives times.")
+_RANKED_BY_USUAL_COSTS = NoteKind("The order follows what each setting usually costs. `tracekit record` gives times.")
 _NOT_TRIED = NoteKind("Some settings were not tried ({what}: {cause}).")
 _SAME_GRADIENTS = NoteKind(
     "Another micro-batch gives the same gradients, unless samples affect each other, as under batch normalisation or"
@@ -54,13 +51,13 @@ class TuneAnswer:
 
 def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer:
     _check_settings_can_help(run, capacity)
-    device, predictor, clock, lasting_notes = prediction_target(run, capacity, host_ram)
+    device, predictor, step_time, target_notes = prediction_target(run, capacity, host_ram)
     if predictor.unchanged.room is None:
         remedy = "Name the GPU, such as --gpu H100, or give its --capacity"
         raise TracekitError(run.name, "the GPU's size is not in the input", remedy)
-    if not (device.failed or (device.footprint and Activity.TRAINING in device.footprint.activity_peaks)):
+    if not (device.failed or Activity.TRAINING in activity_peaks(device)):
         raise TracekitError(run.name, "it holds no training, and only that is tuned", "Record a training step")
-    search = Search(device, predictor, clock)
+    search = Search(device, predictor, step_time)
     candidates = search.ranked()
     best = candidates[0]
     notes = [
@@ -68,22 +65,22 @@ def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer
         *predictor.notes,
         *best.estimate.notes,
         *(best.step.notes if best.step else ()),
-        *lasting_notes,
+        *target_notes,
     ]
     if device.oom and device.failed and device.oom.culprit:
         notes.insert(0, _HAS_A_CULPRIT(reason=device.oom.culprit.reason))
-    if clock is None:
-        notes.append(_RANKED_BY_STATED_COSTS())
+    if step_time is None:
+        notes.append(_RANKED_BY_USUAL_COSTS())
     notes += [_NOT_TRIED(what=error.path, cause=error.cause) for error in search.refusals.values()]
     if "micro_batch" in best.estimate.changes:
         notes.append(_SAME_GRADIENTS())
         if "micro_batch" in predictor.now.inferred:
-            notes.append(predict.VALUE_INFERRED(key="micro_batch", value=predictor.now.micro_batch))
+            notes.append(VALUE_INFERRED(key="micro_batch", value=predictor.now.micro_batch))
     return TuneAnswer(device, predictor.now, candidates, search.present, notes)
 
 
 def tune_if_possible(run: Run) -> TuneAnswer | None:
-    """Tunes a run for its own machine, where nobody asked for that and so a refusal is no error."""
+    """Tunes a run for its own machine, for the HTML page. It returns None where `tune` would give an error."""
     try:
         return tune_run(run, None, None)
     # A history of a shape that the model did not foresee must not cost the page.
@@ -102,10 +99,10 @@ def _check_settings_can_help(run: Run, capacity: int | None) -> None:
     """Refuses a job whose trouble lies outside the settings that are searched."""
     for device in run.devices:
         cause = device.oom.cause if device.oom and device.failed else None
-        if gap := not_modelled(device):
-            raise TracekitError(run.name, f"{gap}, and no setting cures that", _SEE_THE_ANALYSIS)
+        if reason := not_modelled(device):
+            raise TracekitError(run.name, f"{reason}, and no setting cures that", SEE_THE_ANALYSIS)
         if cause == causes.LEAK or device.growth:
-            raise TracekitError(run.name, "its memory grows step after step, so no setting fits", _SEE_THE_ANALYSIS)
+            raise TracekitError(run.name, "its memory grows step after step, so no setting fits", SEE_THE_ANALYSIS)
         if cause == causes.OTHER_PROCESS and capacity is None:
             remedy = "To tune it for a GPU of its own, name that GPU or give its capacity"
             raise TracekitError(run.name, "it failed because another process held the GPU", remedy)

@@ -12,6 +12,7 @@ from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 
 def changed_scenario(now: Scenario, changes: Changes) -> Scenario:
+    """Returns the job with the changes and what follows from them, or raises TracekitError if they make no sense."""
     after = replace(
         now.with_values(changes),
         batch_factor=_factor(now.micro_batch, "micro_batch", changes),
@@ -41,8 +42,8 @@ def _check_changes(now: Scenario, after: Scenario, changes: Changes) -> None:
     if not now.state_model.can_be_rebuilt and "world_size" in changes and not now.world_size_known:
         remedy = "Give a trace too, or record the job with tracekit record"
         raise TracekitError("world_size", "the input does not show the present number of ranks", remedy)
-    moves_state = after.zero_stage != now.zero_stage or now.offload_optimizer > after.offload_optimizer
-    moves_state = moves_state or now.offload_param > after.offload_param
+    ends_an_offload = now.offload_optimizer > after.offload_optimizer or now.offload_param > after.offload_param
+    moves_state = after.zero_stage != now.zero_stage or ends_an_offload
     if moves_state and after.shards_on_gpu and not after.world_size_known:
         raise TracekitError(next(iter(changes)), "the input does not show the number of ranks", "Add world_size=N")
     if after.offload_param and after.zero_stage < 3:

@@ -25,9 +25,9 @@ from tracekit.whatif.blocks import (
     SMALL_BLOCK,
     START,
     BlockHistory,
+    BlockRow,
     MicroStep,
-    Row,
-    made_blocks,
+    new_blocks,
 )
 from tracekit.whatif.shape import ModelShape
 
@@ -57,32 +57,35 @@ _HALF_LOGITS_SHARE = 0.45
 # Otherwise so many equal pieces stand in.
 _LEAST_BUILT_RATIO, _MOST_BUILT_RATIO = 0.8, 1.25
 _EQUAL_PIECES = 64
+# Norms and biases, which `ModelShape` leaves out, bring the weights to at most this many times its total.
 _WITH_VECTORS = 1.01
 
 _SAVED = (PART == DATA) & (pl.col("category") == categories.ACTIVATION)
 _ALIVE = END.is_infinite()
 
 
-class CannotExtendError(Exception):
+class CannotCompleteError(Exception):
     """Too little of the failed step is known to complete it."""
 
 
 @dataclass(frozen=True, eq=False)
 class CompletedStep:
-    """A history whose failed step runs to its end, and what that took."""
+    """A history in which the failed step runs to its end, and what had to be assumed for that."""
 
     history: BlockHistory
     added: str  # what was added, for the notes
-    unseen_loss: int = 0  # bytes of one 32-bit copy of the logits, if the loss was never reached
+    assumed_logits: int = 0  # bytes of one 32-bit copy of the logits, if the loss was never reached
     loss_is_unknown: bool = False  # A language model's loss was never reached, and nothing shows its size.
-    whole_step_seen: bool = False
-    scale: float = 1  # of the failed pass's blocks, against the last pass that was trained on
+    whole_step_seen: bool = False  # An earlier step shows all of the model's state, so none needs to be made up.
+    scale: float = 1  # The failed pass's batch, as a multiple of that of the last whole pass.
 
 
-def extend(history: BlockHistory, memory: Memory, failure: float, job: Scenario, shape: ModelShape) -> CompletedStep:
-    """Completes the step that failed at `failure`, from an earlier pass or else from the model's shape."""
+def complete_step(
+    history: BlockHistory, memory: Memory, failure: float, job: Scenario, shape: ModelShape
+) -> CompletedStep:
+    """Completes the step that failed at instant `failure`, from an earlier pass or else from the model's shape."""
     if not history.passes:
-        raise CannotExtendError("the job failed before its first forward pass")
+        raise CannotCompleteError("the job failed before its first forward pass")
     *earlier, last = history.passes
     if trained := [micro_step for micro_step in earlier if micro_step.end is not None]:
         repeated = _repeat_earlier(history, memory, trained[-1], last)
@@ -92,7 +95,7 @@ def extend(history: BlockHistory, memory: Memory, failure: float, job: Scenario,
         stepped = replace(last, step_end=failure + _PHASE)
         return CompletedStep(replace(history, passes=(*earlier, stepped)), "the rest of the optimizer step")
     if not job.parameters:
-        raise CannotExtendError("the capture does not show the model's size")
+        raise CannotCompleteError("the capture does not show the model's size")
     added, logits, loss_is_unknown = "backward and the optimizer step", 0, False
     if last.backward is None:
         if not last.layers_ended:
@@ -103,17 +106,17 @@ def extend(history: BlockHistory, memory: Memory, failure: float, job: Scenario,
     return CompletedStep(history, added, logits, loss_is_unknown)
 
 
-def _repeat_earlier(history: BlockHistory, memory: Memory, model: MicroStep, failed: MicroStep) -> CompletedStep:
+def _repeat_earlier(history: BlockHistory, memory: Memory, earlier_pass: MicroStep, failed: MicroStep) -> CompletedStep:
     """Replaces the pass that failed with an earlier one, made as much larger as the failed one's first blocks were."""
-    end = model.step_end or model.end or 0
-    template = history.blocks.filter(START.is_between(model.start, end, "left"))
-    before, now = (memory.steps.at(int(one.start))[1] for one in (model, failed))
+    end = earlier_pass.step_end or earlier_pass.end or 0
+    template = history.blocks.filter(START.is_between(earlier_pass.start, end, "left"))
+    before, now = (memory.steps.at(int(one.start))[1] for one in (earlier_pass, failed))
     ratio = batch_ratio(memory.table, now, pl.col("micro_step") == before)
     if ratio is None:  # Without stacks, only their order matches the blocks of two passes.
         both = template, history.blocks.filter(failed.start <= START)
         sizes = [rows.filter(PART == DATA, SIZE > SMALL_BLOCK)["size"].head(_BLOCKS_COMPARED) for rows in both]
         ratio = median([later / earlier for earlier, later in zip(*sizes, strict=False)] or [1])
-    shift = failed.start - model.start
+    shift = failed.start - earlier_pass.start
     # What the earlier pass made once, or left behind for good, is there already.
     repeated = template.filter(END.is_finite() | (PART == DATA)).with_columns(
         START + shift,
@@ -122,14 +125,14 @@ def _repeat_earlier(history: BlockHistory, memory: Memory, model: MicroStep, fai
     )
     repeat = MicroStep(
         failed.start,
-        (model.backward or 0) + shift,
-        (model.end or 0) + shift,
-        end + shift + (_PHASE if model.step_end is None else 0),
-        tuple(edge + shift for edge in model.layers),
-        model.layers_ended,
-        tuple((made + shift, size) for made, size in model.gradients),
+        (earlier_pass.backward or 0) + shift,
+        (earlier_pass.end or 0) + shift,
+        end + shift + (_PHASE if earlier_pass.step_end is None else 0),
+        tuple(edge + shift for edge in earlier_pass.layers),
+        earlier_pass.layers_ended,
+        tuple((made + shift, size) for made, size in earlier_pass.gradients),
     )
-    extended = replace(history.changed(failed.start <= START, [repeated]), passes=(*history.passes[:-1], repeat))
+    extended = replace(history.replacing(failed.start <= START, [repeated]), passes=(*history.passes[:-1], repeat))
     seen = any(micro_step.step_end is not None for micro_step in history.passes)
     return CompletedStep(extended, "the rest of its last pass, from the one before", whole_step_seen=seen, scale=ratio)
 
@@ -140,7 +143,7 @@ def _add_remaining_layers(
     """Repeats the last whole layer up to the model's count. Returns the history, its pass, and words for the notes."""
     starts = last.layers
     if len(starts) < 2 or shape.layers is None or shape.layers < len(starts) - 1:
-        raise CannotExtendError("it failed before its layers could be counted")
+        raise CannotCompleteError("it failed before its layers could be counted")
     first, stop = starts[-2:]
     template = history.blocks.filter(START.is_between(first, stop, "left"), (PART == DATA) | (PART == FIXED))
     template = template.filter(pl.col("category") != categories.WORKSPACE)
@@ -155,10 +158,10 @@ def _add_remaining_layers(
     edges = (*starts[:-1], *(stop + index * period for index in range(missing + 1)))
     partial = (stop <= START) & ((PART == DATA) | (PART == FIXED))
     added = f"{missing} more layers of {shape.layers}, the loss, backward and the optimizer step"
-    return history.changed(partial, layers), replace(last, layers=edges, layers_ended=True), added
+    return history.replacing(partial, layers), replace(last, layers=edges, layers_ended=True), added
 
 
-def hidden_bytes(blocks: pl.DataFrame) -> int:
+def hidden_state_bytes(blocks: pl.DataFrame) -> int:
     """Returns the size of a layer's input, which is the size that layers save most often."""
     sizes = blocks.filter(_SAVED, SIZE.filter(_SAVED).max() / _STATISTIC_DIVISOR < SIZE).group_by("size").len()
     return sizes.sort("len", -SIZE)["size"][-1] if sizes.height else 0
@@ -172,7 +175,7 @@ def _add_loss(
     The loss takes its logits to 32 bits, keeps their log-softmax, and drops the others.
     """
     logits = _estimate_logits(history, last, job, shape)
-    rows: list[Row] = []
+    rows: list[BlockRow] = []
     if HALF_BYTES in (_activation_bytes(history), job.weight_bytes):
         rows.append((start, start + 4, logits / 2, categories.ACTIVATION))  # the 16-bit logits
     rows.append((start + 1, start + 3, logits, categories.TEMPORARY))  # their 32-bit copy
@@ -181,13 +184,13 @@ def _add_loss(
     stale = pl.lit(False)
     if last.layers and logits:
         stale = (last.layers[-1] <= START) & (PART == DATA) & (logits * _HALF_LOGITS_SHARE < SIZE)
-    return history.changed(stale, [made_blocks(DATA, rows)]), logits
+    return history.replacing(stale, [new_blocks(DATA, rows)]), logits
 
 
 def _estimate_logits(history: BlockHistory, last: MicroStep, job: Scenario, shape: ModelShape) -> int:
     """Returns the bytes of the 32-bit logits, or 0 if they are unknown.
 
-    The hidden state gives the model's width, and with it the embedding gives the vocabulary.
+    A hidden state's bytes give the hidden size, and the embedding's bytes divided by that give the vocabulary.
     """
     if not job.tokens:
         return 0
@@ -195,8 +198,8 @@ def _estimate_logits(history: BlockHistory, last: MicroStep, job: Scenario, shap
     if last.layers:
         in_layers = history.blocks.filter(START.is_between(last.layers[0], last.layers[-1]))
         after_layers = history.blocks.filter(last.layers[-1] <= START, PART == DATA)
-    width = hidden_bytes(in_layers) // job.tokens // min(job.weight_bytes, _activation_bytes(history))
-    vocabulary = shape.vocabulary_bytes // job.weight_bytes // width if width else 0
+    hidden_size = hidden_state_bytes(in_layers) // job.tokens // min(job.weight_bytes, _activation_bytes(history))
+    vocabulary = shape.vocabulary_bytes // job.weight_bytes // hidden_size if hidden_size else 0
     logits = FP32_BYTES * job.tokens * vocabulary
     if logits and (seen := after_layers.filter(logits * _LOGITS_SHARE < SIZE)["size"]).len():
         return int(seen[-1])
@@ -204,7 +207,7 @@ def _estimate_logits(history: BlockHistory, last: MicroStep, job: Scenario, shap
 
 
 def _activation_bytes(history: BlockHistory) -> int:
-    """Returns the bytes of an activation's element in a model with 32-bit weights: half as many under autocast."""
+    """Returns the bytes of an activation's element if the weights are 32-bit: 2 under autocast, and else 4."""
     autocast = history.blocks.filter(PART == FIXED, category=categories.ACTIVATION).height
     return HALF_BYTES if autocast else FP32_BYTES
 
@@ -218,7 +221,7 @@ def _add_backward(
     loss_done, layers_begin = start + _LOSS_DONE, start + _LAYERS_BEGIN
     saved = blocks.filter(alive).sort("start", descending=True)
     logits = _logits_bytes(saved, last)
-    rows: list[Row] = []
+    rows: list[BlockRow] = []
     if logits:
         missing = _LOGITS_IN_BACKWARD - saved.filter(logits == SIZE).height
         rows += [(start + 1 + index, loss_done, logits, categories.ACTIVATION_GRADIENT) for index in range(missing)]
@@ -233,9 +236,9 @@ def _add_backward(
     gradients = tuple(
         (start + _FIRST_GRADIENT + index / len(sizes) * _LAYERS_LENGTH, size) for index, size in enumerate(sizes)
     )
-    added = [saved, _backward_workspace(blocks, start + _SECOND_WORKSPACE), made_blocks(DATA, rows)]
+    added = [saved, _backward_workspace(blocks, start + _SECOND_WORKSPACE), new_blocks(DATA, rows)]
     finished = replace(last, backward=start, end=end, step_end=end + _PHASE, gradients=gradients)
-    return replace(history.changed(alive, added), passes=(*history.passes[:-1], finished))
+    return replace(history.replacing(alive, added), passes=(*history.passes[:-1], finished))
 
 
 def _gradient_sizes(job: Scenario, shape: ModelShape) -> list[int]:
@@ -246,7 +249,7 @@ def _gradient_sizes(job: Scenario, shape: ModelShape) -> list[int]:
     else:
         weights = [trained // _EQUAL_PIECES] * _EQUAL_PIECES
     scale = trained / sum(weights)
-    # What the matrices lack is norms and biases. Scaled up for those, one would no longer fit a block of its size.
+    # A gradient that was scaled up to make up for norms and biases would not fit a cached block of its weight's size.
     if 1 <= scale < _WITH_VECTORS:
         return weights[::-1]
     return [round(size * scale) for size in reversed(weights)]
@@ -259,7 +262,7 @@ def _backward_workspace(blocks: pl.DataFrame, start: float) -> pl.DataFrame:
 
 
 def _logits_bytes(saved: pl.DataFrame, last: MicroStep) -> int:
-    """Returns the size of the blocks after the last layer that tower over a layer's own, or 0 if none do."""
+    """Returns the size of the largest activation after the last layer, or 0 if an earlier block is as large."""
     if not last.layers_ended:
         return 0
     head = saved.filter(last.layers[-1] <= START, pl.col("category") == categories.ACTIVATION)["size"]

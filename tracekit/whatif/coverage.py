@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import polars as pl
@@ -24,6 +24,7 @@ _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRA
 # These settings change the framework's own blocks, so predicting them takes a model of its state.
 STATE_KEYS = keys_that_affect(Affects.PLACEMENT, Affects.BUFFERS)
 
+SEE_THE_ANALYSIS = "`tracekit analyze` gives the fixes for that"
 _FAILURE_LEFT_OUT = NoteKind(
     "This predicts a training step only, and {gap}. `tracekit analyze` gives the fixes for that."
 )
@@ -44,7 +45,10 @@ def not_modelled(device: MeasuredDevice) -> str | None:
 
 
 def training_of(memory: Memory) -> Memory:
-    """Returns the memory without its other activities, and without a failure in them. A job that never trains stays."""
+    """Returns the memory of training alone, without evaluation, saving and the like, or a failure in them.
+
+    The memory of a job that never trains is returned as it is.
+    """
     activities = {stretch.activity for stretch in memory.activities.stretches}
     if Activity.TRAINING not in activities or activities.isdisjoint(OUTSIDE_TRAINING):
         return memory
@@ -67,12 +71,15 @@ def training_of(memory: Memory) -> Memory:
     return replace(memory, table=table, steps=replace(steps, intervals=intervals, fatal_oom=fatal_oom))
 
 
+def activity_peaks(device: MeasuredDevice) -> Mapping[Activity, int]:
+    return device.footprint.activity_peaks if device.footprint else {}
+
+
 def check_covered(device: MeasuredDevice, changed: Collection[str]) -> None:
     """Refuses a change that the predictor has no model of for this job."""
-    peaks = device.footprint.activity_peaks if device.footprint else {}
-    if (gap := not_modelled(device)) and Activity.TRAINING not in peaks:
-        remedy = "`tracekit analyze` gives the fixes for that"
-        raise TracekitError(device.label(), f"{gap}, and the predictor has no model of that", remedy)
+    peaks = activity_peaks(device)
+    if (reason := not_modelled(device)) and Activity.TRAINING not in peaks:
+        raise TracekitError(device.label(), f"{reason}, and the predictor has no model of that", SEE_THE_ANALYSIS)
     for framework in registry.frameworks_named(device.facts.frameworks):
         if key := next((key for key in framework.unmodelled_keys if key in changed), None):
             raise _no_model(key, framework.name)
@@ -93,11 +100,11 @@ def _no_model(key: str, framework: str) -> TracekitError:
 
 def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Note], bool]:
     """Returns notes on what a prediction leaves out, and whether that could be what decides if the job fits."""
-    peaks = device.footprint.activity_peaks if device.footprint else {}
+    peaks = activity_peaks(device)
     models = device.footprint.models if device.footprint else ()
     notes, may_decide = [], False
-    if gap := not_modelled(device):
-        notes.append(_FAILURE_LEFT_OUT(gap=gap))
+    if reason := not_modelled(device):
+        notes.append(_FAILURE_LEFT_OUT(gap=reason))
         may_decide = True
     elif Activity.TRAINING in peaks:
         for activity in (activity for activity in OUTSIDE_TRAINING if activity in peaks):

@@ -1,4 +1,4 @@
-"""What a prediction gives. Small enough to keep in a rank's summary."""
+"""The results of a prediction. They are small enough to keep in a rank's summary."""
 
 from __future__ import annotations
 
@@ -16,10 +16,13 @@ if TYPE_CHECKING:
 
 _WHOLE_UNITS_FROM = 50  # From here on a decimal would claim more than an estimate knows.
 VERDICTS = {True: "fits", None: "may fit", False: "does not fit"}
+BEST_VERDICT_FIRST = (True, None, False)
 
 
 @dataclass(frozen=True)
 class PeakEstimate:
+    """The predicted peak of allocated GPU memory in bytes, its likely range, and whether the job fits."""
+
     changes: Changes
     scenario: Scenario
     peak: int
@@ -29,13 +32,15 @@ class PeakEstimate:
     high: int
     reserved: int | None
     room: Room | None
-    fits: bool | None  # None if the room is unknown, or within the range
+    fits: bool | None  # It is None if the room is unknown, or lies between `low` and `high`.
     host: HostMemory | None
     notes: tuple[Note, ...] = ()
-    fits_gpu: bool | None = None  # The predictor's verdict without regard to the host.
-    is_unprovable: bool = False  # What the model or the input leaves out could decide, however much room there is.
+    fits_gpu: bool | None = None  # This is the verdict on the GPU alone, whatever the host needs.
+    # No amount of room would make it sure to fit, because something that matters is unknown or not modelled.
+    is_unprovable: bool = False
 
     def range(self) -> str:
+        """Returns the range as text, such as "7.5 to 8.2 GiB"."""
         unit, name = (GIB, "GiB") if self.low >= GIB else (MIB, "MiB")
         places = 0 if self.low >= _WHOLE_UNITS_FROM * unit else 1
         return f"{self.low / unit:.{places}f} to {self.high / unit:.{places}f} {name}"

@@ -1,4 +1,8 @@
-"""The host memory of a rank's process and of its machine, as it is and after a change of settings."""
+"""The host memory of a rank's process and of its machine, as it is and after a change of settings.
+
+It is the sum of the framework's buffers, which follow from the settings, and the process's own memory. That is what a
+measurement of its resident memory leaves beside those buffers, or else what is usual.
+"""
 
 from __future__ import annotations
 
@@ -19,23 +23,25 @@ PROCESS = "process"  # Python, the libraries, the data, and whatever else the sc
 PINNED_ROUNDING = "pinned_rounding"
 OTHER_PINNED = "other_pinned"  # A loader's batches or offloaded activations, where a snapshot shows them.
 
-GPUS_OF_A_MACHINE = 8
+GPUS_OF_A_MACHINE = 8  # It is assumed where the input does not show more.
+
 # The process itself, without offload or a data set, is taken to hold between these. The most is chosen.
 _LEAST_PROCESS, _MOST_PROCESS = round(1.4 * GIB), 4 * GIB
 # Seven recorded jobs held about this many bytes more than without the recorder, for each span of their traces.
 _PER_TRACED_SPAN = 5000
-# What a reading leaves for the process was this far from the truth at most, in those jobs.
-_READING_SPREAD = 0.85, 1.15
+# In those jobs the process's own memory, as worked out from a measurement, was at most this far from the truth.
+_PROCESS_SPREAD = 0.85, 1.15
+# A job that failed in its first pass held this much less than once it ran, as it had yet to load some kernels.
+_FIRST_STEP = 256 * MIB
 # Real jobs were within 3% of the buffers' sum. These allow for several parameter groups, each rounded by itself.
 _BUFFER_SPREAD = 0.92, 1.06
 # The kernel and the launcher need some of a machine too. The share is chosen.
 _USABLE_SHARE = 0.97
+
 # Less than this in a step is a batch on its way in and results on their way out. It is chosen.
 _LEAST_ACTIVATIONS = 256 * MIB
 # Pinning added this share to the activations of a Llama job, many of whose sizes are powers of two already.
-_ROUNDING = 0.15
-# A job that failed in its first pass held this much less than once it ran, as it had yet to load some kernels.
-_FIRST_STEP = 256 * MIB
+_ACTIVATION_ROUNDING = 0.15
 
 _PROCESS_ASSUMED = NoteKind(
     "The process itself is taken to hold 1.4 to 4 GiB of RAM, without its data and its loader's workers. A recording"
@@ -61,8 +67,8 @@ class HostMemory:
     high: int
     ranks: int  # on one machine
     ram: int | None  # of that machine
-    is_measured: bool = False  # Whether the process's own part rests on a reading.
-    is_proven: bool = False  # Whether the job has run on this machine with at least as much.
+    is_measured: bool = False  # Whether the process's own part rests on a measurement.
+    has_run_with_as_much: bool = False  # Whether the job has run on this machine with at least as much.
     ranks_known: bool = True
 
     @property
@@ -75,6 +81,7 @@ class HostMemory:
 
     @property
     def offloaded(self) -> int:
+        """The bytes that offload accounts for."""
         return self.peak - sum(self.by_category.get(name, 0) for name in (PROCESS, OTHER_PINNED, LOADING))
 
     @property
@@ -82,7 +89,7 @@ class HostMemory:
         """It is None if the machine's memory is unknown, or lies within the range."""
         if self.ram is None:
             return None
-        if self.is_proven or self._most_on_machine <= _USABLE_SHARE * self.ram:
+        if self.has_run_with_as_much or self._most_on_machine <= _USABLE_SHARE * self.ram:
             return True
         return False if self.ranks * self.low > self.ram else None
 
@@ -95,9 +102,73 @@ class HostMemory:
 
     @property
     def _most_on_machine(self) -> int:
-        """An unknown number of ranks may fill the machine. Estimated buffers are then those of all ranks already."""
+        """The most that all ranks of a machine may hold.
+
+        An unknown number of ranks may fill the machine. Buffers that were not measured are then those of all ranks
+        already, so each further rank adds only a process.
+        """
         unseen = 0 if self.ranks_known else max(0, GPUS_OF_A_MACHINE - self.ranks)
         return self.ranks * self.high + unseen * (self.high if self.is_measured else self.high - self.offloaded)
+
+
+@dataclass(frozen=True)
+class HostRoom:
+    """What is known of one rank's host. `ram` is that of another machine, where the user names one."""
+
+    device: MeasuredDevice
+    now: Scenario
+    ram: int | None
+    has_stepped: bool  # Adam makes its state in its first step, so a measurement before that lacks it.
+
+    def of(self, after: Scenario) -> HostMemory:
+        facts, held, wanted = self.device.facts, self._buffers(self.now), self._buffers(after)
+        if not self.has_stepped:
+            held = [buffer for buffer in held if buffer.category != categories.OPTIMIZER_STATE]
+            wanted.append(HostBuffer(PROCESS, _FIRST_STEP if facts.host_resident else 0))
+        ram = self.ram or facts.host_total
+        found = host_memory(facts, held, wanted, self._ranks(after), ram)
+        present = host_memory(facts, held, held, self._ranks(self.now), ram)
+        was_killed = self.device.log is not None and self.device.log.kill is not None
+        is_same_machine = self.ram is None or self.ram >= (facts.host_total or self.ram + 1)
+        has_run_with_as_much = is_same_machine and not was_killed and found.machine_peak <= present.machine_peak
+        return replace(found, has_run_with_as_much=has_run_with_as_much, ranks_known=after.world_size_known)
+
+    def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
+        notes = []
+        if self.device.facts.zero_init and after.zero_stage < 3:
+            notes.append(_LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes))
+        if not host.offloaded and self.ram is None:
+            return notes
+        if not host.is_measured:
+            notes.append(_PROCESS_ASSUMED())
+        if not after.world_size_known and host.ranks == 1:
+            notes.append(_HOST_OF_ALL_RANKS())
+        elif host.ranks > 1 and (self.device.facts.ranks_per_host is None or after.world_size != self.now.world_size):
+            notes.append(_RANKS_ON_A_MACHINE(ranks=host.ranks))
+        if host.ram is None:
+            notes.append(_NO_HOST_RAM())
+        if after.optimizer_on_nvme > self.now.optimizer_on_nvme or after.weights_on_nvme > self.now.weights_on_nvme:
+            notes.append(_NEEDS_A_DISK(size=sizing.on_nvme(after)))
+        return notes
+
+    def _buffers(self, job: Scenario) -> list[HostBuffer]:
+        return [*job.state_model.host_buffers(job), *self._offloaded_activations(job)]
+
+    def _offloaded_activations(self, job: Scenario) -> list[HostBuffer]:
+        """Returns the activations that a traced pass sends to the host, where no gradients go the same way."""
+        timing = self.device.steady_time
+        if timing is None or self.device.facts.optimizer_on_host:
+            return []
+        # Only what comes back was saved for backward.
+        sent = min(timing.moved(part).size for part in (step_parts.TO_HOST, step_parts.TO_DEVICE))
+        size = round(sent / max(1, timing.passes) * job.batch_factor * job.length_factor)
+        if sent < _LEAST_ACTIVATIONS:
+            return []
+        pinned = timing.moved(step_parts.TO_HOST, pinned=True).size > sent / 2
+        return [HostBuffer(categories.ACTIVATION, size, round(_ACTIVATION_ROUNDING * size) if pinned else 0, pinned)]
+
+    def _ranks(self, job: Scenario) -> int:
+        return ranks_on_a_machine(self.device.facts, self.now.world_size, job.world_size)
 
 
 def ranks_on_a_machine(facts: JobFacts, present: int, world_size: int) -> int:
@@ -110,10 +181,10 @@ def ranks_on_a_machine(facts: JobFacts, present: int, world_size: int) -> int:
 def host_memory(
     facts: JobFacts, held: Sequence[HostBuffer], wanted: Sequence[HostBuffer], ranks: int, ram: int | None
 ) -> HostMemory:
-    """Works out the process with the `wanted` buffers in place of those that it `held` when the facts were read."""
-    process, low, high = _process(facts, held)
+    """Returns the memory of a process that has the `wanted` buffers in place of those it `held` when measured."""
+    process, low, high = _process_bytes(facts, held)
     sizes = Counter({PROCESS: process})
-    # A reading that leaves no room for the buffers shows that they are smaller, as with an optimizer other than Adam.
+    # A measurement too low for the buffers shows that they are smaller, as with an optimizer other than Adam.
     scale = min(1, (facts.host_resident - process) / _total(held)) if facts.host_resident and held else 1
     for buffer in wanted:
         sizes[buffer.category] += round(scale * buffer.size)
@@ -139,91 +210,31 @@ def host_memory(
     return HostMemory(by_category, low, high, ranks, ram, bool(facts.host_resident), ranks_known=ranks_known)
 
 
-def _total(buffers: Sequence[HostBuffer]) -> int:
-    return sum(buffer.resident for buffer in buffers)
-
-
 def _earlier_peak(facts: JobFacts, held: Sequence[HostBuffer]) -> int:
-    """Returns the process's peak if the script's own doing made it and it had passed by the reading, and else 0."""
-    peak, settled = facts.host_resident, facts.host_settled
+    """Returns the measured peak if it was a passing one of the script's own, such as loading a model, and else 0."""
+    peak, end_of_setup = facts.host_resident, facts.host_settled
     in_deepspeeds_setup = sum(buffer.size for buffer in held if buffer.category == LOADING)
     # Writing a recording makes a small peak of its own.
-    return peak if peak and settled and peak - settled - in_deepspeeds_setup > GIB else 0
+    return peak if peak and end_of_setup and peak - end_of_setup - in_deepspeeds_setup > GIB else 0
 
 
-def _process(facts: JobFacts, held: Sequence[HostBuffer]) -> tuple[int, int, int]:
+def _process_bytes(facts: JobFacts, held: Sequence[HostBuffer]) -> tuple[int, int, int]:
     """Returns the likely, the least and the most bytes that the process holds beside the buffers."""
     if not facts.host_resident:
         return facts.state_model.process_bytes, _LEAST_PROCESS, _MOST_PROCESS
-    reading = facts.host_resident
+    measured = facts.host_resident
     if facts.host_settled and _earlier_peak(facts, held):
-        reading, held = facts.host_settled, [buffer for buffer in held if buffer.category != LOADING]
-    rest = max(reading - _total(held), min(reading, _LEAST_PROCESS))
+        measured, held = facts.host_settled, [buffer for buffer in held if buffer.category != LOADING]
+    rest = max(measured - _total(held), min(measured, _LEAST_PROCESS))
     likely = max(rest - _profilers_bytes(facts), min(rest, _LEAST_PROCESS))
-    return likely, round(_READING_SPREAD[0] * likely), max(rest, round(_READING_SPREAD[1] * likely))
+    return likely, round(_PROCESS_SPREAD[0] * likely), max(rest, round(_PROCESS_SPREAD[1] * likely))
 
 
 def _profilers_bytes(facts: JobFacts) -> int:
-    """Returns the part of the process's reading that the job would not hold without the recorder."""
+    """Returns the part of the measured memory that the job would not hold without the recorder."""
     is_recorded = facts.sources["host_resident"] is FactSource.RECORDER
     return _PER_TRACED_SPAN * (facts.traced_spans or 0) if is_recorded else 0
 
 
-@dataclass(frozen=True)
-class HostRoom:
-    """What is known of one rank's host. `ram` is that of another machine, where the user names one."""
-
-    device: MeasuredDevice
-    now: Scenario
-    ram: int | None
-    has_stepped: bool  # Adam makes its state in its first step, so a reading before that lacks it.
-
-    def of(self, after: Scenario) -> HostMemory:
-        facts, held, wanted = self.device.facts, self._buffers(self.now), self._buffers(after)
-        if not self.has_stepped:
-            held = [buffer for buffer in held if buffer.category != categories.OPTIMIZER_STATE]
-            wanted.append(HostBuffer(PROCESS, _FIRST_STEP if facts.host_resident else 0))
-        ram = self.ram or facts.host_total
-        found = host_memory(facts, held, wanted, self._ranks(after), ram)
-        present = host_memory(facts, held, held, self._ranks(self.now), ram)
-        was_killed = self.device.log is not None and self.device.log.kill is not None
-        is_same_machine = self.ram is None or self.ram >= (facts.host_total or self.ram + 1)
-        is_proven = is_same_machine and not was_killed and found.machine_peak <= present.machine_peak
-        return replace(found, is_proven=is_proven, ranks_known=after.world_size_known)
-
-    def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
-        notes = []
-        if self.device.facts.zero_init and after.zero_stage < 3:
-            notes.append(_LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes))
-        if not host.offloaded and self.ram is None:
-            return notes
-        if not host.is_measured:
-            notes.append(_PROCESS_ASSUMED())
-        if not after.world_size_known and host.ranks == 1:
-            notes.append(_HOST_OF_ALL_RANKS())
-        elif host.ranks > 1 and (self.device.facts.ranks_per_host is None or after.world_size != self.now.world_size):
-            notes.append(_RANKS_ON_A_MACHINE(ranks=host.ranks))
-        if host.ram is None:
-            notes.append(_NO_HOST_RAM())
-        if after.optimizer_on_nvme > self.now.optimizer_on_nvme or after.weights_on_nvme > self.now.weights_on_nvme:
-            notes.append(_NEEDS_A_DISK(size=sizing.on_nvme(after)))
-        return notes
-
-    def _buffers(self, job: Scenario) -> list[HostBuffer]:
-        return [*job.state_model.host_buffers(job), *self._activations(job)]
-
-    def _activations(self, job: Scenario) -> list[HostBuffer]:
-        """Returns the activations that a traced pass sends to the host, where no gradients go the same way."""
-        timing = self.device.steady_time
-        if timing is None or self.device.facts.optimizer_on_host:
-            return []
-        # Only what comes back was saved for backward.
-        sent = min(timing.moved(part).size for part in (step_parts.TO_HOST, step_parts.TO_DEVICE))
-        size = round(sent / max(1, timing.passes) * job.batch_factor * job.length_factor)
-        if sent < _LEAST_ACTIVATIONS:
-            return []
-        pinned = timing.moved(step_parts.TO_HOST, pinned=True).size > sent / 2
-        return [HostBuffer(categories.ACTIVATION, size, round(_ROUNDING * size) if pinned else 0, pinned)]
-
-    def _ranks(self, job: Scenario) -> int:
-        return ranks_on_a_machine(self.device.facts, self.now.world_size, job.world_size)
+def _total(buffers: Sequence[HostBuffer]) -> int:
+    return sum(buffer.resident for buffer in buffers)

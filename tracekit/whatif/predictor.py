@@ -1,4 +1,4 @@
-"""One device's capture, ready to be asked what a change would do."""
+"""Predicts one GPU's peak under a change of settings, and decides whether the job then fits."""
 
 from __future__ import annotations
 
@@ -20,16 +20,24 @@ from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.instants import BEFORE
 from tracekit.vocabulary.note import Note, NoteKind
-from tracekit.whatif.blocks import BlockHistory, block_history
+from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.changed_job import changed_scenario
-from tracekit.whatif.completion import CannotExtendError, CompletedStep, extend
-from tracekit.whatif.coverage import STATE_KEYS, check_covered, check_strategy_is_modelled, left_out, training_of
+from tracekit.whatif.completion import CannotCompleteError, CompletedStep, complete_step
+from tracekit.whatif.coverage import (
+    STATE_KEYS,
+    activity_peaks,
+    check_covered,
+    check_strategy_is_modelled,
+    left_out,
+    training_of,
+)
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
 from tracekit.whatif.present import present_scenario
+from tracekit.whatif.recorded_blocks import block_history
 from tracekit.whatif.room import GpuRoom
 from tracekit.whatif.shape import model_shape
-from tracekit.whatif.step_model import OPTIMIZER_STATE, ChangedStep, StepModel
+from tracekit.whatif.step_model import UNKNOWN_OPTIMIZER_STATE, ChangedStep, StepModel
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +50,7 @@ _USUAL_OVERHEAD = 1.1
 _ALLOCATOR_KEYS = keys_that_affect(Affects.ALLOCATOR)
 
 _NO_CONFIG = NoteKind("No DeepSpeed config was given. The present settings are inferred from the capture.")
-_EXTENDED = NoteKind("The capture stops at the failure. It was extended by {added}.")
+_STEP_COMPLETED = NoteKind("The capture stops at the failure. It was extended by {added}.")
 _RESERVED_NOT_PREDICTED = NoteKind("A trace has no streams or requested sizes, so reserved memory is not predicted.")
 _RESERVED_IS_ROUGH = NoteKind("The history does not begin with the job, so reserved memory is a rough estimate.")
 _ALLOCATOR_DEPARTS = NoteKind(
@@ -53,6 +61,11 @@ _NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show:
 
 
 class Predictor:
+    """Answers any number of questions about one device's capture.
+
+    `capacity` and `host_ram` are the bytes of another GPU and of another machine's RAM, where the user names them.
+    """
+
     def __init__(
         self, device: MeasuredDevice, memory: Memory, capacity: int | None = None, host_ram: int | None = None
     ) -> None:
@@ -75,38 +88,39 @@ class Predictor:
         self._history = block_history(memory, memory.lifetimes.peak(), limit)
         has_stepped = not device.failed or any(one.step_end is not None for one in self._history.passes)
         self.host = HostRoom(device, self.now, host_ram, has_stepped)
-        self._extension = self._extend()
-        self._step = StepModel(device, self.now, self._history, self._extension, self.room, memory.capture.stacks)
-        if self._extension and device.oom:
+        self._completed = self._complete_failed_step()
+        self._step = StepModel(device, self.now, self._history, self._completed, self.room, memory.capture.stacks)
+        if self._completed and device.oom:
             held = device.oom.moment
-            if not self._extension.whole_step_seen and held.of(categories.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:
+            if not self._completed.whole_step_seen and held.of(categories.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:
                 raise _cannot_complete(self._name, "much of its memory is older than the capture, and has no category")
             if self._step.unchanged_peak < _LEAST_ACCOUNTED * (held.size + device.oom.account.request):
                 raise _cannot_complete(self._name, "it held more than its settings account for")
 
-    def _extend(self) -> CompletedStep | None:
+    def _complete_failed_step(self) -> CompletedStep | None:
         failure, state_model = self._memory.steps.fatal_oom, self.now.state_model
         if failure is None:
             return None
         try:
             if not state_model.can_be_rebuilt and not any(one.step_end for one in self._history.passes):
-                raise CannotExtendError(f"{state_model.title}'s first step is not modelled")
-            extension = extend(self._history, self._memory, failure, self.now, self._shape)
-        except CannotExtendError as error:
+                raise CannotCompleteError(f"{state_model.title}'s first step is not modelled")
+            completed = complete_step(self._history, self._memory, failure, self.now, self._shape)
+        except CannotCompleteError as error:
             raise _cannot_complete(self._name, str(error)) from None
-        self.notes.append(_EXTENDED(added=extension.added))
-        return extension
+        self.notes.append(_STEP_COMPLETED(added=completed.added))
+        return completed
 
     @property
     def failed_pass_scale(self) -> float:
-        return self._extension.scale if self._extension else 1
+        """The batch of the pass that failed, as a multiple of that of the last whole pass."""
+        return self._completed.scale if self._completed else 1
 
     @cached_property
     def can_replay(self) -> bool:
         return self._memory.capture.contents.can_replay_allocator
 
     def allocator_notes(self) -> list[Note]:
-        """Says so if the allocator's model does not reproduce this recording."""
+        """Returns a note if reserved memory cannot be predicted, or if the allocator's replay does not reproduce it."""
         memory = self._memory
         if not self.can_replay:
             return [_RESERVED_NOT_PREDICTED()]
@@ -125,10 +139,10 @@ class Predictor:
     def predict(self, changes: Changes) -> PeakEstimate:
         after = self.check(changes)
         step, room, host = self._step.changed(after, changes), self.room.of(after), self.host.of(after)
-        reserved, fits = self._reserved_and_fit(step.history, after, step.peak, step.high_as_assumed, room)
+        reserved, fits = self._reserved_and_fit(step.history, after, step.peak, step.high_without_unknowns, room)
         deciding: list[str] = []
         if room:
-            fits, deciding = self._in_view_of_the_gaps(fits, step, after, changes, room)
+            fits, deciding = self._verdict_despite_unknowns(fits, step, after, changes, room)
         omissions, may_decide = left_out(self._device, changes)
         if fits and (may_decide or (room and self._peak_outside_training(after) > room.least)):
             fits = None
@@ -154,23 +168,23 @@ class Predictor:
             host=host,
             notes=tuple(notes),
             fits_gpu=fits_gpu,
-            is_unprovable=may_decide or bool(step.unbounded_gaps),
+            is_unprovable=may_decide or bool(step.unbounded_unknowns),
         )
 
-    def _in_view_of_the_gaps(
+    def _verdict_despite_unknowns(
         self, fits: bool | None, step: ChangedStep, after: Scenario, changes: Changes, room: Room
     ) -> tuple[bool | None, list[str]]:
-        """Keeps a verdict only if it holds however the gaps are filled. Otherwise it names those that decide."""
-        if fits is False and not (step.leanest and self._is_served(step.leanest, after, room.most)):
+        """Returns the verdict if it holds whatever the unknowns are, and else None with those that decide."""
+        if fits is False and not (step.least_history and self._runs_within(step.least_history, after, room.most)):
             return False, []
-        if not step.saves and self._fails_again(after, room):
+        if not step.saves_memory and self._fails_again(after, room):
             return False, []
         if fits is False:
-            return None, [OPTIMIZER_STATE]
-        if fits and step.unbounded_gaps:
-            return None, step.unbounded_gaps
-        if fits and not self._is_within(step.high, room):
-            return None, self._step.gaps_that_add(after, changes, step.peak)
+            return None, [UNKNOWN_OPTIMIZER_STATE]
+        if fits and step.unbounded_unknowns:
+            return None, step.unbounded_unknowns
+        if fits and not self._is_within_least_room(step.high, room):
+            return None, self._step.unknowns_that_add(after, changes, step.peak)
         return fits, []
 
     def peak_of(self, changes: Changes) -> int:
@@ -181,26 +195,25 @@ class Predictor:
         """Returns the changed job, or raises the error that says why it cannot be predicted."""
         check_strategy_is_modelled(self._device, self.now, changes)
         after = changed_scenario(self.now, changes)
-        self._check(changes, after)
+        self._check_capture_suffices(changes, after)
         return after
 
     def _peak_outside_training(self, after: Scenario) -> int:
         """Returns the most that evaluation, saving and the like would hold, with the state that the change adds."""
-        peaks = self._device.footprint.activity_peaks if self._device.footprint else {}
+        peaks = activity_peaks(self._device)
         highest = max((peaks[activity] for activity in OUTSIDE_TRAINING if activity in peaks), default=0)
         before, later = (sum(sizing.on_gpu(job).values()) for job in (self.now, after))
         return highest and highest + later - before
 
-    def _check(self, changes: Changes, after: Scenario) -> None:
+    def _check_capture_suffices(self, changes: Changes, after: Scenario) -> None:
+        """Raises an error if the capture does not show enough for this change to be predicted."""
         changed = {key for key in changes if after.value(key) != self.now.value(key)}
         check_covered(self._device, changed)
         if changed & _ALLOCATOR_KEYS and not self.can_replay:
             raise TracekitError(self._name, "a trace cannot drive the allocator's model", "Give a memory snapshot")
-        if (
-            replace(after, world_size_known=self.now.world_size_known)
-            == replace(self.now, **{key: getattr(after, key) for key in _ALLOCATOR_KEYS})
-            and not self._extension
-        ):
+        with_new_allocator = replace(self.now, **{key: getattr(after, key) for key in _ALLOCATOR_KEYS})
+        keeps_its_blocks = replace(after, world_size_known=self.now.world_size_known) == with_new_allocator
+        if keeps_its_blocks and not self._completed:
             return
         passes = self._step.whole.passes
         needs_backward = changed & (STATE_KEYS | keys_that_affect(Affects.ACTIVATIONS))
@@ -221,28 +234,30 @@ class Predictor:
         """
         if room is None:
             return self._reserved(history, after, None), None
-        is_sure = not self._device.growth
+        is_sure = not self._device.growth and self._is_within_least_room(high, room)
         if not self.can_replay:
-            is_sure = is_sure and self._is_within(high, room)
-            return None, False if peak > room.most else is_sure or None
+            if peak > room.most:
+                return None, False
+            return None, True if is_sure else None
         for limit in dict.fromkeys((room.least, room.most)):
             if peak <= limit and (reserved := self._reserved(history, after, limit)) is not None:
-                return reserved, (is_sure and limit == room.least and self._is_within(high, room)) or None
+                return reserved, True if is_sure and limit == room.least else None
         return self._reserved(history, after, None), False
 
-    def _is_within(self, high: int, room: Room) -> bool:
+    def _is_within_least_room(self, high: int, room: Room) -> bool:
         return high * (1 if self.can_replay else _USUAL_OVERHEAD) <= room.least
 
-    def _is_served(self, history: BlockHistory, after: Scenario, limit: int) -> bool:
+    def _runs_within(self, history: BlockHistory, after: Scenario, limit: int) -> bool:
+        """Tells whether the allocator would serve every request with at most `limit` bytes reserved."""
         return history.peak_bytes() <= limit and (
             not self.can_replay or self._reserved(history, after, limit) is not None
         )
 
     def _fails_again(self, after: Scenario, room: Room) -> bool:
         """Tells whether the requests that led to the job's failure would fail in this room too, whatever follows."""
-        if self._extension is None:
+        if self._completed is None:
             return False
-        return not self._is_served(replace(self._history, passes=()), after, room.most)
+        return not self._runs_within(replace(self._history, passes=()), after, room.most)
 
     def _reserved(self, history: BlockHistory, after: Scenario, limit: int | None) -> int | None:
         """Returns the most that the allocator reserves under a limit, or None if it fails or cannot be replayed."""

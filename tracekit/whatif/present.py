@@ -1,4 +1,7 @@
-"""The job as it ran, in the form that the predictor needs."""
+"""Works out the settings of the job as it ran, from its facts and from the sizes of its blocks.
+
+A width here is the number of bytes in one element of a weight.
+"""
 
 from __future__ import annotations
 
@@ -42,15 +45,15 @@ _FRAMES_OF_LATER_RELEASES = ("zero3_linear_wrap", "setup_buckets")
 
 
 def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> Scenario:
-    """Turns the job's facts into a scenario, in which each gap is filled with what is usual. `gaps.py` lists them."""
-    facts = _read_more_closely(device, memory, shape)
+    """Returns the job as it ran, with what is usual wherever the input is silent. `unknowns.py` lists those places."""
+    facts = _refined_facts(device, memory, shape)
     ranks_follow_width = _ranks_follow_width(device, facts)
     facts.log(f"{device.label()}, for the prediction")
     job = stated_scenario(facts, device.footprint)
-    whole = _held(device, categories.PARAMETER) * (job.world_size if facts.shards_weights else 1)
+    all_weights = _held_after_backward(device, categories.PARAMETER) * (job.world_size if facts.shards_weights else 1)
     if facts.offload_param and device.footprint and has_frozen_weights(facts, device.footprint):
-        whole = shape.total_bytes
-    frozen = whole - job.parameters * job.weight_bytes
+        all_weights = shape.total_bytes
+    frozen = all_weights - job.parameters * job.weight_bytes
     inferred = {key for key in ("micro_batch", "sequence_length", "world_size") if facts.is_estimated(key)}
     if ranks_follow_width or not job.sharding_stage:
         # The number is then unknown, or the job runs alone.
@@ -63,7 +66,7 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
     split = device.allocator_settings.get("max_split_size_mb")
     return replace(
         job,
-        frozen_bytes=frozen if frozen > _LEAST_FROZEN_SHARE * whole else 0,
+        frozen_bytes=frozen if frozen > _LEAST_FROZEN_SHARE * all_weights else 0,
         embedding_bytes=shape.embedding_bytes,
         largest_weight_bytes=job.largest_weight_bytes or shape.embedding_bytes,
         pin_memory=job.pin_memory and not _copies_are_pageable(device, job),
@@ -77,7 +80,11 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
 
 
 def _saves_gathered_weights(facts: JobFacts, memory: Memory, release: tuple[int, ...] | None) -> bool:
-    """Older releases replace torch's linear, which saves a view of its weight, only under zero.Init."""
+    """Tells whether autograd holds the weights that ZeRO-3 gathers until backward.
+
+    torch's linear saves a view of its weight. Older releases of DeepSpeed replace it with their own only under
+    zero.Init.
+    """
     if facts.zero_init or TRAINER in facts.frameworks:  # The Trainer uses zero.Init at stage 3.
         return False
     if release:
@@ -88,15 +95,18 @@ def _saves_gathered_weights(facts: JobFacts, memory: Memory, release: tuple[int,
 
 
 def _copies_are_pageable(device: MeasuredDevice, job: Scenario) -> bool:
-    """Tells whether a trace shows offloaded gradients going to pageable memory. NVMe's buffers pass for that."""
+    """Tells whether a trace shows offloaded gradients going to pageable memory. Under NVMe it cannot tell."""
     if device.time is None or not device.facts.offload_optimizer or job.optimizer_on_nvme:
         return False
     pinned, pageable = (device.time.moved(step_parts.TO_HOST, pinned=kind).size for kind in (True, False))
     return pageable > pinned
 
 
-def _read_more_closely(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> JobFacts:
-    """Estimates again from the whole history and the model's shape, which only a prediction has the time to find."""
+def _refined_facts(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> JobFacts:
+    """Returns the job's facts with the uncertain ones estimated again.
+
+    It uses the whole history and the model's shape, which only a prediction has the time to find.
+    """
     width = (
         device.facts.weight_bytes or _width_by_count(device, memory) or _width_by_state(device) or shape.element_bytes
     )
@@ -113,6 +123,7 @@ def _read_more_closely(device: MeasuredDevice, memory: Memory, shape: ModelShape
 
 
 def _with_batch(facts: JobFacts, memory: Memory) -> JobFacts:
+    """Adds the tokens in a micro-batch to the facts, and with them its size and the sequence length if they show."""
     tokens, length = _tokens_and_length(memory)
     facts = facts.with_defaults(FactSource.SIZES, tokens=tokens)
     if tokens and facts.micro_batch:
@@ -124,7 +135,7 @@ def _with_batch(facts: JobFacts, memory: Memory) -> JobFacts:
     return facts
 
 
-def _held(device: MeasuredDevice, category: str) -> int:
+def _held_after_backward(device: MeasuredDevice, category: str) -> int:
     return device.footprint.after_backward.get(category, 0) if device.footprint else 0
 
 
@@ -139,7 +150,7 @@ def _parameters(device: MeasuredDevice, memory: Memory, shape: ModelShape, width
         trained_bytes = memory.weights.trained_bytes or (0 if facts.adapters else shape.total_bytes)
     holds_all_it_trains = not facts.shards_weights and not facts.adapters
     if trained_bytes < width and holds_all_it_trains:
-        trained_bytes = _held(device, categories.PARAMETER)
+        trained_bytes = _held_after_backward(device, categories.PARAMETER)
     return trained_bytes // width
 
 
@@ -163,7 +174,7 @@ def _width_by_count(device: MeasuredDevice, memory: Memory) -> int | None:
     if not count or device.facts.strategy not in (None, DDP):
         return None
     # A backward pass that failed shows only some of the gradients.
-    for size in (memory.weights.trained_bytes, _held(device, categories.PARAMETER)):
+    for size in (memory.weights.trained_bytes, _held_after_backward(device, categories.PARAMETER)):
         for width in _WIDTHS:
             if abs(size / count - width) <= _WIDTH_SLACK * width:
                 return width
@@ -172,8 +183,8 @@ def _width_by_count(device: MeasuredDevice, memory: Memory) -> int | None:
 
 def _width_by_state(device: MeasuredDevice) -> int | None:
     """Returns 2 bytes an element if the masters are twice the weights' size, as only those of 16-bit weights are."""
-    weights = _held(device, categories.PARAMETER)
-    return 2 if weights and _held(device, categories.MASTER_WEIGHT) > WIDER_MASTERS * weights else None
+    weights = _held_after_backward(device, categories.PARAMETER)
+    return 2 if weights and _held_after_backward(device, categories.MASTER_WEIGHT) > WIDER_MASTERS * weights else None
 
 
 def _count_ranks(device: MeasuredDevice, facts: JobFacts) -> int | None:
@@ -189,7 +200,10 @@ def _splits_the_model(facts: JobFacts) -> bool:
 
 
 def _ranks_follow_width(device: MeasuredDevice, facts: JobFacts) -> bool:
-    """Weights that were only taken for 16-bit may be half as many 32-bit ones, on half the ranks."""
+    """Tells whether the number of ranks rests on the guess that the weights are 16-bit.
+
+    The same blocks would then fit half as many 32-bit weights, on half the ranks.
+    """
     if not (facts.zero_stage and facts.world_size and device.footprint) or ranks_by_cuts(facts, device.footprint):
         return False
     rests_on_width = (
@@ -201,7 +215,7 @@ def _ranks_follow_width(device: MeasuredDevice, facts: JobFacts) -> bool:
 def _tokens_and_length(memory: Memory) -> tuple[int | None, int | None]:
     """Returns the tokens in a micro-batch, and the length of a sequence.
 
-    Token ids are the batch's 64-bit integers. Most models then number the positions of one sequence.
+    Token ids are the batch's 64-bit integers. Most models then make the position ids of one sequence.
     """
     table, last = memory.table, memory.table["micro_step"].max()
     forward = table.filter(IN_FORWARD & RECORDED & (pl.col("micro_step") == last))
@@ -240,7 +254,7 @@ def _embedding_index(opening: list[int], ids_bytes: int) -> int | None:
 
 
 def _length_by_positions(opening: list[int], embedded: int, ids_bytes: int) -> int | None:
-    """Returns the length of a sequence, if a block beside the embedding's output numbers its positions."""
+    """Returns the length of a sequence, if the block of position ids lies beside the embedding's output."""
     # Further from it, a mask or a norm's statistics would pass for the positions.
     beside = opening[embedded + 1 : embedded + 2]
     if embedded == 1:

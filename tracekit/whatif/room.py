@@ -1,4 +1,4 @@
-"""The room that a job would have on its GPU, which shrinks as it gains ranks and libraries."""
+"""The GPU memory that PyTorch can have in a changed job. More ranks and libraries leave it less."""
 
 from __future__ import annotations
 
@@ -59,15 +59,13 @@ class GpuRoom:
 
     def of(self, after: Scenario) -> Room | None:
         """Returns the room of the changed job, or None if the GPU's size is unknown."""
-        least_outside, most_outside = self._outside(after)
+        least_outside, most_outside = self._outside_torch(after)
+        outside_now = self._outside_torch(self.now)
+        is_outside_alike = (least_outside, most_outside) == outside_now
         if self.capacity is None and self.at_failure:
             if self.device.oom and self.device.oom.account.capped:  # The cap binds, whatever lies outside it.
                 return self.at_failure
-            growth = (
-                most_outside - self._outside(self.now)[0]
-                if (least_outside, most_outside) != self._outside(self.now)
-                else 0
-            )
+            growth = 0 if is_outside_alike else most_outside - outside_now[0]
             return Room(max(1, self.at_failure.least - growth), self.at_failure.most)
         if self.capacity:
             return Room(max(1, least_usable_bytes(self.capacity) - most_outside), max(1, self.capacity - least_outside))
@@ -76,7 +74,7 @@ class GpuRoom:
         # Other processes may stay or leave, so they lower only the least. A cap lowers both ends.
         least = self.device.capacity - most_outside - self.device.held_by_others
         most = self.device.capacity - least_outside
-        if not self.device.held_by_others and (least_outside, most_outside) == self._outside(self.now):
+        if not self.device.held_by_others and is_outside_alike:
             # The job has had this much already.
             least, most = (max(end, self.device.peak_reserved or 0) for end in (least, most))
         cap = self.device.facts.memory_cap or most
@@ -85,7 +83,7 @@ class GpuRoom:
     def notes(self, after: Scenario) -> list[Note]:
         if self.has_unknown_cap:
             return [_UNKNOWN_CAP()]
-        room, (least, most) = self.of(after), self._outside(after)
+        room, (least, most) = self.of(after), self._outside_torch(after)
         if room is None:
             return []
         notes = []
@@ -104,18 +102,21 @@ class GpuRoom:
             notes.append(_ROOM_SET_ASIDE(least=least, most=most))
         return notes
 
-    def _outside(self, after: Scenario) -> tuple[int, int]:
-        """Returns the range outside PyTorch. A measurement holds for as long as the job stays of its kind."""
+    def _outside_torch(self, after: Scenario) -> tuple[int, int]:
+        """Returns the least and the most bytes that the CUDA context and libraries take.
+
+        A measurement stands for both unless the job gains ranks, or becomes a kind that usually takes another amount.
+        """
         account = self.device.oom.account if self.device.oom else None
         measured = (account.outside_torch if account else None) or self.device.facts.outside_torch
-        least, most = _usual(after)
+        least, most = _usual_outside_torch(after)
         if not measured:
             return least, most
-        if (least, most) == _usual(self.now) and after.world_size <= self.now.world_size:
+        if (least, most) == _usual_outside_torch(self.now) and after.world_size <= self.now.world_size:
             return measured, measured
         return min(least, measured), max(most, measured)
 
 
-def _usual(scenario: Scenario) -> tuple[int, int]:
+def _usual_outside_torch(scenario: Scenario) -> tuple[int, int]:
     is_distributed = scenario.framework is not None or not scenario.world_size_known
     return usual_outside_torch(is_distributed, scenario.known_value("world_size"))

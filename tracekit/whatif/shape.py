@@ -1,4 +1,4 @@
-"""The model's weights in the order that they were built, for the part of a step that a capture never reached."""
+"""The sizes of the model's weights and its number of layers, for the part of a step that a capture never reached."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.labels import Role
 
 # These thresholds are chosen, not measured.
-# A weight of fewer bytes is a vector, such as a norm or a bias. One below the second size says nothing of the model.
+# A weight of fewer bytes is a vector, such as a norm or a bias.
 _SMALLEST_MATRIX = 1 << 16
 # An output layer's own weight is dropped within so many events when it is tied to the embedding.
 _EVENTS_UNTIL_TIED = 50
@@ -28,7 +28,7 @@ _LEAST_CAST_SHARE = 0.05
 
 @dataclass(frozen=True)
 class ModelShape:
-    weights: tuple[int, ...] = ()  # bytes
+    weights: tuple[int, ...] = ()  # The bytes of each matrix, in the order that they were built.
     layers: int | None = None
     element_bytes: int | None = None
 
@@ -58,29 +58,35 @@ class ModelShape:
 
 
 def model_shape(memory: Memory) -> ModelShape:
-    width = _width_by_precision(memory) or _width_by_casts(memory) or width_by_squares(memory.table)
+    element_bytes = (
+        _element_bytes_by_precision(memory) or _element_bytes_by_casts(memory) or width_by_squares(memory.table)
+    )
     built = memory.table.filter(has_role(Role.BUILT_WEIGHT) & RECORDED)
     # A tied output layer's own weight is dropped at once, and a weight that is cast leaves its first copy.
     last_built = built["born"].max() if built.height else 0
-    whole = (
-        _as_they_were_cut(built, memory.table) if memory.facts.zero_init else built.filter(pl.col("freed") > last_built)
-    )
+    if memory.facts.zero_init:
+        whole = _weights_that_were_sharded(built, memory.table)
+    else:
+        whole = built.filter(pl.col("freed") > last_built)
     sizes = whole.filter(SIZE >= _SMALLEST_MATRIX)["size"].to_list()
     if sizes:
-        if not memory.facts.zero_init and len(sizes) > 2 and _drops_its_last(whole):
+        if not memory.facts.zero_init and len(sizes) > 2 and _last_is_tied(whole):
             sizes.pop()
-        return ModelShape(tuple(sizes), _layer_count(sizes), width)
-    return _from_gathers(memory, width)
+        return ModelShape(tuple(sizes), _layer_count(sizes), element_bytes)
+    return _from_gathers(memory, element_bytes)
 
 
-def _as_they_were_cut(built: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
-    """Under zero.Init a weight that is built in 32 bits and then cast is gone before the next shard is cut."""
-    cuts = table.filter(has_role(Role.WEIGHT_SHARD) & RECORDED)["born"].sort()
-    cut = built.filter(pl.lit(cuts).search_sorted(pl.col("freed")) > pl.lit(cuts).search_sorted(pl.col("born")))
-    return cut if cut.height else built
+def _weights_that_were_sharded(built: pl.DataFrame, table: pl.DataFrame) -> pl.DataFrame:
+    """Returns the weights that zero.Init sharded, without the 32-bit ones that were cast and freed before that."""
+    shards_made = table.filter(has_role(Role.WEIGHT_SHARD) & RECORDED)["born"].sort()
+    sharded = built.filter(
+        pl.lit(shards_made).search_sorted(pl.col("freed")) > pl.lit(shards_made).search_sorted(pl.col("born"))
+    )
+    return sharded if sharded.height else built
 
 
-def _drops_its_last(built: pl.DataFrame) -> bool:
+def _last_is_tied(built: pl.DataFrame) -> bool:
+    """Tells whether the last matrix is an output layer's own, which was freed for the embedding that it shares."""
     matrices = built.filter(SIZE >= _SMALLEST_MATRIX)
     first, last = matrices.row(0, named=True), matrices.row(-1, named=True)
     return bool(
@@ -89,7 +95,7 @@ def _drops_its_last(built: pl.DataFrame) -> bool:
 
 
 def _layer_count(sizes: list[int]) -> int | None:
-    """Counts the layers. Each size of theirs comes a whole number of times in each, and embeddings once or twice."""
+    """Counts the layers, as the most times that one run of sizes repeats. Embeddings are left out."""
     counts = [count for count in pl.Series(sizes).value_counts()["count"] if count > _MAX_EMBEDDINGS]
     if not counts:
         return None
@@ -100,13 +106,13 @@ def _layer_count(sizes: list[int]) -> int | None:
     return None
 
 
-def _width_by_precision(memory: Memory) -> int | None:
+def _element_bytes_by_precision(memory: Memory) -> int | None:
     if memory.capture.half_precision is None:
         return None
     return 2 if memory.capture.half_precision else 4
 
 
-def _width_by_casts(memory: Memory) -> int | None:
+def _element_bytes_by_casts(memory: Memory) -> int | None:
     """Returns 4 bytes an element if autocast copied the model's weights, which it does only to 32-bit ones."""
     casts = memory.table.filter(has_role(Role.WEIGHT_CAST))
     in_one_pass = max(casts.group_by("micro_step").agg(SIZE.sum())["size"], default=0)
@@ -114,7 +120,7 @@ def _width_by_casts(memory: Memory) -> int | None:
     return 4 if in_one_pass > _LEAST_CAST_SHARE * memory.weights.built_bytes else None
 
 
-def _from_gathers(memory: Memory, width: int | None) -> ModelShape:
+def _from_gathers(memory: Memory, element_bytes: int | None) -> ModelShape:
     """Reads the shape from a ZeRO-3 trace.
 
     That shows the embedding and some layers as they are gathered, and the total by its shards.
@@ -122,12 +128,12 @@ def _from_gathers(memory: Memory, width: int | None) -> ModelShape:
     ranks, end = memory.facts.world_size, memory.lifetimes.events.height - 1
     layers = find_layers(memory.table, memory.capture.stacks, 0) if memory.steps.starts(phases.FORWARD) else None
     if memory.facts.zero_stage != 3 or not ranks or not layers:
-        return ModelShape(element_bytes=width)
+        return ModelShape(element_bytes=element_bytes)
     gathered = memory.table.filter(labelled(categories.PARAMETER_GATHERED) & IN_FORWARD & (SIZE >= _SMALLEST_MATRIX))
     before = gathered.filter(pl.col("born") < layers.starts[0])["size"].top_k(1).to_list()
     layer = gathered.filter(pl.col("born").is_between(layers.starts[0], layers.starts[1], "left"))
     total = memory.by_category(end).get(categories.PARAMETER, 0) * ranks
     count = round((total - 2 * sum(before)) / bytes_of(layer)) if layer.height else 0
     if count < len(layers.starts):
-        return ModelShape(element_bytes=width)
-    return ModelShape((*before, *layer["size"].to_list() * count, *before), count, width)
+        return ModelShape(element_bytes=element_bytes)
+    return ModelShape((*before, *layer["size"].to_list() * count, *before), count, element_bytes)

@@ -1,4 +1,4 @@
-"""A job's whole step under other settings: its blocks, its peak, and how far from that the truth may lie."""
+"""Applies a change of settings to a whole step's blocks, and gives the new peak with its likely range."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import Changes
 from tracekit.vocabulary.note import Note, NoteKind
-from tracekit.whatif import batch
+from tracekit.whatif import activations
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
-from tracekit.whatif.gaps import Gaps
 from tracekit.whatif.room import GpuRoom
 from tracekit.whatif.state import rebuild
-from tracekit.whatif.state.optimizer import Optimizer, OptimizerRange, optimizer_range
+from tracekit.whatif.state.optimizer import OptimizerMemory, OptimizerRange, optimizer_range
+from tracekit.whatif.unknowns import Unknowns
 
-# How far below and above the prediction the truth may lie: for scaled blocks, remade ones, and an invented step.
-_SCALED, _REMADE, _EXTENDED = (0.98, 1.02), (0.95, 1.08), (0.9, 1.12)
-OPTIMIZER_STATE = "what the optimizer keeps"
+# The true peak lies between these multiples of the predicted one.
+_RANGE_IF_SCALED = 0.98, 1.02  # Recorded blocks were at most resized.
+_RANGE_IF_REMADE = 0.95, 1.08  # Some blocks were made anew.
+_RANGE_IF_UNSEEN = 0.9, 1.12  # The job failed before the capture showed a whole step.
+# This names the unknown in a note.
+UNKNOWN_OPTIMIZER_STATE = "what the optimizer keeps"
 
 _LOSS_ASSUMED = NoteKind("The loss is taken to be a cross-entropy over 32-bit logits. A fused one needs less.")
 _WIDTH_ASSUMED = NoteKind("The weights are taken to be 16-bit: the input does not show their type.")
@@ -34,15 +37,17 @@ _STILL_GROWING = NoteKind("Memory grows with each pass in this capture, and will
 
 @dataclass(frozen=True, eq=False)
 class ChangedStep:
-    history: BlockHistory  # with each gap filled by what is usual
-    leanest: BlockHistory | None  # with the least state that the optimizer may keep, if that is less
+    """A step under changed settings: its blocks, its peak, and the range in which the true peak lies."""
+
+    history: BlockHistory  # with each unknown taken to be what is usual
+    least_history: BlockHistory | None  # with the least state that the optimizer may keep, if that is less
     by_category: dict[str, int]
     phase: str
     low: int
     high: int
-    high_as_assumed: int  # without regard to the gaps
-    saves: bool  # Whether the peak is below that of the job as it is.
-    unbounded_gaps: list[str]
+    high_without_unknowns: int  # the top of the range if each unknown is what is usual
+    saves_memory: bool  # Whether the peak is below that of the job as it is.
+    unbounded_unknowns: list[str]
 
     @property
     def peak(self) -> int:
@@ -51,73 +56,87 @@ class ChangedStep:
 
 @dataclass(frozen=True, eq=False)
 class StepModel:
+    """One device's step, from which that of any changed job is worked out."""
+
     device: MeasuredDevice
     now: Scenario
     recorded: BlockHistory  # It ends with the request that failed, if one did.
-    extension: CompletedStep | None
+    completed: CompletedStep | None
     room: GpuRoom
     stacks: Stacks
 
     @property
     def whole(self) -> BlockHistory:
-        return self.extension.history if self.extension else self.recorded
+        """The recorded history, with the rest of the failed step if there was one."""
+        return self.completed.history if self.completed else self.recorded
 
     @cached_property
     def unchanged_peak(self) -> int:
         return self.likely(self.now).peak_bytes()
 
     def likely(self, after: Scenario) -> BlockHistory:
+        """Returns the changed job's blocks, with each unknown taken to be what is usual."""
         return self._transformed(self.now, after, self._optimizer.likely)
 
     def changed(self, after: Scenario, changes: Changes) -> ChangedStep:
-        history, leanest = self.likely(after), self._with_leanest_optimizer(after)
+        history, least_history = self.likely(after), self._with_least_state(after)
         instant, by_category = history.peak()
         phase, peak = history.phase_at(instant), sum(by_category.values())
-        saves = peak < self.unchanged_peak
+        saves_memory = peak < self.unchanged_peak
         # A change that saves nothing needs at least what was measured.
-        floor = 0 if saves else self._measured_peak
+        floor = 0 if saves_memory else self._measured_peak
         if peak < floor:
             instant, by_category = self.recorded.peak()
             phase, peak = self.recorded.phase_at(instant), floor
-        low, _ = self._range(min(peak, leanest.peak_bytes()) if leanest else peak, after)
+        low, _ = self._range(min(peak, least_history.peak_bytes()) if least_history else peak, after)
         _, high = self._range(max(peak, self._worst_peak(after, changes)), after)
-        _, high_as_assumed = self._range(peak, after)
-        gaps = self._gaps_without_a_bound(after, changes)
-        return ChangedStep(history, leanest, by_category, phase, max(low, floor), high, high_as_assumed, saves, gaps)
+        _, high_without_unknowns = self._range(peak, after)
+        return ChangedStep(
+            history=history,
+            least_history=least_history,
+            by_category=by_category,
+            phase=phase,
+            low=max(low, floor),
+            high=high,
+            high_without_unknowns=high_without_unknowns,
+            saves_memory=saves_memory,
+            unbounded_unknowns=self._unbounded_unknowns(after, changes),
+        )
 
     @cached_property
     def _measured_peak(self) -> int:
         return self.recorded.peak_bytes()
 
     @cached_property
-    def _gaps(self) -> Gaps:
-        return Gaps(self.device, self.now, self.recorded)
+    def _unknowns(self) -> Unknowns:
+        return Unknowns(self.device, self.now, self.recorded)
 
     @cached_property
     def _optimizer(self) -> OptimizerRange:
         return self._optimizer_of(self.now)
 
     @property
-    def _is_invented(self) -> bool:
-        return self.extension is not None and not self.extension.whole_step_seen
+    def _state_is_unseen(self) -> bool:
+        """Whether the job failed before a whole step showed its state, so that all of that is made anew."""
+        return self.completed is not None and not self.completed.whole_step_seen
 
     def _remakes_state(self, after: Scenario) -> bool:
-        return self._is_invented or after.has_other_state_than(self.now)
+        return self._state_is_unseen or after.has_other_state_than(self.now)
 
     def _guesses_optimizer(self, after: Scenario) -> bool:
         return self._remakes_state(after) and not (self._optimizer.is_observed or after.offload_optimizer)
 
     def _range(self, peak: int, after: Scenario) -> tuple[int, int]:
-        """Returns how low and how high the truth may lie, if the job is as it was taken to be."""
-        now, extension = self.now, self.extension
+        """Returns how low and how high the true peak may lie, if the unknowns are as they were taken to be."""
+        now, completed = self.now, self.completed
         remade = after.has_other_state_than(now) or after.checkpointing != now.checkpointing or after.length_factor != 1
-        below, above = _REMADE if remade or extension else _SCALED
-        if self._is_invented:
-            below, above = _EXTENDED
-        logits = round(extension.unseen_loss * after.batch_factor * after.length_factor) if extension else 0
+        below, above = _RANGE_IF_REMADE if remade or completed else _RANGE_IF_SCALED
+        if self._state_is_unseen:
+            below, above = _RANGE_IF_UNSEEN
+        logits = round(completed.assumed_logits * after.batch_factor * after.length_factor) if completed else 0
         return max(0, round(peak * below) - logits), round(peak * above) + logits
 
-    def _with_leanest_optimizer(self, after: Scenario) -> BlockHistory | None:
+    def _with_least_state(self, after: Scenario) -> BlockHistory | None:
         """Returns the history with the least state that the optimizer may keep, if that is less than was assumed."""
         least, likely = self._optimizer.least, self._optimizer.likely
         if least.moments == likely.moments or not self._guesses_optimizer(after):
@@ -127,36 +146,39 @@ class StepModel:
     def _worst_peak(self, after: Scenario, changes: Changes) -> int:
         """Returns the highest peak of the jobs that would have left the same capture."""
         peaks = [0]
-        for reading in self._gaps.together:
-            now, changed = reading.of(self.now, after, changes)
+        for alternative in self._unknowns.all_together:
+            now, changed = alternative.before_and_after(self.now, after, changes)
             optimizer = self._optimizer_of(now).most
-            if reading.values or optimizer != self._optimizer.likely:
+            if alternative.values or optimizer != self._optimizer.likely:
                 peaks.append(self._transformed(now, changed, optimizer).peak_bytes())
         return max(peaks)
 
-    def gaps_that_add(self, after: Scenario, changes: Changes, peak: int) -> list[str]:
-        histories = {OPTIMIZER_STATE: self._transformed(self.now, after, self._optimizer.most)}
-        for gap, reading in self._gaps.each_alone.items():
-            now, changed = reading.of(self.now, after, changes)
-            histories[gap] = self._transformed(now, changed, self._optimizer_of(now).likely)
-        # Gaps that add nothing alone may still do so together.
-        return [gap for gap, history in histories.items() if history.peak_bytes() > peak] or list(self._gaps.each_alone)
+    def unknowns_that_add(self, after: Scenario, changes: Changes, peak: int) -> list[str]:
+        """Names the unknowns that would raise the changed job's `peak` at their most demanding."""
+        histories = {UNKNOWN_OPTIMIZER_STATE: self._transformed(self.now, after, self._optimizer.most)}
+        for name, alternative in self._unknowns.each_alone.items():
+            now, changed = alternative.before_and_after(self.now, after, changes)
+            histories[name] = self._transformed(now, changed, self._optimizer_of(now).likely)
+        # Unknowns that add nothing alone may still do so together.
+        return [name for name, history in histories.items() if history.peak_bytes() > peak] or list(
+            self._unknowns.each_alone
+        )
 
-    def _gaps_without_a_bound(self, after: Scenario, changes: Changes) -> list[str]:
-        gaps = list(self._gaps.without_a_bound(after, changes, self._remakes_state(after)))
-        if self._guesses_optimizer(after) and self._gaps.has_strange_optimizer():
-            gaps.append(OPTIMIZER_STATE)
-        if self.extension and self.extension.loss_is_unknown:
-            gaps.append("the size of the logits")
-        return gaps
+    def _unbounded_unknowns(self, after: Scenario, changes: Changes) -> list[str]:
+        names = list(self._unknowns.unbounded(after, changes, self._remakes_state(after)))
+        if self._guesses_optimizer(after) and self._unknowns.has_unfamiliar_optimizer():
+            names.append(UNKNOWN_OPTIMIZER_STATE)
+        if self.completed and self.completed.loss_is_unknown:
+            names.append("the size of the logits")
+        return names
 
     def assumptions(self, after: Scenario) -> Iterator[Note]:
-        if self.extension and self.extension.unseen_loss:
+        if self.completed and self.completed.assumed_logits:
             yield _LOSS_ASSUMED()
-        if not after.weight_bytes_known and (after.has_other_state_than(self.now) or self.extension):
+        if not after.weight_bytes_known and (after.has_other_state_than(self.now) or self.completed):
             yield _WIDTH_ASSUMED()
         if self._guesses_optimizer(after) and self._optimizer.least.moments != self._optimizer.most.moments:
-            name = None if self._gaps.has_strange_optimizer() else self.device.facts.optimizer or "Adam"
+            name = None if self._unknowns.has_unfamiliar_optimizer() else self.device.facts.optimizer or "Adam"
             yield _OPTIMIZER_ASSUMED(copies=self._optimizer.likely.moments, name=name)
         if self.device.growth:
             yield _STILL_GROWING()
@@ -166,20 +188,25 @@ class StepModel:
 
     @cached_property
     def _with_other_checkpointing(self) -> BlockHistory:
-        return (batch.without_checkpointing if self.now.checkpointing else batch.with_checkpointing)(self.whole)
+        if self.now.checkpointing:
+            return activations.without_checkpointing(self.whole)
+        return activations.with_checkpointing(self.whole)
 
-    def _transformed(self, now: Scenario, after: Scenario, optimizer: Optimizer) -> BlockHistory:
+    def _transformed(self, now: Scenario, after: Scenario, optimizer: OptimizerMemory) -> BlockHistory:
         history = self.whole if after.checkpointing == now.checkpointing else self._with_other_checkpointing
-        history = batch.scaled(history, now, after)
+        history = activations.resized(history, now, after)
         if history.passes:
-            history = rebuild.with_state(history, now, after, optimizer, everything=self._is_invented)
+            history = rebuild.with_state(history, now, after, optimizer, everything=self._state_is_unseen)
             history = rebuild.with_accumulation(history, now, after)
             if after.zero_stage in (1, 2) and now.zero_stage not in (1, 2) and self._flattens_on_gpu(after):
                 history = rebuild.with_flattening(history, after)
         return history
 
     def _flattens_on_gpu(self, after: Scenario) -> bool:
-        """DeepSpeed goes through the host if the driver has no room, but knows nothing of a memory cap."""
+        """Tells whether ZeRO-1/2 would join the weights into its flat buffer on the GPU, and so hold them twice.
+
+        DeepSpeed goes through the host if the driver reports no room, but knows nothing of a memory cap.
+        """
         oom = self.device.oom
         capped = self.device.facts.memory_cap is not None or (oom is not None and oom.account.capped)
         room = self.room.of(after)

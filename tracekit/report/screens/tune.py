@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Table
+from tracekit.report.screens.whatif import VERDICT_SEVERITIES
 from tracekit.settings import SETTINGS, Times, Value
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.whatif.estimate import VERDICTS
@@ -16,10 +17,24 @@ if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer
     from tracekit.whatif.tuning.search import Candidate
 
-_SEVERITIES = {True: "good", None: "warning", False: "error"}
 # A ratio below this is told as a percentage.
 _MANY_TIMES = 1.5
 _LABEL_CHARACTERS = 56
+
+
+def blocks(answer: TuneAnswer) -> Iterator[Block]:
+    best = answer.best
+    severity = "error" if answer.is_short else VERDICT_SEVERITIES[best.estimate.fits]
+    yield Headline(_shortage(best) if answer.is_short else _verdict(answer), severity, list(_limits(best)))
+    header = ("GPU peak", "host RAM") if best.step is None else ("step", "GPU peak", "host RAM")
+    rows = [row for one in answer.candidates for row in _rows(one, strong=one is best and not answer.is_short)]
+    yield Table(rows, header)
+    if answer.is_short:
+        yield Advice([("Do", _advice_when_short(answer))])
+    elif best.estimate.changes:
+        settings = (f"{key}={SETTINGS[key].text(value)}" for key, value in best.estimate.changes.items())
+        yield Advice([("Do", f"set {', '.join(settings)}")])
+    yield Notes([str(note) for note in answer.notes])
 
 
 def label(candidate: Candidate) -> str:
@@ -35,21 +50,6 @@ def _words(key: str, value: Value, steps: int) -> str:
         size = f"{value.factor:g} times the size" if isinstance(value, Times) else value
         return f"micro-batch {size} x {steps}"
     return SETTINGS[key].label(value)
-
-
-def blocks(answer: TuneAnswer) -> Iterator[Block]:
-    best = answer.best
-    severity = "error" if answer.is_short else _SEVERITIES[best.estimate.fits]
-    yield Headline(_shortage(best) if answer.is_short else _verdict(answer), severity, list(_limits(best)))
-    header = ("GPU peak", "host RAM") if best.step is None else ("step", "GPU peak", "host RAM")
-    rows = [row for one in answer.candidates for row in _rows(one, strong=one is best and not answer.is_short)]
-    yield Table(rows, header)
-    if answer.is_short:
-        yield Advice([("Do", _way_out(answer))])
-    elif best.estimate.changes:
-        settings = (f"{key}={SETTINGS[key].text(value)}" for key, value in best.estimate.changes.items())
-        yield Advice([("Do", f"set {', '.join(settings)}")])
-    yield Notes([str(note) for note in answer.notes])
 
 
 def _verdict(answer: TuneAnswer) -> str:
@@ -102,7 +102,7 @@ def _rows(candidate: Candidate, strong: bool) -> Iterator[Row]:
     yield from (Row(line, (), strong=strong) for line in more)
 
 
-def _way_out(answer: TuneAnswer) -> str:
+def _advice_when_short(answer: TuneAnswer) -> str:
     if answer.best.gpu_shortage:
         return "use a larger GPU, shard over more of them, or shorten the sequences: `tracekit whatif` predicts each"
     return "give the machine more RAM, or spread the ranks over more machines"

@@ -9,14 +9,52 @@ from tracekit.fixes.priced import offered
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
 from tracekit.settings import SETTINGS
 from tracekit.units import GIB, format_bytes
-from tracekit.whatif.estimate import VERDICTS, StepEstimate
+from tracekit.whatif.estimate import VERDICTS, PeakEstimate, StepEstimate
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
     from tracekit.runs.predict import WhatIfAnswer
 
 _MIN_SHARE = 0.002  # A smaller category is summed with the rest.
-_SEVERITIES = {True: "good", None: "warning", False: "error"}
+VERDICT_SEVERITIES = {True: "good", None: "warning", False: "error"}
+
+
+def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
+    before, after, compared = answer.before, answer.after, bool(answer.after.changes)
+    yield _headline(answer)
+    header = ("now", "then", "change") if compared else ()
+    yield Table(_gpu_rows(before, after, compared), header)
+    if before.host and after.host:
+        yield Table(list(_host_rows(before.host, after.host, compared)), header)
+    if answer.step_before and answer.step_after:
+        yield Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header)
+    yield Advice(
+        [("Or" if index else "Do", fix) for index, fix in enumerate(offered(answer.fixes, answer.device.facts))]
+    )
+    yield Notes([str(note) for note in answer.notes])
+
+
+def _headline(answer: WhatIfAnswer) -> Headline:
+    after = answer.after
+    title = f"Predicted peak {format_bytes(after.peak)}"
+    if after.fits != after.fits_gpu and after.host:
+        title += f": the job {VERDICTS[after.fits]} in the host's {format_bytes(after.host.ram or 0)} of RAM"
+    elif after.room:
+        title += f": the job {VERDICTS[after.fits]} in the {after.room} that PyTorch can have"
+    changed = [
+        f"{key} {_shown(key, answer.now.known_value(key))} -> {_shown(key, value)}"
+        for key, value in after.changes.items()
+    ]
+    lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
+    if after.fits_gpu is False and after.room and after.peak <= after.room.most and after.reserved:
+        lines.append(f"the bytes would fit, but the allocator needs {format_bytes(after.reserved)} to place them")
+    if answer.largest_micro_batch is not None:
+        lines.append(
+            f"the largest micro-batch sure to fit is {answer.largest_micro_batch}"
+            if answer.largest_micro_batch
+            else "no micro-batch is sure to fit"
+        )
+    return Headline(title, VERDICT_SEVERITIES[after.fits] if after.room or after.fits is False else "info", lines)
 
 
 def _shown(key: str, value: Any) -> str:
@@ -24,10 +62,25 @@ def _shown(key: str, value: Any) -> str:
     return "?" if value is None and key != "max_split_size_mb" else SETTINGS[key].text(value)
 
 
-def _cells(was: float, now: float, places: int, compared: bool) -> tuple[str, ...]:
-    change = round(now - was, places)
-    cells = f"{was:.{places}f}", f"{now:.{places}f}", f"{change:+.{places}f}" if change else "0"
-    return cells if compared else cells[:1]
+def _gpu_rows(before: PeakEstimate, after: PeakEstimate, compared: bool) -> list[Row]:
+    unit, name = unit_for(max(before.peak, after.peak))
+
+    def row(label: str, old: int | None, new: int | None, strong: bool = False) -> Row:
+        return Row(label, _cells((old or 0) / unit, (new or 0) / unit, 2, compared), strong=strong)
+
+    sizes = {
+        key: (before.by_category.get(key, 0), after.by_category.get(key, 0))
+        for key in after.by_category | before.by_category
+    }
+    large = {key: pair for key, pair in sizes.items() if max(pair) >= _MIN_SHARE * max(before.peak, after.peak)}
+    rest = [total - sum(pair[side] for pair in large.values()) for side, total in enumerate((before.peak, after.peak))]
+    rows = [row(key, *pair) for key, pair in large.items()]
+    if max(rest) >= LEAST_SHOWN * unit:
+        rows.append(row("everything else", rest[0], rest[1]))
+    rows.append(row(f"allocated, in {name}", before.peak, after.peak, strong=True))
+    if after.reserved is not None:
+        rows.append(row("reserved", before.reserved, after.reserved))
+    return rows
 
 
 def _host_rows(before: HostMemory, after: HostMemory, compared: bool) -> Iterator[Row]:
@@ -55,51 +108,8 @@ def _step_rows(before: StepEstimate, after: StepEstimate, compared: bool) -> Ite
     yield Row("step, in ms", _cells(before.ms, after.ms, places, compared), remark, strong=True)
 
 
-def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
-    before, after = answer.before, answer.after
-    title = f"Predicted peak {format_bytes(after.peak)}"
-    if after.fits != after.fits_gpu and after.host:
-        title += f": the job {VERDICTS[after.fits]} in the host's {format_bytes(after.host.ram or 0)} of RAM"
-    elif after.room:
-        title += f": the job {VERDICTS[after.fits]} in the {after.room} that PyTorch can have"
-    changed = [
-        f"{key} {_shown(key, answer.now.known_value(key))} -> {_shown(key, value)}"
-        for key, value in after.changes.items()
-    ]
-    lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
-    if after.fits_gpu is False and after.room and after.peak <= after.room.most and after.reserved:
-        lines.append(f"the bytes would fit, but the allocator needs {format_bytes(after.reserved)} to place them")
-    if answer.largest_micro_batch is not None:
-        lines.append(
-            f"the largest micro-batch sure to fit is {answer.largest_micro_batch}"
-            if answer.largest_micro_batch
-            else "no micro-batch is sure to fit"
-        )
-    yield Headline(title, _SEVERITIES[after.fits] if after.room or after.fits is False else "info", lines)
-    unit, name = unit_for(max(before.peak, after.peak))
-
-    def row(label: str, was: int | None, now: int | None, strong: bool = False) -> Row:
-        return Row(label, _cells((was or 0) / unit, (now or 0) / unit, 2, bool(after.changes)), strong=strong)
-
-    sizes = {
-        key: (before.by_category.get(key, 0), after.by_category.get(key, 0))
-        for key in after.by_category | before.by_category
-    }
-    large = {key: pair for key, pair in sizes.items() if max(pair) >= _MIN_SHARE * max(before.peak, after.peak)}
-    rest = [total - sum(pair[side] for pair in large.values()) for side, total in enumerate((before.peak, after.peak))]
-    rows = [row(key, *pair) for key, pair in large.items()]
-    if max(rest) >= LEAST_SHOWN * unit:
-        rows.append(row("everything else", rest[0], rest[1]))
-    rows.append(row(f"allocated, in {name}", before.peak, after.peak, strong=True))
-    if after.reserved is not None:
-        rows.append(row("reserved", before.reserved, after.reserved))
-    header = ("now", "then", "change") if after.changes else ()
-    yield Table(rows, header)
-    if before.host and after.host:
-        yield Table(list(_host_rows(before.host, after.host, bool(after.changes))), header)
-    if answer.step_before and answer.step_after:
-        yield Table(list(_step_rows(answer.step_before, answer.step_after, bool(after.changes))), header)
-    yield Advice(
-        [("Or" if index else "Do", fix) for index, fix in enumerate(offered(answer.fixes, answer.device.facts))]
-    )
-    yield Notes([str(note) for note in answer.notes])
+def _cells(before: float, after: float, places: int, compared: bool) -> tuple[str, ...]:
+    """Returns the cells for now, then and the change, or only the first if nothing is `compared`."""
+    change = round(after - before, places)
+    cells = f"{before:.{places}f}", f"{after:.{places}f}", f"{change:+.{places}f}" if change else "0"
+    return cells if compared else cells[:1]

@@ -2,6 +2,7 @@
 
 DeepSpeed holds that global batch = micro-batch * accumulation * ranks, and derives what a config leaves out. So only
 the keys that the config gives are rewritten, and the number of ranks is relied on only where the change is to it.
+Here `size` is the micro-batch, `steps` the accumulation, and `total` the global batch.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, GLOBAL
 from tracekit.settings import SETTINGS
 from tracekit.vocabulary.frameworks import ACCELERATE, LIGHTNING, TRAINER
 from tracekit.vocabulary.note import NoteKind
-from tracekit.whatif.configs.draft import Draft, Driver
+from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 BATCH_KEYS = ("micro_batch", "world_size", ACCUMULATION)
 # Multiples such as 0.333x are typed with few digits, so this much of a difference still counts as none. It is chosen.
@@ -89,10 +90,10 @@ def keep_global_batch(draft: Draft) -> None:
     size = _Scaled(draft.config.micro_batch or draft.now.micro_batch, draft.after.batch_factor)
     present_steps = _present_steps(draft)
     steps = _Scaled(present_steps, 1 / (size.factor * _ranks_factor(draft, size.present, present_steps)))
-    _check(draft, size, steps)
+    _check_global_batch_is_kept(draft, size, steps)
     if size.changes and size.value and draft.document.get(MICRO_BATCH, AUTO) != AUTO:
         draft.document[MICRO_BATCH] = size.value
-    if steps.changes and steps.value and _holds_steps(draft) and not _deepspeed_derives_steps(draft):
+    if steps.changes and steps.value and _config_holds_steps(draft) and not _deepspeed_derives_steps(draft):
         draft.document[ACCUMULATION] = steps.value
     _say_what_to_edit(draft, size, steps)
 
@@ -100,7 +101,11 @@ def keep_global_batch(draft: Draft) -> None:
 def _deepspeed_derives_steps(draft: Draft) -> bool:
     """Tells whether an accumulation that is left out follows from the other keys. Otherwise it is 1."""
     # accelerate fills in 1 before DeepSpeed sees the config.
-    if ACCUMULATION in draft.document or draft.driver in (Driver.TRAINER, Driver.ACCELERATE, Driver.LIGHTNING):
+    if ACCUMULATION in draft.document or draft.loop in (
+        TrainingLoop.TRAINER,
+        TrainingLoop.ACCELERATE,
+        TrainingLoop.LIGHTNING,
+    ):
         return False
     return GLOBAL_BATCH in draft.document and MICRO_BATCH in draft.document
 
@@ -115,7 +120,7 @@ def _present_steps(draft: Draft) -> int | None:
     config = draft.config
     if stated := config.count(ACCUMULATION):
         return stated
-    if ACCUMULATION in draft.document or draft.driver is Driver.LIGHTNING:
+    if ACCUMULATION in draft.document or draft.loop is TrainingLoop.LIGHTNING:
         return None
     total = config.count(GLOBAL_BATCH)
     if not (total and config.micro_batch and _deepspeed_derives_steps(draft)):
@@ -128,6 +133,7 @@ def _present_steps(draft: Draft) -> int | None:
 
 
 def _ranks_factor(draft: Draft, size: int | None, steps: int | None) -> float:
+    """Returns how many times their present number the ranks become, and notes what that rests on."""
     if "world_size" not in draft.changes:
         return 1
     ranks, total = draft.after.world_size, draft.config.count(GLOBAL_BATCH)
@@ -157,7 +163,7 @@ def _inferred_ranks(draft: Draft, total: int | None, size: int | None, steps: in
     return _ranks_by_sizes(draft)
 
 
-def _check(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
+def _check_global_batch_is_kept(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
     if ACCUMULATION in draft.changes:
         chosen = draft.after.gradient_accumulation_steps
         # The predictor may have seen only part of a step, and a fix that it ranks multiplies what it saw.
@@ -179,16 +185,16 @@ def _check(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
     raise draft.refusal(cause, "Choose a micro-batch and a world size whose product divides it")
 
 
-def _holds_steps(draft: Draft) -> bool:
+def _config_holds_steps(draft: Draft) -> bool:
     """Tells whether the config is the place for the accumulation."""
     if ACCUMULATION in draft.document:
         return bool(draft.document[ACCUMULATION] != AUTO)
-    return draft.driver is not Driver.LIGHTNING
+    return draft.loop is not TrainingLoop.LIGHTNING
 
 
 def _say_what_to_edit(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
-    notes, driver = draft.notes, draft.driver
-    if driver is Driver.TRAINER and (size.changes or steps.changes):
+    notes, loop = draft.notes, draft.loop
+    if loop is TrainingLoop.TRAINER and (size.changes or steps.changes):
         notes.append(
             EDIT_TRAINER_BATCH(
                 size=str(size) if size.changes else None,
@@ -197,17 +203,17 @@ def _say_what_to_edit(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
             )
         )
     elif size.changes:
-        kind = _EDIT_UNKNOWN_LOADER if driver is Driver.UNKNOWN else EDIT_LOADER
+        kind = _EDIT_UNKNOWN_LOADER if loop is TrainingLoop.UNKNOWN else EDIT_LOADER
         notes.append(kind(size=str(size)))
     if not steps.changes:
         return
-    if driver is Driver.LIGHTNING and not _holds_steps(draft):
+    if loop is TrainingLoop.LIGHTNING and not _config_holds_steps(draft):
         notes.append(EDIT_LIGHTNING_STEPS(steps=str(steps)))
-    elif driver is Driver.ACCELERATE and not _holds_steps(draft):
+    elif loop is TrainingLoop.ACCELERATE and not _config_holds_steps(draft):
         notes.append(EDIT_ACCELERATOR_STEPS(steps=str(steps)))
-    elif driver is Driver.UNKNOWN and not _deepspeed_derives_steps(draft):
+    elif loop is TrainingLoop.UNKNOWN and not _deepspeed_derives_steps(draft):
         notes.append(_EDIT_UNKNOWN_STEPS(steps=str(steps)))
-    elif driver in (Driver.SCRIPT, Driver.UNKNOWN):
+    elif loop in (TrainingLoop.SCRIPT, TrainingLoop.UNKNOWN):
         notes.append(_STEPS_CHANGE())
     seen = draft.now.gradient_accumulation_steps
     if steps.present is None and not _Scaled(seen, steps.factor).is_whole:

@@ -18,8 +18,8 @@ from tracekit.vocabulary.frameworks import ACCELERATE, LIGHTNING, TRAINER
 from tracekit.vocabulary.note import Note
 
 
-class Driver(Enum):
-    """What hands the config to DeepSpeed. Each keeps some of the decisions to itself."""
+class TrainingLoop(Enum):
+    """The library that runs the training loop and hands the config to DeepSpeed. Each decides some settings itself."""
 
     TRAINER = auto()
     ACCELERATE = auto()
@@ -28,25 +28,27 @@ class Driver(Enum):
     UNKNOWN = auto()
 
 
-def driver_of(facts: JobFacts, document: dict[str, Any]) -> Driver:
+def training_loop_of(facts: JobFacts, document: dict[str, Any]) -> TrainingLoop:
     if TRAINER in facts.frameworks:
-        return Driver.TRAINER
+        return TrainingLoop.TRAINER
     if LIGHTNING in facts.frameworks:
-        return Driver.LIGHTNING
+        return TrainingLoop.LIGHTNING
     if ACCELERATE in facts.frameworks:
-        return Driver.ACCELERATE
+        return TrainingLoop.ACCELERATE
     # DeepSpeed itself does not take "auto" for the batch, and of the two libraries that do, the Trainer is the usual.
     if any(document.get(key) == config_keys.AUTO for key in config_keys.BATCH_KEYS):
-        return Driver.TRAINER
-    return Driver.SCRIPT if facts.shows_libraries else Driver.UNKNOWN
+        return TrainingLoop.TRAINER
+    return TrainingLoop.SCRIPT if facts.shows_libraries else TrainingLoop.UNKNOWN
 
 
 @dataclass
 class Draft:
+    """A copy of the config's `document` that is edited in place, and the notes that the edits give rise to."""
+
     document: dict[str, Any]
     config: DeepSpeedConfig  # The settings that the job ran with.
     facts: JobFacts
-    driver: Driver
+    loop: TrainingLoop
     now: Scenario
     after: Scenario
     changes: Changes

@@ -1,4 +1,4 @@
-"""Gets a config as near to the user's own as the input allows, and says how near that is."""
+"""Finds the config to edit: the user's own file if it is at hand, or else the nearest copy, with a note on it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config, wit
 from tracekit.parsers.source import open_source
 from tracekit.parsers.text import decode_text
 from tracekit.vocabulary.note import NoteKind
-from tracekit.whatif.configs.draft import Draft, Driver
+from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 # The Trainer refuses to start unless each of these is "auto" or equals its own argument. So in a job that did start,
 # "auto" stands for the same value, and it goes on agreeing when the arguments change.
@@ -33,10 +33,10 @@ _FROM_TRAINERS_ARGUMENTS = (
     "scheduler.params.total_num_steps",
 )
 # These libraries can make up a config from their own arguments, and then there is no file for this one to replace.
-_HANDING_OVER = {
-    Driver.TRAINER: "TrainingArguments(deepspeed=path)",
-    Driver.ACCELERATE: "DeepSpeedPlugin(hf_ds_config=path), or deepspeed_config_file in accelerate's YAML",
-    Driver.LIGHTNING: "DeepSpeedStrategy(config=path)",
+_HOW_TO_PASS_A_FILE = {
+    TrainingLoop.TRAINER: "TrainingArguments(deepspeed=path)",
+    TrainingLoop.ACCELERATE: "DeepSpeedPlugin(hf_ds_config=path), or deepspeed_config_file in accelerate's YAML",
+    TrainingLoop.LIGHTNING: "DeepSpeedStrategy(config=path)",
 }
 
 _FROM_ORIGINAL = NoteKind("It is made from {path}, which the job read<, and where {key} has been edited since>.")
@@ -76,14 +76,14 @@ def original_file(config: DeepSpeedConfig | None) -> Path | None:
 
 
 def restore_own_config(draft: Draft) -> Path:
-    """Returns the file that the draft is then made from."""
+    """Brings the draft as near to the user's own config as the input allows, and returns the file that it is from."""
     source = draft.config.path
     origin = Origin.LOG if draft.facts.sources.get("config") is FactSource.LOG else draft.config.origin
     if origin in (Origin.LOG, Origin.RECORDED_VALUES):
         draft.notes.append(_FROM_LOG() if origin is Origin.LOG else _FROM_RECORDED_VALUES())
         _undo_what_libraries_filled_in(draft)
-        if draft.driver in _HANDING_OVER:
-            draft.notes.append(HAND_IT_OVER(how=_HANDING_OVER[draft.driver]))
+        if draft.loop in _HOW_TO_PASS_A_FILE:
+            draft.notes.append(HAND_IT_OVER(how=_HOW_TO_PASS_A_FILE[draft.loop]))
         return source
     if origin is Origin.RECORDED_COPY and draft.config.original_path:
         source = _prefer_the_original(draft) or source
@@ -104,7 +104,10 @@ def text_of(document: dict[str, Any], source: Path) -> str:
 
 
 def _prefer_the_original(draft: Draft) -> Path | None:
-    """Takes the job's own file for the recording's copy, unless it now describes another job than the predicted one."""
+    """Puts the file that the job read in place of the recording's copy, and returns its path.
+
+    It returns None if that file is gone, or was edited into another job than the predicted one.
+    """
     path, recorded = draft.config.original_path, draft.settings
     original = _read_original(draft.config)
     if original is None or original.document is None:
@@ -135,9 +138,9 @@ def _undo_what_libraries_filled_in(draft: Draft) -> None:
     # accelerate sets this to infinity, which a log prints as a word and JSON cannot hold.
     if isinstance(draft.settings.get("steps_per_print"), str):
         draft.remove("steps_per_print")
-    if draft.driver is Driver.LIGHTNING:
+    if draft.loop is TrainingLoop.LIGHTNING:
         draft.remove(config_keys.ACCUMULATION)
-    if draft.driver is Driver.TRAINER:
+    if draft.loop is TrainingLoop.TRAINER:
         for key in _FROM_TRAINERS_ARGUMENTS:
             draft.replace(key, config_keys.AUTO)
         draft.notes.append(_AUTO_RESTORED())

@@ -16,13 +16,14 @@ from tracekit.settings import SETTINGS, written
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
-from tracekit.whatif.configs.draft import Draft, driver_of
+from tracekit.whatif.configs.draft import Draft, training_loop_of
 from tracekit.whatif.configs.origin import restore_own_config
-from tracekit.whatif.configs.zero import edit_zero, fit_optimizer
+from tracekit.whatif.configs.zero import edit_optimizer, edit_zero
 from tracekit.whatif.estimate import PeakEstimate
 
 logger = logging.getLogger(__name__)
 
+# These are the settings that a change can make in a config.
 IN_CONFIG = frozenset(BATCH_KEYS) | {key for key, setting in SETTINGS.items() if DEEPSPEED in setting.spellings}
 
 OLD_CHECKPOINTS = NoteKind(
@@ -44,20 +45,20 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
     if not config or not config.document:
         remedy = "Give the job's config beside the capture"
         raise TracekitError("--write-config", "there is no DeepSpeed config to change", remedy)
-    driver = driver_of(facts, config.document)
-    logger.debug("the config to edit is from %s, and its driver is %s", config.path.name, driver.name)
-    draft = Draft(copy.deepcopy(config.document), config, facts, driver, now, estimate.scenario, estimate.changes)
+    loop = training_loop_of(facts, config.document)
+    logger.debug("the config to edit is from %s, and its driver is %s", config.path.name, loop.name)
+    draft = Draft(copy.deepcopy(config.document), config, facts, loop, now, estimate.scenario, estimate.changes)
     source = restore_own_config(draft)
     edit_zero(draft)
-    fit_optimizer(draft)
+    edit_optimizer(draft)
     keep_global_batch(draft)
-    if _is_sharded_otherwise(draft):
+    if _changes_checkpoint_layout(draft):
         draft.notes.append(OLD_CHECKPOINTS())
-    _name_changes_outside(draft)
+    _note_changes_outside(draft)
     return ChangedConfig(draft.document, source, draft.notes)
 
 
-def _is_sharded_otherwise(draft: Draft) -> bool:
+def _changes_checkpoint_layout(draft: Draft) -> bool:
     now, after = draft.now, draft.after
     # Stages 1 and 2 share their checkpoints' layout.
     if now.zero_stage != after.zero_stage and {now.zero_stage, after.zero_stage} != {1, 2}:
@@ -65,7 +66,7 @@ def _is_sharded_otherwise(draft: Draft) -> bool:
     return now.zero_stage > 0 and now.world_size_known and now.world_size != after.world_size
 
 
-def _name_changes_outside(draft: Draft) -> None:
+def _note_changes_outside(draft: Draft) -> None:
     outside = {key: value for key, value in draft.changes.items() if key not in IN_CONFIG}
     if outside.get("checkpointing"):
         # The config's activation_checkpointing block only tunes calls that the model already makes.

@@ -1,4 +1,4 @@
-"""Edits the ZeRO block: the changes themselves, what they need, and what DeepSpeed would reject beside them."""
+"""Edits a config's ZeRO block and optimizer keys for a change, and mends what DeepSpeed would reject beside it."""
 
 from __future__ import annotations
 
@@ -10,24 +10,18 @@ from tracekit.scenario import Scenario
 from tracekit.settings import NVME, SETTINGS, Setting
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import NoteKind
-from tracekit.whatif.configs.draft import Draft, Driver
+from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 # Each offload block has switches of older releases, which DeepSpeed refuses beside it.
 _OLD_SWITCHES = {"offload_optimizer": ("cpu_offload",), "offload_param": ("cpu_offload_param", "cpu_offload_params")}
 _GATHER_ON_SAVE = "stage3_gather_16bit_weights_on_model_save"
 _OTHER_NAMES_OF_GATHER_ON_SAVE = ("gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save")
 _SAVING_CALLS = {
-    Driver.TRAINER: "trainer.save_model()",
-    Driver.ACCELERATE: "accelerator.get_state_dict(model)",
-    Driver.SCRIPT: "engine.save_16bit_model(folder)",
-    Driver.UNKNOWN: "engine.save_16bit_model(folder), or trainer.save_model()",
+    TrainingLoop.TRAINER: "trainer.save_model()",
+    TrainingLoop.ACCELERATE: "accelerator.get_state_dict(model)",
+    TrainingLoop.SCRIPT: "engine.save_16bit_model(folder)",
+    TrainingLoop.UNKNOWN: "engine.save_16bit_model(folder), or trainer.save_model()",
 }
-_TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muon")
-_ALLOW_UNTESTED = "zero_allow_untested_optimizer"
-_FORCE_CPU_OPTIMIZER = "zero_force_ds_cpu_optimizer"
-_TORCH_ADAM = "optimizer.params.torch_adam"
-# The Trainer goes through accelerate, which allows any optimizer, and under offload swaps it for Adam.
-_THROUGH_ACCELERATE = (Driver.TRAINER, Driver.ACCELERATE)
 
 REMOVED = NoteKind("Removed {key}, which needs {needs}.")
 _WHOLE_OFFLOAD = NoteKind("Removed offload_optimizer.ratio: the prediction is for offloading all of the state.")
@@ -37,10 +31,6 @@ _DORMANT_OFFLOAD = NoteKind(
 _NVME_NEEDS_STAGE_3 = NoteKind('Set offload_optimizer.device to "cpu": only stage 3 offloads to NVMe.')
 _LIVE_PARAMETERS = NoteKind("Set stage3_max_live_parameters to {count:elements}, to go with the reuse distance.")
 _ALSO_SET = NoteKind("Set {key} to {value}, which this {by} needs after the change.")
-_UNTESTED_OPTIMIZER = NoteKind(
-    "Added zero_allow_untested_optimizer, without which ZeRO refuses all but Adam, Adagrad and Lion. ZeRO steps flat "
-    "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor."
-)
 _GATHERS_ON_SAVE = NoteKind(
     "Added stage3_gather_16bit_weights_on_model_save, without which stage 3 saves no weights. Every rank must call "
     "{call}: the model's own state_dict() now holds empty tensors."
@@ -48,6 +38,22 @@ _GATHERS_ON_SAVE = NoteKind(
 _SAVES_SHARDS = NoteKind(
     "Under stage 3, Lightning saves a checkpoint as shards: join them with "
     "convert_zero_checkpoint_to_fp32_state_dict. The model's own state_dict() now holds empty tensors."
+)
+BREAKS_RESUMING = NoteKind(
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since {key} has changed."
+)
+
+# The rest are for `edit_optimizer`.
+_TESTED_WITH_ZERO = ("adam", "adamw", "adagrad", "lion", "muon")
+_ALLOW_UNTESTED = "zero_allow_untested_optimizer"
+_FORCE_CPU_OPTIMIZER = "zero_force_ds_cpu_optimizer"
+_TORCH_ADAM = "optimizer.params.torch_adam"
+# The Trainer goes through accelerate, which allows any optimizer, and under offload swaps it for Adam.
+_THROUGH_ACCELERATE = (TrainingLoop.TRAINER, TrainingLoop.ACCELERATE)
+
+_UNTESTED_OPTIMIZER = NoteKind(
+    "Added zero_allow_untested_optimizer, without which ZeRO refuses all but Adam, Adagrad and Lion. ZeRO steps flat "
+    "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor."
 )
 NEEDS_CPU_ADAM = NoteKind(
     "The script builds the optimizer, and offload refuses torch's own: build deepspeed.ops.adam.DeepSpeedCPUAdam "
@@ -63,19 +69,17 @@ SLOW_HOST_OPTIMIZER = NoteKind(
 DROP_CPU_ADAM = NoteKind(
     "If the script builds DeepSpeedCPUAdam, build FusedAdam or torch.optim.AdamW instead: it cannot step on the GPU."
 )
-BREAKS_RESUMING = NoteKind(
-    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since {key} has changed."
-)
 
 
 def edit_zero(draft: Draft) -> None:
+    """Writes the changed ZeRO settings into the draft, with whatever else they need."""
     if "zero_stage" in draft.changes:
         _set_stage(draft)
     for setting in SETTINGS.values():
         if setting.needs_stage and setting.key in draft.changes:
             _set_plain_key(draft, setting)
     if "stage3_max_reuse_distance" in draft.changes:
-        _fit_live_parameters(draft)
+        _match_live_parameters(draft)
     for block in _OLD_SWITCHES:
         _edit_offload(draft, block)
     _meet_requirements(draft)
@@ -109,13 +113,14 @@ def _keep_saving_weights(draft: Draft) -> None:
     for name in _OTHER_NAMES_OF_GATHER_ON_SAVE:
         draft.zero.pop(name, None)
     draft.zero[_GATHER_ON_SAVE] = True
-    if draft.driver is Driver.LIGHTNING:
+    if draft.loop is TrainingLoop.LIGHTNING:
         draft.notes.append(_SAVES_SHARDS())
     else:
-        draft.notes.append(_GATHERS_ON_SAVE(call=_SAVING_CALLS[draft.driver]))
+        draft.notes.append(_GATHERS_ON_SAVE(call=_SAVING_CALLS[draft.loop]))
 
 
-def _fit_live_parameters(draft: Draft) -> None:
+def _match_live_parameters(draft: Draft) -> None:
+    """Sets stage3_max_live_parameters to what the prediction took it to be for the new reuse distance."""
     distance = draft.after.stage3_max_reuse_distance
     draft.zero.pop("max_reuse_distance", None)
     # The prediction takes the limit on live weights to allow that many, and otherwise to be no more than usual.
@@ -173,7 +178,10 @@ def _turn_on_offload(draft: Draft, block: str) -> None:
 
 
 def _nvme_path(draft: Draft, block: str) -> str:
-    """DeepSpeed would make any folder that is named, on whatever disk it lies, so none is made up."""
+    """Returns the NVMe folder that the config names, or raises an error.
+
+    None is made up, since DeepSpeed would create any folder that is named, on whatever disk it lies.
+    """
     paths = (draft.settings.get(f"{config_keys.ZERO}{name}.nvme_path") for name in (block, *_OLD_SWITCHES))
     if path := next(filter(None, paths), None):
         return str(path)
@@ -184,7 +192,7 @@ def _meet_requirements(draft: Draft) -> None:
     """Mends each setting that the change makes DeepSpeed reject, or refuses if the job would not be the same."""
     # An empty block turns its feature on, but has no setting of its own.
     present = {requirement.key: True for requirement in REQUIREMENTS if draft.has(requirement.key)}
-    for requirement in broken_by(present | draft.settings, _setup(draft.now), _setup(draft.after)):
+    for requirement in broken_by(present | draft.settings, _zero_setup(draft.now), _zero_setup(draft.after)):
         name = requirement.key.removeprefix(config_keys.ZERO)
         if requirement.is_met_by:
             key, value = requirement.is_met_by
@@ -198,32 +206,34 @@ def _meet_requirements(draft: Draft) -> None:
             raise draft.refusal(cause, f"Choose another change, or first try the job with another {name}")
 
 
-def _setup(now: Scenario) -> ZeroSetup:
-    return ZeroSetup(now.zero_stage, now.offload_optimizer, now.offload_param, now.overlap_comm, now.world_size)
+def _zero_setup(job: Scenario) -> ZeroSetup:
+    return ZeroSetup(job.zero_stage, job.offload_optimizer, job.offload_param, job.overlap_comm, job.world_size)
 
 
-def fit_optimizer(draft: Draft) -> None:
+def edit_optimizer(draft: Draft) -> None:
+    """Sets the keys that the optimizer needs under the new stage or offload, and notes what the script must do."""
     now, after, settings = draft.now, draft.after, draft.settings
     named = str(settings["optimizer.type"]).lower() if "optimizer.type" in settings else None
     if after.zero_stage and not now.zero_stage and not settings.get(_ALLOW_UNTESTED):
-        is_allowed_for_us = named is None and draft.driver in _THROUGH_ACCELERATE
-        if named not in _TESTED_WITH_ZERO and not is_allowed_for_us:
+        accelerate_allows_it = named is None and draft.loop in _THROUGH_ACCELERATE
+        if named not in _TESTED_WITH_ZERO and not accelerate_allows_it:
             draft.document[_ALLOW_UNTESTED] = True
             draft.notes.append(_UNTESTED_OPTIMIZER())
+    script_builds_it = named is None and draft.loop is not TrainingLoop.TRAINER
     if after.offload_optimizer and not now.offload_optimizer:
-        _move_to_host(draft, is_named=named is not None)
-    elif now.offload_optimizer and not after.offload_optimizer and named is None and draft.driver is not Driver.TRAINER:
+        _offload_the_optimizer(draft, is_named=named is not None)
+    elif now.offload_optimizer and not after.offload_optimizer and script_builds_it:
         draft.notes.append(DROP_CPU_ADAM())
 
 
-def _move_to_host(draft: Draft, is_named: bool) -> None:
+def _offload_the_optimizer(draft: Draft, is_named: bool) -> None:
     settings = draft.settings
     if is_named:
         if settings.get(_TORCH_ADAM):
             draft.notes.append(SLOW_HOST_OPTIMIZER(key=_TORCH_ADAM))
     elif settings.get(_FORCE_CPU_OPTIMIZER) is False:
         draft.notes.append(SLOW_HOST_OPTIMIZER(key=_FORCE_CPU_OPTIMIZER))
-    elif draft.driver in _THROUGH_ACCELERATE:
+    elif draft.loop in _THROUGH_ACCELERATE:
         draft.document[_FORCE_CPU_OPTIMIZER] = False
         draft.notes.append(KEEPS_ITS_OPTIMIZER())
     else:

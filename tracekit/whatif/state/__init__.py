@@ -1,1 +1,1 @@
-"""The blocks that a framework makes for the model's state, made anew for other settings."""
+"""Makes the blocks of the model's state anew for other settings. `rebuild` is the entry point, and calls the rest."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import BRIEFLY, TICK, MicroStep, Row
+from tracekit.whatif.blocks import BRIEFLY, TICK, BlockRow, MicroStep
 
 # Frozen weights leave no gradients to give their sizes, so they are cut into this many equal pieces. It is chosen.
 _FROZEN_PIECES = 64
@@ -21,6 +21,8 @@ _OUTER_MODULES = 2
 
 
 class _Use(NamedTuple):
+    """One use of a weight by its module, in forward or in backward."""
+
     weight: int
     size: int
     start: float
@@ -37,10 +39,10 @@ class _Fetch:
     is_unpacked: bool = False
 
 
-def gathered(micro_step: MicroStep, job: Scenario, first: bool) -> Iterator[Row]:
+def gathered(micro_step: MicroStep, job: Scenario, first: bool) -> Iterator[BlockRow]:
     """Yields the blocks of ZeRO-3's gathered weights in one micro-step.
 
-    In the job's `first` it does not know their order yet, and so neither keeps nor prefetches any.
+    In the job's `first` pass ZeRO-3 does not know their order yet, and so neither keeps nor prefetches any.
     """
     if job.zero_stage != 3 or (job.world_size == 1 and not job.offload_param) or micro_step.backward is None:
         return
@@ -49,21 +51,21 @@ def gathered(micro_step: MicroStep, job: Scenario, first: bool) -> Iterator[Row]
     most_live = min(job.stage3_max_live_parameters, int(config_keys.DEFAULTS[config_keys.MAX_LIVE]))
     most_live = max(most_live, job.stage3_max_reuse_distance) * job.weight_bytes
     bucket = 0 if first else job.stage3_prefetch_bucket_size * job.weight_bytes
-    yield from _coordinated(uses, bucket, most_live, has_buffers=job.world_size > 1)
+    yield from _run_coordinator(uses, bucket, most_live, has_buffers=job.world_size > 1)
 
 
 def _uses(micro_step: MicroStep, job: Scenario, reuse: float) -> list[_Use]:
-    """Returns each weight's use in forward and then in backward. Those nearest the turn stay, up to `reuse` bytes."""
+    """Returns each weight's use in forward and then in backward. The last `reuse` bytes of forward stay gathered."""
     start, backward, end = micro_step.start, micro_step.backward or 0, micro_step.end or 0
     # Backward never reaches a frozen embedding.
     frozen_bytes = max(0, job.frozen_bytes - job.embedding_bytes)
     weights = sorted([*micro_step.gradients, *_frozen_uses(frozen_bytes, backward, end)])
     total = max(job.parameters * job.weight_bytes + frozen_bytes, sum(size for _, size in weights))
-    turn = micro_step.layers[-1] if micro_step.layers_ended else backward
-    # `nearer` counts the bytes of the weights that lie between this one and the turn.
+    end_of_forward = micro_step.layers[-1] if micro_step.layers_ended else backward
+    # `nearer` counts the bytes of the weights that forward uses after this one.
     nearer, previous, in_forward, in_backward = 0, backward, [], []
     for weight, (gradient_made, size) in enumerate(weights):
-        used = start + 2 * TICK + (turn - start) * (1 - (nearer + size) / total)
+        used = start + 2 * TICK + (end_of_forward - start) * (1 - (nearer + size) / total)
         in_forward.append(_Use(weight, size, used, used + BRIEFLY, keeps=nearer < reuse))
         in_backward.append(
             _Use(weight, size, min(previous, gradient_made - _GATHER_LEAD), gradient_made + BRIEFLY, False)
@@ -73,8 +75,8 @@ def _uses(micro_step: MicroStep, job: Scenario, reuse: float) -> list[_Use]:
     return [*outer, *reversed(in_forward), *in_backward]
 
 
-def _coordinated(uses: list[_Use], bucket: int, most_live: int, has_buffers: bool) -> Iterator[Row]:
-    """Goes through the uses. Each fetches its weight if need be, and then one more bucket while there is room."""
+def _run_coordinator(uses: list[_Use], bucket: int, most_live: int, has_buffers: bool) -> Iterator[BlockRow]:
+    """Yields the blocks of each use in turn. A use gathers its weight if need be, and then prefetches a bucket."""
     made: dict[int, float] = {}
     in_flight: dict[int, _Fetch] = {}
     live = queued = 0

@@ -1,4 +1,4 @@
-"""The job's optimizer: what the capture shows of its state, and else what its kind may come to keep."""
+"""The memory of the job's optimizer: what the capture shows of it, or else the range that its kind may need."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _QUARTERS = 4
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class OptimizerMemory:
     """An optimizer's lasting state and its step's scratch, each in copies of the tensors that it steps."""
 
     moments: float
@@ -27,9 +27,9 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class OptimizerRange:
-    least: Optimizer
-    likely: Optimizer
-    most: Optimizer
+    least: OptimizerMemory
+    likely: OptimizerMemory
+    most: OptimizerMemory
     is_observed: bool  # Whether the capture shows all of its state.
 
 
@@ -43,7 +43,7 @@ def optimizer_range(history: BlockHistory, now: Scenario, facts: JobFacts, stack
         scratch = Copies(0, 0, 0)
     elif fused is None:
         scratch = scratch._replace(usual=0)
-    least, likely, most = (Optimizer(*copies) for copies in zip(state, scratch, strict=True))
+    least, likely, most = (OptimizerMemory(*copies) for copies in zip(state, scratch, strict=True))
     return OptimizerRange(least, likely, most, observed is not None)
 
 
@@ -58,7 +58,10 @@ def stepped_bytes(job: Scenario) -> int:
 
 
 def _observed_state(history: BlockHistory, now: Scenario) -> float | None:
-    """Returns the copies that are kept once a step has ended, or from before the first pass, as after resuming."""
+    """Returns the optimizer's state in copies of the stepped weights, or None if the capture does not show it.
+
+    It shows once a step has ended, or from before the first pass in a job that resumed.
+    """
     if not history.passes or not stepped_bytes(now) or now.offload_optimizer:
         return None
     state = history.blocks.filter(PART == RESIDENT, category=categories.OPTIMIZER_STATE)

@@ -26,12 +26,12 @@ from tracekit.whatif.blocks import (
     START,
     STEP,
     BlockHistory,
+    BlockRow,
     MicroStep,
-    Row,
-    made_blocks,
+    new_blocks,
 )
 from tracekit.whatif.state import gathering, reducing, resident
-from tracekit.whatif.state.optimizer import Optimizer
+from tracekit.whatif.state.optimizer import OptimizerMemory
 
 # The allocator keeps each stream's blocks apart. Real streams are 0 or addresses.
 _MAIN, _REDUCING, _GATHERING = range(3)
@@ -44,7 +44,7 @@ _BUILT_WEIGHTS_FREED, _STATE_MADE = 0.1, 0.2
 
 
 def with_state(
-    history: BlockHistory, now: Scenario, after: Scenario, optimizer: Optimizer, everything: bool
+    history: BlockHistory, now: Scenario, after: Scenario, optimizer: OptimizerMemory, everything: bool
 ) -> BlockHistory:
     """Makes anew those parts of the model's state that the changed settings touch, or with `everything` all of them."""
 
@@ -55,35 +55,37 @@ def with_state(
 
     if not after.state_model.can_be_rebuilt:
         return _reshard(history, now.world_size / after.world_size) if after.sharding_stage else history
-    alone_differs = (now.world_size == 1) != (after.world_size == 1)
+    single_rank_differs = (now.world_size == 1) != (after.world_size == 1)
     placement_differs = differs("world_size", "offload_optimizer", "offload_param")
-    buckets_differ = differs("reduce_bucket_size", "overlap_comm") or alone_differs
+    buckets_differ = differs("reduce_bucket_size", "overlap_comm") or single_rank_differs
     passes = [micro_step for micro_step in history.passes if micro_step.end is not None]
 
-    # A job's first pass is unlike the others, and so cannot stand for them where it is the only one.
+    # ZeRO-3 gathers differently in a job's first pass. A lone pass must stand for the later ones, so it is not first.
     first = passes[0] if len(passes) > 1 else None
 
-    def in_each_pass(make: Callable[[MicroStep], Iterable[Row]]) -> Iterator[Row]:
+    def in_each_pass(make: Callable[[MicroStep], Iterable[BlockRow]]) -> Iterator[BlockRow]:
         for micro_step in passes:
             yield from make(micro_step)
 
     # Each part has whether it changes, and a generator of its blocks that runs only if it does.
     makers = {
-        RESIDENT: (placement_differs, resident.state(history, after, optimizer, everything)),
+        RESIDENT: (placement_differs, resident.lasting_state(history, after, optimizer, everything)),
         SETUP: (placement_differs, resident.setup_scratch(history, after)),
         STEP: (
             placement_differs or differs(*reducing.STEP_SETTINGS),
-            in_each_pass(lambda micro_step: reducing.step(micro_step, passes, after, optimizer)),
+            in_each_pass(lambda micro_step: reducing.partition_and_scratch(micro_step, passes, after, optimizer)),
         ),
         GRADIENT: (differs(), in_each_pass(lambda micro_step: reducing.gradients(micro_step, passes, after))),
         BUCKET: (buckets_differ, reducing.buckets(history, passes, after)),
-        REDUCTION: (buckets_differ, in_each_pass(lambda micro_step: reducing.copies(micro_step, after))),
+        REDUCTION: (buckets_differ, in_each_pass(lambda micro_step: reducing.bucket_copies(micro_step, after))),
         GATHERED: (
-            differs("stage3_max_reuse_distance") or alone_differs or (after.world_size == 1 and placement_differs),
+            differs("stage3_max_reuse_distance")
+            or single_rank_differs
+            or (after.world_size == 1 and placement_differs),
             in_each_pass(lambda micro_step: gathering.gathered(micro_step, after, first=micro_step is first)),
         ),
     }
-    remade = {part: made_blocks(part, list(rows)) for part, (changed, rows) in makers.items() if changed}
+    remade = {part: new_blocks(part, list(rows)) for part, (changed, rows) in makers.items() if changed}
     if not remade:
         return history
     if placement_differs:
@@ -103,8 +105,8 @@ def _swap_in(history: BlockHistory, remade: dict[str, pl.DataFrame], now: Scenar
     before, later = (sizing.on_gpu(job)[categories.PARAMETER] for job in (now, after))
     if before == later and history.blocks.filter(weights)["size"].sum() > _RECORDED_WEIGHTS_SHARE * before:
         remade = {part: rows.filter(~weights) for part, rows in remade.items()}
-        return history.changed(PART.is_in(list(remade)) & ~weights, remade.values())
-    return history.changed(PART.is_in(list(remade)), remade.values())
+        return history.replacing(PART.is_in(list(remade)) & ~weights, remade.values())
+    return history.replacing(PART.is_in(list(remade)), remade.values())
 
 
 def _partition_after_reduction(history: BlockHistory, reductions: pl.DataFrame) -> BlockHistory:
@@ -171,14 +173,14 @@ def _hold_gradients_through(history: BlockHistory, last: MicroStep, after: Scena
         blocks = blocks.with_columns(end=pl.when(added_in).then(START + BRIEFLY).otherwise(END))
         if not after.zero_stage:
             until = last.within_step(1)
-    held = made_blocks(STEP, [(last.start, until, size, categories.GRADIENT)])
+    held = new_blocks(STEP, [(last.start, until, size, categories.GRADIENT)])
     return replace(history, blocks=pl.concat([blocks, held]))
 
 
 def with_flattening(history: BlockHistory, after: Scenario) -> BlockHistory:
     """Adds the moment in set-up at which ZeRO-1/2 joins the weights into one buffer, and so holds them twice."""
     weights = history.blocks.filter(PART == RESIDENT, category=categories.PARAMETER)
-    instant = max([resident.settled(history), *weights["start"]])
+    instant = max([resident.end_of_setup(history), *weights["start"]])
     freed, state_made = instant + _BUILT_WEIGHTS_FREED, instant + _STATE_MADE
     follows = (PART != FIXED) & (instant >= START) & (state_made < END) & (pl.col("category") != categories.PARAMETER)
     blocks = history.blocks.with_columns(start=pl.when(follows).then(state_made).otherwise(START))
@@ -186,7 +188,7 @@ def with_flattening(history: BlockHistory, after: Scenario) -> BlockHistory:
     gradients = max((micro_step.gradients for micro_step in history.passes), key=len)
     pieces = [size for _, size in reversed(gradients)] or [1]
     scale = after.parameters * after.weight_bytes / sum(pieces)
-    copy = made_blocks(FIXED, [(instant, freed, size * scale, categories.PARAMETER) for size in pieces])
+    copy = new_blocks(FIXED, [(instant, freed, size * scale, categories.PARAMETER) for size in pieces])
     return replace(history, blocks=pl.concat([blocks, copy]))
 
 

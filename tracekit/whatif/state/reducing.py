@@ -1,4 +1,4 @@
-"""The way of the gradients: from autograd through buckets and partitions to the optimizer's step."""
+"""The blocks that gradients pass through: autograd's own, buckets, partitions, and the optimizer step's scratch."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from tracekit.whatif.blocks import (
     SMALL_BLOCK,
     START,
     BlockHistory,
+    BlockRow,
     MicroStep,
-    Row,
 )
-from tracekit.whatif.state.optimizer import Optimizer, stepped_element_bytes
+from tracekit.whatif.state.optimizer import OptimizerMemory, stepped_element_bytes
 from tracekit.whatif.state.resident import after_masters
 
 # A gradient's hook runs this many events after its birth, by when its node has freed what it took in. A recorded
@@ -49,11 +49,11 @@ _FLAT_GRADIENT_SHARES = 0.3, 0.5
 _FP32_GRADIENT_SHARES = 0.4, 0.9
 _SCRATCH_SHARES = 0.8, 0.9
 _PARTITION_FREED_SHARE = 0.6
-# The blocks of `step` follow these settings, beside where the state lies.
+# The blocks of `partition_and_scratch` follow these settings, beside where the state lies.
 STEP_SETTINGS = ("sub_group_size",)
-# These releases of DeepSpeed upload 32-bit masters after an offloaded step: from the first and before the second.
+# From the first of these releases and before the second, ZeRO-1/2 uploads 32-bit masters after an offloaded step.
 STAGE_2_UPLOADS = (0, 15), (0, 17)
-_STAGE_3_UPLOADS_FROM = (0, 20)
+_STAGE_3_UPLOADS_FROM = (0, 20)  # From this release ZeRO-3 may do so too.
 
 
 def _last_of_step(micro_step: MicroStep, passes: list[MicroStep]) -> MicroStep:
@@ -68,7 +68,7 @@ def _opens_a_step(micro_step: MicroStep, passes: list[MicroStep]) -> bool:
     return index == 0 or passes[index - 1].step_end is not None
 
 
-def gradients(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> Iterator[Row]:
+def gradients(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> Iterator[BlockRow]:
     """Yields each weight's own gradient, as autograd makes it.
 
     From stage 2 each is reduced at once. Before that the first micro-step's stay, and later ones are added in.
@@ -80,7 +80,7 @@ def gradients(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> 
         yield made, until if stays else made + BRIEFLY, size, categories.GRADIENT
 
 
-def buckets(history: BlockHistory, passes: list[MicroStep], job: Scenario) -> Iterator[Row]:
+def buckets(history: BlockHistory, passes: list[MicroStep], job: Scenario) -> Iterator[BlockRow]:
     """Yields the buckets that gradients are reduced in. DDP's and ZeRO-3's stay, and the others last a pass or so."""
     size, trained = job.reduce_bucket_size * job.weight_bytes, job.parameters * job.weight_bytes
     # A plain job that is given more ranks is taken to use DDP.
@@ -132,7 +132,7 @@ def _reductions(micro_step: MicroStep, job: Scenario) -> Iterator[tuple[float, l
         yield end, held
 
 
-def copies(micro_step: MicroStep, job: Scenario) -> Iterator[Row]:
+def bucket_copies(micro_step: MicroStep, job: Scenario) -> Iterator[BlockRow]:
     """Yields the copy that ZeRO makes of a bucket's contents for each collective."""
     if not job.zero_stage or (job.zero_stage == 1 and micro_step.step_end is None):
         return
@@ -144,7 +144,9 @@ def copies(micro_step: MicroStep, job: Scenario) -> Iterator[Row]:
             yield instant + _COPY_MADE, instant + _COPY_FREED, sum(held), categories.COMM_BUFFER
 
 
-def step(micro_step: MicroStep, passes: list[MicroStep], job: Scenario, optimizer: Optimizer) -> Iterator[Row]:
+def partition_and_scratch(
+    micro_step: MicroStep, passes: list[MicroStep], job: Scenario, optimizer: OptimizerMemory
+) -> Iterator[BlockRow]:
     """Yields this rank's partition of the gradients, and the scratch of the optimizer step if one follows."""
     steps = micro_step.step_end is not None
     if job.offload_optimizer:
@@ -184,7 +186,7 @@ def _norm_bytes(gradient_bytes: int, job: Scenario) -> float:
     return FP64_BYTES * min(elements, _owned_elements(job))
 
 
-def _offloaded_norms(micro_step: MicroStep, job: Scenario) -> Iterator[Row]:
+def _offloaded_norms(micro_step: MicroStep, job: Scenario) -> Iterator[BlockRow]:
     """Yields the scratch for the gradients' norms, which an offloaded step still takes on the GPU."""
     if job.zero_stage == 3:
         for instant, held in _reductions(micro_step, job):
@@ -195,7 +197,7 @@ def _offloaded_norms(micro_step: MicroStep, job: Scenario) -> Iterator[Row]:
         yield *_before(micro_step.end or 0, _OFFLOAD_NORM_LEADS), size, categories.TEMPORARY
 
 
-def _partition(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> Row:
+def _partition(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> BlockRow:
     """Returns ZeRO-1/2's partition of the gradients, which it makes once it has reduced one that this rank owns."""
     elements, end = _owned_elements(job), micro_step.end or 0
     # Rank 0 owns the first weights, whose gradients come last.
@@ -212,10 +214,10 @@ def _partition(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) ->
     return start, until, max(owned, elements * element_bytes), categories.GRADIENT
 
 
-def _step_scratch(micro_step: MicroStep, job: Scenario, optimizer: Optimizer) -> Iterator[Row]:
+def _step_scratch(micro_step: MicroStep, job: Scenario, optimizer: OptimizerMemory) -> Iterator[BlockRow]:
     """Yields what a step on the GPU makes: a norm's scratch, flat copies of the gradients, and the optimizer's own."""
 
-    def block(shares: tuple[float, float], size: float, category: str) -> Row:
+    def block(shares: tuple[float, float], size: float, category: str) -> BlockRow:
         made, freed = shares
         return micro_step.within_step(made), micro_step.within_step(freed), size, category
 

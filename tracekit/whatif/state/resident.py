@@ -8,34 +8,35 @@ from math import inf
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, TICK, BlockHistory, Row
-from tracekit.whatif.state.optimizer import Optimizer, stepped_bytes
+from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, TICK, BlockHistory, BlockRow
+from tracekit.whatif.state.optimizer import OptimizerMemory, stepped_bytes
 
-# Set-up's requests come this many ticks after it has `settled`. Their order decides which of them reuse a segment.
+# DeepSpeed's own requests come this many ticks after `end_of_setup`. Their order decides which reuse a segment.
 _COPY_MADE, _MASTERS_MADE, _COPY_FREED, _GRADIENT_MADE, _GRADIENT_FREED, _MASTERS_DONE = range(1, 7)
-# Set-up has settled this long after its last free. It is chosen to leave room for those ticks before the next event.
-_SETTLING = 0.25
+# Set-up ends this long after its last free. It is chosen to leave room for those ticks before the next event.
+_AFTER_LAST_FREE = 0.25
 # The optimizer makes its state at this share of its first step: after the 32-bit gradients, and before its scratch.
 _STATE_MADE = 0.7
 # The state is made as so many blocks, as Adam's two moments are.
 _STATE_BLOCKS = 2
 
 
-def settled(history: BlockHistory) -> float:
-    return history.last_free_of_setup + _SETTLING
+def end_of_setup(history: BlockHistory) -> float:
+    """Returns the instant just after the recorded set-up's last free, from which the remade state is built."""
+    return history.last_free_of_setup + _AFTER_LAST_FREE
 
 
 def after_masters(history: BlockHistory) -> float:
     """Returns the instant at which set-up has made the master weights and dropped its scratch."""
-    return settled(history) + _MASTERS_DONE * TICK
+    return end_of_setup(history) + _MASTERS_DONE * TICK
 
 
-def state(history: BlockHistory, job: Scenario, optimizer: Optimizer, steady: bool) -> Iterator[Row]:
+def lasting_state(history: BlockHistory, job: Scenario, optimizer: OptimizerMemory, steady: bool) -> Iterator[BlockRow]:
     """Yields the blocks that stay for the whole run: weights, masters, lasting buffers and the optimizer's state.
 
     With `steady`, the optimizer's state is there from set-up, as it is in every step after the first.
     """
-    start, sizes = settled(history), sizing.on_gpu(job)
+    start, sizes = end_of_setup(history), sizing.on_gpu(job)
     kept = history.blocks.filter(PART == RESIDENT)
     # Weights that nothing flattens or shards are there from when the model is built.
     built = start if job.state_model.has_masters else min(kept["start"], default=start)
@@ -56,11 +57,11 @@ def state(history: BlockHistory, job: Scenario, optimizer: Optimizer, steady: bo
             yield since, inf, optimizer.moments / _STATE_BLOCKS * stepped_bytes(job), categories.OPTIMIZER_STATE
 
 
-def setup_scratch(history: BlockHistory, job: Scenario) -> Iterator[Row]:
+def setup_scratch(history: BlockHistory, job: Scenario) -> Iterator[BlockRow]:
     """Yields what ZeRO drops in set-up: the copy of its shard that the masters come from, and a gradient for them."""
     if not job.zero_stage or job.offload_optimizer:
         return
-    start = settled(history)
+    start = end_of_setup(history)
     copy = job.share(FP32_BYTES if job.zero_stage == 3 else job.weight_bytes, from_stage=1)
     yield start + _COPY_MADE * TICK, start + _COPY_FREED * TICK, copy, categories.TEMPORARY
     yield start + _GRADIENT_MADE * TICK, start + _GRADIENT_FREED * TICK, stepped_bytes(job), categories.TEMPORARY
@@ -68,4 +69,4 @@ def setup_scratch(history: BlockHistory, job: Scenario) -> Iterator[Row]:
 
 def flushes(history: BlockHistory, job: Scenario) -> list[float]:
     """Returns when set-up empties the cache, as ZeRO-3 does before it joins its shards into one buffer."""
-    return [settled(history) - TICK] if job.zero_stage == 3 and not job.offload_param else []
+    return [end_of_setup(history) - TICK] if job.zero_stage == 3 and not job.offload_param else []

@@ -71,13 +71,13 @@ class Work:
 
 @dataclass(frozen=True)
 class StepProfile:
-    """The first three pieces are those of one micro-step, and the next two those of one optimizer step."""
+    """The pieces of a traced step. The first three are those of one micro-step, the next two of one whole step."""
 
     forward: Work
     backward: Work
     reduction: Work  # What runs as each weight receives its gradient.
-    checks: Work  # The update, as far as its first wait for the GPU.
-    update: Work
+    checks: Work  # From backward's end to the first wait for the GPU, such as overflow checks and the norm.
+    update: Work  # The rest of the optimizer step.
     layers_share: float  # of forward's kernels, which is what checkpointing runs again
     pauses_in_passes: float  # The milliseconds of a whole step in which the job ran neither operators nor kernels.
     pauses_in_update: float
@@ -160,6 +160,7 @@ def _in_phases(rows: pl.DataFrame, instant: pl.Expr, phases: pl.DataFrame, hooks
 
 
 def _with_calls(work: pl.DataFrame, spans: pl.DataFrame, nodes: pl.DataFrame) -> pl.DataFrame:
+    """Adds to each kernel the operator that launched it, that call's shapes, and its autograd node."""
     work = enclosing(work, "launch_ns", tensor_calls(spans), call=NAME, shapes=pl.col("shapes").cast(pl.String))
     return enclosing(work, "launch_ns", nodes, node=NAME.str.strip_prefix(BACKWARD_NODE))
 
@@ -212,6 +213,7 @@ def _host_time(
 
 
 def _untraced_share(trace: Capture, timing: Timing) -> float:
+    """Returns the share of its traced time that the host would take with no profiler running."""
     if timing.with_stacks:
         return _UNTRACED_SHARE_WITH_STACKS
     has_shapes = trace.spans.filter(kind=OPERATOR)["shapes"].is_not_null().any()

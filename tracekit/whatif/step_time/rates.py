@@ -1,4 +1,4 @@
-"""The rates that stand in where a trace has measured none."""
+"""The speeds of copies, collectives, the optimizer and the disk that are assumed where a trace has measured none."""
 
 from __future__ import annotations
 

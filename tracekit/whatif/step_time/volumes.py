@@ -27,7 +27,7 @@ def gathers(job: Scenario) -> float:
 
 
 def bytes_to_host(job: Scenario) -> float:
-    """The 32-bit gradients go there once, and the running sum in each micro-step that reduces."""
+    """Returns a step's copies to the host: the 32-bit gradients once, and their running sum at each reduction."""
     if not job.offload_optimizer:
         return 0
     sums = reductions(job) if job.zero_stage == 3 or reductions(job) > 1 else 0
@@ -35,7 +35,7 @@ def bytes_to_host(job: Scenario) -> float:
 
 
 def bytes_to_gpu(job: Scenario) -> float:
-    """The running sum comes back to be added to, and the stepped weights once. `bytes_fetched` are apart."""
+    """Returns a step's copies to the GPU: that sum, to be added to, and the stepped weights. It omits fetches."""
     if not job.offload_optimizer:
         return 0
     sums = reductions(job) if job.zero_stage == 3 else reductions(job) - 1
@@ -44,6 +44,7 @@ def bytes_to_gpu(job: Scenario) -> float:
 
 
 def bytes_fetched(job: Scenario) -> float:
+    """Returns the bytes of offloaded weights that a step brings to the GPU to gather them."""
     return gathers(job) * _model_bytes(job) / job.world_size if job.offload_param else 0
 
 

@@ -1,1 +1,1 @@
-"""The search for the fastest settings that fit, at the same global batch."""
+"""Finds the fastest settings that fit at the same global batch: `choices` lists them, and `search` tries them."""

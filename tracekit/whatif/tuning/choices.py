@@ -1,4 +1,8 @@
-"""The settings that the search tries. Each choice holds only the keys that differ from the capture."""
+"""The settings that the search tries, and what each usually costs in time.
+
+A strategy is a place for the model's state, such as a ZeRO stage with or without offload, with checkpointing on or off.
+Each choice holds only the keys that differ from the capture.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +22,34 @@ _MODERATE_BUCKET = 50_000_000
 # The prediction is not trusted to scale a batch further than this.
 _MOST_GROWTH = 64
 
-
 # Each is how many times as long a step becomes. They are rounded from a Llama of 0.7B parameters on one H100, but for
 # those of ZeRO-3, which are chosen.
-_CHECKPOINTING = 1.25
-_TWICE_THE_PASSES = 1.1
-_TWICE_THE_PASSES_THAT_MOVE_STATE = 1.3
-_OFFLOADED_OPTIMIZER, _OFFLOADED_WEIGHTS = 5, 1.1
-_PAGEABLE = 1.8
-_NVME = 20
-_STAGE_3_SHARDED, _STAGE_3_ALONE = 1.25, 1.05
+_CHECKPOINTING_COST = 1.25
+_DOUBLED_PASSES_COST = 1.1
+_DOUBLED_PASSES_COST_IF_STATE_MOVES = 1.3
+_OFFLOADED_OPTIMIZER_COST, _OFFLOADED_WEIGHTS_COST = 5, 1.1
+_PAGEABLE_COST = 1.8
+_NVME_COST = 20
+_STAGE_3_COST, _STAGE_3_COST_ON_ONE_RANK = 1.25, 1.05
 
 
 def strategies(now: Scenario) -> Iterator[Changes]:
     """Yields each place for the model's state, with checkpointing and without. The job's own comes first."""
-    return _with_checkpointing(now, [{}, *_placements(now)])
+    placements = _zero_placements(now) if now.framework == DEEPSPEED else []
+    return _with_checkpointing(now, [{}, *placements])
 
 
-def last_resorts(now: Scenario) -> Iterator[Changes]:
+def fallback_strategies(now: Scenario) -> Iterator[Changes]:
     """Yields the strategies that need a disk or another framework, for a job that nothing else lets fit."""
     if not now.state_model.can_be_rebuilt:
         return iter(())
     on_disk = optimizer_to_nvme(now)
     placements = [on_disk, on_disk | {"offload_param": True}, on_disk | {"offload_param": NVME}]
     if now.framework != DEEPSPEED:
-        adopted: Changes = {"reduce_bucket_size": sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)}
-        placements = [placement | adopted for placement in (*_zero_placements(now), *placements)]
+        small_bucket: Changes = {
+            "reduce_bucket_size": sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
+        }
+        placements = [placement | small_bucket for placement in (*_zero_placements(now), *placements)]
     return _with_checkpointing(now, placements)
 
 
@@ -88,8 +94,22 @@ def for_memory(job: Scenario) -> Iterator[Changes]:
         yield {"stage3_max_reuse_distance": 0}
 
 
-def _placements(now: Scenario) -> list[Changes]:
-    return _zero_placements(now) if now.framework == DEEPSPEED else []
+def usual_cost(job: Scenario) -> float:
+    """Returns a number that orders the settings of one job as their step times usually do, for want of a trace."""
+    is_alone = job.world_size == 1
+    moves_state = job.offload_optimizer or (volumes.gathers(job) > 0 and not is_alone)
+    per_doubling = _DOUBLED_PASSES_COST_IF_STATE_MOVES if moves_state else _DOUBLED_PASSES_COST
+    factors = (
+        (per_doubling ** math.log2(job.gradient_accumulation_steps), True),
+        (_CHECKPOINTING_COST, job.checkpointing),
+        (_OFFLOADED_OPTIMIZER_COST, job.offload_optimizer),
+        (_OFFLOADED_WEIGHTS_COST, job.offload_param),
+        (_PAGEABLE_COST, job.known_value("pin_memory") is False),
+        (_NVME_COST, job.optimizer_on_nvme),
+        (_OFFLOADED_WEIGHTS_COST, job.weights_on_nvme),
+        (_STAGE_3_COST_ON_ONE_RANK if is_alone else _STAGE_3_COST, job.zero_stage == 3),
+    )
+    return math.prod(factor for factor, applies in factors if applies)
 
 
 def _zero_placements(now: Scenario) -> list[Changes]:
@@ -114,21 +134,3 @@ def _with_checkpointing(now: Scenario, placements: list[Changes]) -> Iterator[Ch
 
 def _differing(now: Scenario, settings: Changes) -> Changes:
     return {key: value for key, value in settings.items() if value != now.value(key)}
-
-
-def stated_cost(job: Scenario) -> float:
-    """Returns a number that orders the settings of one job as their step times usually do."""
-    is_alone = job.world_size == 1
-    moves_state = job.offload_optimizer or (volumes.gathers(job) > 0 and not is_alone)
-    per_doubling = _TWICE_THE_PASSES_THAT_MOVE_STATE if moves_state else _TWICE_THE_PASSES
-    factors = (
-        (per_doubling ** math.log2(job.gradient_accumulation_steps), True),
-        (_CHECKPOINTING, job.checkpointing),
-        (_OFFLOADED_OPTIMIZER, job.offload_optimizer),
-        (_OFFLOADED_WEIGHTS, job.offload_param),
-        (_PAGEABLE, job.known_value("pin_memory") is False),
-        (_NVME, job.optimizer_on_nvme),
-        (_OFFLOADED_WEIGHTS, job.weights_on_nvme),
-        (_STAGE_3_ALONE if is_alone else _STAGE_3_SHARDED, job.zero_stage == 3),
-    )
-    return math.prod(factor for factor, applies in factors if applies)

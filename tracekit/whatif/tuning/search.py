@@ -1,4 +1,4 @@
-"""Finds the fastest form of each strategy that fits, and ranks those. Every figure is the predictor's own."""
+"""Finds the fastest settings that fit under each strategy, and ranks those. Every figure is the predictor's own."""
 
 from __future__ import annotations
 
@@ -16,25 +16,23 @@ from tracekit.settings import NVME, Changes
 from tracekit.vocabulary.frameworks import TRAINER
 from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.configs.writer import changed_config
-from tracekit.whatif.estimate import PeakEstimate, StepEstimate
+from tracekit.whatif.estimate import BEST_VERDICT_FIRST, PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
 from tracekit.whatif.step_time.predictor import StepTimePredictor
 from tracekit.whatif.tuning import choices
-from tracekit.whatif.tuning.choices import stated_cost
 
 logger = logging.getLogger(__name__)
 
 # A further change must win this share of the step, or save this share of the peak, to be worth naming. Both are chosen.
 _WORTH_TIME, _WORTH_MEMORY = 0.03, 0.05
-_NEAR_MISSES = 3
-_BEST_VERDICT_FIRST = (True, None, False)
+_NEAR_MISSES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Candidate:
     estimate: PeakEstimate
     step: StepEstimate | None
-    cost: float  # This is the step's milliseconds, or without a trace its stated cost.
+    cost: float  # This is the step's milliseconds, or without a trace its `usual_cost`.
 
     @property
     def gpu_shortage(self) -> int:
@@ -51,30 +49,35 @@ class Candidate:
 
 
 class Search:
-    def __init__(self, device: MeasuredDevice, predictor: Predictor, clock: StepTimePredictor | None) -> None:
-        self._device, self._predictor, self._clock = device, predictor, clock
+    """One search for one device. `present` is the job as it was recorded."""
+
+    def __init__(self, device: MeasuredDevice, predictor: Predictor, step_time: StepTimePredictor | None) -> None:
+        self._device, self._predictor, self._clock = device, predictor, step_time
         self._now = predictor.now
         self._peaks: dict[str, int] = {}
         self.refusals: dict[str, TracekitError] = {}  # Why some settings were not tried, by cause.
         self.present = self._candidate(predictor.unchanged)
 
     def ranked(self) -> list[Candidate]:
-        """Returns those that fit, fastest first, and then those that may. The job as it is is always among them."""
+        """Returns the candidates that fit, fastest first, and then those that may.
+
+        If there are none, it returns those that come nearest. The job as it is is always among them.
+        """
         tried: list[Changes] = []
-        for strategies in (choices.strategies(self._now), choices.last_resorts(self._now)):
+        for strategies in (choices.strategies(self._now), choices.fallback_strategies(self._now)):
             possible = list(filter(self._is_possible, strategies))
             tried += possible
-            found = [one for one in map(self._fastest_form, possible) if one and one.estimate.changes]
+            found = [one for one in map(self._fastest_that_fits, possible) if one and one.estimate.changes]
             if self._is_enough(self.present):
                 found.append(self.present)
             if kept := _worth_naming(sorted(found, key=_order)):
                 return kept if self.present in kept else sorted([*kept, self.present], key=_order)
-        smallest = [self._candidate(self._predictor.predict(self._frugal_forms(one)[-1])) for one in tried]
-        nearest = sorted(smallest, key=lambda one: (_relative_shortage(one), one.cost))[:_NEAR_MISSES]
+        smallest = [self._candidate(self._predictor.predict(self._smallest_for_each_batch(one)[-1])) for one in tried]
+        nearest = sorted(smallest, key=lambda one: (_relative_shortage(one), one.cost))[:_NEAR_MISSES_SHOWN]
         return nearest if self.present in nearest else [*nearest, self.present]
 
     def _is_enough(self, candidate: Candidate) -> bool:
-        """Tells whether it fits, or is kept from that only by what the model leaves out whatever the settings."""
+        """Tells whether a candidate fits, or has the room and is in doubt only for a reason that no setting cures."""
         estimate = candidate.estimate
         if estimate.fits is not None:
             return estimate.fits
@@ -85,21 +88,21 @@ class Search:
         config = self._device.facts.config
         try:
             self._peak(strategy)
-            self._check_how_it_is_built(strategy)
+            self._check_zero_init(strategy)
             if config and config.document:
                 # NVMe lacks only its folder, which is the user's to name.
                 in_ram = {key: True if value == NVME else value for key, value in strategy.items()}
-                estimate = replace(self.present.estimate, changes=in_ram, scenario=self._setup(in_ram))
+                estimate = replace(self.present.estimate, changes=in_ram, scenario=self._job_with(in_ram))
                 changed_config(self._device.facts, self._now, estimate)
         except TracekitError as error:
             self._refuse(strategy, error)
             return False
         return True
 
-    def _check_how_it_is_built(self, strategy: Changes) -> None:
-        """The Trainer builds its model under zero.Init only at stage 3, and a script does so whatever the config."""
+    def _check_zero_init(self, strategy: Changes) -> None:
+        """Refuses a stage below 3 for a script that calls zero.Init. The Trainer calls it only at stage 3."""
         facts = self._device.facts
-        if facts.zero_init and TRAINER not in facts.frameworks and self._setup(strategy).zero_stage < 3:
+        if facts.zero_init and TRAINER not in facts.frameworks and self._job_with(strategy).zero_stage < 3:
             cause = "the script builds its model under zero.Init, which needs stage 3"
             raise TracekitError("zero_stage", cause, "Build it without, and record it again")
 
@@ -107,51 +110,55 @@ class Search:
     def _batches(self) -> list[Changes]:
         return list(filter(self._is_allowed, choices.batches(self._now)))
 
-    def _fastest_form(self, strategy: Changes) -> Candidate | None:
-        frugal = self._frugal_forms(strategy)
-        if not any(map(self._host_has_room, frugal)):
+    def _fastest_that_fits(self, strategy: Changes) -> Candidate | None:
+        """Returns the strategy with the largest micro-batch that fits, or None if none does."""
+        smallest = self._smallest_for_each_batch(strategy)
+        if not any(map(self._host_has_room, smallest)):
             return None
         # The peak falls with the batch, so most batches need no trying.
-        first = bisect_left(frugal, True, key=self._is_within_room)
+        first = bisect_left(smallest, True, key=self._is_within_room)
         for batch in self._batches[first:]:
-            for candidate in self._forms(self._with_host_spared(strategy | batch)):
+            for candidate in self._candidates_fastest_first(self._unpinned_if_needed(strategy | batch)):
                 if self._is_enough(candidate):
                     return candidate
         return None
 
-    def _frugal_forms(self, strategy: Changes) -> list[Changes]:
-        """Returns the strategy with each batch, largest first, in the form that needs the least memory."""
-        forms = [self._with_host_spared(strategy | batch) for batch in self._batches]
-        return [self._ever_smaller(form)[-1] for form in forms]
+    def _smallest_for_each_batch(self, strategy: Changes) -> list[Changes]:
+        """Returns the strategy with each micro-batch, largest first, and with every small saving of memory."""
+        variants = [self._unpinned_if_needed(strategy | batch) for batch in self._batches]
+        return [self._with_savings(variant)[-1] for variant in variants]
 
-    def _ever_smaller(self, changes: Changes) -> list[Changes]:
-        """Returns the settings as they are, and then with one more small saving each."""
-        forms = [changes]
-        for more in choices.for_memory(self._setup(changes)):
-            if self._is_allowed(forms[-1] | more):
-                forms.append(forms[-1] | more)
-        return forms
+    def _with_savings(self, changes: Changes) -> list[Changes]:
+        """Returns the settings as they are, and then with one more small saving of memory each."""
+        variants = [changes]
+        for more in choices.for_memory(self._job_with(changes)):
+            if self._is_allowed(variants[-1] | more):
+                variants.append(variants[-1] | more)
+        return variants
 
-    def _forms(self, changes: Changes) -> Iterator[Candidate]:
-        """Yields the settings with what speeds them up, then as they are, and then with what saves memory."""
-        forms = [self._sped_up(changes), *self._ever_smaller(changes)]
+    def _candidates_fastest_first(self, changes: Changes) -> Iterator[Candidate]:
+        """Yields those with room of: the settings sped up, as they are, and with each saving of memory.
+
+        If only fragmentation stops the last of them, it is then tried with expandable segments.
+        """
+        variants = [self._sped_up(changes), *self._with_savings(changes)]
         last = None
-        for number, form in enumerate(forms):
-            if form not in forms[:number] and self._host_has_room(form) and self._is_within_room(form):
-                yield (last := self._candidate(self._predictor.predict(form)))
+        for number, variant in enumerate(variants):
+            if variant not in variants[:number] and self._host_has_room(variant) and self._is_within_room(variant):
+                yield (last := self._candidate(self._predictor.predict(variant)))
         if last and self._only_the_allocator_fails(last.estimate):
             yield self._candidate(self._predictor.predict(last.estimate.changes | {"expandable_segments": True}))
 
     def _sped_up(self, changes: Changes) -> Changes:
-        for more in choices.for_speed(self._setup(changes)):
+        for more in choices.for_speed(self._job_with(changes)):
             is_faster = self._cost(changes | more) < (1 - _WORTH_TIME) * self._cost(changes)
             if is_faster and self._host_has_room(changes | more) and self._is_allowed(changes | more):
                 changes = changes | more
         return changes
 
-    def _with_host_spared(self, changes: Changes) -> Changes:
-        """Gives up pinned memory, which is rounded up, where the host has no room for it."""
-        if self._host_has_room(changes) or not self._setup(changes).known_value("pin_memory"):
+    def _unpinned_if_needed(self, changes: Changes) -> Changes:
+        """Turns pin_memory off if the host has no room, since torch rounds pinned buffers up."""
+        if self._host_has_room(changes) or not self._job_with(changes).known_value("pin_memory"):
             return changes
         return changes | {"pin_memory": False}
 
@@ -170,11 +177,11 @@ class Search:
         return True
 
     def _is_within_room(self, changes: Changes) -> bool:
-        room = self._predictor.room.of(self._setup(changes))
+        room = self._predictor.room.of(self._job_with(changes))
         return room is not None and self._peak(changes) <= room.least
 
     def _host_has_room(self, changes: Changes) -> bool:
-        return not self._predictor.host.of(self._setup(changes)).shortage
+        return not self._predictor.host.of(self._job_with(changes)).shortage
 
     def _peak(self, changes: Changes) -> int:
         key = repr(sorted(changes.items()))
@@ -182,16 +189,16 @@ class Search:
             self._peaks[key] = self._predictor.peak_of(changes)
         return self._peaks[key]
 
-    def _setup(self, changes: Changes) -> Scenario:
+    def _job_with(self, changes: Changes) -> Scenario:
         return changed_scenario(self._now, changes)
 
     def _cost(self, changes: Changes) -> float:
-        job = self._setup(changes)
-        return self._clock.predict(job).ms if self._clock else stated_cost(job)
+        job = self._job_with(changes)
+        return self._clock.predict(job).ms if self._clock else choices.usual_cost(job)
 
     def _candidate(self, estimate: PeakEstimate) -> Candidate:
         step = self._clock.predict(estimate.scenario) if self._clock else None
-        return Candidate(estimate, step, step.ms if step else stated_cost(estimate.scenario))
+        return Candidate(estimate, step, step.ms if step else choices.usual_cost(estimate.scenario))
 
     def _refuse(self, changes: Changes, error: TracekitError) -> None:
         logger.debug("%s is not tried: %s", changes, error.cause)
@@ -199,7 +206,7 @@ class Search:
 
 
 def _order(candidate: Candidate) -> tuple[int, float, int]:
-    return _BEST_VERDICT_FIRST.index(candidate.estimate.fits), candidate.cost, len(candidate.estimate.changes)
+    return BEST_VERDICT_FIRST.index(candidate.estimate.fits), candidate.cost, len(candidate.estimate.changes)
 
 
 def _worth_naming(ordered: list[Candidate]) -> list[Candidate]:
@@ -219,6 +226,7 @@ def _worth_naming(ordered: list[Candidate]) -> list[Candidate]:
 
 
 def _relative_shortage(candidate: Candidate) -> float:
+    """Returns the share of the GPU's room that a candidate lacks, plus that of the host's RAM."""
     estimate = candidate.estimate
     on_gpu = candidate.gpu_shortage / estimate.room.least if estimate.room else 0
     return on_gpu + (candidate.host_shortage / estimate.host.ram if estimate.host and estimate.host.ram else 0)

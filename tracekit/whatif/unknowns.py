@@ -1,7 +1,7 @@
-"""What a prediction must assume where the input is silent, and how far each assumption could be wrong.
+"""What the input does not show of a job, and how far a prediction could be wrong for that.
 
-`present.py` fills each gap with what is usual. Most gaps have a bound: the most demanding value in common use, under
-which the job is predicted again. A gap without one rules out "fits" wherever it bears on the answer.
+`present_job.py` takes each unknown to be what is usual. Most unknowns have a bound: the most demanding value in common
+use, under which the job is predicted again. One without a bound rules out "fits" wherever it bears on the answer.
 """
 
 from __future__ import annotations
@@ -32,44 +32,44 @@ _STAGE_3_SIZES = {
     "stage3_max_live_parameters": config_keys.MAX_LIVE,
     "stage3_prefetch_bucket_size": config_keys.PREFETCH,
 }
-_WIDTH = "the type of the weights"
+_WEIGHT_TYPE = "the type of the weights"
 
 
 @dataclass(frozen=True)
-class Reading:
+class AlternativeJob:
     """Another job that would have left the same capture."""
 
     values: Mapping[str, Any]  # These fields of the present scenario differ.
 
-    def of(self, now: Scenario, after: Scenario, changes: Changes) -> tuple[Scenario, Scenario]:
+    def before_and_after(self, now: Scenario, after: Scenario, changes: Changes) -> tuple[Scenario, Scenario]:
         """Returns that job before and after the changes."""
         kept = {name: value for name, value in self.values.items() if name not in changes}
         return replace(now, **self.values), replace(after, **kept)
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Unknowns:
     device: MeasuredDevice
     now: Scenario
     history: BlockHistory  # as it was recorded
 
     @cached_property
-    def each_alone(self) -> dict[str, Reading]:
-        """The most demanding reading of each gap that has a bound, by the gap's name in a note."""
-        readings = dict(self._demanding_settings())
-        if wider := self._wider_weights():
-            readings[_WIDTH] = wider
-        return readings
+    def each_alone(self) -> dict[str, AlternativeJob]:
+        """The job with one unknown at its most demanding, for each that has a bound. The keys name them in notes."""
+        jobs = dict(self._demanding_settings())
+        if fp32 := self._with_fp32_weights():
+            jobs[_WEIGHT_TYPE] = fp32
+        return jobs
 
     @cached_property
-    def together(self) -> list[Reading]:
-        """All those readings at once. Neither type of weights needs more in every job, so each is tried."""
+    def all_together(self) -> list[AlternativeJob]:
+        """The job with all unknowns at their most demanding. Either type of weights may need more, so each is tried."""
         values = {name: value for _, one in self._demanding_settings() for name, value in one.values.items()}
-        wider = self.each_alone.get(_WIDTH)
-        return [Reading(values), Reading({**values, **wider.values})] if wider else [Reading(values)]
+        fp32 = self.each_alone.get(_WEIGHT_TYPE)
+        return [AlternativeJob(values), AlternativeJob({**values, **fp32.values})] if fp32 else [AlternativeJob(values)]
 
-    def without_a_bound(self, after: Scenario, changes: Changes, state_is_remade: bool) -> Iterator[str]:
-        """Names the gaps that bear on this change, and that no reading can stand for."""
+    def unbounded(self, after: Scenario, changes: Changes, state_is_remade: bool) -> Iterator[str]:
+        """Yields the names of the unknowns that bear on this change and have no bound."""
         now, facts = self.now, self.device.facts
         if state_is_remade and now.shards_on_gpu and not (now.world_size_known or now.ranks_follow_width):
             yield "the number of ranks"
@@ -81,31 +81,33 @@ class Gaps:
         if facts.checkpointing is None and changes.get("checkpointing") is False:
             yield "whether activations are recomputed now"
 
-    def has_strange_optimizer(self) -> bool:
+    def has_unfamiliar_optimizer(self) -> bool:
         """Tells whether the optimizer is known to be none of the common ones, so that Adam's state is no bound."""
         name = self.device.facts.optimizer
         return name is not None and optimizers.kind_of(name) is optimizers.UNKNOWN
 
     def _may_replicate(self) -> bool:
-        """Under hybrid sharding there are more ranks than shards, and more of them need not make a shard smaller."""
+        """Tells whether the job may use hybrid sharding, under which more ranks need not make a shard smaller."""
         shards = self.device.footprint.weights.shards if self.device.footprint else 0
         stated = self.device.facts.certain.world_size
         return stated is None or shards not in (0, stated)
 
-    def _demanding_settings(self) -> Iterator[tuple[str, Reading]]:
+    def _demanding_settings(self) -> Iterator[tuple[str, AlternativeJob]]:
+        """Yields the name of each unknown but the weights' type, and the job with it at its most demanding."""
         now, config = self.now, self.device.facts.config
         has_ended_a_step = any(one.step_end is not None for one in self.history.passes)
         began_a_step = has_ended_a_step or bool(self.device.footprint and self.device.footprint.optimizer_steps)
         if now.gradient_accumulation_steps == 1 and not began_a_step and not (config and config.accumulation):
-            yield "whether gradients are accumulated", Reading({config_keys.ACCUMULATION: 2})
+            yield "whether gradients are accumulated", AlternativeJob({config_keys.ACCUMULATION: 2})
         if not now.world_size_known and not now.shards_on_gpu and now.framework is not None:
-            yield "the number of ranks", Reading({"world_size": max(GPUS_OF_A_MACHINE, now.world_size)})
+            yield "the number of ranks", AlternativeJob({"world_size": max(GPUS_OF_A_MACHINE, now.world_size)})
         if now.zero_stage and (settings := dict(self._unstated_zero_settings())):
-            yield "DeepSpeed's settings", Reading(settings)
+            yield "DeepSpeed's settings", AlternativeJob(settings)
         if now.zero_stage in (1, 2) and now.release is None:
-            yield "DeepSpeed's release", Reading({"release": STAGE_2_UPLOADS[0]})
+            yield "DeepSpeed's release", AlternativeJob({"release": STAGE_2_UPLOADS[0]})
 
     def _unstated_zero_settings(self) -> Iterator[tuple[str, Any]]:
+        """Yields each field of the scenario that no config gives, with its most demanding value."""
         now, config, footprint = self.now, self.device.facts.config, self.device.footprint
         if now.zero_stage == 3:
             for name, key in _STAGE_3_SIZES.items():
@@ -121,7 +123,7 @@ class Gaps:
         if footprint is None or footprint.most_gradients >= _ALL_GRADIENTS * footprint.weights.trained_bytes:
             yield "zero_stage", 1
 
-    def _wider_weights(self) -> Reading | None:
+    def _with_fp32_weights(self) -> AlternativeJob | None:
         """Returns the job with 32-bit weights, which have fewer masters but larger buckets and gathers."""
         now = self.now
         if now.weight_bytes_known or (now.zero_stage and "world_size" in now.inferred):
@@ -134,4 +136,4 @@ class Gaps:
             values["frozen_bytes"] = max(0, now.frozen_bytes - now.parameters * (FP32_BYTES - now.weight_bytes))
         if now.ranks_follow_width:
             values["world_size"] = now.world_size * now.weight_bytes // FP32_BYTES
-        return Reading(values)
+        return AlternativeJob(values)

@@ -1,4 +1,4 @@
-"""The blocks that follow the batch: scaled with it, or dropped and recomputed under checkpointing."""
+"""Rewrites the activations: resizes them for another batch or length, and turns checkpointing on or off."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from tracekit.whatif.blocks import (
     TICK,
     BlockHistory,
     MicroStep,
-    made_blocks,
+    new_blocks,
 )
-from tracekit.whatif.completion import hidden_bytes
+from tracekit.whatif.completion import hidden_state_bytes
 
 # A block up to this size is taken for a few scalars, which do not follow the batch. The size is chosen.
 _SCALAR_BYTES = 64
@@ -42,7 +42,7 @@ _RECOMPUTE_LEAD = 0.9
 _IS_ACTIVATION = pl.col("category") == categories.ACTIVATION
 
 
-def scaled(history: BlockHistory, now: Scenario, after: Scenario) -> BlockHistory:
+def resized(history: BlockHistory, now: Scenario, after: Scenario) -> BlockHistory:
     """Resizes the blocks that follow the batch, for another batch size or length. Scores go with the length squared."""
     linear = after.batch_factor * after.length_factor
     if after.batch_factor == after.length_factor == 1:
@@ -55,7 +55,7 @@ def scaled(history: BlockHistory, now: Scenario, after: Scenario) -> BlockHistor
 
 
 def _is_scores(history: BlockHistory, now: Scenario) -> pl.Expr:
-    """Selects the length x length scores of attention written out in operators, whose size its softmax gives away."""
+    """Matches the length x length scores of unfused attention. They are found by the size of its softmax."""
     square = (now.tokens or 0) * (now.sequence_length or 0)
     softmax = history.blocks.filter("softmax", "attention", PART == DATA)
     sizes = (softmax.filter(SIZE % square == 0) if square else softmax)["size"].top_k(1).to_list()
@@ -82,7 +82,7 @@ def with_checkpointing(history: BlockHistory) -> BlockHistory:
 
 
 def _checkpoint_pass(history: BlockHistory, micro_step: MicroStep) -> BlockHistory:
-    """Lets each layer keep only its input, and make the rest again just before backward first lets go of any."""
+    """Makes each layer keep only its input. The rest is made again just before backward frees the first of it."""
     layers = micro_step.layers
     saved_here = START.is_between(layers[0], layers[-1], "left") & _IS_ACTIVATION & PART.is_in([DATA, FIXED])
     saved_here &= END.is_between(micro_step.backward or 0, (micro_step.end or 0) + 1)
@@ -105,12 +105,16 @@ def _checkpoint_pass(history: BlockHistory, micro_step: MicroStep) -> BlockHisto
         for layer, (start, _) in enumerate(pairwise(layers), 1)
         if layer in lasts
     ]
-    return history.changed(saved_here, [briefly, again, made_blocks(DATA, inputs)])
+    return history.replacing(saved_here, [briefly, again, new_blocks(DATA, inputs)])
 
 
 def _input_bytes(history: BlockHistory, micro_step: MicroStep, saved: pl.DataFrame) -> int:
-    """Returns the size of a layer's input. Where layers mostly save 32-bit copies of it, the embedding shows that."""
-    commonest = hidden_bytes(saved)
+    """Returns the bytes of a layer's input.
+
+    That is the size that layers save most often, or half of it if the embedding's output shows those to be 32-bit
+    copies.
+    """
+    commonest = hidden_state_bytes(saved)
     large = history.blocks.filter(micro_step.start <= START, PART == DATA, commonest <= 2 * SIZE)
     return commonest // 2 if large.sort("start")["size"].first() == commonest / 2 else commonest
 
@@ -119,7 +123,7 @@ def _when_layers_are_needed(saved: pl.DataFrame) -> pl.DataFrame:
     """Returns the `first` and `last` instant at which backward frees what each `layer` saved."""
     large = END.filter(SIZE.max() / _LARGE_BLOCK_DIVISOR < SIZE)
     needed = saved.group_by("layer").agg(first=large.min(), last=END.max(), usual=large.median()).sort("layer")
-    # Where a repeat begins is arbitrary, so a block may be the neighbour's, and be freed too early to count.
+    # The layers' edges are found only roughly, so a block may be the next layer's, and be freed too early to count.
     gap = (pl.col("usual") - pl.col("usual").shift(-1)).median().fill_null(0)
     return needed.with_columns(first=pl.max_horizontal(pl.col("first"), pl.col("usual") - gap * _MOST_LEAD))
 
@@ -133,6 +137,7 @@ def without_checkpointing(history: BlockHistory) -> BlockHistory:
     if not blocks["recomputed"].any():
         raise TracekitError("checkpointing", "the capture shows no recomputation", "Record a whole step with stacks")
     remade = pl.col("recomputed") & (PART == DATA)
+    # A burst is a run of recomputed blocks, which is one layer, or a run of backward's own between two of those.
     blocks = blocks.with_columns(burst=pl.when(PART == DATA).then("recomputed").forward_fill().rle_id())
     # Scratch is gone before backward makes its next block. The layer's output is made twice, and outlives the rest.
     resumed = pl.when(pl.col("burst") != pl.col("burst").shift()).then(START).shift(-1).backward_fill()
@@ -145,7 +150,7 @@ def without_checkpointing(history: BlockHistory) -> BlockHistory:
 
 
 def _in_their_layers(history: BlockHistory) -> pl.Expr:
-    """Gives each recomputed block its instant in forward. Backward meets the layers last to first."""
+    """Returns the instant in forward at which each kept block would be made. Backward takes the layers in reverse."""
     instant = START
     for micro_step in history.passes:
         first, last = micro_step.start, micro_step.backward or micro_step.start
@@ -161,7 +166,7 @@ def _in_their_layers(history: BlockHistory) -> pl.Expr:
 
 
 def _without_unsaved_inputs(blocks: pl.DataFrame, history: BlockHistory) -> pl.DataFrame:
-    """Frees the layers' inputs at once where a layer opens by keeping a 32-bit copy, and so has no use for them."""
+    """Frees a layer's input at once where the layer saves a 32-bit copy of it, since only the checkpoint held it."""
     for micro_step in history.passes:
         if micro_step.backward is None or micro_step.end is None:
             continue
