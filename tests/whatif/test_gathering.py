@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.whatif.test_step_time import JOB
+from tests.whatif.jobs import JOB
 from tracekit.whatif.blocks import GATHERED, BlockHistory, MicroStep, new_blocks
 from tracekit.whatif.state.gathering import gathered
 

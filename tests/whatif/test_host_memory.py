@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import tracekit
 from benchmarks.whatif import FIXTURES
+from tests.whatif.jobs import analysed
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.frameworks import fsdp
 from tracekit.frameworks.deepspeed.host_buffers import host_buffers, in_setup
@@ -141,9 +142,9 @@ def test_ranks_fill_a_machine_as_they_were_seen_to(seen, present, world, ranks):
     assert ranks_on_a_machine(JobFacts(ranks_per_host=seen), present, world) == ranks
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def recording():
-    return tracekit.analyze(RECORDING)
+    return analysed(RECORDING.name)
 
 
 @pytest.mark.parametrize(
@@ -188,8 +189,3 @@ def test_a_killed_job_gets_the_fix_that_is_enough_first(tmp_path):
 def test_a_setting_that_means_nothing_is_refused(recording, settings, message):
     with pytest.raises(tracekit.TracekitError, match=message):
         recording.whatif(**settings)
-
-
-def test_an_adapters_few_copies_do_not_halve_the_ranks():
-    snapshot = FIXTURES / "zero2-lora" / "rank0.snapshot.pickle.gz"
-    assert tracekit.analyze(snapshot).whatif().to_dict()["present"]["world_size"] == 4

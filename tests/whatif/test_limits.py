@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 import tracekit
 from tests.builders import FIXTURES, GIB, MIB, findings, notes
+from tests.whatif.jobs import analysed
 
 CAPPED, SHARED = FIXTURES / "limited-by-cap", FIXTURES / "limited-by-neighbour"
 SIDECAR = "rank0.tracekit.json"
@@ -34,13 +35,13 @@ def room(prediction):
 
 @pytest.mark.parametrize(("job", "verdict_on_failed"), [(CAPPED, False), (SHARED, None)], ids=["cap", "neighbour"])
 def test_only_the_batches_that_really_ran_are_said_to_fit(job, verdict_on_failed):
-    analysis = tracekit.analyze(job)
+    analysis = analysed(job.name)
     assert {analysis.whatif(micro_batch=batch).fits for batch in RAN[job]} == {True}
     assert {analysis.whatif(micro_batch=batch).fits for batch in FAILED[job]} == {verdict_on_failed}
 
 
 def test_a_cap_is_the_room_until_a_gpu_is_named():
-    analysis = tracekit.analyze(CAPPED)
+    analysis = analysed(CAPPED.name)
     assert room(analysis.whatif()) == [CAP, CAP]
     assert "The room is the cap" in notes(analysis.tune())
     named = analysis.whatif(capacity=CAPACITY)
@@ -84,5 +85,5 @@ def test_a_job_near_its_limit_is_not_told_that_there_is_room(tmp_path, limit, na
 
 
 def test_the_timeline_shows_the_cap_of_a_job_that_ran():
-    axes = tracekit.analyze(CAPPED).plot_timeline(Figure().subplots())
+    axes = analysed(CAPPED.name).plot_timeline(Figure().subplots())
     assert any(text.get_text().startswith("memory cap 9.90 GiB") for text in axes.get_legend().get_texts())

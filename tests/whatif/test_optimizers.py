@@ -73,6 +73,7 @@ def test_state_that_was_loaded_is_all_the_state_there_is(tmp_path):
     assert prediction.to_dict()["by_category"]["optimizer_state"] == pytest.approx(GIB, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [

@@ -3,16 +3,17 @@
 import pytest
 
 import tracekit
-from tests.builders import FIXTURES, GIB, first_device
+from tests.builders import GIB, first_device
 from tests.oom.jobs import Job
 from tests.whatif.cut_short import sidecar
+from tests.whatif.jobs import analysed
 
 FAILED = ["oom-logits", "oom-buckets", "oom-gathered", "oom-logits-capped", "recorded-zero3-oom", "oom-fragmentation"]
 
 
 @pytest.mark.parametrize("case", FAILED)
 def test_a_failed_step_needs_at_least_what_it_held_and_wanted(case):
-    analysis = tracekit.analyze(FIXTURES / case)
+    analysis = analysed(case)
     oom = first_device(analysis)["oom"]
     reached = oom["live_bytes"] + oom["request_bytes"]
     low, high = oom["need"]["range_bytes"]
@@ -23,17 +24,17 @@ def test_a_failed_step_needs_at_least_what_it_held_and_wanted(case):
 
 @pytest.mark.parametrize("changes", [{}, {"expandable_segments": True}, {"world_size": 7}])
 def test_a_change_that_saves_nothing_needs_at_least_the_measured_peak(changes):
-    analysis = tracekit.analyze(FIXTURES / "zero2-llama-530m")
+    analysis = analysed("zero2-llama-530m")
     assert analysis.whatif(**changes).to_dict()["range_bytes"][0] == first_device(analysis)["peak"]["bytes"]
 
 
 def test_a_change_that_saves_is_not_held_to_the_measured_peak():
-    analysis = tracekit.analyze(FIXTURES / "zero2-llama-530m")
+    analysis = analysed("zero2-llama-530m")
     assert analysis.whatif(micro_batch="0.5x").to_dict()["range_bytes"][1] < first_device(analysis)["peak"]["bytes"]
 
 
 def test_a_step_takes_at_least_as_long_as_its_kernels_did():
-    analysis = tracekit.analyze(FIXTURES / "time-zero2")
+    analysis = analysed("time-zero2")
     low, _ = analysis.whatif().to_dict()["step_ms_range"]
     assert round(low, 3) >= round(first_device(analysis)["time"]["by_part"]["compute"], 3)
 

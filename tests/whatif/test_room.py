@@ -4,12 +4,13 @@ import pytest
 
 import tracekit
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, notes, oom_log
+from tests.whatif.jobs import analysed
 from tracekit.gpus import GPU_NAMES, usable_bytes
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def eight_ranks():
-    return tracekit.analyze(FIXTURES / "zero2-llama-530m")
+    return analysed("zero2-llama-530m")
 
 
 @pytest.mark.parametrize(("spare", "fits"), [(0.5, False), (2, None), (4, None), (6, True)])

@@ -1,24 +1,15 @@
 """The predicted step: exact on made-up traces, and beside real jobs that ran with the change."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
-import tracekit
-from benchmarks.whatif import FIXTURES
 from tests.timed import Timed
-from tracekit.frameworks.deepspeed.definition import STATE_MODEL
-from tracekit.scenario import Scenario
+from tests.whatif.jobs import BILLION, JOB, analysed
 from tracekit.settings import parse_changes
 from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.step_time import volumes
 from tracekit.whatif.step_time.predictor import HOST_DECIDES, NO_TRACED_STEP, RATES_ASSUMED, step_time_predictor
-
-BILLION = 10**9
-JOB = Scenario(
-    STATE_MODEL, BILLION, tokens=8192, micro_batch=8, sequence_length=1024, zero_stage=2, reduce_bucket_size=BILLION
-)
 
 
 def predictor_of(folder, trace, now=JOB):
@@ -135,13 +126,8 @@ def test_a_trace_without_an_optimizer_step_gives_no_time(tmp_path):
     assert predictor_of(tmp_path, Timed().steps(update=False)).kind is NO_TRACED_STEP
 
 
-@cache
-def analysis(name):
-    return tracekit.analyze(FIXTURES / name)
-
-
 def test_a_snapshot_gives_no_time():
-    found = analysis("plain-gpt2/rank0.snapshot.pickle.gz").whatif().to_dict()
+    found = analysed("plain-gpt2/rank0.snapshot.pickle.gz").whatif().to_dict()
     assert found["step_ms"] is found["step_ms_range"] is None
 
 
@@ -158,7 +144,7 @@ def test_a_snapshot_gives_no_time():
     ],
 )
 def test_a_real_job_took_what_is_predicted(case, settings, measured, within):
-    found = analysis(case).whatif(**settings).to_dict()
+    found = analysed(case).whatif(**settings).to_dict()
     assert found["step_ms_range"][0] <= measured <= found["step_ms_range"][1]
     assert sum(found["step_by_part"].values()) == pytest.approx(found["step_ms"])
     assert within is None or found["step_ms"] == pytest.approx(measured, rel=within)

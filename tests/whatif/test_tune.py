@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import tracekit
 from benchmarks.whatif import DEMO, FIXTURES
-from tests.whatif.test_step_time import JOB
+from tests.whatif.jobs import JOB, analysed
 from tracekit.cli import main
 from tracekit.units import GIB
 from tracekit.whatif.changed_job import changed_scenario
@@ -24,13 +24,8 @@ RECORDING = "opt-offload"
 
 
 @cache
-def analysis(name):
-    return tracekit.analyze(FIXTURES / name)
-
-
-@cache
 def tuned(name=RECORDING, **limits):
-    return analysis(name).tune(**limits)
+    return analysed(name).tune(**limits)
 
 
 def candidates(name=RECORDING, **limits):
@@ -66,7 +61,7 @@ def test_those_that_fit_come_first_and_fastest_first(capacity):
 
 def test_a_candidate_has_the_figures_that_whatif_gives_it():
     first = candidates(capacity="8GiB")[0]
-    again = analysis(RECORDING).whatif(capacity="8GiB", **first["set"]).to_dict()
+    again = analysed(RECORDING).whatif(capacity="8GiB", **first["set"]).to_dict()
     assert first["set"]
     assert all(
         first[key] == again[key] for key in ("peak_bytes", "reserved_bytes", "host_peak_bytes", "step_ms", "fits")
@@ -86,7 +81,7 @@ def test_when_nothing_fits_it_says_what_is_short_and_that_much_more_is_enough():
     assert nothing.best is None
     assert str(nothing).startswith("Nothing fits: at best")
     more = {"capacity": 12 * GIB + first["short_bytes"]["gpu"], "host_ram": 3 * GIB + first["short_bytes"]["host"] + 1}
-    assert analysis(RECORDING).whatif(**more, **first["set"]).to_dict()["machine"]["fits"]
+    assert analysed(RECORDING).whatif(**more, **first["set"]).to_dict()["machine"]["fits"]
     assert tuned(**more).best is not None
 
 

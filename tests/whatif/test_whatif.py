@@ -1,7 +1,8 @@
+"""What `whatif` predicts, refuses and writes, through the library and the command."""
+
 import gzip
 import json
 import pickle
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
@@ -10,13 +11,13 @@ from hypothesis import strategies as st
 import tracekit
 from benchmarks import accuracy
 from tests.builders import BACKWARD, BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
+from tests.whatif.jobs import analysed, snapshot_alone
 
 BASE = FIXTURES / "zero2-llama-530m"
 
 
-@cache
 def base():
-    return tracekit.analyze(BASE)
+    return analysed(BASE.name)
 
 
 def one_step(folder):
@@ -47,7 +48,7 @@ def test_the_peak_moves_to_the_optimizer_step_when_activations_shrink():
 
 
 def test_present_settings_are_inferred_without_a_config():
-    present = tracekit.analyze(BASE / "rank0.snapshot.pickle.gz").whatif().to_dict()["present"]
+    present = snapshot_alone(BASE.name).whatif().to_dict()["present"]
     assert present == base().whatif().to_dict()["present"]
     assert [present[key] for key in ("micro_batch", "sequence_length", "world_size", "zero_stage")] == [4, 1024, 8, 2]
 
@@ -125,14 +126,14 @@ def test_nonsense_is_refused(cli, arguments, words):
 )
 def test_what_a_capture_cannot_support_is_refused(path, change, words):
     with pytest.raises(tracekit.TracekitError, match=words):
-        tracekit.analyze(FIXTURES / path).whatif(**change)
+        analysed(path).whatif(**change)
 
 
 @pytest.mark.parametrize(
     ("case", "ranks"), [("zero2-offload-accumulate", 8), ("zero1-offload-gpt2", 8), ("t5-zero2-offload", 1)]
 )
 def test_an_offloaded_jobs_ranks_show_in_the_norms_that_it_takes(case, ranks):
-    analysis = tracekit.analyze(FIXTURES / case / "rank0.snapshot.pickle.gz")
+    analysis = snapshot_alone(case)
     assert analysis.whatif(offload_optimizer="none").to_dict()["present"]["world_size"] == ranks
     assert "master_weight" not in first_device(analysis)["peak"]["by_category"]
 
@@ -174,7 +175,7 @@ def test_a_recording_that_the_model_does_not_reproduce_is_said_to_be_so(tmp_path
     ],
 )
 def test_the_verdicts_first_fix_is_one_that_the_job_then_ran_with(case, fix):
-    analysis = tracekit.analyze(FIXTURES / case)
+    analysis = analysed(case)
     first = first_device(analysis)["oom"]["fixes"][0]
     assert first["set"] == fix
     assert first["fits"] is not False
@@ -182,7 +183,7 @@ def test_the_verdicts_first_fix_is_one_that_the_job_then_ran_with(case, fix):
 
 
 def test_a_move_to_zero_2_that_really_failed_in_set_up_is_said_not_to_fit():
-    analysis = tracekit.analyze(FIXTURES / "oom-backward-capped")
+    analysis = analysed("oom-backward-capped")
     found = analysis.whatif(zero_stage=2, reduce_bucket_size=5e7, offload_optimizer="cpu").to_dict()
     assert (found["fits"], found["phase"]) == (False, "setup")
 
@@ -190,12 +191,12 @@ def test_a_move_to_zero_2_that_really_failed_in_set_up_is_said_not_to_fit():
 def test_accumulation_holds_gradients_through_the_passes():
     more = base().whatif(gradient_accumulation_steps=4).peak_bytes - base().whatif().peak_bytes
     assert more == pytest.approx(2 * 529.6e6 / 8, rel=0.01)
-    accumulating = tracekit.analyze(FIXTURES / "zero2-accumulate/rank0.snapshot.pickle.gz")
+    accumulating = snapshot_alone("zero2-accumulate")
     assert accumulating.whatif(gradient_accumulation_steps=1).peak_bytes < accumulating.whatif().peak_bytes
 
 
 def test_no_setting_is_offered_for_a_leak():
-    assert [fix["set"] for fix in first_device(tracekit.analyze(FIXTURES / "oom-leak"))["oom"]["fixes"]] == [{}]
+    assert [fix["set"] for fix in first_device(analysed("oom-leak"))["oom"]["fixes"]] == [{}]
 
 
 def written(cli, folder, source, *settings):
@@ -234,12 +235,12 @@ def test_the_users_config_is_never_written_over(cli, tmp_path):
     [("fsdp2-llama", [4, 1024, 8]), ("ddp-gpt2", [4, 512, None]), ("t5-plain", [None, None, 1])],
 )
 def test_what_the_blocks_do_not_prove_is_left_unknown(case, present):
-    found = tracekit.analyze(FIXTURES / case / "rank0.snapshot.pickle.gz").whatif().to_dict()["present"]
+    found = snapshot_alone(case).whatif().to_dict()["present"]
     assert [found[key] for key in ("micro_batch", "sequence_length", "world_size")] == present
 
 
 def test_an_inferred_batch_is_said_to_be():
-    found = tracekit.analyze(BASE / "rank0.snapshot.pickle.gz").whatif(micro_batch=8).to_dict()
+    found = snapshot_alone(BASE.name).whatif(micro_batch=8).to_dict()
     assert any("present micro_batch, 4, is inferred" in note for note in found["notes"])
 
 
@@ -251,5 +252,5 @@ def test_a_category_of_the_users_own_changes_no_prediction_and_no_cause():
 
 
 def test_under_an_unknown_cap_a_job_just_above_what_was_reserved_may_fit():
-    analysis = tracekit.analyze(FIXTURES / "oom-logits-capped/rank0.snapshot.pickle.gz")
+    analysis = snapshot_alone("oom-logits-capped")
     assert [analysis.whatif(micro_batch=batch).fits for batch in (1, 4)] == [None, False]
