@@ -1,4 +1,7 @@
-"""The speeds of copies, collectives, the optimizer and the disk that are assumed where a trace has measured none."""
+"""The speeds of copies, collectives, the optimizer and the disk that are assumed where a trace has measured none.
+
+Notes and the docs call them stated rates.
+"""
 
 from __future__ import annotations
 

@@ -95,7 +95,10 @@ def for_memory(job: Scenario) -> Iterator[Changes]:
 
 
 def usual_cost(job: Scenario) -> float:
-    """Returns a number that orders the settings of one job as their step times usually do, for want of a trace."""
+    """Returns a number that orders the settings of one job as their step times usually do, for want of a trace.
+
+    The plot and the docs call it the stated cost.
+    """
     is_alone = job.world_size == 1
     moves_state = job.offload_optimizer or (volumes.gathers(job) > 0 and not is_alone)
     per_doubling = _DOUBLED_PASSES_COST_IF_STATE_MOVES if moves_state else _DOUBLED_PASSES_COST
