@@ -112,14 +112,6 @@ class MeasuredDevice:
             return self.oom.moment.holders
         return self.footprint.holders if self.footprint else ()
 
-    @property
-    def bucket_and_model(self) -> tuple[int | None, int | None]:
-        """The elements of the reduction bucket, and of all the gradients that pass through it."""
-        return (
-            self.buckets.elements if self.buckets else None,
-            self.expected_state.scenario.parameters if self.expected_state else None,
-        )
-
     def label(self) -> str:
         return self.name if self.rank is None else f"rank {self.rank}, {self.name}"
 

@@ -1,4 +1,9 @@
-"""Every fix that tracekit offers, in a module for each purpose. A framework may respell one by its identity."""
+"""Every fix that tracekit can offer, as data. `fixes/`, `oom/` and `findings/` decide which of them a job gets.
+
+`fix.py` defines an entry, and each `for_*.py` lists the entries for one purpose. `preconditions.py` has the conditions
+under which an entry applies. `wording.py` turns a fix into a sentence for one job, in the words of its framework.
+`wont_help.py` lists the warnings against popular remedies.
+"""
 
 from importlib import import_module
 from pkgutil import iter_modules

@@ -1,4 +1,4 @@
-"""What a fix is. The catalogue in fixes/ has the entries, and words them."""
+"""What a fix is: an entry of the catalogue, the conditions under which it applies, and its details for one job."""
 
 from __future__ import annotations
 
@@ -11,24 +11,24 @@ from tracekit.settings import Changes
 
 @dataclass(frozen=True)
 class Precondition:
-    """A precondition of a fix. The fix is never offered where `holds` is False."""
+    """What must be true of a job for a fix to apply. The fix is dropped only where it is known to be false."""
 
-    says: str
-    holds: Callable[[JobFacts], bool | None]  # It returns None where the facts do not tell.
-    hedge: str = "{}"  # The fix's words go into this where the facts do not tell.
-    edits: Callable[[JobFacts], list[str]] | None = None  # It names what else must change for the need to hold.
+    description: str  # The debug log gives this as the reason why a fix was dropped.
+    is_met: Callable[[JobFacts], bool | None]  # It returns None where the facts do not tell.
+    if_unknown: str = "{}"  # Where the facts do not tell, the fix's text goes into this, as in "under DeepSpeed, {}".
+    extra_edits: Callable[[JobFacts], list[str]] | None = None  # It lists what else the user must change with the fix.
 
 
 @dataclass(frozen=True)
 class FixKind:
     """One entry of the catalogue. Calling it with the details that its text names makes a fix."""
 
-    identity: str  # A framework gives its own spelling under this name.
-    text: str = field(compare=False)  # `prose.fill` gives the syntax.
-    needs: tuple[Precondition, ...] = field(default=(), compare=False)
-    cost: str | None = field(default=None, compare=False)  # What the user gives up, if anything.
-    sets_a_variable: bool = field(default=False, compare=False)  # It must then reach every machine of the job.
-    reshards: bool = field(default=False, compare=False)  # DeepSpeed then cannot load the job's earlier checkpoints.
+    identity: str  # A framework's `spellings` replace the text under this key.
+    text: str = field(compare=False)  # This is a template for `prose.fill`.
+    preconditions: tuple[Precondition, ...] = field(default=(), compare=False)
+    cost: str | None = field(default=None, compare=False)  # This says what the user gives up, if anything.
+    sets_environment_variable: bool = field(default=False, compare=False)  # It must then be set on every machine.
+    breaks_resuming: bool = field(default=False, compare=False)  # DeepSpeed then cannot load earlier checkpoints.
 
     def __call__(self, changes: Changes | None = None, /, **details: object) -> Fix:
         return Fix(self, details, changes or {})
@@ -36,9 +36,11 @@ class FixKind:
 
 @dataclass(frozen=True)
 class Fix:
+    """An entry of the catalogue, with the details that fill in its text for one job."""
+
     kind: FixKind
     details: Mapping[str, object]
     changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
 
     def applies_to(self, facts: JobFacts) -> bool:
-        return all(need.holds(facts) is not False for need in self.kind.needs)
+        return all(condition.is_met(facts) is not False for condition in self.kind.preconditions)

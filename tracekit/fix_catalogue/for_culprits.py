@@ -1,6 +1,6 @@
-"""Fixes that remove or shrink the one thing that a verdict blames. A `line` is the user's own."""
+"""Fixes that remove or shrink the one thing that a verdict blames. `line` is a line of the user's own code."""
 
-from tracekit.fix_catalogue import needs
+from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 
 # These are for logits and attention.
@@ -101,7 +101,7 @@ QUANTISE_OR_SPREAD = FixKind(
 BUILD_ON_META = FixKind(
     "build-on-meta",
     'build the model on the "meta" device, and let FSDP make only this rank\'s shards',
-    (needs.USES_FSDP,),
+    (preconditions.USES_FSDP,),
 )
 
 # These are for data.
@@ -127,7 +127,7 @@ GATHER_IN_PIECES = FixKind("gather-in-pieces", "gather one layer at a time, not 
 GENERATE_SHARDED = FixKind(
     "generate-sharded",
     "set ds3_gather_for_generation=False, which generates from the sharded model, more slowly",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 
 # These are for CUDA graphs.
@@ -135,6 +135,6 @@ SHARE_A_POOL = FixKind(
     "share-a-pool",
     "capture all the graphs into one pool, largest first: torch.cuda.graph(graph, pool=shared), with shared = "
     "torch.cuda.graph_pool_handle(); use each one's outputs before the next replay",
-    (needs.ON_CUDA_OR_ROCM,),
+    (preconditions.ON_CUDA_OR_ROCM,),
 )
 FEWER_GRAPHS = FixKind("fewer-graphs", "capture fewer or smaller graphs, and pad the inputs to their sizes")

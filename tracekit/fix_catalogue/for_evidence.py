@@ -1,6 +1,6 @@
 """What to record or look at next, where the input does not settle the matter."""
 
-from tracekit.fix_catalogue import needs
+from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 
 PROFILE_MEMORY = FixKind(
@@ -13,7 +13,7 @@ RECORD_HISTORY = FixKind(
 RECORD_THE_FAILURE = FixKind(
     "record-the-failure",
     "run the job under `tracekit record -o DIR -- COMMAND`, which keeps what was alive at the failure",
-    (needs.ON_CUDA_OR_ROCM,),
+    (preconditions.ON_CUDA_OR_ROCM,),
 )
 RECORD_FROM_THE_START = FixKind(
     "record-from-the-start", "to name all of it, run the job under `tracekit record -o DIR -- COMMAND`"
@@ -25,7 +25,7 @@ READ_IN_THE_LOOP = FixKind(
     "read-in-the-loop",
     'call see_memory_usage("end of step", force=True) in the training loop: from deepspeed.runtime.utils import '
     "see_memory_usage",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 RECORD_SNAPSHOTS = FixKind(
     "record-snapshots", "run both jobs under `tracekit record`, which records from before the model is built"
@@ -49,7 +49,9 @@ COMPARE_THROUGHPUT = FixKind(
 )
 GIVE_THE_LOG = FixKind("give-the-log", "give the job's log too: torch's message names a memory cap and other processes")
 GIVE_ALL_TRACES = FixKind("give-all-traces", "analyse all ranks' traces, to rule out a straggler")
-LOOK_IN_NVIDIA_SMI = FixKind("look-in-nvidia-smi", "look in {monitor} for what holds the rest", (needs.NOT_ON_MPS,))
+LOOK_IN_NVIDIA_SMI = FixKind(
+    "look-in-nvidia-smi", "look in {monitor} for what holds the rest", (preconditions.NOT_ON_MPS,)
+)
 LOOK_AT_SITE = FixKind("look-at-site", "look at what is kept from {site}")
 LOOK_AT_NODES = FixKind(
     "look-at-nodes", "start with the nodes that add the most; `tracekit export --table operators` gives them all"

@@ -1,8 +1,8 @@
-"""Fixes that name the user's own variable. `at` is a line of theirs, with its statement if that is known."""
+"""Fixes that name the user's variable that holds the memory. `at` is a line of their code, with its text if known."""
 
 from tracekit.fix_catalogue.fix import FixKind
 
-# These make a variable let go.
+# These make a variable release its tensors.
 KEEP_A_NUMBER = FixKind("keep-a-number", "give {name} no graph: add .detach(), or .item() for a number<, at {at}>")
 KEEP_DETACHED = FixKind("keep-detached", "give {name} tensors without their graphs: add .detach()<, at {at}>")
 KEEP_DETACHED_ON_THE_HOST = FixKind(
@@ -81,7 +81,6 @@ LIMIT_THE_LONGEST = FixKind(
     "limit-the-longest", "limit the size of a batch: split it, or filter out, crop or truncate its longest samples"
 )
 BATCH_BY_SIZE = FixKind("batch-by-size", "fill each batch up to a total size, so that a long sample comes alone")
-
 CUT_THE_SAMPLE = FixKind(
     "cut-the-sample",
     "the batch is one sample already: run it in overlapping windows or tiles, and join the results<, at {line}>",

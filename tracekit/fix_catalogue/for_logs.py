@@ -1,6 +1,6 @@
-"""Fixes for failures that a log words in a way of their own."""
+"""Fixes for failures that are known from the wording of an error in a log."""
 
-from tracekit.fix_catalogue import needs
+from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 
 # These are for libraries that allocate by themselves.
@@ -22,8 +22,8 @@ OFFLOAD_THE_TRAINER = FixKind(
 ROCM_FUSED_ATTENTION = FixKind(
     "rocm-fused-attention",
     "if torch warns that its fused kernels are experimental on this GPU, set TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1",
-    (needs.ON_ROCM,),
-    sets_a_variable=True,
+    (preconditions.ON_ROCM,),
+    sets_environment_variable=True,
 )
 SMALLER_INPUTS = FixKind("smaller-inputs", "lower the batch size, the sequence length or the images' size")
 ROOM_FOR_SAVING = FixKind(
@@ -34,15 +34,15 @@ ROOM_FOR_SAVING = FixKind(
 LIMIT_SPLITTING = FixKind(
     "limit-splitting",
     "set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512, which keeps larger blocks whole",
-    (needs.ON_CUDA_OR_ROCM, needs.LACKS_EXPANDABLE_SEGMENTS),
-    sets_a_variable=True,
+    (preconditions.ON_CUDA_OR_ROCM, preconditions.LACKS_EXPANDABLE_SEGMENTS),
+    sets_environment_variable=True,
 )
 
 # These are for the host.
 UNPIN_OFFLOAD = FixKind(
     "unpin-offload",
     "set pin_memory to false under offload_optimizer and offload_param",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
     cost="slower copies",
 )
 UNPIN = FixKind("unpin", "pass pin_memory=False to the DataLoader, or pin less<, at {line}>", cost="slower copies")
@@ -63,7 +63,7 @@ LOAD_WITHOUT_A_COPY = FixKind(
     "load the weights in 16 bits and straight to the GPU: from_pretrained takes a device_map",
 )
 
-# These are for failures that are not of memory.
+# These are for errors that are not about memory.
 FIX_THE_ERROR = FixKind("fix-the-error", "fix that error<, at {site}>: any later ones follow from it")
 CHECK_THE_INDEXES = FixKind(
     "check-the-indexes",
@@ -83,5 +83,5 @@ GIVE_STANDARD_ERROR = FixKind("give-standard-error", "if the job did fail, give 
 LOG_THE_FIGURES = FixKind(
     "log-the-figures",
     'for figures in the log, set "wall_clock_breakdown": true, and from DeepSpeed 0.17.6 "log_level": "INFO"',
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )

@@ -1,6 +1,6 @@
-"""Fixes that make room on the GPU or on the host."""
+"""The general fixes that free memory on the GPU or on the host. Most of them change a setting."""
 
-from tracekit.fix_catalogue import needs
+from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 
 # Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
@@ -9,13 +9,13 @@ _BUILD_SHARDED = (
     "Hugging Face, create TrainingArguments before from_pretrained instead)"
 )
 
-# These shrink what follows the batch.
+# These shrink the tensors that grow with the batch.
 CHECKPOINTING = FixKind(
     "checkpointing",
     # The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
     "turn on activation checkpointing: from torch.utils.checkpoint import checkpoint, and call each layer as "
     "checkpoint(layer, x, use_reentrant=False)",
-    (needs.is_off("checkpointing"), needs.CAN_RECOMPUTE),
+    (preconditions.is_off("checkpointing"), preconditions.CAN_RECOMPUTE),
     cost="about a third more compute",
 )
 SMALLER_MICRO_BATCH = FixKind(
@@ -74,128 +74,142 @@ QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights")
 SHARD_OR_OFFLOAD = FixKind(
     "shard-or-offload",
     "shard the model's state over GPUs with ZeRO-3 or FSDP, or offload it with DeepSpeed",
-    (needs.NOT_FSDP,),
+    (preconditions.NOT_FSDP,),
 )
 MORE_GPUS_OR_FSDP_OFFLOAD = FixKind(
-    "more-gpus-or-fsdp-offload", "shard over more GPUs, or use FSDP's CPU offload", (needs.USES_FSDP,)
+    "more-gpus-or-fsdp-offload", "shard over more GPUs, or use FSDP's CPU offload", (preconditions.USES_FSDP,)
 )
 OFFLOAD_OPTIMIZER = FixKind(
     "offload-optimizer",
     'set zero_optimization.offload_optimizer.device to "cpu"<; {host_optimizer}>',
-    (needs.USES_DEEPSPEED, needs.is_off("offload_optimizer"), needs.config_allows(offload_optimizer=True)),
+    (
+        preconditions.USES_DEEPSPEED,
+        preconditions.is_off("offload_optimizer"),
+        preconditions.config_allows(offload_optimizer=True),
+    ),
     cost="a much slower step",
 )
 OFFLOAD_WEIGHTS = FixKind(
     "offload-weights",
     'set zero_optimization.offload_param.device to "cpu"',
-    (needs.USES_DEEPSPEED, needs.zero_stage(3), needs.is_off("offload_param"), needs.config_allows(offload_param=True)),
+    (
+        preconditions.USES_DEEPSPEED,
+        preconditions.zero_stage(3),
+        preconditions.is_off("offload_param"),
+        preconditions.config_allows(offload_param=True),
+    ),
     cost="a slower step",
 )
 ADOPT_OFFLOAD = FixKind(
     "adopt-offload",
     'use DeepSpeed ZeRO-2< with reduce_bucket_size {bucket:elements}>, and set offload_optimizer.device to "cpu"'
     "<; {host_optimizer}>",
-    (needs.NOT_FSDP,),
+    (preconditions.NOT_FSDP,),
     cost="a much slower step",
 )
 ADOPT_FULL_OFFLOAD = FixKind(
     "adopt-full-offload",
     "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size {bucket:elements}, and offload both optimizer and"
     " weights<; {host_optimizer}>",
-    (needs.NOT_FSDP, needs.TAKES_STAGE_3),
+    (preconditions.NOT_FSDP, preconditions.ALLOWS_STAGE_3),
     cost="a much slower step",
 )
 ZERO_STAGE_3 = FixKind(
     "zero-stage-3",
     "set zero_optimization.stage to 3 and stage3_gather_16bit_weights_on_model_save to true",
-    (needs.USES_DEEPSPEED, needs.zero_stage(0, 1, 2), needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
+    (
+        preconditions.USES_DEEPSPEED,
+        preconditions.zero_stage(0, 1, 2),
+        preconditions.ALLOWS_STAGE_3,
+        preconditions.config_allows(stage=3),
+    ),
     cost="more communication",
-    reshards=True,
+    breaks_resuming=True,
 )
 MORE_GPUS = FixKind(
-    "more-gpus", "run on more GPUs: each rank's shard shrinks in proportion", cost="more GPUs", reshards=True
+    "more-gpus", "run on more GPUs: each rank's shard shrinks in proportion", cost="more GPUs", breaks_resuming=True
 )
-SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs", reshards=True)
+SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs", breaks_resuming=True)
 ADOPT_SHARDING = FixKind(
-    "adopt-sharding", "shard it over {count} GPUs with ZeRO-3 or FSDP", (needs.NOT_FSDP,), cost="more GPUs"
+    "adopt-sharding", "shard it over {count} GPUs with ZeRO-3 or FSDP", (preconditions.NOT_FSDP,), cost="more GPUs"
 )
-BUILD_SHARDED = FixKind(
-    "build-sharded",
-    _BUILD_SHARDED,
-    (needs.USES_DEEPSPEED,),
-)
+BUILD_SHARDED = FixKind("build-sharded", _BUILD_SHARDED, (preconditions.USES_DEEPSPEED,))
 ONE_LAUNCHER = FixKind(
     "one-launcher",
     "start every rank from one launcher, and call deepspeed.init_distributed() first",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 AVOID_FLATTENING = FixKind(
     "avoid-flattening",
     "ZeRO-1/2 holds the weights twice while it flattens them; only ZeRO-3 with zero.Init avoids that",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 SMALLER_SUB_GROUPS = FixKind(
     "smaller-sub-groups",
     "lower zero_optimization.sub_group_size, which sizes the pieces that are stepped",
-    (needs.USES_DEEPSPEED,),
-    reshards=True,
+    (preconditions.USES_DEEPSPEED,),
+    breaks_resuming=True,
 )
 UPGRADE_PAST_SPIKE = FixKind(
     "upgrade-past-spike",
     "use DeepSpeed 0.17.0 or later, which copies offloaded weights back without a 32-bit spike",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 SMALLER_PARAMETER_GROUPS = FixKind(
-    "smaller-parameter-groups", "split the optimizer's parameters into smaller groups", reshards=True
+    "smaller-parameter-groups", "split the optimizer's parameters into smaller groups", breaks_resuming=True
 )
 
 # These shrink buffers and gathered weights.
 SMALLER_BUCKET = FixKind(
     "smaller-bucket",
     "lower zero_optimization.reduce_bucket_size< from {present:elements}> to {size:elements} (elements, not bytes)",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 ONE_BUCKET = FixKind(
     "one-bucket",
     "set overlap_comm to false, which drops the second bucket",
-    (needs.USES_DEEPSPEED, needs.config_allows(overlap_comm=False)),
+    (preconditions.USES_DEEPSPEED, preconditions.config_allows(overlap_comm=False)),
 )
 BUCKET_VIEWS = FixKind(
-    "bucket-views", "pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set", (needs.USES_DDP,)
+    "bucket-views",
+    "pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set",
+    (preconditions.USES_DDP,),
 )
 SMALLER_UNITS = FixKind(
-    "smaller-units", "wrap smaller units with FSDP: its buffers are as large as the largest unit", (needs.USES_FSDP,)
+    "smaller-units",
+    "wrap smaller units with FSDP: its buffers are as large as the largest unit",
+    (preconditions.USES_FSDP,),
 )
 UNIT_FOR_EACH_LAYER = FixKind(
     "unit-for-each-layer",
     "wrap each layer as its own FSDP unit, and reshard after forward<, at {line}>",
-    (needs.USES_FSDP,),
+    (preconditions.USES_FSDP,),
 )
 DEFAULT_GATHERING_LIMITS = FixKind(
     "default-gathering-limits",
     "lower {limits} to the default, 1e9, or less",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
     cost="more gathers",
 )
 NO_GATHERED_WEIGHTS_KEPT = FixKind(
     "no-gathered-weights-kept",
     "lower {limits} to 0, which releases each weight as soon as it has been used",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
     cost="more gathers",
 )
 SMALLER_PREFETCH = FixKind(
     "smaller-prefetch",
     "lower stage3_prefetch_bucket_size from {present:elements}, which is what is gathered ahead",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
     cost="less overlap",
 )
 SPLIT_LARGEST_MODULE = FixKind(
     "split-largest-module",
     "split the largest module: ZeRO-3 gathers all of a module's own weights at once",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 
-# These let go of what the job's own code keeps.
+# These release what the job's own code keeps.
 EVALUATE_WITHOUT_GRAPHS = FixKind(
     "evaluate-without-graphs",
     "run evaluation under torch.no_grad(), and keep loss.item(), not the loss, which holds its whole graph",
@@ -210,14 +224,14 @@ KEEP_ON_HOST = FixKind("keep-on-host", "keep those tensors on the host, or free 
 EXPANDABLE_SEGMENTS = FixKind(
     "expandable-segments",
     "set {expandable_setting}",
-    (needs.HAS_EXPANDABLE_SEGMENTS, needs.is_off("expandable_segments")),
-    sets_a_variable=True,
+    (preconditions.HAS_EXPANDABLE_SEGMENTS, preconditions.is_off("expandable_segments")),
+    sets_environment_variable=True,
 )
 UPGRADE_FOR_EXPANDABLE_SEGMENTS = FixKind(
     "upgrade-for-expandable-segments",
     "move to torch 2.1 or later, and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-    (needs.HAS_EXPANDABLE_SEGMENTS,),
-    sets_a_variable=True,
+    (preconditions.HAS_EXPANDABLE_SEGMENTS,),
+    sets_environment_variable=True,
 )
 STEADY_SHAPES = FixKind(
     "steady-shapes", "keep tensor shapes steady (pad to a few lengths), or run the largest batch first"
@@ -256,34 +270,34 @@ EVEN_BATCHES = FixKind(
 WEIGHTS_OFF_THE_HOST = FixKind(
     "weights-off-the-host",
     'keep the weights on the GPU: set offload_param.device to "none"; or offload them to NVMe, with an nvme_path',
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 OPTIMIZER_OFF_THE_HOST = FixKind(
     "optimizer-off-the-host",
     "set offload_optimizer.pin_memory to false; or under ZeRO-3 offload to NVMe, with an nvme_path",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 WEIGHTS_BACK_ON_THE_GPU = FixKind(
     "weights-back-on-the-gpu",
     'if the GPU has room for its shard of the weights, set offload_param.device to "none" ({outcome})',
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 UNPIN_OFFLOAD = FixKind(
     "unpin-offload-for-room",
     "set pin_memory to false under each offload block ({outcome}; costs slower copies)",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 OPTIMIZER_ON_NVME = FixKind(
     "optimizer-on-nvme",
     'under ZeRO-3, set offload_optimizer.device to "nvme" with an nvme_path, and sub_group_size to 1e8 or less'
     " ({outcome}; costs a far slower step)",
-    (needs.USES_DEEPSPEED, needs.TAKES_STAGE_3, needs.config_allows(stage=3)),
-    reshards=True,
+    (preconditions.USES_DEEPSPEED, preconditions.ALLOWS_STAGE_3, preconditions.config_allows(stage=3)),
+    breaks_resuming=True,
 )
 LOAD_SHARDED = FixKind(
     "load-sharded",
     f"if every rank loads the whole model, {_BUILD_SHARDED}",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 MORE_RAM = FixKind("more-ram", "give the job more RAM, or run fewer ranks or loader workers on each machine")
 RAISE_THE_LIMIT = FixKind("raise-the-limit", "if it was a limit, raise the job's (Slurm's --mem, or the container's)")

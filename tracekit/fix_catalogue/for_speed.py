@@ -1,6 +1,6 @@
 """Fixes that shorten a step."""
 
-from tracekit.fix_catalogue import needs
+from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 
 # These concern the allocator.
@@ -13,7 +13,7 @@ LOWER_THE_PEAK = FixKind(
 )
 
 # These concern an optimizer on the host.
-MORE_CORES = FixKind("more-cores", "give each rank more cores: set OMP_NUM_THREADS", sets_a_variable=True)
+MORE_CORES = FixKind("more-cores", "give each rank more cores: set OMP_NUM_THREADS", sets_environment_variable=True)
 FEWER_OPTIMIZER_STEPS = FixKind(
     "fewer-optimizer-steps",
     "raise gradient_accumulation_steps, so that the optimizer runs less often"
@@ -23,16 +23,16 @@ OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "if its state fits on the GPU, ke
 REBUILD_CPU_ADAM = FixKind(
     "rebuild-cpu-adam",
     "rebuild DeepSpeed's cpu_adam on this machine: the log says that it has no vector instructions",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 USE_CPU_ADAM = FixKind(
     "use-cpu-adam",
     "use DeepSpeedCPUAdam in place of torch's {optimizer}, in a new run: it cannot resume from that one's state",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 
 # These concern copies.
-PIN_OFFLOAD = FixKind("pin-offload", "set pin_memory: true under {blocks}", (needs.USES_DEEPSPEED,))
+PIN_OFFLOAD = FixKind("pin-offload", "set pin_memory: true under {blocks}", (preconditions.USES_DEEPSPEED,))
 PIN_TENSORS = FixKind(
     "pin-tensors",
     "pin the host tensors: DataLoader(pin_memory=True) or tensor.pin_memory(), and copy with non_blocking=True",
@@ -47,14 +47,18 @@ OVERLAP_COPIES = FixKind("overlap-copies", "copy on a stream of its own with non
 UPGRADE_FOR_COPIES = FixKind(
     "upgrade-for-copies",
     "upgrade DeepSpeed from {version} to 0.16.3 or later, whose offload copies block less",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 
 # These concern collectives.
 OVERLAP_COLLECTIVES = FixKind(
     "overlap-collectives",
     "set zero_optimization.overlap_comm to true",
-    (needs.USES_DEEPSPEED, needs.is_off("overlap_comm", "{}, if it is not"), needs.config_allows(overlap_comm=True)),
+    (
+        preconditions.USES_DEEPSPEED,
+        preconditions.is_off("overlap_comm", "{}, if it is not"),
+        preconditions.config_allows(overlap_comm=True),
+    ),
 )
 FEWER_REDUCTIONS = FixKind("fewer-reductions", "raise the micro-batch size, for more compute with each reduction")
 CHECK_THE_NETWORK = FixKind(
@@ -74,22 +78,22 @@ FILL_THE_PIPELINE = FixKind(
 PREFETCH_FURTHER = FixKind(
     "prefetch-further",
     "prefetch further ahead (forward_prefetch, set_modules_to_forward_prefetch), or wrap larger units",
-    (needs.USES_FSDP,),
+    (preconditions.USES_FSDP,),
 )
 RESTORE_PREFETCH = FixKind(
     "restore-prefetch",
     "set stage3_prefetch_bucket_size back from {present:elements} to {size:elements}",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 TRY_PREFETCH = FixKind(
     "try-prefetch",
     "try stage3_prefetch_bucket_size at {size:elements}, from {present:elements}",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 TRY_DEFAULT_PREFETCH = FixKind(
     "try-default-prefetch",
     "try stage3_prefetch_bucket_size at {size:elements}, and at twice that",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 HIDE_FETCHES = FixKind("hide-fetches", "raise the micro-batch size, which gives each fetch more compute to hide behind")
 
@@ -97,10 +101,10 @@ HIDE_FETCHES = FixKind("hide-fetches", "raise the micro-batch size, which gives 
 USE_WORKERS = FixKind("use-workers", "set num_workers above 0 (dataloader_num_workers, in the Trainer)")
 MORE_WORKERS = FixKind("more-workers", "raise num_workers or prefetch_factor, or preprocess the data once")
 UPGRADE_PAST_SLOW_HOOKS = FixKind(
-    "upgrade-past-slow-hooks", "upgrade DeepSpeed from {version} to 0.18.7 or later", (needs.USES_DEEPSPEED,)
+    "upgrade-past-slow-hooks", "upgrade DeepSpeed from {version} to 0.18.7 or later", (preconditions.USES_DEEPSPEED,)
 )
 TRY_EARLIER_RELEASE = FixKind(
-    "try-earlier-release", "try DeepSpeed {earlier} again in place of {version}", (needs.USES_DEEPSPEED,)
+    "try-earlier-release", "try DeepSpeed {earlier} again in place of {version}", (preconditions.USES_DEEPSPEED,)
 )
 CHECKPOINT_FEWER = FixKind("checkpoint-fewer", "checkpoint fewer layers: each one's forward pass now runs twice")
 CHECK_KERNEL_INPUTS = FixKind(
@@ -119,12 +123,12 @@ FEWER_LAUNCHES = FixKind(
     "fewer-launches",
     # torch.compile(model) would rename the weights, and earlier checkpoints would no longer load.
     "launch fewer kernels with torch.compile, as in model.compile(), or with CUDA graphs",
-    (needs.NOT_SHARDED,),
+    (preconditions.NOT_SHARDED,),
 )
 FEWER_GATHERS = FixKind(
     "fewer-gathers",
     "if it fits, use stage 2 or fewer micro-steps, to spare ZeRO-3's work in each layer: `tracekit tune` ranks them",
-    (needs.USES_DEEPSPEED, needs.zero_stage(3)),
+    (preconditions.USES_DEEPSPEED, preconditions.zero_stage(3)),
 )
 LARGER_KERNELS = FixKind("larger-kernels", "raise the micro-batch size: the same launches then carry more samples")
 FUSE_THE_OPTIMIZER = FixKind(
@@ -146,22 +150,22 @@ NO_SYNCHRONIZE = FixKind("no-synchronize", "remove the calls to synchronize() fr
 FIND_THE_STOPS = FixKind(
     "find-the-stops",
     'to find the lines, run a step after torch.cuda.set_sync_debug_mode("warn")',
-    (needs.ON_CUDA_OR_ROCM,),
+    (preconditions.ON_CUDA_OR_ROCM,),
 )
 
 # These concern offload to a disk.
 OFFLOAD_TO_RAM = FixKind(
-    "offload-to-ram", 'if the state fits in host RAM, set {keys} to "cpu"', (needs.USES_DEEPSPEED,)
+    "offload-to-ram", 'if the state fits in host RAM, set {keys} to "cpu"', (preconditions.USES_DEEPSPEED,)
 )
 FASTER_DISK = FixKind(
     "faster-disk",
     "check that nvme_path is on a local NVMe drive, and set the aio block to what ds_nvme_tune finds",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 OVERLAP_THE_DISK = FixKind(
     "overlap-the-disk",
     "set pipeline_read and pipeline_write to true under offload_optimizer",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 
 # These concern activations that are offloaded or recomputed.
@@ -170,12 +174,12 @@ NO_SAVE_ON_CPU = FixKind(
     "if they fit on the GPU, drop torch.autograd.graph.save_on_cpu, or the setting that offloads activations",
 )
 NO_OFFLOAD_WRAPPER = FixKind(
-    "no-offload-wrapper", "if they fit on the GPU, drop offload_wrapper or save_on_cpu", (needs.USES_FSDP,)
+    "no-offload-wrapper", "if they fit on the GPU, drop offload_wrapper or save_on_cpu", (preconditions.USES_FSDP,)
 )
 NO_CPU_CHECKPOINTING = FixKind(
     "no-cpu-checkpointing",
     "if they fit on the GPU, set activation_checkpointing.cpu_checkpointing to false",
-    (needs.USES_DEEPSPEED,),
+    (preconditions.USES_DEEPSPEED,),
 )
 RECOMPUTE_INSTEAD = FixKind("recompute-instead", "save the memory with activation checkpointing in place of offload")
 PIN_ACTIVATIONS = FixKind("pin-activations", "offload them to pinned memory: save_on_cpu(pin_memory=True)")
@@ -189,11 +193,11 @@ HALF_PRECISION = FixKind(
     'go back to {dtype}, as A has it: in its weights<, with torch.autocast("{cuda}", dtype=torch.{dtype})>, or with '
     "{short}=True in the Trainer",
 )
-HALF_IN_DEEPSPEED = FixKind("half-in-deepspeed", "set {short}.enabled to true", (needs.USES_DEEPSPEED,))
+HALF_IN_DEEPSPEED = FixKind("half-in-deepspeed", "set {short}.enabled to true", (preconditions.USES_DEEPSPEED,))
 HALF_IN_FSDP = FixKind(
     "half-in-fsdp",
     "set param_dtype=torch.{dtype} in MixedPrecisionPolicy (MixedPrecision, in FSDP 1)",
-    (needs.USES_FSDP,),
+    (preconditions.USES_FSDP,),
 )
 ALLOW_TF32 = FixKind(
     "allow-tf32", 'let 32-bit products use the tensor cores: torch.set_float32_matmul_precision("high")'
@@ -201,7 +205,7 @@ ALLOW_TF32 = FixKind(
 NO_DOUBLES = FixKind("no-doubles", "go back to float32: look for .double(), or inputs that come from NumPy")
 BACK_TO_FLOAT8 = FixKind("back-to-float8", "convert the linear layers to float8 again")
 
-# These concern late ranks.
+# These concern stragglers: ranks that the others wait for.
 EVEN_STEPS = FixKind("even-steps", "give the ranks equal work in each step: group the samples by length, or pack them")
 PAUSE_TOGETHER = FixKind(
     "pause-together",
@@ -212,7 +216,7 @@ CHECK_ITS_DATA = FixKind("check-its-data", "check that rank's data shard and sto
 EQUAL_CORES = FixKind("equal-cores", "give every rank the same cores, with OMP_NUM_THREADS or numactl")
 LOWER_ITS_PEAK = FixKind("lower-its-peak", "lower that rank's peak: its allocator is flushing its cache")
 
-
+# These concern operators that run on the CPU.
 COMPUTE_ON_THE_GPU = FixKind(
     "compute-on-the-gpu",
     "run {operator} on the GPU: give the device where its tensors are made, or move them there first",
@@ -221,6 +225,7 @@ COMPUTE_IN_THE_LOADER = FixKind(
     "compute-in-the-loader", "if it prepares the batch, move it into the dataset, so that the loader's workers run it"
 )
 
+# These concern weights that are uploaded in every pass.
 KEEP_WEIGHTS_ON_THE_GPU = FixKind(
     "keep-weights-on-the-gpu",
     "keep as many of the weights on the GPU as fit: allow it more in device_map and max_memory, or turn the pipeline's "

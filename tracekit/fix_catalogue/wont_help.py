@@ -23,12 +23,11 @@ LITTLE_TO_RECOMPUTE = NoteKind("checkpointing ({size:bytes} at most)")
 FEW_ACTIVATIONS = NoteKind("a smaller batch or checkpointing ({size:bytes} of activations)")
 CYCLES_OUTLIVE_DEL = NoteKind("del or empty_cache() alone (the objects still refer to each other)")
 
-
 _TRAINING_BATCH = (for_room.SMALLER_MICRO_BATCH, for_room.DIVIDE_MICRO_BATCH, for_room.HALVE_MICRO_BATCH)
 _ANY_BATCH = (*_TRAINING_BATCH, for_logs.SMALLER_INPUTS, for_culprits.SMALLER_EVALUATION_BATCH)
 _OFFLOAD = (for_room.OFFLOAD_OPTIMIZER, for_room.OFFLOAD_WEIGHTS, for_room.ADOPT_OFFLOAD, for_room.ADOPT_FULL_OFFLOAD)
 _ALLOCATOR = (for_room.EXPANDABLE_SEGMENTS, for_room.UPGRADE_FOR_EXPANDABLE_SEGMENTS, for_logs.LIMIT_SPLITTING)
-# Each warning is listed with the fixes that it speaks against.
+# A warning is left out where one of its fixes is offered, so that a verdict never contradicts itself.
 SPEAKS_AGAINST = {
     PILE_STILL_GROWS: (*_ALLOCATOR, *_ANY_BATCH),
     ONLY_DELAYS: (*_ANY_BATCH, *_OFFLOAD, *_ALLOCATOR),

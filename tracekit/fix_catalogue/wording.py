@@ -1,4 +1,4 @@
-"""Turns fixes into words for one job. This is the only place that does."""
+"""Turns a fix into a sentence for one job, with the names that its framework, launcher and GPU vendor use."""
 
 from __future__ import annotations
 
@@ -13,28 +13,27 @@ from tracekit.vocabulary.frameworks import DEEPSPEED
 
 _ON_EVERY_MACHINE = "(on every machine; under DeepSpeed's pdsh launcher, in .deepspeed_env)"
 _NO_RESUMING = "(DeepSpeed will not load earlier checkpoints as they are)"
-
-
 # torch reads the first of its allocator's variables that is set, and this one comes first.
 _FIRST_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _EXPANDABLE = "expandable_segments:True"
 
 
 def worded(fix: Fix, facts: JobFacts) -> str:
-    """Words a fix as the job's outermost framework spells it, and hedges each precondition that is in doubt."""
-    speller = speller_of(fix.kind, facts)
-    text = speller.spellings[fix.kind.identity] if speller else fix.kind.text
-    for renaming in speller.renamings if speller else ():
+    """Returns a fix's text for this job, with a qualifier for each precondition that the facts leave open."""
+    framework = speller_of(fix.kind, facts)
+    text = framework.spellings[fix.kind.identity] if framework else fix.kind.text
+    for renaming in framework.renamings if framework else ():
         if (facts.release_of(renaming.library) or ()) >= renaming.since:
             text = text.replace(renaming.old, renaming.new)
     text = fill(text, job_details(facts) | dict(fix.details))
-    for need in fix.kind.needs:
-        text = ", and ".join([text, *(need.edits(facts) if need.edits else ())])
-        if need.holds(facts) is None:
-            text = need.hedge.format(text)
-    if fix.kind.sets_a_variable and facts.spans_machines:
+    for condition in fix.kind.preconditions:
+        if condition.extra_edits:
+            text = ", and ".join([text, *condition.extra_edits(facts)])
+        if condition.is_met(facts) is None:
+            text = condition.if_unknown.format(text)
+    if fix.kind.sets_environment_variable and facts.spans_machines:
         text += f" {_ON_EVERY_MACHINE}"
-    if fix.kind.reshards and facts.strategy == DEEPSPEED:
+    if fix.kind.breaks_resuming and facts.strategy == DEEPSPEED:
         text += f" {_NO_RESUMING}"
     return text
 
@@ -46,7 +45,7 @@ def speller_of(kind: FixKind, facts: JobFacts) -> Framework | None:
 
 
 class _Vendor(NamedTuple):
-    """What a vendor's own tools are called. Words that need one which it lacks are left out."""
+    """The names of a vendor's tools and variables. Where one is None, the part of a fix that uses it is left out."""
 
     monitor: str
     visible_devices: str | None = None
@@ -78,14 +77,17 @@ def job_details(facts: JobFacts) -> dict[str, str | None]:
     """Returns the details that any fix's words may use. One that does not apply to the job is None."""
     return {
         "expandable_setting": _expandable_setting(facts),
-        "binding": _binding(facts),
-        "host_optimizer": _host_optimizer(facts),
+        "binding": _core_binding_command(facts),
+        "host_optimizer": _host_optimizer_advice(facts),
         **_VENDORS.get(facts.accelerator or "cuda", _ANY_OTHER_VENDOR)._asdict(),
     }
 
 
 def _expandable_setting(facts: JobFacts) -> str:
-    """Keeps the allocator's other settings, which a second variable would hide."""
+    """Returns the assignment that turns expandable segments on, and keeps the allocator's other options.
+
+    It uses the variable that the job set, because torch reads only one of them.
+    """
     options = (option.strip() for option in (facts.allocator_value or "").split(","))
     kept = [option for option in options if option and not option.startswith("expandable_segments")]
     setting = f"{facts.allocator_variable or _FIRST_VARIABLE}={','.join([*kept, _EXPANDABLE])}"
@@ -94,15 +96,21 @@ def _expandable_setting(facts: JobFacts) -> str:
     return setting
 
 
-def _binding(facts: JobFacts) -> str | None:
-    """Only DeepSpeed's own launcher has the flag, and it does not pass it on to other machines."""
+def _core_binding_command(facts: JobFacts) -> str | None:
+    """Returns the command that binds each rank to its cores, where the job can use it.
+
+    Only DeepSpeed's own launcher has the flag, and it does not pass it on to other machines.
+    """
     if facts.launcher not in (None, "deepspeed") or facts.spans_machines:
         return None
     return "deepspeed --bind_cores_to_rank"
 
 
-def _host_optimizer(facts: JobFacts) -> str | None:
-    """Under offload DeepSpeed refuses an optimizer that the script built, and accelerate swaps it for Adam."""
+def _host_optimizer_advice(facts: JobFacts) -> str | None:
+    """Returns what else optimizer offload needs, unless DeepSpeed's config names the optimizer.
+
+    Under offload DeepSpeed refuses an optimizer that the script built, and accelerate swaps it for Adam.
+    """
     if facts.config is not None and "optimizer.type" in facts.config.given:
         return None
     return (

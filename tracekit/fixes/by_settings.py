@@ -1,4 +1,4 @@
-"""The changes of settings that would let a failed job run, cheapest first, each with what it would save."""
+"""Prices the changes of settings that could make a job fit, and picks the cheapest few."""
 
 from __future__ import annotations
 
@@ -21,25 +21,26 @@ from tracekit.whatif.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
-
-# All four are chosen. A fix that does not make the job fit is told only if it saves this share of the peak.
-_WORTH_TELLING = 0.05
-_SHOWN = 4
-# Once so many fixes fit, the dearer ones are not tried.
-_ENOUGH = 3
+# These four limits are chosen, not measured.
+# A fix that does not make the job fit is shown only if it saves this share of the peak.
+_LEAST_SAVING_SHARE = 0.05
+_MOST_FIXES_SHOWN = 4
+# Once so many fixes fit, the costlier ones are not tried.
+_ENOUGH_FITTING_FIXES = 3
 # The search for the largest micro-batch stops at this many times the present one.
-_MOST_GROWTH = 64
-# No setting cures these.
+_MOST_BATCH_GROWTH = 64
+# No setting helps against these causes.
 _BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
 _BEST_VERDICT_FIRST = (True, None, False)
 
 
 def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
-    need, cause = predictor.unchanged, device.oom.cause if device.oom else None
-    if cause in _BEYOND_SETTINGS or need.room is None or not_modelled(device):
-        return RankedFixes(need, (), None)
+    """Returns the best few changes: those that are sure to fit come first, and among equals the cheapest."""
+    unchanged, cause = predictor.unchanged, device.oom.cause if device.oom else None
+    if cause in _BEYOND_SETTINGS or unchanged.room is None or not_modelled(device):
+        return RankedFixes(unchanged, (), None)
     largest = largest_micro_batch(predictor, {})
-    useful = [fix for fix in _each_alone(predictor, device, largest) if _helps(fix, need)]
+    useful = [fix for fix in _predict_each_alone(predictor, device, largest) if _helps(fix, unchanged)]
     enough = (True, None) if predictor.room.has_unknown_cap else (True,)
     if useful and not any(fix.estimate.fits in enough for fix in useful):
         useful += _combined(predictor, device, useful)
@@ -48,11 +49,15 @@ def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     if cause == causes.FRAGMENTATION:
         useful.sort(key=lambda fix: not fix.includes(for_room.EXPANDABLE_SEGMENTS) or fix.estimate.fits is False)
     hopeful = [fix for fix in useful if fix.estimate.fits is not False] or useful
-    return RankedFixes(need, tuple(hopeful[:_SHOWN]), largest, predictor.failed_pass_scale)
+    return RankedFixes(unchanged, tuple(hopeful[:_MOST_FIXES_SHOWN]), largest, predictor.failed_pass_scale)
 
 
 def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
-    """Returns the largest that is sure to fit, with the other `changes` and the accumulation that it needs."""
+    """Returns the largest micro-batch that is sure to fit after `changes`, or 0 if none is.
+
+    A smaller one is tried with the accumulation that keeps the global batch. The result is None where the present
+    micro-batch or the GPU's size is unknown.
+    """
     present = predictor.now.micro_batch
     if present is None or predictor.unchanged.room is None:
         return None
@@ -62,7 +67,7 @@ def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
         return predictor.predict({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}).fits is True
 
     low, high = 0, present
-    while high < _MOST_GROWTH * present and fits(high):
+    while high < _MOST_BATCH_GROWTH * present and fits(high):
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
@@ -70,45 +75,45 @@ def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
     return low
 
 
-def _each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | None) -> Iterator[PredictedFix]:
+def _predict_each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | None) -> Iterator[PredictedFix]:
     fitting = 0
     has_gathered = categories.PARAMETER_GATHERED in predictor.unchanged.by_category
     for fix in candidates.to_price(device.facts, predictor.now, largest, has_gathered):
-        if fix.applies_to(device.facts) and (predicted := _tried(predictor, device, (fix,))):
+        if fix.applies_to(device.facts) and (predicted := _predict_with(predictor, device, (fix,))):
             yield predicted
             if predicted.estimate.fits:
                 fitting += 1
-        if fitting == _ENOUGH:
+        if fitting == _ENOUGH_FITTING_FIXES:
             return
 
 
-def _tried(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix, ...]) -> PredictedFix | None:
+def _predict_with(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix, ...]) -> PredictedFix | None:
     """Predicts the job with all of `parts` made, or returns None if the capture cannot support that."""
     try:
         estimate = predictor.predict({key: value for part in parts for key, value in part.changes.items()})
     except TracekitError as error:
         logger.debug("%s is not offered: %s", " with ".join(part.kind.identity for part in parts), error.cause)
         return None
-    # A fix that leaves the peak as it is wins back the idle cache.
-    need = predictor.unchanged
-    cached = device.oom.account.usable_cache if device.oom else max(0, (need.reserved or 0) - need.peak)
-    return PredictedFix(parts, need.peak - estimate.peak or cached, estimate)
+    # A fix that leaves the peak as it is, such as an allocator setting, saves the idle cache.
+    unchanged = predictor.unchanged
+    cached = device.oom.account.usable_cache if device.oom else max(0, (unchanged.reserved or 0) - unchanged.peak)
+    return PredictedFix(parts, unchanged.peak - estimate.peak or cached, estimate)
 
 
-def _helps(fix: PredictedFix, need: PeakEstimate) -> bool:
+def _helps(fix: PredictedFix, unchanged: PeakEstimate) -> bool:
     if fix.includes(for_room.EXPANDABLE_SEGMENTS):
-        return fix.estimate.fits is not False and need.fits is False
-    return need.peak - fix.estimate.peak > (0 if fix.estimate.fits else _WORTH_TELLING * need.peak)
+        return fix.estimate.fits is not False and unchanged.fits is False
+    return unchanged.peak - fix.estimate.peak > (0 if fix.estimate.fits else _LEAST_SAVING_SHARE * unchanged.peak)
 
 
 def _combined(predictor: Predictor, device: MeasuredDevice, useful: list[PredictedFix]) -> list[PredictedFix]:
-    """Returns the cheapest few together, for a job that none of them is sure to save alone."""
+    """Returns one combination of the cheapest fixes, for a job that no single one is sure to make fit."""
     parts, may_fit = useful[0].parts, []
     for fix in useful[1:]:
         if any(key in fix.estimate.changes for part in parts for key in part.changes):
             continue
         parts += fix.parts
-        together = _tried(predictor, device, parts)
+        together = _predict_with(predictor, device, parts)
         if together and together.estimate.fits:
             return [together]
         if together and together.estimate.fits is None:

@@ -25,10 +25,10 @@ from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
 from tracekit.whatif.host import GPUS_OF_A_MACHINE
 
-# These thresholds are chosen.
+# These thresholds are chosen, not measured.
 # Weights that are this share of all memory leave nothing for an optimizer's offload to gain.
 _ONLY_WEIGHTS_SHARE = 0.8
-# An optimizer's scratch is worth a fix from this share.
+# An optimizer's scratch is worth a fix once it is this share of all memory.
 _SCRATCH_SHARE = 0.05
 # A bucket up to this many elements is too small to be worth a prediction.
 _SMALL_BUCKET = 10_000_000
@@ -63,14 +63,16 @@ def for_group(group: str, device: MeasuredDevice, moment: Moment) -> list[Fix]:
     if group == causes.MODEL_STATE:
         return for_model_state(device.facts, moment)
     if group == causes.COMM_BUFFERS:
-        return for_comm_buffers(device.facts, *device.bucket_and_model)
+        bucket = device.buckets.elements if device.buckets else None
+        parameters = device.expected_state.scenario.parameters if device.expected_state else None
+        return for_comm_buffers(device.facts, bucket, parameters)
     if group == causes.GATHERED_PARAMETERS:
         return for_gathered(device.facts)
     return []
 
 
 def _outside_training(group: str, moment: Moment) -> list[Fix]:
-    """Checkpointing, accumulation and an optimizer's offload are of no use here."""
+    """Returns the fixes for evaluation, generation, saving and loading, where training's own settings are of no use."""
     if moment.activity in (Activity.SAVING, Activity.LOADING):
         return [for_room.CHECK_THE_SHAPE()] if group == causes.LARGE_ALLOCATION else []
     fixes = [for_culprits.SMALLER_EVALUATION_BATCH(line=moment.call), for_culprits.EVALUATE_IN_16_BITS()]
@@ -84,7 +86,7 @@ def _outside_training(group: str, moment: Moment) -> list[Fix]:
 
 
 def for_activations(facts: JobFacts, now: Scenario | None = None, largest: int | None = None) -> list[Fix]:
-    """`largest` is the largest micro-batch that is predicted to fit."""
+    """Returns checkpointing and a smaller batch. `largest` is the largest micro-batch that is predicted to fit."""
     checkpointing = for_room.CHECKPOINTING({"checkpointing": True})
     if now is None:
         return [checkpointing, _smaller_batch(facts)]
@@ -122,9 +124,9 @@ def for_large_tensors(facts: JobFacts, moment: Moment) -> list[Fix]:
 
 
 def for_model_state(facts: JobFacts, moment: Moment) -> list[Fix]:
-    """Without a prediction, what fills the GPU at `moment` decides which of them are worth naming."""
+    """Returns the fixes for weights, gradients and optimizer state, chosen by what fills the GPU at `moment`."""
     if facts.strategy == DEEPSPEED:
-        return _for_deepspeeds_state(facts, moment)
+        return _for_deepspeed_state(facts, moment)
     if facts.strategy == FSDP:
         return [for_room.MORE_GPUS_OR_FSDP_OFFLOAD()]
     fixes = [for_room.SHARD_OR_OFFLOAD()]
@@ -134,7 +136,7 @@ def for_model_state(facts: JobFacts, moment: Moment) -> list[Fix]:
     return [*fixes, for_room.QUANTISE_FROZEN() if facts.adapters else for_room.SMALLER_OPTIMIZER()]
 
 
-def _for_deepspeeds_state(facts: JobFacts, moment: Moment) -> list[Fix]:
+def _for_deepspeed_state(facts: JobFacts, moment: Moment) -> list[Fix]:
     is_only_weights = moment.of(categories.PARAMETER) > _ONLY_WEIGHTS_SHARE * moment.size
     if is_only_weights and moment.phase == phases.SETUP and facts.zero_stage == 3 and not facts.zero_init:
         return [for_room.BUILD_SHARDED()]
@@ -171,16 +173,18 @@ def _more_gpus(now: Scenario) -> list[Fix]:
     return [for_room.SO_MANY_GPUS({"world_size": 2 * now.world_size}, count=2 * now.world_size)]
 
 
-def for_comm_buffers(facts: JobFacts, elements: int | None, model: int | None = None, two: bool = False) -> list[Fix]:
-    """`elements` is the bucket's present size, `model` that of all the gradients, and `two` says that it has a twin."""
+def for_comm_buffers(
+    facts: JobFacts, elements: int | None, parameters: int | None = None, has_two_buckets: bool = False
+) -> list[Fix]:
+    """Returns the fixes for communication buffers. `elements` is the size of one bucket, if that is known."""
     if facts.strategy == FSDP:
         return [for_room.SMALLER_UNITS()]
     if facts.strategy == DDP or not (elements or facts.strategy):
         return [for_room.BUCKET_VIEWS()]
     elements = elements or (facts.config.reduce_bucket_size if facts.config else None)
-    size = sizing.small_bucket_elements(elements, model)
+    size = sizing.small_bucket_elements(elements, parameters)
     fixes = [for_room.SMALLER_BUCKET({"reduce_bucket_size": size}, present=elements, size=size)]
-    if two or (facts.overlap_comm and facts.zero_stage != 3):
+    if has_two_buckets or (facts.overlap_comm and facts.zero_stage != 3):
         fixes.append(for_room.ONE_BUCKET())
     return fixes
 
@@ -197,6 +201,7 @@ def for_host(facts: JobFacts) -> list[Fix]:
 
 
 def for_gathered(facts: JobFacts, now: Scenario | None = None) -> list[Fix]:
+    """Returns the fixes for the full weights that ZeRO-3 or FSDP gathers from their shards."""
     if facts.strategy == FSDP:
         return [for_room.UNIT_FOR_EACH_LAYER()]
     if now is not None:
@@ -210,7 +215,7 @@ def for_gathered(facts: JobFacts, now: Scenario | None = None) -> list[Fix]:
             above_zero.append(name)
     if raised:
         return [for_room.DEFAULT_GATHERING_LIMITS(limits=" and ".join(raised))]
-    # With no reuse, nothing is kept for the limit on live weights to bound.
+    # With a reuse distance of 0 no weights stay gathered, so lowering the limit on live weights would save nothing.
     if config_keys.MAX_REUSE.removeprefix(config_keys.ZERO) in above_zero:
         return [for_room.NO_GATHERED_WEIGHTS_KEPT(limits=" and ".join(above_zero))]
     if prefetch := facts.config and facts.config.count(config_keys.PREFETCH):

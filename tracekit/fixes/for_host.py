@@ -16,28 +16,30 @@ from tracekit.units import format_bytes
 from tracekit.whatif.estimate import VERDICTS
 from tracekit.whatif.host import HostMemory, host_memory, ranks_on_a_machine
 
-# A fix that does not make the job fit is told only if it saves this share. It is chosen.
-_WORTH_TELLING = 0.05
+# A fix that does not make the job fit is shown only if it saves this share of the peak. The share is chosen.
+_LEAST_SAVING_SHARE = 0.05
 _BEST_VERDICT_FIRST = (True, None, False)
 
 
 @dataclass(frozen=True)
 class OffloadedJob:
+    """A job whose optimizer or weights DeepSpeed keeps on the host."""
+
     facts: JobFacts
     now: Scenario
 
     @property
     def need(self) -> HostMemory:
-        """What the job's first whole step needs of its host."""
+        """The RAM that the job needs for its first whole step."""
         return self._host_after({})
 
     def fixes(self) -> list[Fix]:
-        """Returns those that are enough before those that are not, and otherwise the cheapest first."""
+        """Returns the fixes that save RAM: those that make the job fit come first, and among equals the cheapest."""
         need, tried = self.need, []
         for kind, changes in self._candidates():
             after = self._host_after(changes)
             saving = need.machine_peak - after.machine_peak
-            if saving > (0 if after.fits and not need.fits else _WORTH_TELLING * need.machine_peak):
+            if saving > (0 if after.fits and not need.fits else _LEAST_SAVING_SHARE * need.machine_peak):
                 verdict = f" and {VERDICTS[after.fits]}" if after.ram else ""
                 outcome = f"saves {format_bytes(saving)}{verdict}, with a peak of {format_bytes(after.machine_peak)}"
                 tried.append((_BEST_VERDICT_FIRST.index(after.fits), kind(outcome=outcome)))

@@ -1,4 +1,4 @@
-"""What is said and advised where a log's message, and no capture, shows a failure."""
+"""The reason, evidence and fixes for a failure that only a log's error message shows, with no capture."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
 
-_Advice = Callable[[OomMessage, JobFacts], tuple[FixKind, ...]]
-
 _RECORDING_WOULD_PROVE_IT = NoteKind("a recording would prove it: `tracekit record` keeps what holds the memory")
+
+# These end the title of a verdict.
 _ABSURD_REQUEST = NoteKind("a request for more than 1 EB, which is a corrupt size and not a full GPU")
 _OUTSIDE_ALLOCATOR = NoteKind("{library} found no room outside PyTorch's allocator")
 _REJECTED_UNDER_CAP = NoteKind("the request would have passed the cap that per_process_memory_fraction sets")
@@ -36,18 +36,24 @@ _VLLM_CACHE = NoteKind("vLLM has too little left for its KV cache")
 _VLLM_START = NoteKind("vLLM asks for more of the GPU than is free")
 _VLLM_WAKE = NoteKind("vLLM could not map its memory, since something else holds the GPU")
 _UNIFIED_MEMORY = NoteKind("MPS's limit on unified memory is reached")
+
+# These restate the figures in vLLM's messages.
 _CACHE_IN_TOKENS = NoteKind("one request of the longest length needs {needed} tokens<, and the cache holds {held}>")
 _FREE_AT_THE_START = NoteKind("it wants {wanted} GiB, and {free} GiB is free")
 
+_ChooseFixes = Callable[[OomMessage, JobFacts], tuple[FixKind, ...]]
+
 
 @dataclass(frozen=True)
-class _Answer:
+class _Advice:
+    """What to say about one form of error message."""
+
     reason: NoteKind
-    fixes: _Advice
+    fixes: _ChooseFixes
     evidence: NoteKind | None = None  # It is given where the message has figures of its own.
 
 
-def _always(*fixes: FixKind) -> _Advice:
+def _always(*fixes: FixKind) -> _ChooseFixes:
     return lambda _message, _facts: fixes
 
 
@@ -64,28 +70,28 @@ def _for_pinning(message: OomMessage, facts: JobFacts) -> tuple[FixKind, ...]:
     return for_logs.UNPIN, for_logs.RULE_OUT_A_FULL_GPU, for_logs.ALLOW_MORE_PINNING
 
 
-_ANSWERS = {
-    FailureForm.ABSURD_REQUEST: _Answer(_ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
-    FailureForm.OUTSIDE_ALLOCATOR: _Answer(_OUTSIDE_ALLOCATOR, _for_a_library),
-    FailureForm.REJECTED_UNDER_CAP: _Answer(_REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
-    FailureForm.BUFFER_TOO_LARGE: _Answer(
+_ADVICE_BY_FORM = {
+    FailureForm.ABSURD_REQUEST: _Advice(_ABSURD_REQUEST, _always(for_room.SAME_COLLECTIVES)),
+    FailureForm.OUTSIDE_ALLOCATOR: _Advice(_OUTSIDE_ALLOCATOR, _for_a_library),
+    FailureForm.REJECTED_UNDER_CAP: _Advice(_REJECTED_UNDER_CAP, _always(for_room.LIFT_CAP, for_logs.SMALLER_INPUTS)),
+    FailureForm.BUFFER_TOO_LARGE: _Advice(
         _BUFFER_TOO_LARGE, _always(for_logs.SMALLER_INPUTS, for_room.CHECK_THE_SHAPE)
     ),
-    FailureForm.PINNED_MEMORY: _Answer(_PINNED_MEMORY, _for_pinning),
-    FailureForm.SHARED_MEMORY: _Answer(_SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    FailureForm.BUS_ERROR: _Answer(_BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
-    FailureForm.PAGING_FILE: _Answer(_PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
-    FailureForm.VLLM_CACHE: _Answer(
+    FailureForm.PINNED_MEMORY: _Advice(_PINNED_MEMORY, _for_pinning),
+    FailureForm.SHARED_MEMORY: _Advice(_SHARED_MEMORY, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    FailureForm.BUS_ERROR: _Advice(_BUS_ERROR, _always(for_logs.MORE_SHARED_MEMORY, for_logs.FEWER_WORKERS)),
+    FailureForm.PAGING_FILE: _Advice(_PAGING_FILE, _always(for_logs.FEWER_WORKERS, for_logs.LARGER_PAGING_FILE)),
+    FailureForm.VLLM_CACHE: _Advice(
         _VLLM_CACHE,
         _always(for_logs.SHORTER_CONTEXT, for_logs.RAISE_VLLMS_SHARE, for_logs.SPREAD_VLLM),
         _CACHE_IN_TOKENS,
     ),
-    FailureForm.VLLM_START: _Answer(
+    FailureForm.VLLM_START: _Advice(
         _VLLM_START,
         _always(for_logs.LOWER_VLLMS_SHARE, for_evidence.LOOK_IN_NVIDIA_SMI),
         _FREE_AT_THE_START,
     ),
-    FailureForm.VLLM_WAKE: _Answer(
+    FailureForm.VLLM_WAKE: _Advice(
         _VLLM_WAKE, _always(for_logs.EMPTY_CACHE_FIRST, for_logs.LOWER_VLLMS_SHARE, for_logs.OFFLOAD_THE_TRAINER)
     ),
 }
@@ -93,39 +99,43 @@ _ANSWERS = {
 
 def reason(verdict: Verdict) -> Note | None:
     """Returns the end of the verdict's title, where the message's wording gives it."""
-    message = _lone_message(verdict)
+    message = _message_without_capture(verdict)
     if message and message.form:
-        return _ANSWERS[message.form].reason(library=message.library)
+        return _ADVICE_BY_FORM[message.form].reason(library=message.library)
     if message and message.accelerator == "mps" and verdict.cause == causes.UNDETERMINED:
         return _UNIFIED_MEMORY()
     return None
 
 
 def evidence(verdict: Verdict) -> Note | None:
-    """Returns a library's own figures in words."""
-    message = _lone_message(verdict)
-    if message and message.form and message.details and (kind := _ANSWERS[message.form].evidence):
+    """Returns a sentence with the figures that a library such as vLLM gave in its message."""
+    message = _message_without_capture(verdict)
+    if message and message.form and message.details and (kind := _ADVICE_BY_FORM[message.form].evidence):
         return kind(**dict(message.details))
     return None
 
 
 def proof(device: MeasuredDevice, verdict: Verdict) -> list[Note]:
-    """Says what would prove a culprit that was inferred, on a device that can be recorded."""
-    if _lone_message(verdict) and verdict.culprit and for_evidence.RECORD_THE_FAILURE().applies_to(device.facts):
+    """Returns the advice to record the job, if its culprit is only a guess from a traceback and it can be recorded."""
+    if (
+        _message_without_capture(verdict)
+        and verdict.culprit
+        and for_evidence.RECORD_THE_FAILURE().applies_to(device.facts)
+    ):
         return [_RECORDING_WOULD_PROVE_IT()]
     return []
 
 
 def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     """Returns the fixes that follow from the wording or the phase, or none where the general ones apply."""
-    message, facts, moment = _lone_message(verdict), device.facts, verdict.moment
+    message, facts, moment = _message_without_capture(verdict), device.facts, verdict.moment
     if message is None:
         return []
-    is_unplaced = moment.activity is Activity.UNKNOWN and moment.phase is None
+    is_phase_unknown = moment.activity is Activity.UNKNOWN and moment.phase is None
     if verdict.culprit:
-        return [for_logs.SMALLER_INPUTS()] if is_unplaced else []
+        return [for_logs.SMALLER_INPUTS()] if is_phase_unknown else []
     if message.form:
-        kinds = _ANSWERS[message.form].fixes(message, facts)
+        kinds = _ADVICE_BY_FORM[message.form].fixes(message, facts)
         return [kind(library=message.library, line=moment.call, **dict(message.details)) for kind in kinds]
     if not device.is_gpu:
         return []
@@ -134,22 +144,22 @@ def fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
     if verdict.cause == causes.FRAGMENTATION:
         # No earlier step is known to have got this far, so the cache may not be enough.
         return [*candidates.for_fragmentation(facts, message.old_wording), for_logs.SMALLER_INPUTS()]
-    if verdict.cause == causes.LARGE_ALLOCATION and is_unplaced:
+    if verdict.cause == causes.LARGE_ALLOCATION and is_phase_unknown:
         return [for_logs.SMALLER_INPUTS(), for_room.CHECK_THE_SHAPE(), for_evidence.RECORD_THE_FAILURE()]
     if verdict.cause == causes.UNDETERMINED and not failed_far_below_capacity(verdict.account):
-        return [*_worth_a_try(device, verdict), for_evidence.RECORD_THE_FAILURE()]
+        return [*_for_failed_phase(device, verdict), for_evidence.RECORD_THE_FAILURE()]
     return []
 
 
 def wont_help(verdict: Verdict) -> list[Note]:
     is_outside_the_passes = verdict.moment.phase in (phases.SETUP, phases.OPTIMIZER)
-    if _lone_message(verdict) and verdict.cause == causes.MODEL_STATE and is_outside_the_passes:
+    if _message_without_capture(verdict) and verdict.cause == causes.MODEL_STATE and is_outside_the_passes:
         return [NOT_THE_BATCH()]
     return []
 
 
-def _worth_a_try(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
-    """Returns what makes room in the part of the job that failed, whatever it is that fills the device."""
+def _for_failed_phase(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
+    """Returns the fixes that free memory in the part of the job that failed, when the cause is unknown."""
     moment = verdict.moment
     if moment.activity is Activity.SAVING:
         return [for_logs.ROOM_FOR_SAVING()]
@@ -163,10 +173,11 @@ def _worth_a_try(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
 
 
 def _if_gathering(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
+    """Returns a fix for gathered weights, if the traceback shows a sharded job failing as it gathers them."""
     stacks = verdict.message.traceback if verdict.message else None
     is_gathering = stacks is not None and stacks.has(call_test(registry.patterns().weight_handling_calls))
     return candidates.for_gathered(device.facts)[:1] if is_gathering and device.facts.shards_weights else []
 
 
-def _lone_message(verdict: Verdict) -> OomMessage | None:
+def _message_without_capture(verdict: Verdict) -> OomMessage | None:
     return verdict.message if verdict.composition is None else None

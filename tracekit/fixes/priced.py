@@ -1,4 +1,4 @@
-"""A fix with the predictor's figures, and its words."""
+"""Fixes with the predictor's figures, and the lines in which they are shown."""
 
 from __future__ import annotations
 
@@ -35,27 +35,30 @@ class PredictedFix:
 
 @dataclass(frozen=True)
 class RankedFixes:
-    need: PeakEstimate | None  # of the whole step, unchanged, where the predictor can complete it
+    """The priced fixes of one device, best first."""
+
+    need: PeakEstimate | None  # This is the whole step with nothing changed, if the predictor can complete it.
     ranked: tuple[PredictedFix, ...]
     largest_micro_batch: int | None
-    scale: float = 1  # of the pass that failed, against the one before
+    scale: float = 1  # The pass that failed was this many times as large as the one before.
 
 
 def offered(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
-    """Words those of the fixes whose preconditions hold, in order."""
+    """Returns a line of text for each fix that applies to the job, in order."""
     lines = []
     for fix in fixes:
         if isinstance(fix, PredictedFix):
-            lines.append(with_outcome(fix, facts))
+            lines.append(_with_outcome(fix, facts))
         elif fix.applies_to(facts):
             lines.append(worded(fix, facts))
         else:
-            unmet = [need.says for need in fix.kind.needs if need.holds(facts) is False]
+            unmet = [condition.description for condition in fix.kind.preconditions if condition.is_met(facts) is False]
             logger.debug("%s is not offered: it needs that %s", fix.kind.identity, " and ".join(unmet))
     return lines
 
 
 def how_to(fix: PredictedFix, facts: JobFacts) -> str:
+    """Returns what the user has to do, without the figures."""
     return ", and ".join(worded(part, facts) for part in fix.parts)
 
 
@@ -63,8 +66,8 @@ def cost_of(fix: PredictedFix) -> str:
     return "; ".join(fix.costs) or "free"
 
 
-def with_outcome(fix: PredictedFix, facts: JobFacts) -> str:
-    """Words a predicted fix with what it saves, whether the job then fits, its peak, and what it costs."""
+def _with_outcome(fix: PredictedFix, facts: JobFacts) -> str:
+    """Returns a fix's text with what it saves, whether the job then fits, its peak, and what it costs."""
     estimate = fix.estimate
     cost = f"costs {cost_of(fix)}" if fix.costs else cost_of(fix)
     if estimate.host and any(estimate.changes.get(key) for key in _OFFLOAD_KEYS):

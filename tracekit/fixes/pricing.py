@@ -34,22 +34,23 @@ from tracekit.whatif.shape import model_shape
 
 logger = logging.getLogger(__name__)
 
-# With no model of the rest of the activity, the peak may lie this far from that of the edited history. They are chosen.
-_BELOW, _ABOVE = 0.95, 1.15
-# With autograd off, a layer's input and its last few results are alive at once.
-_BRIEF_EVENTS = 4
-# After these fixes the job does nothing that its history has not shown already: the next batch, trial or weight is
-# like the last. After any other, more may be to come, and a fit is not promised.
-_REPEATING = (culprits.KEPT_OUTPUTS, culprits.UNUSED_GRAPH, culprits.STALE_MODEL, culprits.WHOLE_MODEL_GATHERED)
+# Where the predictor cannot complete the step, the real peak is taken to lie within these factors of the peak of the
+# edited history. They are chosen, not measured.
+_LOW_FACTOR, _HIGH_FACTOR = 0.95, 1.15
+# With autograd off, a layer's input and its last few results are alive at once, so a block lives for so many events.
+_EVENTS_UNTIL_FREED = 4
+# Once these culprits are gone, the job does nothing that its history has not shown: the next batch, trial or weight
+# is like the last. After any other culprit it may need more later on.
+_CAN_PROMISE_A_FIT = (culprits.KEPT_OUTPUTS, culprits.UNUSED_GRAPH, culprits.STALE_MODEL, culprits.WHOLE_MODEL_GATHERED)
 
 
 def ranked_fixes(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
-    """Returns None where the capture supports no prediction. The verdict then gives its advice without figures."""
-    for_culprit, by_settings = fixes_for_culprit(device, memory), _by_settings(device, memory)
+    """Returns the priced fixes, or None where the capture supports no prediction."""
+    for_culprit, by_settings = _for_culprit(device, memory), _by_settings(device, memory)
     if by_settings is None:
         return RankedFixes(None, tuple(for_culprit), None) if for_culprit else None
     if for_culprit and by_settings.need:
-        # The whole step is known, and so is all that the fix saves of it.
+        # The whole step is predicted, so the saving can count the blocks that would have come after the failure.
         for_culprit = [
             replace(fix, saving=max(fix.saving, by_settings.need.peak - fix.estimate.peak)) for fix in for_culprit
         ]
@@ -69,13 +70,13 @@ def _by_settings(device: MeasuredDevice, memory: Memory) -> RankedFixes | None:
         return None
 
 
-def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
-    """Returns the culprit's first fix with its figures; or if that is not enough, with the best that is."""
+def _for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
+    """Prices the culprit's first fix. If that is not enough alone, the best change of settings is added to it."""
     culprit = device.oom.culprit if device.oom else None
     if culprit is None or culprit.fix_effect is None or not culprit.fixes[0].applies_to(device.facts):
         return []
     edited = _edited_memory(memory, culprit)
-    job, alone = _edited_device(device, edited, culprit), _by_history(device, edited, culprit)
+    job, alone = _edited_device(device, edited, culprit), _estimate_from_history(device, edited, culprit)
     further: tuple[PredictedFix, ...] = ()
     if device.oom and device.oom.moment.activity is Activity.TRAINING and culprit.name != culprits.STALE_MODEL:
         try:
@@ -83,7 +84,8 @@ def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedF
             alone = predictor.unchanged
             further = price_settings(predictor, job).ranked[:1] if alone.fits is False else ()
             if further and not device.facts.strategy and "zero_stage" in further[0].estimate.changes:
-                # Adopting DeepSpeed is no mere addition to a fix. If only the cache's holes are in the way, try first.
+                # Adopting DeepSpeed is too large a step to add to a fix. If only fragmentation may keep the job from
+                # fitting, the fix is worth trying alone.
                 further = ()
                 alone = replace(alone, fits=None) if alone.room and alone.peak <= alone.room.least else alone
         except TracekitError as error:
@@ -101,13 +103,18 @@ def fixes_for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedF
 
 
 def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
+    """Returns the job's allocations as they would be after the culprit's first fix."""
     is_blamed = pl.col("row").is_in(culprit.rows)
     if culprit.fix_effect is FixEffect.REMOVED:
         table = memory.table.filter(~is_blamed)
     elif culprit.fix_effect is FixEffect.HALVED:
         table = memory.table.with_columns(size=pl.when(is_blamed).then(SIZE // 2).otherwise(SIZE))
     else:
-        end = pl.col("born") + _BRIEF_EVENTS if culprit.fix_effect is FixEffect.FREED_AFTER_USE else _next_model(memory)
+        end = (
+            pl.col("born") + _EVENTS_UNTIL_FREED
+            if culprit.fix_effect is FixEffect.FREED_AFTER_USE
+            else _next_model_start(memory)
+        )
         table = memory.table.with_columns(
             pl.when(is_blamed).then(pl.min_horizontal(end, name)).otherwise(name).alias(name)
             for name in ("freed", "released")
@@ -120,8 +127,8 @@ def _edited_memory(memory: Memory, culprit: Culprit) -> Memory:
     return replace(memory, table=table, weights=weights)
 
 
-def _next_model(memory: Memory) -> pl.Expr:
-    """Gives the instant at which the job next begins to build a model, after each block was made."""
+def _next_model_start(memory: Memory) -> pl.Expr:
+    """Returns, for each block, the first instant after its allocation at which the job begins to build a model."""
     starts = [stretch.start for stretch in memory.activities.stretches if stretch.activity is Activity.SETUP]
     instants = pl.lit(pl.Series([*starts, NEVER], dtype=pl.Int64))
     return instants.gather(instants.search_sorted(pl.col("born"), "right"))
@@ -143,8 +150,8 @@ def _edited_device(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> 
     return replace(device, oom=verdict, footprint=take_footprint(edited), growth=None, facts=facts)
 
 
-def _by_history(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> PeakEstimate:
-    """Takes the peak of the edited history, up to and including the request that failed."""
+def _estimate_from_history(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> PeakEstimate:
+    """Estimates the peak from the edited history alone, up to and including the request that failed."""
     failure = edited.steps.fatal_oom
     assert failure is not None
     rows = edited.table.filter(pl.col("born") <= failure, ~pl.col("failed") | (pl.col("born") == failure))
@@ -156,21 +163,21 @@ def _by_history(device: MeasuredDevice, edited: Memory, culprit: Culprit) -> Pea
     )
     peak = sum(by_category.values())
     now = present_scenario(device, edited, model_shape(edited))
-    room, high = GpuRoom(device, now, None).of(now), round(_ABOVE * peak)
+    room, high = GpuRoom(device, now, None).of(now), round(_HIGH_FACTOR * peak)
     fits = None
     if room and peak > room.most:
         fits = False
-    elif room and high <= room.least and culprit.name in _REPEATING and _has_ended_a_pass(edited):
+    elif room and high <= room.least and culprit.name in _CAN_PROMISE_A_FIT and _has_ended_a_pass(edited):
         fits = True
     phase = edited.steps.at(instant)[0]
-    return PeakEstimate({}, now, peak, by_category, phase, round(_BELOW * peak), high, None, room, fits, None)
+    return PeakEstimate({}, now, peak, by_category, phase, round(_LOW_FACTOR * peak), high, None, room, fits, None)
 
 
 def _has_ended_a_pass(memory: Memory) -> bool:
-    """Tells whether the activity that failed had got through a whole pass, or else has none, as saving does."""
+    """Tells whether the job had finished a forward pass: of evaluation if it failed there, or else of training."""
     assert memory.steps.fatal_oom is not None
     activity = memory.activities.at(memory.steps.fatal_oom)
-    if activity is Activity.GENERATION:  # Its passes go on growing.
+    if activity is Activity.GENERATION:  # Each of its passes needs more than the last, so none counts.
         return False
     activity = activity if activity is Activity.EVALUATION else Activity.TRAINING
     return sum(memory.activities.at(start) is activity for start in memory.steps.starts(phases.FORWARD)) > 1

@@ -1,4 +1,4 @@
-"""The popular remedies that a verdict warns against."""
+"""Chooses the warnings of a verdict: the popular remedies that would not help this job."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ from tracekit.vocabulary.note import Note
 def wont_help(
     device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None, fixes: Sequence[Fix | PredictedFix]
 ) -> list[str]:
-    """A warning rests on the instant of the failure alone, so it gives way to any fix that is offered."""
+    """Returns the warnings that contradict none of `fixes`.
+
+    A fix wins over a warning, because a warning rests only on the memory at the instant of the failure.
+    """
     offered: set[FixKind] = set()
     for fix in fixes:
         offered |= {part.kind for part in fix.parts} if isinstance(fix, PredictedFix) else {fix.kind}
@@ -37,7 +40,7 @@ def wont_help(
 
 
 def _warnings(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | None) -> list[Note]:
-    """Lists popular remedies, where the most they could free is less than what is missing."""
+    """Returns a warning for each popular remedy that could free less than what is missing."""
     if verdict.culprit and verdict.culprit.wont_help:
         return list(verdict.culprit.wont_help)
     account, moment, facts, cause = verdict.account, verdict.moment, device.facts, verdict.cause

@@ -1,4 +1,7 @@
-"""The preconditions that fixes state. They are named functions, since fixes travel between processes."""
+"""The conditions under which fixes apply.
+
+Each test is a named function and never a lambda, because fixes are pickled on their way back from a worker.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,12 @@ from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
 
 
 def _uses(name: str, facts: JobFacts) -> bool | None:
+    """Tells whether the job uses a framework. Only Python stacks or another strategy can rule it out."""
     if name in facts.frameworks:
         return True
     (framework,) = registry.frameworks_named([name])
-    has_a_rival = framework.is_strategy and facts.strategy is not None
-    return False if has_a_rival or facts.shows_libraries else None
+    uses_another_strategy = framework.is_strategy and facts.strategy is not None
+    return False if uses_another_strategy or facts.shows_libraries else None
 
 
 def _is_not_sharded_by_fsdp(facts: JobFacts) -> bool:
@@ -30,7 +34,8 @@ def _is_not_sharded(facts: JobFacts) -> bool:
     return facts.strategy not in (DEEPSPEED, FSDP)
 
 
-def _broken_by(change: dict[str, Any], facts: JobFacts) -> list[Requirement]:
+def _broken_requirements(change: dict[str, Any], facts: JobFacts) -> list[Requirement]:
+    """Returns DeepSpeed's requirements that the job's config would break after a change of its `ZeroSetup`."""
     if not facts.config:
         return []
     switches = bool(facts.offload_optimizer), bool(facts.offload_param), bool(facts.overlap_comm)
@@ -39,12 +44,12 @@ def _broken_by(change: dict[str, Any], facts: JobFacts) -> list[Requirement]:
 
 
 def _config_allows(change: dict[str, Any], facts: JobFacts) -> bool:
-    return all(broken.can_be_removed or broken.is_met_by for broken in _broken_by(change, facts))
+    return all(broken.can_be_removed or broken.is_met_by for broken in _broken_requirements(change, facts))
 
 
 def _config_edits(change: dict[str, Any], facts: JobFacts) -> list[str]:
     edits = []
-    for broken in _broken_by(change, facts):
+    for broken in _broken_requirements(change, facts):
         if broken.is_met_by:
             key, value = broken.is_met_by
             edits.append(f"set {key} to {json.dumps(value)}")
@@ -73,7 +78,7 @@ def _has_zero_stage(stages: tuple[int, ...], facts: JobFacts) -> bool | None:
     return None if facts.zero_stage is None else facts.zero_stage in stages
 
 
-def _takes_stage_3(facts: JobFacts) -> bool:
+def _allows_stage_3(facts: JobFacts) -> bool:
     return not {model_parallel.PIPELINE.name, model_parallel.EXPERTS.name} & set(facts.frameworks)
 
 
@@ -107,9 +112,9 @@ def uses(framework: str, title: str) -> Precondition:
     return Precondition(f"the job uses {title}", partial(_uses, framework), f"under {title}, {{}}")
 
 
-def is_off(fact: str, hedge: str = "{}") -> Precondition:
-    """Needs a switch among the job's facts to be off."""
-    return Precondition(f"{fact} is off", partial(_is_off, fact), hedge)
+def is_off(fact: str, if_unknown: str = "{}") -> Precondition:
+    """Requires a boolean field of `JobFacts` to be False."""
+    return Precondition(f"{fact} is off", partial(_is_off, fact), if_unknown)
 
 
 def zero_stage(*stages: int) -> Precondition:
@@ -117,9 +122,9 @@ def zero_stage(*stages: int) -> Precondition:
 
 
 def config_allows(**change: Any) -> Precondition:
-    """Needs DeepSpeed to accept the rest of the job's config once these fields of its `ZeroSetup` have changed."""
-    says = f"DeepSpeed accepts the config with {change}"
-    return Precondition(says, partial(_config_allows, change), edits=partial(_config_edits, change))
+    """Requires that DeepSpeed accepts the rest of the job's config once these fields of `ZeroSetup` have changed."""
+    description = f"DeepSpeed accepts the config with {change}"
+    return Precondition(description, partial(_config_allows, change), extra_edits=partial(_config_edits, change))
 
 
 USES_DEEPSPEED = uses(DEEPSPEED, "DeepSpeed")
@@ -127,8 +132,9 @@ USES_FSDP = uses(FSDP, "FSDP")
 USES_DDP = uses(DDP, "DistributedDataParallel")
 NOT_FSDP = Precondition("the job does not use FSDP", _is_not_sharded_by_fsdp)
 NOT_SHARDED = Precondition("the job uses neither DeepSpeed nor FSDP", _is_not_sharded)
-CAN_RECOMPUTE = Precondition("ZeRO-3 can recompute a frozen layer", _always, edits=_upgrade_for_recomputing)
-TAKES_STAGE_3 = Precondition("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _takes_stage_3)
+# This never drops a fix. It only adds the upgrade that an old ZeRO-3 needs.
+CAN_RECOMPUTE = Precondition("ZeRO-3 can recompute a frozen layer", _always, extra_edits=_upgrade_for_recomputing)
+ALLOWS_STAGE_3 = Precondition("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _allows_stage_3)
 HAS_EXPANDABLE_SEGMENTS = Precondition(
     "the platform has expandable segments", _has_expandable_segments, "on ROCm 7 or later, {}"
 )
