@@ -9,7 +9,7 @@ from tracekit.fixes.priced import RankedFixes
 from tracekit.measured_device import MeasuredDevice
 from tracekit.vocabulary import categories
 
-# A device computes if what the passes make exceeds its peak divided by this. It is chosen to ignore stray tensors.
+# A device runs the model if its activations and gradients exceed its peak divided by this, which ignores stray tensors.
 _COMPUTING_DIVISOR = 100
 
 
@@ -20,16 +20,17 @@ class Device(MeasuredDevice):
     ranked_fixes: RankedFixes | None = None
 
     def having_counted(self, peak: int, reserved: int) -> Device:
+        """Returns a copy that takes in the peaks that torch's own counters reported, where those are higher."""
         peak, reserved = max(self.counted_peak, peak), max(self.counted_reserved, reserved)
         return replace(self, counted_peak=peak, counted_reserved=reserved)
 
 
 def computes(device: Device) -> bool:
     """Tells whether part of the model is seen to run on the device, as opposed to memory that only lies there."""
-    highs = device.footprint.category_peaks if device.footprint else {}
+    peaks = device.footprint.category_peaks if device.footprint else {}
     peak = device.peak.size if device.peak else 0
     passes = sum(
-        highs.get(category, 0)
+        peaks.get(category, 0)
         for category in (categories.ACTIVATION, categories.ACTIVATION_GRADIENT, categories.GRADIENT)
     )
     return passes > peak / _COMPUTING_DIVISOR

@@ -43,7 +43,7 @@ _NEUTRAL_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|AMD|INSTINCT|PCIE|SXM\d?|O
 # This is what a process holds outside PyTorch's allocator: the CUDA context, and libraries such as NCCL. Failed jobs
 # on an H100 and an H200 show the first range with no NCCL, and up to 1.29 GiB for one rank with it. Twelve public logs
 # of jobs on several GPUs show the last.
-_ALONE = round(0.65 * GIB), round(0.95 * GIB)
+_WITHOUT_NCCL = round(0.65 * GIB), round(0.95 * GIB)
 _ONE_RANK = round(0.65 * GIB), round(1.3 * GIB)
 _SEVERAL_RANKS = round(1.05 * GIB), round(4.2 * GIB)
 
@@ -63,15 +63,15 @@ class Room:
 def usual_outside_torch(is_distributed: bool, ranks: int | None) -> tuple[int, int]:
     """Returns the least and the most that such a process holds outside PyTorch. Unknown ranks may be several."""
     if not is_distributed and (ranks or 1) == 1:
-        return _ALONE
+        return _WITHOUT_NCCL
     return _ONE_RANK if ranks == 1 else _SEVERAL_RANKS
 
 
 def usable_bytes(gpu: str) -> int:
     """Returns the memory of a card, which may be named as in `GPU_NAMES` or as nvidia-smi names it."""
-    words = _telling_words(gpu)
+    words = _distinguishing_words(gpu)
     for name, (on_the_box, usable) in _CARDS.items():
-        if words in (_telling_words(name), _telling_words(f"{name} {on_the_box}GB")):
+        if words in (_distinguishing_words(name), _distinguishing_words(f"{name} {on_the_box}GB")):
             return round(usable * GIB)
     raise TracekitError(gpu, "the GPU is not known", f"Give its capacity, or one of {', '.join(GPU_NAMES)}")
 
@@ -82,7 +82,7 @@ def least_usable_bytes(capacity: int) -> int:
     return min([capacity, *sold_as_such])
 
 
-def _telling_words(name: str) -> set[str]:
+def _distinguishing_words(name: str) -> set[str]:
     """Returns the words that set a card apart, with any size spelled as "80GB"."""
     name = re.sub(r"\b(\d+) ?G(I?B)?\b", r"\1GB", name.upper().replace("_", " ").replace("RTX", "RTX "))
     return {word for word in re.findall(r"[^\s-]+", name) if not _NEUTRAL_WORD.fullmatch(word)}

@@ -23,7 +23,7 @@ from tracekit.vocabulary.note import Note
 
 # Under this share of its GPU a job has room. It is chosen to allow for a longer batch than any that was recorded.
 _ROOMY_SHARE = 0.85
-# Less than this is the driver's own, and no process. Recordings of a job alone on its GPU show up to 32 MiB.
+# Less than this is the driver's, not another process's. Recordings of a job alone on its GPU show up to 32 MiB.
 _LEAST_OTHER_PROCESS = 128 * MIB
 
 
@@ -39,12 +39,12 @@ class MeasuredDevice:
     oom: Verdict | None = None
     growth: Growth | None = None
     time: Timing | None = None
-    logged_time: Timing | None = None  # This is of every step, where a trace beside the log has only a few.
-    # A capture covers a stretch of the job. These come from torch's own counters, and cover all of it until then.
+    logged_time: Timing | None = None  # A log times every step, whereas a trace beside it has only a few.
+    # These peaks come from torch's own counters. They cover the job from its start, which a capture may not.
     counted_peak: int = 0
     counted_reserved: int = 0
     log: Log | None = None
-    nodes: tuple[Node, ...] = ()  # of a graph profile
+    nodes: tuple[Node, ...] = ()  # Only a graph profile has these.
     capacity: int | None = None
     gpu_model: str | None = None
     allocator_settings: dict[str, int | float | bool | str] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class MeasuredDevice:
 
     @property
     def steady_time(self) -> Timing | None:
-        """A step that an error cut short says nothing about speed."""
+        """Its timing, unless the only step was cut short by the failure, and so says nothing about speed."""
         return None if self.failed and self.time and len(self.time.steps) == 1 else self.time
 
     @property
@@ -101,13 +101,13 @@ class MeasuredDevice:
 
     @property
     def sites(self) -> tuple[BytesByLine, ...]:
-        """What holds the peak; or for a graph, what each node adds."""
+        """The lines of code that hold the peak or, for a graph profile, what each node adds."""
         nodes = (BytesByLine(node.category, "", node.name, 0, node.name, node.change) for node in self.nodes)
         return self.footprint.sites if self.footprint else tuple(nodes)
 
     @property
     def holders(self) -> tuple[Holder, ...]:
-        """Who held its memory at the failure, or else at the recorder's fullest walk."""
+        """The variables that held its memory at the failure, or else when the recorder found the most held."""
         if self.oom and self.oom.moment.holders:
             return self.oom.moment.holders
         return self.footprint.holders if self.footprint else ()

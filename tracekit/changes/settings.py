@@ -15,8 +15,9 @@ from tracekit.prose import plural
 from tracekit.vocabulary.frameworks import FSDP
 
 # All of these thresholds are chosen, not measured.
-# Runs of one model share this part of their operators. A run with fewer operators than the second says too little.
+# Two runs of one model have at least this share of their operators in common.
 _SAME_OPERATORS = 0.25
+# A run with fewer kinds of operator than this says too little.
 _MIN_OPERATORS = 8
 # Stated counts of one model's parameters differ by at most this ratio, which leaves room for padding.
 _SAME_COUNT = 1.02
@@ -26,9 +27,9 @@ _SAME_SIZE = 1.12
 
 class SettingChange(NamedTuple):
     key: str
-    before: ConfigValue | None  # None where it is not set
+    before: ConfigValue | None  # It is None where the key is not set.
     after: ConfigValue | None
-    source: str  # "config", "allocator", "environment", or "capture" for what was inferred from it
+    source: str  # This is "config", "allocator", "environment", or "capture" for what was inferred from one.
 
 
 def compare_settings(a: Device, b: Device) -> list[SettingChange]:
@@ -43,7 +44,7 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
     both_configured = bool(a.facts.config and b.facts.config)
     inferred = _differing(_inferred(a, both_configured), _inferred(b, both_configured), "capture")
     if a.facts.certain.world_size and b.facts.certain.world_size:
-        # The environment lists it.
+        # The world size is then listed with the environment.
         inferred = [change for change in inferred if change.key != "world_size"]
     return [
         *changes,
@@ -58,7 +59,7 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
 
 
 def _shown(key: str, value: ConfigValue | None) -> ConfigValue | None:
-    """Hides text outside DeepSpeed's own sections. Scripts keep their settings in the same file, and their keys."""
+    """Masks text outside DeepSpeed's own sections, where scripts keep their own settings and credentials."""
     is_private = isinstance(value, str) and not config_keys.TRAINING_SECTIONS.fullmatch(key.partition(".")[0])
     return MASK if is_private else value
 
@@ -77,9 +78,9 @@ def _inferred(device: Device, configured: bool) -> dict[str, ConfigValue | None]
     found: dict[str, ConfigValue | None] = {"checkpointing": facts.checkpointing, "world_size": facts.world_size}
     if configured:
         return found
-    # A trace without stacks or offload shows no sign of ZeRO-1/2, so its silence is no "none".
+    # A trace without stacks or offload shows no sign of ZeRO-1/2, so no sign does not mean "none".
     has_stacks = footprint is not None and bool(footprint.model_files)
-    # ZeRO-3 makes its bucket in set-up, so a trace has it only as a part of its opening total.
+    # ZeRO-3 makes its bucket in set-up, so a trace has it only within the total that it starts from.
     is_guessed = facts.zero_stage == 3 and footprint and not footprint.contents.older_blocks
     return found | {
         "framework": facts.strategy or ("none" if has_stacks else None),
@@ -93,7 +94,7 @@ def _inferred(device: Device, configured: bool) -> dict[str, ConfigValue | None]
 def _steps_on_host(device: Device) -> bool:
     """Tells whether the optimizer runs on the host.
 
-    An optimizer on the host announces itself in logs and in traces, so here silence counts as "no".
+    An optimizer on the host announces itself in logs and in traces, so no sign of one counts as "no".
     """
     return device.is_gpu and bool(device.facts.optimizer_on_host)
 
@@ -112,7 +113,7 @@ class NamedChange(NamedTuple):
 
 
 def what_changed(a: Device, b: Device) -> NamedChange | None:
-    """Names the one or two things that differ. More than that, or nothing, has no name."""
+    """Names the one or two things that differ between the runs. Returns None if there are more, or none."""
     found = list(_large_changes(a, b))
     if not found:
         stated = [change for change in compare_settings(a, b) if change.source != "capture"]
@@ -170,6 +171,7 @@ def _differ(before: object, after: object) -> bool:
 
 
 def other_gpu(a: Device, b: Device) -> str | None:
+    """Names both GPUs, if the runs used different models of GPU."""
     return f"{a.gpu_model} and {b.gpu_model}" if a.gpu_model and b.gpu_model and a.gpu_model != b.gpu_model else None
 
 
@@ -202,14 +204,14 @@ def _model_differences(a: Device, b: Device) -> Iterator[str]:
 
 
 def _possible_sizes(device: Device) -> list[float]:
-    """Returns the possible counts of trained parameters. Gradients' bytes leave two unless their width is known."""
+    """Returns the possible counts of trained parameters: two, if the gradients could be 16-bit or 32-bit."""
     footprint = device.footprint
     if device.facts.certain.parameters:
         return [device.facts.certain.parameters]
     # FSDP's gradients are flat buffers, and a trace without shapes can take other tensors for gradients.
     if not footprint or footprint.inferred or device.facts.strategy == FSDP:
         return []
-    if not footprint.contents.requested_sizes:  # a failure may have cut its only backward pass short
+    if not footprint.contents.requested_sizes:  # A failure may have cut its only backward pass short.
         return [footprint.weights.trained_elements] if footprint.weights.trained_elements and not device.oom else []
     widths = [device.facts.certain.weight_bytes] if device.facts.certain.weight_bytes else [2, 4]
     return [footprint.weights.trained_bytes / width for width in widths if footprint.weights.trained_bytes]

@@ -1,4 +1,4 @@
-"""The one set of facts about a job. Each has its source, and one that nothing shows stays None."""
+"""The facts about a job, each with its source. A fact that no input shows is None."""
 
 from __future__ import annotations
 
@@ -17,14 +17,16 @@ from tracekit.vocabulary.frameworks import PEFT
 
 logger = logging.getLogger(__name__)
 
-
 # Among a capture's allocator settings, this key holds the text that they were given in.
 SETTINGS_AS_WRITTEN = "as_written"
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """A length is often only a limit, so none of these is taken for a fact until a request's size bears it out."""
+    """The dimensions of the batch and the model, as a log states them.
+
+    A length is often only a limit, so none is taken for a fact until the size of a request confirms it.
+    """
 
     batch: int | None = None
     evaluation_batch: int | None = None
@@ -37,7 +39,7 @@ class FactSource(Enum):
     RECORDER = "the recorder"
     LOG = "the log"
     CONFIG = "the config"
-    CAPTURE = "the capture"  # Its header, or the names in its stacks and operators.
+    CAPTURE = "the capture"  # This is its header, or the names in its stacks and operators.
     LIFETIMES = "what set-up and backward leave in memory"
     CHANGE = "the change that is being predicted"
     SIZES = "the sizes of blocks"  # This is the weakest, and `JobFacts.certain` leaves it out.
@@ -45,11 +47,11 @@ class FactSource(Enum):
 
 @dataclass(frozen=True)
 class JobFacts:
-    """Parsers fill in what a file states, and `memory/job_facts.py` adds what a rank's captures show."""
+    """What is known about a job. Parsers fill in what a file states, and `memory/job_facts.py` adds the rest."""
 
     config: DeepSpeedConfig | None = None
-    frameworks: tuple[str, ...] = ()  # In the order that they were found.
-    # Whether Python stacks were seen, so that a framework which is not listed was not in use.
+    frameworks: tuple[str, ...] = ()  # They are in the order that they were found.
+    # If Python stacks were seen, this is True, and a framework that is not listed was not in use.
     shows_libraries: bool | None = None
     deepspeed_version: str | None = None
     versions: dict[str, str] | None = None
@@ -58,17 +60,17 @@ class JobFacts:
     launcher: str | None = None  # `record/sidecar.py` has the names.
 
     world_size: int | None = None
-    ranks_seen: int = 1  # The least that the world size can be, by the files given.
+    ranks_seen: int = 1  # The files that were given show at least so many ranks.
     ranks_per_host: int | None = None
 
     parameters: int | None = None  # Only the trained ones count.
     rough_parameters: int | None = None  # This comes from the model's dimensions.
     hidden_size: int | None = None
-    weight_bytes: int | None = None  # The size of one element of the weights that forward uses.
+    weight_bytes: int | None = None  # These are the bytes of one element of the weights that forward uses.
 
     micro_batch: int | None = None
     sequence_length: int | None = None
-    tokens: int | None = None  # Those of one micro-batch.
+    tokens: int | None = None  # These are the tokens in one micro-batch.
     shapes: Shapes | None = None
     gradient_accumulation_steps: int | None = None
     checkpointing: bool | None = None
@@ -78,27 +80,31 @@ class JobFacts:
     overlap_comm: bool | None = None
     offload_optimizer: bool | None = None  # This is ZeRO's setting.
     offload_param: bool | None = None
-    optimizer: str | None = None  # The name of its class or module. Several are joined by " and ".
+    optimizer: str | None = None  # This names its class or module. Several are joined by " and ".
     optimizer_on_host: bool | None = None  # This holds under any framework.
     fused_optimizer: bool | None = None  # Such an optimizer makes no scratch in its step.
-    scalar_adam: bool | None = None  # Whether DeepSpeed's CPU Adam was built without vector instructions.
+    scalar_adam: bool | None = None  # DeepSpeed's CPU Adam was built without vector instructions.
 
     expandable_segments: bool | None = None
     lacks_expandable_segments: bool | None = None  # torch has warned that it ignores the setting here.
-    allocator_variable: str | None = None  # The one that torch read its allocator's settings from.
-    allocator_value: str | None = None  # Those settings as they were written. They are empty if none was set.
-    outside_torch: int | None = None  # The bytes of the GPU that the process held outside PyTorch's allocator.
-    beyond_torch: int | None = None  # All that was neither free nor that allocator's, other processes included.
-    memory_cap: int | None = None  # The most that set_per_process_memory_fraction lets that allocator reserve.
-    threads: int | None = None
-    host_used: int | None = None  # The most that the whole machine used.
-    host_total: int | None = None
-    host_resident: int | None = None  # The most that one process held.
-    host_settled: int | None = None  # What that process held when it was last read.
-    traced_spans: int | None = None  # The profiler kept so many events in that process's memory.
-    host_pinned: int | None = None  # The most that torch's allocator of pinned memory held.
+    allocator_variable: str | None = None  # torch read its allocator's settings from this environment variable.
+    allocator_value: str | None = None  # This is that variable's text. It is empty if none was set.
 
-    config_mismatch: str | None = None  # Why the config that was given was set aside.
+    # These are bytes of the GPU.
+    outside_torch: int | None = None  # The process held this much outside PyTorch's allocator.
+    beyond_torch: int | None = None  # This is `outside_torch` plus what other processes held.
+    memory_cap: int | None = None  # set_per_process_memory_fraction lets the allocator reserve at most this.
+
+    # These describe the host. Sizes are in bytes.
+    threads: int | None = None
+    host_used: int | None = None  # This is the most that the whole machine used.
+    host_total: int | None = None
+    host_resident: int | None = None  # This is the most that one process held.
+    host_settled: int | None = None  # That process held this much when it was last read.
+    traced_spans: int | None = None  # The profiler kept so many events in that process's memory.
+    host_pinned: int | None = None  # This is the most that torch's allocator of pinned memory held.
+
+    config_mismatch: str | None = None  # This says why the config that was given was ignored.
     sources: dict[str, FactSource] = field(default_factory=dict)
 
     def with_defaults(self, source: FactSource, **values: Any) -> JobFacts:
@@ -122,6 +128,7 @@ class JobFacts:
         return facts
 
     def without(self, *names: str) -> JobFacts:
+        """Returns the facts with those of `names` unknown again."""
         unknown: dict[str, Any] = dict.fromkeys(names)
         sources = {name: source for name, source in self.sources.items() if name not in names}
         return replace(self, **unknown, sources=sources)
@@ -148,7 +155,7 @@ class JobFacts:
 
     @property
     def state_model(self) -> StateModel:
-        """How that strategy keeps the state. Where it has no model, the recorded blocks are all that is known."""
+        """How that strategy keeps the state. For one without a `StateModel`, only the recorded blocks are known."""
         if self.strategy is None:
             return PLAIN_PYTORCH
         (framework,) = registry.frameworks_named([self.strategy])
@@ -181,6 +188,8 @@ class JobFacts:
 
 @dataclass(frozen=True)
 class LaunchConfig:
+    """What a launcher's config, such as accelerate's YAML file, says about the job."""
+
     path: Path
     facts: JobFacts  # The command line can overrule any of them, so they only fill gaps.
-    deepspeed_file: str | None = None  # It names this file for DeepSpeed's settings.
+    deepspeed_file: str | None = None  # This is the DeepSpeed config that it names.

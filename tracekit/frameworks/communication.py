@@ -1,4 +1,4 @@
-"""The libraries that move data between GPUs, as their kernels' names show them."""
+"""Recognises by their names the kernels of NCCL and other libraries that move data between GPUs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import polars as pl
 
 from tracekit.vocabulary import collectives
 
-# What a kernel's name, or an operator's, says that it does. The first that matches gives the kind.
+# The name of a kernel or an operator tells its kind of collective. The first of these that matches gives the kind.
 WORDS_OF_KIND = {
     collectives.BARRIER: "barrier",
     collectives.REDUCE_SCATTER: "reduce_?scatter|userbuffers.*_rs",
@@ -21,7 +21,7 @@ WORDS_OF_KIND = {
 
 # Each of these is enough to tell that a kernel communicates. They match its name with its namespaces, and without its
 # arguments. Many words above are not enough: attention has a combine kernel, and a sum is a reduce kernel.
-_SIGNS = (
+_COMMUNICATION_KERNELS = (
     # The kernel belongs to a library that does nothing else.
     r"(^|::)(nccl|rccl|msccl|oneccl|xccl|hccl|uccl|pplx|mori::|k?userbuffers)",
     r"nvshmem|rocshmem|symmetric_memory::",
@@ -34,10 +34,10 @@ _SIGNS = (
     r"^ep_?(dispatch|combine)|^(dispatch|combine)kernel$|_on_stream_kernel",
 )
 # Inductor names a kernel after the graph's nodes, collectives among them, and a fused product mostly computes.
-_COMPUTES = r"^triton_(poi|red|per|tem|for)_|gemm|matmul"
+_COMPUTE_KERNELS = r"^triton_(poi|red|per|tem|for)_|gemm|matmul"
 
 
 def communicates(name: pl.Expr) -> pl.Expr:
     """Tells whether the kernel of each name moves data between GPUs, or waits for another GPU."""
     own_name = name.str.replace(r"^void ", "").str.replace(r"[(<].*", "").str.to_lowercase()
-    return own_name.str.contains("|".join(_SIGNS)) & ~own_name.str.contains(_COMPUTES)
+    return own_name.str.contains("|".join(_COMMUNICATION_KERNELS)) & ~own_name.str.contains(_COMPUTE_KERNELS)

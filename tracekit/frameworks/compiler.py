@@ -3,7 +3,7 @@
 from tracekit.frameworks.framework import Framework, Patterns, Signature
 from tracekit.vocabulary.frameworks import CUDA_GRAPHS
 
-# The compiler chooses what a pass saves, and its generated code bears the frames of the source.
+# The compiler chooses what a pass saves, and its generated code carries the frames of the original source.
 TORCH_COMPILE = Framework(
     name="torch.compile",
     signature=Signature(file=r"torch/_inductor/output_code\.py", operator="CompiledFunction|Torch-Compiled Region.*"),

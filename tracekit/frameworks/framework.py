@@ -11,17 +11,17 @@ from tracekit.scenario import StateModel
 
 @dataclass(frozen=True)
 class Signature:
-    """How something shows in a capture: by a Python frame, or by an operator or an annotation that ran."""
+    """How to recognise something in a capture: by a Python frame, or by an operator or an annotation that ran."""
 
-    file: str | None = None  # Any part of the frame's path matches.
-    function: str = ".*"  # The whole name of that frame matches.
-    operator: str | None = None  # The whole name matches.
-    unless_operator: str | None = None  # Where this ran too, the operator is another framework's namesake.
+    file: str | None = None  # This regular expression matches any part of the frame's path.
+    function: str = ".*"  # This one matches the whole name of that frame's function.
+    operator: str | None = None  # This one matches the whole name of an operator or an annotation.
+    unless_operator: str | None = None  # If this ran too, `operator` belongs to another framework, and is ignored.
 
 
 @dataclass(frozen=True)
 class ImpliedFact:
-    """A fact of the job that holds where a signature shows."""
+    """A fact about the job that is true if the capture shows a signature."""
 
     fact: str  # This names a field of `JobFacts`.
     value: bool | int | str
@@ -36,10 +36,10 @@ class Patterns:
     library_files: str = ""  # The code is not the user's own.
     engine_files: str = ""  # Hooks that run on autograd's threads begin here.
     wrapper_files: str = ""  # The frames only pass a call on, and never say what an allocation is for.
-    plumbing_files: str = ""  # The caller of such a frame makes a better name for a site.
+    plumbing_files: str = ""  # This is inner machinery, so an allocation is reported at its caller.
     around_model_files: str = ""  # A function called `forward` here is not the model's.
-    optimizer_files: str = ""
-    weight_loader_files: str = ""
+    optimizer_files: str = ""  # Optimizers are implemented here.
+    weight_loader_files: str = ""  # A model's weights are built or loaded here.
     gradient_reducer_files: str = ""  # What backward makes and this code frees is a weight's gradient.
 
     # These match any part of "path:function", and tell the phase of a step.
@@ -87,7 +87,10 @@ class Patterns:
 
 @dataclass(frozen=True)
 class Renaming:
-    """A name in a fix's words that a library has changed. The old one is given unless the job's release is known."""
+    """An argument or a method that a library renamed, and that a fix mentions.
+
+    The fix gives the new name only if the job's release is known to have it.
+    """
 
     library: str
     since: tuple[int, ...]
@@ -97,22 +100,24 @@ class Renaming:
 
 @dataclass(frozen=True, eq=False)
 class Framework:
+    """A library, or one mode of it such as pipeline parallelism. A job may use several."""
+
     name: str
-    signature: Signature
-    # Whether it decides how the model's state is spread over the ranks. A run has at most one such strategy.
+    signature: Signature  # The job uses the framework if its capture shows this.
+    # A strategy, such as DDP or FSDP, decides how the model's state is spread over the ranks. A job has at most one.
     is_strategy: bool = False
-    # How it does so. Of a strategy without one, the predictor refuses every change that touches the model's state.
+    # This says how it does so. Without it, the predictor refuses every change that touches a strategy's model state.
     state_model: StateModel | None = None
     implied_facts: tuple[ImpliedFact, ...] = ()
     patterns: Patterns = Patterns()
-    # These know its own code, and are tried before the general rules for the model's weights.
+    # These recognise its own code, and are tried before the general rules for the model's weights.
     rules: tuple[CategoryRule, ...] = ()
     # These guess by size and order, and are tried once the weights have their labels.
     late_rules: tuple[CategoryRule, ...] = ()
-    # Its own words for fixes, by their identities in fix_catalogue/.
+    # These are its own texts for fixes, keyed by their identities in fix_catalogue/.
     spellings: Mapping[str, str] = field(default_factory=dict)
     renamings: tuple[Renaming, ...] = ()  # They apply to its own spellings only.
     # The predictor has no model of what these `whatif` keys do under it, and refuses them.
     unmodelled_keys: tuple[str, ...] = ()
-    # Whether its ranks hold different amounts by design.
+    # Its ranks hold different amounts of memory by design.
     has_uneven_ranks: bool = False

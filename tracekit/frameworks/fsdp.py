@@ -29,7 +29,11 @@ def _in_reduction(evidence: Evidence) -> pl.Expr:
 
 
 def _gradient_shard(evidence: Evidence) -> pl.Expr:
-    """The outermost unit is reduced after autograd's last node, when the buffers of the one before are freed."""
+    """Matches what a reduction makes and keeps for the optimizer's step.
+
+    Outliving backward is a weaker test: the outermost unit is reduced after autograd's last node, and only then are
+    the buffers of the unit before it freed.
+    """
     kept = pl.when(ENTERS_STEP.any().over("step")).then(ENTERS_STEP).otherwise(OUTLIVES_PHASE)
     return _in_reduction(evidence) & kept & ~INTERRUPTED
 
@@ -104,8 +108,8 @@ FRAMEWORK = Framework(
 )
 
 
-# The two generations share their rules, and differ in every name that a user writes.
-FIRST_GENERATION = Framework(
+# FSDP 1 and 2 share their rules, but differ in every name that a user writes.
+FSDP_1 = Framework(
     name="FSDP 1",
     signature=Signature(
         file=_FILES + r"(fully_sharded_data_parallel|_flat_param)\.py", operator=r"FullyShardedDataParallel\..*"
@@ -119,7 +123,7 @@ FIRST_GENERATION = Framework(
         ),
     },
 )
-SECOND_GENERATION = Framework(
+FSDP_2 = Framework(
     name="FSDP 2",
     signature=Signature(file=_FILES + r"_fully_shard/|_composable/fsdp/", operator="FSDP::.*"),
     spellings={

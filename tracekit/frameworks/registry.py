@@ -1,4 +1,4 @@
-"""The list of frameworks, and what they know together."""
+"""The list of frameworks, and their patterns joined into one."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ FRAMEWORKS = [
     deepspeed.FRAMEWORK,
     deepcompile.FRAMEWORK,
     fsdp.FRAMEWORK,
-    fsdp.FIRST_GENERATION,
-    fsdp.SECOND_GENERATION,
+    fsdp.FSDP_1,
+    fsdp.FSDP_2,
     ddp.FRAMEWORK,
     model_parallel.TENSOR_PARALLEL,
     model_parallel.PIPELINE,

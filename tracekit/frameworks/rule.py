@@ -19,7 +19,8 @@ class Evidence(Protocol):
     def table(self) -> pl.DataFrame: ...
 
     @property
-    def exact_sizes(self) -> bool: ...
+    def exact_sizes(self) -> bool:
+        """Whether the sizes are those that were requested, before the allocator rounded them up."""
 
     def uses(self, file: str) -> bool:
         """Says whether any stack of the capture passes through a Python file."""
@@ -64,10 +65,10 @@ class CategoryRule:
 
     name: str
     category: str
-    why: str
+    why: str  # `tracekit explain` shows this.
     applies: Callable[[Evidence], pl.Expr]
     role: Role = Role.PLAIN
-    scaling: Scaling | None = None  # None stands for the law that is usual for the category.
+    scaling: Scaling | None = None  # This is what the size follows. None means what is usual for the category.
     basis: Basis = Basis.STACK
 
     @property

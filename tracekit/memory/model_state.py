@@ -1,4 +1,4 @@
-"""The scenario that a job's facts state, and the model state and buckets that it calls for, beside those measured."""
+"""What a job's settings imply for its model state and its reduction buckets, beside what was measured."""
 
 from __future__ import annotations
 
@@ -16,18 +16,15 @@ from tracekit.units import MIB, scientific
 from tracekit.vocabulary import categories, optimizers
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-# Below this many elements, a trace's rounding is too large a part of the bucket to be taken off again.
-_SMALLEST_ROUNDED_BUCKET = 10**7
-# Rounding is taken to have added at most one element in so many.
-_ROUNDING_ONE_IN = 50
-
 
 @dataclass(frozen=True)
 class ExpectedState:
+    """A DeepSpeed job's scenario, from which `sizing.py` works out its model state, and the bytes measured."""
+
     scenario: Scenario
     measured: dict[str, int]  # This is empty without a capture.
     deepspeeds_estimate: int | None
-    assumptions: tuple[str, ...]  # What the scenario needed and the facts do not give for certain.
+    assumptions: tuple[str, ...]  # The scenario needed these, and the facts do not give them for certain.
 
 
 def expected_state(facts: JobFacts, footprint: Footprint | None) -> ExpectedState | None:
@@ -109,6 +106,7 @@ def _assumptions(facts: JobFacts) -> Iterator[str]:
 
 
 def _frozen_bytes(job: Scenario, footprint: Footprint) -> int:
+    """Returns the bytes of the whole model's frozen weights."""
     trained = job.parameters * job.weight_bytes
     if not footprint.weights.shows_frozen_ones(trained):
         return 0
@@ -128,12 +126,20 @@ def _measured_state(job: Scenario, footprint: Footprint) -> dict[str, int]:
     return measured
 
 
+# A trace rounds a block's size up. In a bucket of fewer elements than this, the rounding is too large a part to undo.
+_SMALLEST_ROUNDED_BUCKET = 10**7
+# Rounding is taken to have added at most one element in so many.
+_ROUNDING_ONE_IN = 50
+
+
 @dataclass(frozen=True)
 class BucketSetting:
+    """The reduce_bucket_size that a job ran with, and the memory that its buckets take."""
+
     elements: int
     element_bytes: int
     count: int
-    source: str  # "config", "default" or "inferred"
+    source: str  # This is "config", "default" or "inferred".
     measured: bool
 
     @property
@@ -164,6 +170,7 @@ def bucket_setting(facts: JobFacts, footprint: Footprint | None) -> BucketSettin
 def _measured_buckets(
     buckets: MeasuredBuckets, configured: int | None, width: int, source: str, exact: bool
 ) -> BucketSetting:
+    """Returns the configured size if the measured buckets match it, or else the roundest size that would."""
     # Gradients may be reduced in another type than the weights have.
     other_width = 4 if width == 2 else 2
     for element_bytes in (width, other_width):

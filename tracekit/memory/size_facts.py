@@ -11,14 +11,14 @@ from tracekit.scenario import USUAL_WEIGHT_BYTES
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-# Masters have 4 bytes an element, and so twice the bytes of 16-bit weights. This ratio lies halfway to 32-bit ones.
+# Masters have 4 bytes an element, and so twice the bytes of 16-bit weights. This ratio tells those from 32-bit ones.
 WIDER_MASTERS = 1.5
-# A bucket this near to DeepSpeed's default in 32 bits is that, since a trace rounds a block up by at most 1 MiB.
+# A bucket within this many bytes of DeepSpeed's default in 32 bits is taken for it. A trace adds at most 1 MiB.
 _DEFAULT_BUCKET_SLACK = 2e6
 
 
 def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
-    """Adds the width of the weights, and under DeepSpeed their number, the ranks and where the shards live."""
+    """Adds the bytes of a weight's element and, under DeepSpeed, the parameters, the ranks and weight offload."""
     facts = facts.with_defaults(FactSource.SIZES, weight_bytes=_element_bytes(facts, footprint))
     if facts.strategy != DEEPSPEED or facts.zero_stage is None:
         return facts
@@ -38,13 +38,13 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
 
 
 def ranks_by_cuts(facts: JobFacts, footprint: Footprint) -> int | None:
-    """Returns the number of ranks, if set-up was seen to cut the weights for them."""
+    """Returns the number of ranks, if the capture shows set-up cutting the weights into shards."""
     shards = footprint.weights.shards
     return shards if facts.shards_weights and shards >= facts.ranks_seen else None
 
 
 def ranks_by_share(facts: JobFacts, footprint: Footprint) -> int | None:
-    """Returns the number of ranks, if this rank's share under ZeRO divides the trained weights evenly."""
+    """Returns the number of ranks, if the trained weights are a whole multiple of this rank's shard under ZeRO."""
     shard = _shard_elements(facts, footprint, facts.weight_bytes or USUAL_WEIGHT_BYTES)
     if not (facts.zero_stage and facts.parameters and shard):
         return None
@@ -86,6 +86,7 @@ def _element_bytes(facts: JobFacts, footprint: Footprint) -> int | None:
 
 
 def _trained_elements(facts: JobFacts, footprint: Footprint, width: int) -> int:
+    """Returns the number of trained parameters, or 0. `width` is the bytes of one."""
     weights, held = footprint.weights, footprint.after_backward
     if weights.trained_elements:
         return weights.trained_elements

@@ -1,4 +1,4 @@
-"""DeepSpeed 0.9 to 0.20, by the function that allocates."""
+"""DeepSpeed's category rules that go by the function that allocates."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def _zero3_resident(evidence: Evidence) -> pl.Expr:
 
 
 def _zero3_gradient_partition(evidence: Evidence) -> pl.Expr:
-    """Matches the partition, which shares its function with the bucket, follows it, and is sized like the shards."""
+    """Matches ZeRO-3's gradient partition. One function makes the bucket and then this, sized like the shards."""
     resident = _zero3_resident(evidence)
     shards = labelled(categories.PARAMETER) & evidence.within(ZERO_FILES, "defragment")
     after_bucket = pl.col("stack") != pl.col("stack").filter(resident).first()

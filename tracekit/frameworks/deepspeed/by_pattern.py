@@ -1,4 +1,4 @@
-"""DeepSpeed's per-step buffers where no known function names them: by operators, lifetime and size."""
+"""DeepSpeed's category rules for per-step buffers that no known function names: by operator, lifetime and size."""
 
 from __future__ import annotations
 
@@ -34,10 +34,11 @@ from tracekit.vocabulary import categories
 from tracekit.vocabulary.labels import Basis, Role, Scaling
 
 _ALL_GATHER = r"^c10d::_?allgather"
+
 # These thresholds are chosen. docs/measurements.md ("Categories") scores the rules as a whole.
-# Any large size will do here: it asks for the slack of a large block.
+# This size only serves to ask how far a large block may be rounded up, so any large one will do.
 _LARGE_BLOCK = 1 << 30
-# Blocks up to this size, such as biases and norms, are too common to be recognised by it.
+# Blocks up to this size, such as biases and norms, are too common to be recognised by their size.
 _LARGEST_VECTOR = 1 << 16
 # A pass gathers each weight about once, but may get through only a part of the model.
 _GATHERS_PER_WEIGHT = (0.2, 1.2)
@@ -71,7 +72,7 @@ def _gathered(evidence: Evidence) -> pl.Expr:
 
 
 def _wrapper_buffer(evidence: Evidence) -> pl.Expr:
-    """Matches what an optimizer wrapper's hooks make: seen in its files, or a bare `empty` outside the model."""
+    """Matches what an optimizer wrapper's hooks allocate: in its files, or by a bare `empty` outside the model."""
     in_model = evidence.under(r"\w+Backward\d*") | (IN_FORWARD & ~pl.col("after_model"))
     return (
         (evidence.at(WRAPPERS) | (_no_python(evidence) & (OWN_OPERATOR == "aten::empty") & ~in_model))
@@ -108,7 +109,7 @@ def _oversized_gradient(evidence: Evidence) -> pl.Expr:
     return cloned & IN_BACKWARD & (SIZE.filter(is_bucket).max() < SIZE).fill_null(False)
 
 
-def _weights_again(evidence: Evidence) -> pl.Expr:
+def _gathered_by_size(evidence: Evidence) -> pl.Expr:
     """Matches gathered weights by their sizes.
 
     A sharded model's weights leave the device in set-up, and come back as many in each pass.
@@ -144,7 +145,7 @@ RULES = (
         "zero3.gathered-by-size",
         categories.PARAMETER_GATHERED,
         "With no stacks: made in a forward pass, in the sizes and numbers of the weights that set-up freed.",
-        _weights_again,
+        _gathered_by_size,
         basis=Basis.PATTERN,
     ),
     CategoryRule(

@@ -1,4 +1,4 @@
-"""What DeepSpeed's optimizers keep from set-up, by order and size.
+"""DeepSpeed's category rules for the buffers that its optimizers keep from set-up, by their order and size.
 
 Function names cannot do this: ZeRO-1/2 makes weights, masters and a staging buffer all in `__init__`.
 Every optimizer wrapper makes the flat weights first and then the masters, 4 bytes an element over
@@ -20,9 +20,9 @@ from tracekit.vocabulary.labels import Role, Scaling
 from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 # These thresholds are chosen. docs/measurements.md ("Categories") scores the rules as a whole.
-# A model has more weights than this; an optimizer wrapper has fewer flat buffers.
+# A model has more weight tensors than this, and an optimizer wrapper has fewer flat buffers.
 _MAX_FLAT_BUFFERS = 12
-# Bytes by which a shard is rounded up. Any more, and offload's staging buffer passes for one by chance.
+# A shard is padded by at most so many bytes. With a higher limit, offload's staging buffer could pass for a shard.
 _PADDING = 256
 # Padding is also at most this share of the flat weights, however many ranks a small block would imply.
 _MAX_PADDING_SHARE = 1e-3
@@ -69,17 +69,17 @@ def _candidates(evidence: Evidence) -> pl.DataFrame:
     return large.filter(SIZE % _VERY_ROUND == 0, SIZE.is_unique())
 
 
-def _roles(evidence: Evidence) -> dict[int, str]:
+def _categories_by_row(evidence: Evidence) -> dict[int, str]:
     """Returns the category of each block kept from set-up, by its row."""
     blocks = _candidates(evidence)
     per_parameter = blocks.filter(evidence.at(RUNTIME_FILES + r"fp16/unfused_optimizer\.py"))
-    if per_parameter.height:  # this one wrapper leaves the weights where they are
+    if per_parameter.height:  # This wrapper alone does not flatten the weights.
         return dict.fromkeys(per_parameter["row"], categories.MASTER_WEIGHT)
     site = pl.when(HAS_STACK).then(pl.col("stack").cast(pl.Int64)).otherwise(-1 - pl.col("row").cast(pl.Int64))
     sites = blocks.group_by(site.alias("site"), maintain_order=True).agg(
         "row", "size", pl.col("category").cast(pl.String).first(), pl.col("stack").first()
     )
-    roles: dict[int, str] = {}
+    by_row: dict[int, str] = {}
     flat, master, previous = 0, 0, None
     totals = sites["size"].list.sum().to_list()
     for _, rows, sizes, known, stack in sites.iter_rows():
@@ -91,18 +91,18 @@ def _roles(evidence: Evidence) -> dict[int, str]:
             and totals.count(total) >= _MASTER_AND_MOMENTS
             and previous != categories.COMM_BUFFER
         )
-        role = known or (
-            categories.OPTIMIZER_STATE if moment else _role(total, slack, flat, previous, stack == NO_STACK)
+        category = known or (
+            categories.OPTIMIZER_STATE if moment else _category_of(total, slack, flat, previous, stack == NO_STACK)
         )
-        flat = total if role == categories.PARAMETER else flat
-        master = total if role == categories.MASTER_WEIGHT else master
-        previous = role
-        roles.update(dict.fromkeys(rows, role))
-    return roles
+        flat = total if category == categories.PARAMETER else flat
+        master = total if category == categories.MASTER_WEIGHT else master
+        previous = category
+        by_row.update(dict.fromkeys(rows, category))
+    return by_row
 
 
-def _role(size: int, slack: int, flat: int, previous: str | None, one_block: bool) -> str:
-    """Returns a block's category, from its size beside the latest `flat` weights and the category before it."""
+def _category_of(size: int, slack: int, flat: int, previous: str | None, has_no_stack: bool) -> str:
+    """Returns a block's category, from its size, the bytes of the latest `flat` weights and the category before it."""
     if is_bucket_sized(size, slack):
         return categories.COMM_BUFFER
     if not flat:
@@ -114,13 +114,15 @@ def _role(size: int, slack: int, flat: int, previous: str | None, one_block: boo
     if min(abs(size - flat), abs(size - 2 * flat)) <= 2 * slack + _GRADIENT_TOLERANCE * flat:
         return categories.GRADIENT
     # With no stacks, what follows a master is the next group's weights.
-    if one_block and previous == categories.MASTER_WEIGHT and size < flat / _NEXT_GROUP_DIVISOR:
+    if has_no_stack and previous == categories.MASTER_WEIGHT and size < flat / _NEXT_GROUP_DIVISOR:
         return categories.PARAMETER
     return categories.COMM_BUFFER
 
 
-def _having(role: str) -> Callable[[Evidence], pl.Expr]:
-    return lambda evidence: pl.col("row").is_in([row for row, found in _roles(evidence).items() if found == role])
+def _classified_as(category: str) -> Callable[[Evidence], pl.Expr]:
+    return lambda evidence: pl.col("row").is_in(
+        [row for row, found in _categories_by_row(evidence).items() if found == category]
+    )
 
 
 RULES = (
@@ -128,33 +130,33 @@ RULES = (
         "deepspeed.flat-weights",
         categories.PARAMETER,
         "The first buffer that an optimizer wrapper keeps from set-up.",
-        _having(categories.PARAMETER),
+        _classified_as(categories.PARAMETER),
         role=Role.FLAT_WEIGHTS,
     ),
     CategoryRule(
         "deepspeed.master-weights",
         categories.MASTER_WEIGHT,
         "Kept from set-up, made right after the flat weights, and their size in fp32 over a whole number of ranks.",
-        _having(categories.MASTER_WEIGHT),
+        _classified_as(categories.MASTER_WEIGHT),
     ),
     CategoryRule(
         "deepspeed.resident-moments",
         categories.OPTIMIZER_STATE,
         "With no stacks: one of two blocks kept from set-up that follow the masters and match them in size.",
-        _having(categories.OPTIMIZER_STATE),
+        _classified_as(categories.OPTIMIZER_STATE),
     ),
     CategoryRule(
         "deepspeed.resident-gradients",
         categories.GRADIENT,
         "Kept from set-up, made after the masters, and once or twice the size of the flat weights.",
-        _having(categories.GRADIENT),
+        _classified_as(categories.GRADIENT),
         scaling=Scaling.SHARD,
     ),
     CategoryRule(
         "deepspeed.resident-buffer",
         categories.COMM_BUFFER,
         "Kept from set-up by an optimizer wrapper and unrelated in size to the weights: a bucket or offload staging.",
-        _having(categories.COMM_BUFFER),
+        _classified_as(categories.COMM_BUFFER),
         role=Role.RESIDENT_BUFFER,
     ),
 )

@@ -15,7 +15,7 @@ from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 _PINS_BY_DEFAULT_FROM = (0, 19, 5)
 # Hugging Face's Trainer fills these in from the model's hidden size, as a factor times a power of it.
 _FROM_HIDDEN_SIZE = {config_keys.BUCKET: (1, 2), config_keys.PREFETCH: (0.9, 2), config_keys.PERSISTENCE: (10, 1)}
-# From here on a float no longer holds every whole number.
+# Above this a float cannot hold every whole number.
 _EXACT_FLOAT_LIMIT = 2**53
 
 
@@ -25,7 +25,7 @@ def release(version: str | None) -> tuple[int, ...] | None:
 
 
 class Origin(Enum):
-    """Where a config's document comes from, with the nearest to what the user wrote first."""
+    """Where a config's document comes from. The members are in order, from the closest to what the user wrote."""
 
     FILE = auto()
     RECORDED_COPY = auto()  # The recorder took it before any library filled it in, and left out credentials.
@@ -36,11 +36,11 @@ class Origin(Enum):
 @dataclass(frozen=True)
 class DeepSpeedConfig:
     path: Path
-    given: dict[str, ConfigValue]  # by dotted key, under today's names
+    given: dict[str, ConfigValue]  # The keys are dotted, and an old name is replaced by its current one.
     version: str | None = None
-    document: dict[str, Any] | None = field(default=None, compare=False)  # This is the one to edit.
+    document: dict[str, Any] | None = field(default=None, compare=False)  # This is the nested JSON, for editing.
     origin: Origin = field(default=Origin.FILE, compare=False)
-    original_path: str | None = field(default=None, compare=False)  # The file that the job read, on its own machine.
+    original_path: str | None = field(default=None, compare=False)  # This is its path on the job's machine.
 
     def get(self, key: str) -> ConfigValue | None:
         """Returns a setting, or None for "auto" and where the default depends on a release that is not known."""
@@ -54,6 +54,7 @@ class DeepSpeedConfig:
         return config_keys.DEFAULTS.get(key)
 
     def count(self, key: str) -> int | None:
+        """Returns a setting as a whole number, or None if it is unknown, negative, too large or not a number."""
         value = self.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _EXACT_FLOAT_LIMIT:
             return None
@@ -69,7 +70,7 @@ class DeepSpeedConfig:
         return {key: self.get(key) for key in (*config_keys.DEFAULTS, *derived)} | self.given
 
     def completed(self, printed: DeepSpeedConfig | None, version: str | None, hidden: int | None) -> DeepSpeedConfig:
-        """Returns a copy with "auto" replaced by what the engine printed, or else by what the Trainer makes of it."""
+        """Returns a copy with "auto" filled in: from what the engine printed, or else from the `hidden` size."""
         given = dict(self.given)
         for key in [key for key, value in given.items() if value == config_keys.AUTO]:
             if printed and printed.given.get(key, config_keys.AUTO) != config_keys.AUTO:

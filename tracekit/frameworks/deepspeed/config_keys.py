@@ -8,6 +8,7 @@ from tracekit.settings import SETTINGS
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
 ConfigValue = bool | int | float | str
+
 # These are in the table of settings.
 STAGE = SETTINGS["zero_stage"].spellings[DEEPSPEED]
 BUCKET = SETTINGS["reduce_bucket_size"].spellings[DEEPSPEED]

@@ -18,7 +18,7 @@ from tracekit.scenario import StateModel
 from tracekit.units import GIB
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-SPELLINGS = {
+_SPELLINGS = {
     "gather-to-the-host": (
         "let DeepSpeed gather layer by layer to the host: set stage3_gather_16bit_weights_on_model_save to true, and "
         "call engine.save_16bit_model(folder) on every rank"
@@ -42,7 +42,6 @@ SPELLINGS = {
         "judge speed and memory by later steps; to skip fewer, lower fp16.initial_scale_power or use bf16"
     ),
 }
-
 
 # It is known by its subpackages, since people also name their own folders "deepspeed".
 _FILES = r"(^|/)deepspeed/((runtime|utils|ops|comm|accelerator|moe|compile|sequence|linear)/|__init__\.py)"
@@ -95,5 +94,5 @@ FRAMEWORK = Framework(
     ),
     rules=(*by_function.RULES, *by_setup_order.RULES),
     late_rules=by_pattern.RULES,
-    spellings=SPELLINGS,
+    spellings=_SPELLINGS,
 )

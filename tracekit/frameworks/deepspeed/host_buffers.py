@@ -13,8 +13,9 @@ from tracekit.settings import NVME, Changes
 from tracekit.units import GIB
 from tracekit.vocabulary import categories
 
-# Each rule was seen in one of the releases that were read. Where between two of them it began is a guess.
-_PINS_ALL_MASTERS = (0, 15), (0, 16)  # ZeRO-1/2 does so from the first, and before the second.
+# Each behaviour was seen in one of those releases. The exact release in which it began is a guess.
+_CAN_PIN_MASTERS_FROM = (0, 15)  # ZeRO-1/2 pins its masters from here on, at first whatever `pin_memory` says.
+_MASTERS_OBEY_PIN_MEMORY_FROM = (0, 16)
 _STAGES_WEIGHTS_FROM = (0, 17)
 _PINS_STAGE_3_MASTERS_FROM = (0, 20)
 _FLATTENS_ON_GPU_FROM = (0, 19)
@@ -29,17 +30,17 @@ _OVERSHOOT = 1.15
 # NVMe offload keeps several sub-groups in RAM, so it saves none unless they are as small as this.
 _SMALL_SUB_GROUP = 100_000_000
 # The process grows by this much in its first step, as it loads its kernels.
-_LOADED_LATER = round(0.55 * GIB)
+_GROWTH_IN_FIRST_STEP = round(0.55 * GIB)
 
 
 def host_buffers(job: Scenario) -> list[HostBuffer]:
-    """Returns one rank's buffers once it has stepped, and what set-up's own peak held beyond them."""
+    """Returns one rank's buffers after its first step. If set-up peaked higher, the excess is listed as `LOADING`."""
     buffers: list[HostBuffer] = []
     if job.offload_optimizer:
         buffers += _for_stage_3(job) if job.zero_stage == 3 else _for_stages_1_and_2(job)
     if job.offload_param:
         buffers += _for_weights(job)
-    beyond_training = in_setup(job) - _LOADED_LATER - sum(buffer.resident for buffer in buffers)
+    beyond_training = in_setup(job) - _GROWTH_IN_FIRST_STEP - sum(buffer.resident for buffer in buffers)
     return [buffer for buffer in (*buffers, HostBuffer(LOADING, beyond_training)) if buffer.size > 0]
 
 
@@ -49,30 +50,30 @@ def optimizer_to_nvme(job: Scenario) -> Changes:
 
 
 def in_setup(job: Scenario) -> int:
-    """Returns the bytes of the weights that set-up passes through the host, offload or not, to join them."""
+    """Returns the host bytes that set-up uses to flatten the weights, even in a job without offload."""
     if job.zero_stage == 3:
         return 0 if job.offload_param else job.share(job.weight_bytes, from_stage=3)
-    if job.zero_stage == 0 or _is_from(job, _FLATTENS_ON_GPU_FROM):
+    if job.zero_stage == 0 or _is_release_from(job, _FLATTENS_ON_GPU_FROM):
         return 0
     # The separate weights and their flat copy are there at once, and neither is sharded.
     return 2 * job.parameters * job.weight_bytes
 
 
-def _is_from(job: Scenario, release: tuple[int, ...]) -> bool:
+def _is_release_from(job: Scenario, release: tuple[int, ...]) -> bool:
     return job.release is None or job.release >= release
 
 
 def _for_stages_1_and_2(job: Scenario) -> Iterator[HostBuffer]:
     masters, weights = job.share(MASTER_BYTES, from_stage=1), job.share(job.weight_bytes, from_stage=1)
     accumulates = job.gradient_accumulation_steps > 1
-    is_early = not _is_from(job, _PINS_ALL_MASTERS[0])
-    pins_masters = not is_early and (job.pin_memory or not _is_from(job, _PINS_ALL_MASTERS[1]))
+    is_early = not _is_release_from(job, _CAN_PIN_MASTERS_FROM)
+    pins_masters = not is_early and (job.pin_memory or not _is_release_from(job, _MASTERS_OBEY_PIN_MEMORY_FROM))
     pins_gradients = job.pin_memory or is_early
     yield one_block(categories.MASTER_WEIGHT, masters, pins_masters)
     yield HostBuffer(categories.OPTIMIZER_STATE, round(job.optimizer_moments * masters))
     yield one_block(categories.GRADIENT, masters, pins_gradients)
     yield one_block(categories.COMM_BUFFER, job.largest_weight_bytes, pins_gradients)
-    if _is_from(job, _STAGES_WEIGHTS_FROM):
+    if _is_release_from(job, _STAGES_WEIGHTS_FROM):
         yield one_block(categories.COMM_BUFFER, weights, job.pin_memory)
         if accumulates and job.zero_stage == 2:
             yield one_block(categories.GRADIENT, weights, pins_gradients)
@@ -89,7 +90,7 @@ def _for_stage_3(job: Scenario) -> Iterator[HostBuffer]:
         yield HostBuffer(categories.COMM_BUFFER, _SWAP_BUFFERS * largest)
         yield HostBuffer(categories.GRADIENT, largest)
         return
-    pins_masters = pinned and _is_from(job, _PINS_STAGE_3_MASTERS_FROM)
+    pins_masters = pinned and _is_release_from(job, _PINS_STAGE_3_MASTERS_FROM)
     whole_groups, rest = divmod(elements, max(1, job.sub_group_size))
     for category, is_pinned in ((categories.MASTER_WEIGHT, pins_masters), (categories.GRADIENT, pinned)):
         group = one_block(category, MASTER_BYTES * job.sub_group_size, is_pinned)

@@ -17,6 +17,8 @@ _KEPT_IN_32_BITS = "data_types.keep_in_fp32_modules"
 
 
 class ZeroSetup(NamedTuple):
+    """The settings that a fix or a prediction may change, and that the rest of a config must agree with."""
+
     stage: int
     offload_optimizer: bool
     offload_param: bool
@@ -26,13 +28,15 @@ class ZeroSetup(NamedTuple):
 
 @dataclass(frozen=True)
 class Requirement:
+    """A key of the config that DeepSpeed accepts only with some values of `ZeroSetup`."""
+
     key: str  # This is the dotted key of a setting, or of a whole block.
-    needs: str
-    # Whether DeepSpeed accepts a config that has the key.
+    needs: str  # This says in words what the key needs.
+    # This tells whether DeepSpeed accepts a config that has the key.
     is_met: Callable[[Settings, ZeroSetup], bool]
-    # Whether the job still trains the same model, in the memory that was predicted, without the key.
+    # Without the key, the job still trains the same model, in the memory that was predicted.
     can_be_removed: bool = False
-    # Another setting that meets the requirement, and likewise leaves the job as it is.
+    # This is another setting that meets the requirement, and likewise leaves the job as it is.
     is_met_by: tuple[str, ConfigValue] | None = None
 
 
@@ -162,7 +166,10 @@ REQUIREMENTS = (
 
 
 def broken_by(settings: Settings, before: ZeroSetup, after: ZeroSetup) -> list[Requirement]:
-    """Returns the requirements that a change breaks. One that the job already broke is not in its release."""
+    """Returns the requirements that a change breaks.
+
+    One that was broken before the change is left out: the job ran, so its release of DeepSpeed does not have it.
+    """
     return [
         requirement
         for requirement in REQUIREMENTS

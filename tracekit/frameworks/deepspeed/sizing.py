@@ -7,16 +7,17 @@ from tracekit.vocabulary import categories
 
 MASTER_BYTES = 4
 
-# All of these are chosen. A bucket of the first size still lets a collective run at full speed.
+# These limits are chosen, not measured. A bucket of this size still lets a collective run at full speed.
 _SMALL_BUCKET_ELEMENTS = 50_000_000
-# A smaller bucket is at most the present one, or the model, divided by this. The model counts as at least the next.
+# A suggested bucket is at most the present one divided by this, and at most the model divided by this.
 _BUCKET_DIVISOR = 4
+# A smaller model counts as having this many parameters.
 _SMALLEST_MODEL = 4_000_000
 _ROUND_SIZES = [step * 10**power for power in range(8) for step in (1, 2, 5)]
 
 
 def on_gpu(job: Scenario) -> dict[str, int]:
-    """Returns one rank's bytes as backward ends."""
+    """Returns one rank's bytes of each category at the end of backward."""
     # Stages 1 and 2 copy even fp32 weights. Stages 0 and 3 step those in place.
     has_masters = job.weight_bytes < 4 or job.zero_stage in (1, 2)
     gradients = job.share(4 if job.fp32_gradients else job.weight_bytes, from_stage=2)
@@ -58,7 +59,7 @@ def _optimizer_state(job: Scenario) -> int:
 
 
 def deepspeeds_estimate(job: Scenario, largest_layer: int) -> int | None:
-    """Returns GPU bytes by estimate_zero2/3_model_states_mem_needs, which take 16-bit weights for granted."""
+    """Returns the GPU bytes that DeepSpeed's estimate_zero2/3_model_states_mem_needs give, for 16-bit weights."""
     whole, shard = job.parameters, job.parameters / job.world_size
     # The bytes per element below are those of DeepSpeed's own formulas.
     if job.zero_stage == 2:
@@ -70,11 +71,11 @@ def deepspeeds_estimate(job: Scenario, largest_layer: int) -> int | None:
     return round(4 * largest_layer + (2 if job.offload_optimizer else 18) * shard)
 
 
-def small_bucket_elements(elements: int | None, model: int | None) -> int:
-    """Returns a round size that is well below the present one and the model's."""
+def small_bucket_elements(elements: int | None, parameters: int | None) -> int:
+    """Returns a round bucket size, well below both the present one (`elements`) and the model's `parameters`."""
     limits = [_SMALL_BUCKET_ELEMENTS]
     if elements:
         limits.append(elements // _BUCKET_DIVISOR)
-    if model:
-        limits.append(max(model, _SMALLEST_MODEL) // _BUCKET_DIVISOR)
+    if parameters:
+        limits.append(max(parameters, _SMALLEST_MODEL) // _BUCKET_DIVISOR)
     return max((size for size in _ROUND_SIZES if size <= min(limits)), default=1)
