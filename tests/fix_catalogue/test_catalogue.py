@@ -37,6 +37,10 @@ def test_no_fix_that_holds_under_fsdp_names_a_setting_of_deepspeed():
     ] == []
 
 
+def test_no_fix_advises_an_unbounded_history():
+    assert [kind.identity for kind in all_kinds() if "_record_memory_history" in kind.text] == []
+
+
 @pytest.mark.parametrize(
     ("facts", "lines"),
     [

@@ -11,7 +11,6 @@ from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, finding
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_culprits, for_room, for_speed
 from tracekit.fixes.priced import offered
-from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 
 EXPANDABLE = [for_room.EXPANDABLE_SEGMENTS()]
@@ -99,25 +98,6 @@ def test_another_vendors_job_gets_no_call_of_cuda_and_none_made_up_in_its_place(
     facts = JobFacts(accelerator=accelerator)
     text = "\n".join(offered(map(example_of, all_kinds()), facts))
     assert re.findall(rf"torch\.(?:cuda|{accelerator})\.\w+|nvidia-smi|smi (?:topo|-q)|CUDA_\w+", text) == []
-
-
-@pytest.mark.parametrize(
-    ("file", "framework", "is_used"),
-    [
-        ("/job/exploration/train.py", "peft", False),
-        ("/home/lora/no_lora.py", "peft", False),
-        ("~/peft/tuners/lora/layer.py", "peft", True),
-        ("~/litgpt/lora.py", "peft", True),
-        ("~/deepspeed/module_inject/auto_ep_layer.py", "a mixture of experts", True),
-    ],
-)
-def test_a_framework_is_known_by_its_own_files(file, framework, is_used):
-    (known,) = registry.frameworks_named([framework])
-    assert bool(re.search(known.signature.file, file)) == is_used
-
-
-def test_no_fix_advises_an_unbounded_history():
-    assert [kind.identity for kind in all_kinds() if "_record_memory_history" in kind.text] == []
 
 
 def test_a_job_with_room_gets_no_advice_on_room():

@@ -33,7 +33,7 @@ def failed_job(folder):
     return job.analyze(folder)
 
 
-def test_a_listed_framework_gives_its_labels_its_phases_and_its_spelling(tmp_path, listed, cli):
+def test_a_listed_framework_gives_its_labels_and_its_phases(tmp_path, listed, cli):
     analysis = failed_job(tmp_path)
     assert by_size(analysis)[7 * MIB] == "comm_buffer"
     assert by_size(analysis, "rule")[7 * MIB] == "shardwell.mailbox"
