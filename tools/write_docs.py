@@ -27,7 +27,7 @@ def settings_table() -> str:
     for key, setting in SETTINGS.items():
         default = "" if setting.default is None else f"`{setting.text(setting.default)}`"
         names = ", ".join(f"`{name}` ({framework})" for framework, name in setting.spellings.items() if name != key)
-        lines.append(f"| `{key}` | {setting.type.description} | {default} | {setting.help} | {names} |")
+        lines.append(f"| `{key}` | {setting.value_type.description} | {default} | {setting.help} | {names} |")
     return "\n".join(lines) + "\n"
 
 

@@ -19,13 +19,13 @@ class Device(MeasuredDevice):
 
     ranked_fixes: RankedFixes | None = None
 
-    def having_counted(self, peak: int, reserved: int) -> Device:
+    def with_counted_peaks(self, peak: int, reserved: int) -> Device:
         """Returns a copy that takes in the peaks that torch's own counters reported, where those are higher."""
         peak, reserved = max(self.counted_peak, peak), max(self.counted_reserved, reserved)
         return replace(self, counted_peak=peak, counted_reserved=reserved)
 
 
-def computes(device: Device) -> bool:
+def runs_the_model(device: Device) -> bool:
     """Tells whether part of the model is seen to run on the device, as opposed to memory that only lies there."""
     peaks = device.footprint.category_peaks if device.footprint else {}
     peak = device.peak.size if device.peak else 0
@@ -40,7 +40,7 @@ def main_devices(devices: Sequence[Device]) -> list[Device]:
     """Picks for each rank, in order, the GPU that it computes on and holds most of, or its host if it has none."""
 
     def precedence(device: Device) -> tuple[bool, bool, int, bool]:
-        return device.is_gpu, computes(device), device.peak.size if device.peak else 0, device.time is not None
+        return device.is_gpu, runs_the_model(device), device.peak.size if device.peak else 0, device.time is not None
 
     chosen = {device.rank: device for device in sorted(devices, key=precedence)}
     return sorted(chosen.values(), key=lambda device: (device.rank is None, device.rank or 0))

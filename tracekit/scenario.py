@@ -1,6 +1,7 @@
 """A job with every setting decided, and what its framework does with the model's state.
 
 `JobFacts` leaves what the input does not show as None. A `Scenario` fills those gaps, so that sizes can be worked out.
+Its `StateModel` is what the job's strategy declares, which includes the `HostBuffer`s that it makes under offload.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ from tracekit.vocabulary.frameworks import DEEPSPEED
 
 # Where nothing shows the type of the weights, they are taken for 16-bit, and the answer says so.
 USUAL_WEIGHT_BYTES = 2
-# On the host, this is what an earlier peak, such as loading the model, held beyond the training that followed.
+# This category of the host's memory is how far an earlier peak, such as loading the model, exceeded that of training.
 LOADING = "loading"
 # Separate weights, each rounded up to a power of two, took 1.24 and 1.29 times their bytes in two Llama jobs.
 _ROUNDING_OF_MANY = 1.3
 _ON_NVME = {"offload_optimizer": "optimizer_on_nvme", "offload_param": "weights_on_nvme"}
-# The sizes of the model's state on the GPU follow from these fields alone.
+# A difference in one of these fields moves or resizes the model's state on the GPU.
 _STATE_FIELDS = (
     "parameters",
     "frozen_bytes",
@@ -116,14 +117,15 @@ class Scenario:
     # These follow from changes of those settings.
     optimizer_on_nvme: bool = False
     weights_on_nvme: bool = False
-    batch_factor: float = 1  # The micro-batch, as a multiple of the recorded one.
+    # These are multiples of the recorded micro-batch and length. A change such as 0.5x sets only them.
+    batch_factor: float = 1
     length_factor: float = 1
     tokens: int | None = None  # Those of one recorded micro-batch.
 
     # These are DeepSpeed's too, and no prediction changes them.
     fp32_gradients: bool = False
     bf16: bool = True
-    stage3_prefetch_bucket_size: int = 0
+    stage3_prefetch_bucket_size: int = 0  # This and the next are filled in from the config, or from its defaults.
     stage3_max_live_parameters: int = 0
     release: tuple[int, ...] | None = None  # An unknown release is taken for the latest.
     saves_gathered_weights: bool = False  # Whether autograd would hold what ZeRO-3 gathers until backward.
@@ -131,7 +133,7 @@ class Scenario:
     # These say how much of the above is only assumed.
     world_size_known: bool = True
     weight_bytes_known: bool = True
-    # The number of ranks is unknown only as the weights' type is: 32-bit ones would be half as many, on half the ranks.
+    # The number of ranks rests on the guess that the weights are 16-bit. With 32-bit ones it would be half as many.
     ranks_follow_width: bool = False
     inferred: frozenset[str] = frozenset()  # The values of these settings rest on the sizes of blocks alone.
 
@@ -160,7 +162,7 @@ class Scenario:
         return self.frozen_bytes // (self.world_size if self.zero_stage == 3 else 1)
 
     def share(self, bytes_per_element: float, from_stage: int) -> int:
-        """Returns one rank's bytes of something that ZeRO shards from stage `from_stage` on."""
+        """Returns one rank's bytes of something that ZeRO shards from `from_stage` on. With 1, it counts elements."""
         return round(bytes_per_element * self.parameters / (self.world_size if self.zero_stage >= from_stage else 1))
 
     def has_other_state_than(self, other: Scenario) -> bool:

@@ -41,7 +41,7 @@ class ValueType:
     description: str
     parse: Callable[[str], Value]  # It raises a ValueError that says what to give instead.
     choices: tuple[str, ...] = ()
-    least: int | None = None  # Only a count has one.
+    least: int | None = None  # Only a plain count, which takes no multiple and no `none`, has one.
 
 
 def _parse_count(least: int, most: int, text: str) -> int:
@@ -104,7 +104,7 @@ class Setting:
     """One row of the table. `Scenario` has a field of the same name."""
 
     key: str
-    type: ValueType
+    value_type: ValueType
     default: Any  # It is None where the job, the stage or the release decides.
     help: str
     affects: Affects
@@ -118,7 +118,7 @@ class Setting:
         """Returns a value as a user would write it."""
         if isinstance(value, Times):
             return f"{value.factor:g}x"
-        if self.type is _OFFLOAD_DEVICE and value != NVME:
+        if self.value_type is _OFFLOAD_DEVICE and value != NVME:
             return "cpu" if value else "none"
         return value
 
@@ -131,7 +131,7 @@ class Setting:
         """Names a value in a few words."""
         if not self.labels:
             return f"{self.key} {self.text(value)}"
-        if not self.type.choices:
+        if not self.value_type.choices:
             return self.labels[0] + self.text(value)
         return self.labels[-1 if value == NVME else bool(value)]
 
@@ -204,7 +204,7 @@ _TABLE = (
         None,
         "Whether both offloads use pinned memory. Offload that you turn on is pinned",
         Affects.BUFFERS,
-        {DEEPSPEED: "zero_optimization.offload_optimizer.pin_memory"},
+        {DEEPSPEED: "zero_optimization.offload_optimizer.pin_memory"},  # offload_param has the same key.
         needs_stage=1,
         labels=("pageable", "pinned"),
     ),
@@ -274,7 +274,7 @@ def keys_that_affect(*kinds: Affects) -> frozenset[str]:
 
 def zero_sizes() -> list[Setting]:
     """Returns the settings that size ZeRO's buffers, each a number of elements in DeepSpeed's config."""
-    return [setting for setting in SETTINGS.values() if setting.needs_stage and setting.type.least is not None]
+    return [setting for setting in SETTINGS.values() if setting.needs_stage and setting.value_type.least is not None]
 
 
 def parse_changes(given: Mapping[str, Written]) -> Changes:
@@ -284,7 +284,7 @@ def parse_changes(given: Mapping[str, Written]) -> Changes:
             near = "".join(f"Did you mean {match}? " for match in difflib.get_close_matches(key, SETTINGS, 1))
             raise TracekitError(key, "not a setting that can be predicted", f"{near}The keys are {', '.join(SETTINGS)}")
         try:
-            changes[key] = SETTINGS[key].type.parse(str(value).strip().lower())
+            changes[key] = SETTINGS[key].value_type.parse(str(value).strip().lower())
         except ValueError as error:
             raise TracekitError(f"{key}={value}", "the value makes no sense", f"Give {error}") from None
     return changes

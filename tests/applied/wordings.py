@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds
-from tracekit.fix_catalogue.wording import job_details, speller_of, worded
+from tracekit.fix_catalogue.wording import fix_text, framework_that_spells, job_details
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 
@@ -87,7 +87,7 @@ def all_wordings():
     for kind in all_kinds():
         fix = example_of(kind)
         for facts in filter(fix.applies_to, _jobs(kind)):
-            speller = speller_of(kind, facts)
+            speller = framework_that_spells(kind, facts)
             name = f"{speller.name}: {kind.identity}" if speller else kind.identity
-            found.add(Wording(name, *code_in(worded(fix, facts))))
+            found.add(Wording(name, *code_in(fix_text(fix, facts))))
     return sorted(found)

@@ -8,7 +8,7 @@ import pytest
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_room, for_speed
 from tracekit.fix_catalogue.wording import job_details
-from tracekit.fixes.priced import offered
+from tracekit.fixes.priced import fix_lines
 from tracekit.frameworks import registry
 from tracekit.prose import fill
 
@@ -52,11 +52,11 @@ def test_no_fix_advises_an_unbounded_history():
     ],
 )
 def test_a_fix_is_offered_hedged_or_dropped_by_what_is_known(facts, lines):
-    assert offered([for_speed.OVERLAP_COLLECTIVES()], facts) == lines
+    assert fix_lines([for_speed.OVERLAP_COLLECTIVES()], facts) == lines
 
 
 def test_a_detail_is_text_and_never_a_template():
-    (line,) = offered([for_room.FIND_THE_KEEPER(site="<a> {site} {0}.py")], JobFacts())
+    (line,) = fix_lines([for_room.FIND_THE_KEEPER(site="<a> {site} {0}.py")], JobFacts())
     assert "made at <a> {site} {0}.py" in line
 
 

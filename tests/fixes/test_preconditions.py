@@ -10,7 +10,7 @@ from tests.applied.wordings import example_of
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_culprits, for_room, for_speed
-from tracekit.fixes.priced import offered
+from tracekit.fixes.priced import fix_lines
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 
 EXPANDABLE = [for_room.EXPANDABLE_SEGMENTS()]
@@ -27,12 +27,12 @@ def test_expandable_segments_are_not_advised_on_windows_and_hedged_on_rocm(tmp_p
     assert "expandable_segments" in fragmented(tmp_path)
     assert "expandable_segments" not in fragmented(tmp_path, windows)
     assert fragmented(tmp_path, backend="HIP").startswith("on ROCm 7 or later")
-    assert offered(EXPANDABLE, JobFacts(accelerator="hip", versions={"hip": "6.4.1"})) == []
+    assert fix_lines(EXPANDABLE, JobFacts(accelerator="hip", versions={"hip": "6.4.1"})) == []
 
 
 def test_the_allocators_other_settings_are_kept_in_the_variable_that_holds_them():
     facts = JobFacts(allocator_variable="PYTORCH_ALLOC_CONF", allocator_value="max_split_size_mb:64")
-    assert offered(EXPANDABLE, facts) == ["set PYTORCH_ALLOC_CONF=max_split_size_mb:64,expandable_segments:True"]
+    assert fix_lines(EXPANDABLE, facts) == ["set PYTORCH_ALLOC_CONF=max_split_size_mb:64,expandable_segments:True"]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_the_allocators_other_settings_are_kept_in_the_variable_that_holds_them(
     [("deepspeed", True, False), ("torchrun", False, False), ("deepspeed-multinode", False, True)],
 )
 def test_a_launchers_flag_and_a_variable_are_advised_where_they_arrive(launcher, binds, names_the_file):
-    (line,) = offered([for_speed.MORE_CORES()], JobFacts(frameworks=("deepspeed",), launcher=launcher))
+    (line,) = fix_lines([for_speed.MORE_CORES()], JobFacts(frameworks=("deepspeed",), launcher=launcher))
     assert ("--bind_cores_to_rank" in line, ".deepspeed_env" in line) == (binds, names_the_file)
 
 
@@ -58,12 +58,12 @@ def under(*frameworks, release=None, **facts):
     ],
 )
 def test_a_renamed_call_follows_the_release_of_its_own_library(facts, call):
-    assert call in offered([for_room.CHECKPOINTING()], facts)[0]
+    assert call in fix_lines([for_room.CHECKPOINTING()], facts)[0]
 
 
 @pytest.mark.parametrize(("release", "name"), [(None, "torch_dtype"), ("4.55.4", "torch_dtype"), ("4.56.0", "dtype")])
 def test_an_argument_is_not_advised_before_its_release(release, name):
-    assert f" {name}=" in offered([for_culprits.LOAD_IN_16_BITS()], under("transformers", release=release))[0]
+    assert f" {name}=" in fix_lines([for_culprits.LOAD_IN_16_BITS()], under("transformers", release=release))[0]
 
 
 def configured(settings, stage):
@@ -71,21 +71,23 @@ def configured(settings, stage):
 
 
 def test_a_setting_that_deepspeed_would_reject_is_mended_or_not_offered():
-    assert "reduce_scatter to false" in offered([for_room.ZERO_STAGE_3()], configured({"optimizer.type": "Muon"}, 2))[0]
-    assert offered([for_room.ZERO_STAGE_3()], configured({"gradient_allreduce_op": "sum"}, 2)) == []
+    assert (
+        "reduce_scatter to false" in fix_lines([for_room.ZERO_STAGE_3()], configured({"optimizer.type": "Muon"}, 2))[0]
+    )
+    assert fix_lines([for_room.ZERO_STAGE_3()], configured({"gradient_allreduce_op": "sum"}, 2)) == []
     kept = [configured({"data_types.keep_in_fp32_modules": names}, 3) for names in ("auto", "['norm']")]
     assert [for_room.OFFLOAD_WEIGHTS().applies_to(facts) for facts in kept] == [True, False]
 
 
 @pytest.mark.parametrize("kind", [for_room.SMALLER_SUB_GROUPS, for_room.ZERO_STAGE_3, for_room.MORE_GPUS])
 def test_a_fix_that_changes_the_shards_says_that_earlier_checkpoints_will_not_load(kind):
-    assert "will not load earlier checkpoints" in offered([kind()], under("deepspeed"))[0]
+    assert "will not load earlier checkpoints" in fix_lines([kind()], under("deepspeed"))[0]
 
 
 @pytest.mark.parametrize(("stage", "version", "is_told"), [(3, "0.19.2", True), (3, "0.19.3", False), (2, None, False)])
 def test_checkpointing_under_an_old_zero_3_names_the_release_that_frozen_weights_need(stage, version, is_told):
     facts = under("deepspeed", zero_stage=stage, deepspeed_version=version)
-    assert ("0.19.3 or later" in offered([for_room.CHECKPOINTING()], facts)[0]) == is_told
+    assert ("0.19.3 or later" in fix_lines([for_room.CHECKPOINTING()], facts)[0]) == is_told
 
 
 def test_a_sharded_job_is_not_told_to_compile():
@@ -96,7 +98,7 @@ def test_a_sharded_job_is_not_told_to_compile():
 @pytest.mark.parametrize("accelerator", ["xpu", "npu", "mps"])
 def test_another_vendors_job_gets_no_call_of_cuda_and_none_made_up_in_its_place(accelerator):
     facts = JobFacts(accelerator=accelerator)
-    text = "\n".join(offered(map(example_of, all_kinds()), facts))
+    text = "\n".join(fix_lines(map(example_of, all_kinds()), facts))
     assert re.findall(rf"torch\.(?:cuda|{accelerator})\.\w+|nvidia-smi|smi (?:topo|-q)|CUDA_\w+", text) == []
 
 

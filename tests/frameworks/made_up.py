@@ -1,9 +1,9 @@
-"""A framework that does not exist, written as a real one is: in one module. docs/architecture.md walks through it."""
+"""A framework that does not exist, written as a real one is: in one module. docs/architecture.md has the recipe."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
 from tracekit.frameworks.rule import CategoryRule
 from tracekit.vocabulary import categories
-from tracekit.vocabulary.labels import Role, Scaling
+from tracekit.vocabulary.labels import Scaling
 
 FRAMEWORK = Framework(
     name="shardwell",
@@ -16,7 +16,6 @@ FRAMEWORK = Framework(
             categories.COMM_BUFFER,
             "The buffer that shardwell sends gradients from.",
             lambda evidence: evidence.at(r"shardwell/post\.py", "open_mailbox"),
-            role=Role.BUCKET,
             scaling=Scaling.BUCKETS,
         ),
     ),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.builders import BACKWARD, BUILD, FORWARD, GIB, MAIN, MIB, Snapshot, by_size, findings, first_device, stack
+from tests.builders import BACKWARD, BUILD, FORWARD, GIB, MAIN, MIB, Snapshot, by_size, findings, stack
 from tests.frameworks import made_up
 from tracekit.errors import TracekitError
 from tracekit.frameworks import registry
@@ -37,7 +37,7 @@ def test_a_listed_framework_gives_its_labels_and_its_phases(tmp_path, listed, cl
     analysis = failed_job(tmp_path)
     assert by_size(analysis)[7 * MIB] == "comm_buffer"
     assert by_size(analysis, "rule")[7 * MIB] == "shardwell.mailbox"
-    assert first_device(analysis)["buckets"]["bytes"] == 7 * MIB
+    assert "reduce_bucket_size" not in str(analysis)
     assert by_size(analysis, "phase")[MIB] == "optimizer"
     assert "sends gradients" in cli("explain", "shardwell.mailbox").output
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from tracekit.vocabulary import holdings
+from tracekit.vocabulary import holder_kinds
 from tracekit.vocabulary.frames import Frame, Kind
 
 _Count = Annotated[int, Meta(ge=0, lt=1 << 50)]
@@ -82,9 +82,9 @@ class WalkedHolder(Struct, frozen=True):
     path: str
     variable: str
     function: str | None = None
-    holds: str = holdings.TENSORS
+    holds: str = holder_kinds.TENSORS
     role: str | None = None
-    reach: str = holdings.NAMED
+    reach: str = holder_kinds.NAMED
     is_users: bool = False
     is_in_model: bool = False
     is_in_traceback: bool = False

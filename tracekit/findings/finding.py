@@ -11,7 +11,7 @@ from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
 from tracekit.device import Device
 from tracekit.findings.needs import HISTORY, TRACE, Need
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fixes.priced import PredictedFix, offered
+from tracekit.fixes.priced import PredictedFix, fix_lines
 from tracekit.units import format_ms
 
 Severity = Literal["error", "warning", "info"]
@@ -87,7 +87,7 @@ class Finding:
         for fix in self.claim.fixes:
             gain = fix.details.get(_GAIN) if isinstance(fix, Fix) else None
             outcome = f" (wins back up to {format_ms(gain)} a step)" if isinstance(gain, int | float) else ""
-            lines += [line + outcome for line in offered([fix], self.device.facts)]
+            lines += [line + outcome for line in fix_lines([fix], self.device.facts)]
         return lines
 
     @property

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from tracekit.device import Device, computes, main_devices
+from tracekit.device import Device, main_devices, runs_the_model
 from tracekit.evidence.log import GpuProcess
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
@@ -54,9 +54,9 @@ def _in_captures(devices: Sequence[Device]) -> tuple[Device, Claim] | None:
         if device.is_gpu
         and device.name in taken
         and (home := own_gpus.get(device.rank)) not in (None, device)
-        and not computes(device)
+        and not runs_the_model(device)
         and _held(device) > 0
-        and (computes(home or device) or _held(device) < _MINOR_SHARE * _held(home or device))
+        and (runs_the_model(home or device) or _held(device) < _MINOR_SHARE * _held(home or device))
     ]
     if not strays:
         return None

@@ -7,7 +7,7 @@ from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import for_message
-from tracekit.fixes.for_failure import OUTSIZED, fixes_for
+from tracekit.fixes.for_failure import LARGE_BATCH_RATIO, fixes_for
 from tracekit.fixes.wont_help import wont_help
 from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.from_stacks import caches
@@ -209,7 +209,7 @@ def _memory_needed(device: Device, verdict: Verdict) -> list[str]:
     line = f"the whole step needs an estimated {format_bytes(ranked.need.peak)} ({ranked.need.range()})"
     if ranked.largest_micro_batch and ranked.largest_micro_batch < (ranked.need.scenario.micro_batch or 0):
         line += f"; a micro-batch of up to {ranked.largest_micro_batch} fits"
-    if ranked.scale > OUTSIZED and not verdict.culprit:
+    if ranked.scale > LARGE_BATCH_RATIO and not verdict.culprit:
         return [line, f"this batch is {ranked.scale:.1f}x the size of the one before"]
     return [line]
 

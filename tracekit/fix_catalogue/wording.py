@@ -18,9 +18,9 @@ _FIRST_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 _EXPANDABLE = "expandable_segments:True"
 
 
-def worded(fix: Fix, facts: JobFacts) -> str:
+def fix_text(fix: Fix, facts: JobFacts) -> str:
     """Returns a fix's text for this job, with a qualifier for each precondition that the facts leave open."""
-    framework = speller_of(fix.kind, facts)
+    framework = framework_that_spells(fix.kind, facts)
     text = framework.spellings[fix.kind.identity] if framework else fix.kind.text
     for renaming in framework.renamings if framework else ():
         if (facts.release_of(renaming.library) or ()) >= renaming.since:
@@ -38,7 +38,7 @@ def worded(fix: Fix, facts: JobFacts) -> str:
     return text
 
 
-def speller_of(kind: FixKind, facts: JobFacts) -> Framework | None:
+def framework_that_spells(kind: FixKind, facts: JobFacts) -> Framework | None:
     """Returns the outermost of the job's frameworks that has words of its own for a fix."""
     used = (framework for framework in reversed(registry.FRAMEWORKS) if framework.name in facts.frameworks)
     return next((framework for framework in used if kind.identity in framework.spellings), None)

@@ -16,7 +16,7 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.settings import Changes
 from tracekit.vocabulary import categories, causes
 from tracekit.whatif.coverage import not_modelled
-from tracekit.whatif.estimate import PeakEstimate
+from tracekit.whatif.estimate import BEST_VERDICT_FIRST, PeakEstimate
 from tracekit.whatif.predictor import Predictor
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,6 @@ _ENOUGH_FITTING_FIXES = 3
 _MOST_BATCH_GROWTH = 64
 # No setting helps against these causes.
 _BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
-_BEST_VERDICT_FIRST = (True, None, False)
 
 
 def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
@@ -45,7 +44,7 @@ def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     if useful and not any(fix.estimate.fits in enough for fix in useful):
         useful += _combined(predictor, device, useful)
     # The sorts are stable, so within each verdict the fixes stay in order of cost.
-    useful.sort(key=lambda fix: _BEST_VERDICT_FIRST.index(fix.estimate.fits))
+    useful.sort(key=lambda fix: BEST_VERDICT_FIRST.index(fix.estimate.fits))
     if cause == causes.FRAGMENTATION:
         useful.sort(key=lambda fix: not fix.includes(for_room.EXPANDABLE_SEGMENTS) or fix.estimate.fits is False)
     hopeful = [fix for fix in useful if fix.estimate.fits is not False] or useful

@@ -10,14 +10,14 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.verdict import Verdict
-from tracekit.vocabulary import categories, causes, culprits, holdings, optimizers, phases
+from tracekit.vocabulary import categories, causes, culprits, holder_kinds, optimizers, phases
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.elements import BYTES_OF_DTYPE
 from tracekit.vocabulary.frameworks import TRAINER
 
 # These thresholds are chosen, not measured.
 # A batch this many times the size of the one before is called large.
-OUTSIZED = 1.25
+LARGE_BATCH_RATIO = 1.25
 # With no known cause, a site is named if it holds this share of the memory.
 _SITE_SHARE = 0.25
 # Where a culprit's own fix may not be enough, so many changes of settings follow it.
@@ -95,7 +95,7 @@ def _priced_fixes(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes 
             candidates.for_fragmentation(device.facts)[0],
             *(fix for fix in ranked if not fix.includes(expandable)),
         ]
-    if priced.scale > OUTSIZED and verdict.cause != causes.FRAGMENTATION:
+    if priced.scale > LARGE_BATCH_RATIO and verdict.cause != causes.FRAGMENTATION:
         fixes.append(for_room.CAP_LONG_BATCHES())
     if verdict.cause == causes.LARGE_ALLOCATION:
         guess = candidates.for_large_tensors(device.facts, verdict.moment)[-1]
@@ -230,5 +230,5 @@ def _one_gpu_fixes(device: MeasuredDevice, verdict: Verdict) -> list[Fix]:
 
 def _weight_element_bytes(device: MeasuredDevice, verdict: Verdict) -> int | None:
     """Returns the bytes of a weight's element, if the recorder or the job's facts give them."""
-    weights = (one for one in verdict.moment.holders if one.found and one.found.holds == holdings.WEIGHTS)
+    weights = (one for one in verdict.moment.holders if one.found and one.found.holds == holder_kinds.WEIGHTS)
     return next((BYTES_OF_DTYPE.get(one.dtype) for one in weights if one.dtype), None) or device.facts.weight_bytes

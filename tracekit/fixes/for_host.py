@@ -13,12 +13,11 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import Changes
 from tracekit.units import format_bytes
-from tracekit.whatif.estimate import VERDICTS
+from tracekit.whatif.estimate import BEST_VERDICT_FIRST, VERDICTS
 from tracekit.whatif.host import HostMemory, host_memory, ranks_on_a_machine
 
 # A fix that does not make the job fit is shown only if it saves this share of the peak. The share is chosen.
 _LEAST_SAVING_SHARE = 0.05
-_BEST_VERDICT_FIRST = (True, None, False)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class OffloadedJob:
             if saving > (0 if after.fits and not need.fits else _LEAST_SAVING_SHARE * need.machine_peak):
                 verdict = f" and {VERDICTS[after.fits]}" if after.ram else ""
                 outcome = f"saves {format_bytes(saving)}{verdict}, with a peak of {format_bytes(after.machine_peak)}"
-                tried.append((_BEST_VERDICT_FIRST.index(after.fits), kind(outcome=outcome)))
+                tried.append((BEST_VERDICT_FIRST.index(after.fits), kind(outcome=outcome)))
         return [fix for _, fix in sorted(tried, key=lambda pair: pair[0])]
 
     def _candidates(self) -> Iterator[tuple[FixKind, Changes]]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix, FixKind
-from tracekit.fix_catalogue.wording import worded
+from tracekit.fix_catalogue.wording import fix_text
 from tracekit.units import format_bytes
 from tracekit.whatif.estimate import VERDICTS, PeakEstimate
 
@@ -43,23 +43,23 @@ class RankedFixes:
     scale: float = 1  # The pass that failed was this many times as large as the one before.
 
 
-def offered(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
+def fix_lines(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[str]:
     """Returns a line of text for each fix that applies to the job, in order."""
     lines = []
     for fix in fixes:
         if isinstance(fix, PredictedFix):
             lines.append(_with_outcome(fix, facts))
         elif fix.applies_to(facts):
-            lines.append(worded(fix, facts))
+            lines.append(fix_text(fix, facts))
         else:
             unmet = [condition.description for condition in fix.kind.preconditions if condition.is_met(facts) is False]
             logger.debug("%s is not offered: it needs that %s", fix.kind.identity, " and ".join(unmet))
     return lines
 
 
-def how_to(fix: PredictedFix, facts: JobFacts) -> str:
+def instructions_for(fix: PredictedFix, facts: JobFacts) -> str:
     """Returns what the user has to do, without the figures."""
-    return ", and ".join(worded(part, facts) for part in fix.parts)
+    return ", and ".join(fix_text(part, facts) for part in fix.parts)
 
 
 def cost_of(fix: PredictedFix) -> str:
@@ -75,4 +75,4 @@ def _with_outcome(fix: PredictedFix, facts: JobFacts) -> str:
     outcome = (
         f"saves {format_bytes(fix.saving)} and {VERDICTS[estimate.fits]}, with a peak of {format_bytes(estimate.peak)}"
     )
-    return f"{how_to(fix, facts)} ({outcome}; {cost})"
+    return f"{instructions_for(fix, facts)} ({outcome}; {cost})"

@@ -28,7 +28,7 @@ from tracekit.vocabulary.instants import NEVER
 from tracekit.whatif.coverage import not_modelled
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.present import present_scenario
+from tracekit.whatif.present_job import present_scenario
 from tracekit.whatif.room import GpuRoom
 from tracekit.whatif.shape import model_shape
 

@@ -20,7 +20,7 @@ from tracekit.frameworks.predicates import (
 )
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.labelled import Memory
-from tracekit.vocabulary import categories, causes, holdings, optimizers, phases
+from tracekit.vocabulary import categories, causes, holder_kinds, optimizers, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.labels import Role, Scaling
 
@@ -157,9 +157,9 @@ def _state_to_come(memory: Memory, instant: int, rows: pl.DataFrame) -> int:
     to_come = max(0, held(categories.PARAMETER) - held(categories.GRADIENT))
     if memory.walked.walks and memory.facts.strategy is None:
         # The recorder saw which weights get gradients, and which of them an optimizer will keep state for.
-        weights = memory.walked.named(rows).filter(holds=holdings.WEIGHTS, reach=holdings.NAMED)
-        stepped = bytes_of(weights.filter(weight_role=holdings.TRAINED))
-        gradients = stepped + bytes_of(weights.filter(weight_role=holdings.UNSTEPPED))
+        weights = memory.walked.named(rows).filter(holds=holder_kinds.WEIGHTS, reach=holder_kinds.NAMED)
+        stepped = bytes_of(weights.filter(weight_role=holder_kinds.TRAINED))
+        gradients = stepped + bytes_of(weights.filter(weight_role=holder_kinds.UNSTEPPED))
         to_come = max(0, gradients - held(categories.GRADIENT))
         to_come += max(0, round(kind.state.least * stepped) - held(categories.OPTIMIZER_STATE))
     return to_come

@@ -16,7 +16,7 @@ from tracekit.evidence.walk import Walk, WalkedHolder
 from tracekit.frameworks.predicates import RECORDED, SIZE
 from tracekit.lifetimes.replay import Lifetimes, bytes_of, instant_of, live_at
 from tracekit.lifetimes.steps.intervals import Steps
-from tracekit.vocabulary import holdings, phases
+from tracekit.vocabulary import holder_kinds, phases
 
 # These are the columns that a walk adds to a block's row. docs/sidecar.md says what each means.
 _BLOCK_COLUMNS = {
@@ -53,11 +53,11 @@ _MOST_LISTED = 40
 _OTHERS = "(other holders)"
 
 
-IS_GRAPH = pl.col("holds") == holdings.GRAPH
-IS_WEIGHT = pl.col("holds") == holdings.WEIGHTS
-IS_OF_A_MODEL = pl.col("holds").is_in(holdings.OF_A_MODEL)
+IS_GRAPH = pl.col("holds") == holder_kinds.GRAPH
+IS_WEIGHT = pl.col("holds") == holder_kinds.WEIGHTS
+IS_OF_A_MODEL = pl.col("holds").is_in(holder_kinds.OF_A_MODEL)
 # A block counts as a view's if the tensors on it cover at most half of it.
-_IS_VIEW = (2 * pl.col("used_bytes") <= SIZE).fill_null(False) & (pl.col("holds") == holdings.TENSORS)
+_IS_VIEW = (2 * pl.col("used_bytes") <= SIZE).fill_null(False) & (pl.col("holds") == holder_kinds.TENSORS)
 # The number of different forward passes in which some blocks were made. Blocks older than the history do not count.
 PASSES = pl.col("passes_before").drop_nulls().n_unique()
 
@@ -219,7 +219,7 @@ class WalkedBlocks:
         """Returns the variable outside any model that holds most of the bytes of the table's `rows`."""
         if not self.walks:
             return None
-        named = self.named(rows).filter(~pl.col("is_in_model"), pl.col("reach") == holdings.NAMED)
+        named = self.named(rows).filter(~pl.col("is_in_model"), pl.col("reach") == holder_kinds.NAMED)
         if named.is_empty():
             return None
         sizes = named.with_columns(total=SIZE.sum().over("variable", "function"))
@@ -229,7 +229,7 @@ class WalkedBlocks:
         tests = {Keeps.GRAPHS: IS_GRAPH, Keeps.VIEWS: _IS_VIEW, Keeps.MODELS: IS_OF_A_MODEL}
         keeps = next((kind for kind, test in tests.items() if 2 * bytes_of(own.filter(test)) > size), None)
         # A running total is made anew in each pass, so its own tensor may not be among `rows`.
-        shapes = self.names.filter(is_own, pl.col("holds") == holdings.TENSORS)["shape"].drop_nulls()
+        shapes = self.names.filter(is_own, pl.col("holds") == holder_kinds.TENSORS)["shape"].drop_nulls()
         holder, tensors, oldest = self.main_holder(own), own.filter(~IS_GRAPH), min(own["born"])
         return HoldingVariable(
             holder=holder,

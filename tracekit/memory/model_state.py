@@ -72,7 +72,7 @@ def _with_config(job: Scenario, config: DeepSpeedConfig) -> Scenario:
     sizes: dict[str, Any] = {}
     for setting in zero_sizes():
         size = config.count(setting.spellings[DEEPSPEED])
-        if size is not None and size >= (setting.type.least or 0):
+        if size is not None and size >= (setting.value_type.least or 0):
             sizes[setting.key] = size
     block = config_keys.OFFLOAD_OPTIMIZER if config.offload_optimizer else config_keys.OFFLOAD_PARAM
     is_offloaded = config.offload_optimizer or config.offload_param

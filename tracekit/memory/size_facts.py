@@ -23,11 +23,11 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
     if facts.strategy != DEEPSPEED or facts.zero_stage is None:
         return facts
     width = facts.weight_bytes or USUAL_WEIGHT_BYTES
-    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_by_cuts(facts, footprint))
+    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_from_setup(facts, footprint))
     facts = facts.with_defaults(FactSource.SIZES, parameters=_trained_elements(facts, footprint, width) or None)
     if not facts.parameters:
         return facts
-    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_by_share(facts, footprint))
+    facts = facts.with_defaults(FactSource.SIZES, world_size=ranks_from_shard_size(facts, footprint))
     if not facts.config and facts.zero_stage == 3 and facts.offload_optimizer and not facts.offload_param:
         assert facts.parameters
         held = footprint.after_backward
@@ -37,13 +37,13 @@ def with_size_facts(facts: JobFacts, footprint: Footprint) -> JobFacts:
     return facts
 
 
-def ranks_by_cuts(facts: JobFacts, footprint: Footprint) -> int | None:
+def ranks_from_setup(facts: JobFacts, footprint: Footprint) -> int | None:
     """Returns the number of ranks, if the capture shows set-up cutting the weights into shards."""
     shards = footprint.weights.shards
     return shards if facts.shards_weights and shards >= facts.ranks_seen else None
 
 
-def ranks_by_share(facts: JobFacts, footprint: Footprint) -> int | None:
+def ranks_from_shard_size(facts: JobFacts, footprint: Footprint) -> int | None:
     """Returns the number of ranks, if the trained weights are a whole multiple of this rank's shard under ZeRO."""
     shard = _shard_elements(facts, footprint, facts.weight_bytes or USUAL_WEIGHT_BYTES)
     if not (facts.zero_stage and facts.parameters and shard):
@@ -93,7 +93,9 @@ def _trained_elements(facts: JobFacts, footprint: Footprint, width: int) -> int:
     by_masters = held.get(categories.MASTER_WEIGHT, 0) // MASTER_BYTES * (facts.world_size or 0)
     if by_gradients := weights.trained_bytes // width:
         # Activations of a weight's size may pass for gradients, and masters never do.
-        is_miscounted = ranks_by_cuts(facts, footprint) and by_masters and whole_number(by_gradients / by_masters) != 1
+        is_miscounted = (
+            ranks_from_setup(facts, footprint) and by_masters and whole_number(by_gradients / by_masters) != 1
+        )
         return by_masters if is_miscounted else by_gradients
     # No backward pass was finished, so only what set-up kept can tell.
     if facts.zero_stage in (1, 2) and weights.flat_bytes:

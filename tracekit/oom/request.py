@@ -10,7 +10,7 @@ from itertools import permutations, product, zip_longest
 
 from tracekit.allocator.sizes import block_for
 from tracekit.evidence.walk import Failure, Operand, SourceLine, Statement, Walk
-from tracekit.vocabulary import holdings
+from tracekit.vocabulary import holder_kinds
 from tracekit.vocabulary.elements import BYTES_OF_DTYPE
 
 _Shape = tuple[int, ...]
@@ -69,7 +69,7 @@ def request_of(walk: Walk, failure: Failure, size: int) -> Request:
     results = [
         Operand("the other operand", block.shape, block.dtype)
         for block in walk.blocks
-        if block.shape and (holder := walk.holders[block.holder]).reach == holdings.UNNAMED
+        if block.shape and (holder := walk.holders[block.holder]).reach == holder_kinds.UNNAMED
         if holder.path == holder.variable
     ][:_MOST_RESULTS]
     if size < _LEAST_BYTES:

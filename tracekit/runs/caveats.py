@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tracekit.device import Device
 from tracekit.findings import no_memory_events
-from tracekit.fix_catalogue.wording import worded
+from tracekit.fix_catalogue.wording import fix_text
 from tracekit.fixes import candidates
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.device_tables import DeviceTables
@@ -70,7 +70,7 @@ def notes_on(device: Device, tables: DeviceTables) -> Iterator[Note]:
     if device.facts.config_mismatch:
         yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.config_mismatch)
     if device.lacks_history:
-        yield NO_HISTORY(fix=worded(candidates.for_missing_history(device.contents), device.facts))
+        yield NO_HISTORY(fix=fix_text(candidates.for_missing_history(device.contents), device.facts))
     account = device.oom.account if device.oom else None
     if account and account.capacity is None and account.free is not None and not account.capped:
         yield _UNKNOWN_CAPACITY(reach=account.reserved + account.free)

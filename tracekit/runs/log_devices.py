@@ -169,7 +169,7 @@ def _with_log(device: Device, log: Log) -> Device:
     device = replace(device, time=device.time or logged_time, logged_time=logged_time)
     if log.readings and device.is_gpu:
         peak, reserved = max(one.peak for one in log.readings), max(one.reserved or 0 for one in log.readings)
-        device = device.having_counted(peak, reserved)
+        device = device.with_counted_peaks(peak, reserved)
     if device.peak is None and log.readings and device.is_gpu:
         device = _with_peak(device, log.readings)
     if device.growth and device.oom and device.oom.message and not device.oom.composition:

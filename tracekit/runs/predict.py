@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.fixes.by_settings import largest_micro_batch, price_settings
-from tracekit.fixes.priced import PredictedFix, how_to
+from tracekit.fixes.priced import PredictedFix, instructions_for
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.gpus import usable_bytes
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
@@ -158,7 +158,7 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
             logger.debug("%s cannot be written: %s", fix.estimate.changes, refusal.cause)
             refusals.append(refusal)
             continue
-        return config._replace(notes=[_HOLDS_FIX(fix=how_to(fix, facts)), *config.notes])
+        return config._replace(notes=[_HOLDS_FIX(fix=instructions_for(fix, facts)), *config.notes])
     if refusals:
         raise refusals[0]
     raise TracekitError(name, "no change was chosen, and no fix lies in the config alone", "Choose one with --set")

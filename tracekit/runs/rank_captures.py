@@ -107,4 +107,4 @@ def with_sidecar(device: Device, sidecar: Sidecar) -> Device:
         return device
     if device.peak and not device.failed and sidecar.peak > _CLEARLY_HIGHER * device.peak.size:
         device = replace(device, notes=(_PEAK_NOT_KEPT(size=sidecar.peak), *device.notes))
-    return device.having_counted(sidecar.peak, sidecar.peak_reserved)
+    return device.with_counted_peaks(sidecar.peak, sidecar.peak_reserved)

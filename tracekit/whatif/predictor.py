@@ -33,7 +33,7 @@ from tracekit.whatif.coverage import (
 )
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
-from tracekit.whatif.present import present_scenario
+from tracekit.whatif.present_job import present_scenario
 from tracekit.whatif.recorded_blocks import block_history
 from tracekit.whatif.room import GpuRoom
 from tracekit.whatif.shape import model_shape

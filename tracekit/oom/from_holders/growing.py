@@ -18,7 +18,7 @@ from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, IS_WEIGHT, LEAST_PA
 from tracekit.memory.models import ModelRole
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
-from tracekit.vocabulary import categories, causes, culprits, holdings
+from tracekit.vocabulary import categories, causes, culprits, holder_kinds
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.note import Note, NoteKind
 
@@ -45,7 +45,7 @@ _REASONS = {
 
 def growing_variable(oom: CapturedOom) -> Culprit | None:
     """Finds variables that gain blocks pass after pass, or that have the models of earlier trials."""
-    blocks = oom.named_blocks.filter(~pl.col("is_in_model"), ~labelled(categories.KV_CACHE), reach=holdings.NAMED)
+    blocks = oom.named_blocks.filter(~pl.col("is_in_model"), ~labelled(categories.KV_CACHE), reach=holder_kinds.NAMED)
     held = pl.concat([_growing_blocks(oom, blocks), _earlier_models(oom, blocks)])
     variable = oom.memory.walked.main_variable(oom.blocks.join(held, on="row", how="semi"))
     if variable is None:

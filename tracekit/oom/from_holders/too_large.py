@@ -19,7 +19,7 @@ from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit
 from tracekit.oom.from_stacks import attention_scores
 from tracekit.oom.request import Request, spelled_shape, spelled_tensor
-from tracekit.vocabulary import categories, causes, culprits, holdings, phases
+from tracekit.vocabulary import categories, causes, culprits, holder_kinds, phases
 from tracekit.vocabulary.note import NoteKind
 
 # One formula makes at most so many tensors of one size. More than that come from a model's layers. It is chosen.
@@ -121,7 +121,7 @@ def _of_the_requests_size(oom: CapturedOom) -> pl.DataFrame:
 
 def one_weight(oom: CapturedOom) -> Culprit | None:
     """Finds a weight that is most of its model. Its gradient and its optimizer's state are as large again."""
-    weights = oom.named_blocks.filter(holds=holdings.WEIGHTS, reach=holdings.NAMED).sort("size")
+    weights = oom.named_blocks.filter(holds=holder_kinds.WEIGHTS, reach=holder_kinds.NAMED).sort("size")
     if weights.is_empty() or 2 * weights["size"][-1] < bytes_of(weights):
         return None
     weight = weights.row(-1, named=True)
@@ -132,10 +132,10 @@ def one_weight(oom: CapturedOom) -> Culprit | None:
     fixes = [for_holders.SHRINK_THE_LAYER(name=name, at=line)]
     if weight["layer"].startswith("Embedding"):
         fixes = [for_holders.SHRINK_THE_TABLE(name=name, at=line)]
-        if weight["weight_role"] == holdings.TRAINED:
+        if weight["weight_role"] == holder_kinds.TRAINED:
             fixes.insert(0, for_holders.SPARSE_GRADIENTS(name=name, at=line))
     tensor = spelled_tensor(tuple(weight["shape"]), weight["dtype"])
-    evidence = [_COPIES_OF_A_WEIGHT()] if weight["weight_role"] == holdings.TRAINED else []
+    evidence = [_COPIES_OF_A_WEIGHT()] if weight["weight_role"] == holder_kinds.TRAINED else []
     reason = _ONE_WEIGHT(name=name, tensor=tensor, size=weight["size"])
     useless = (wont_help.NOT_THE_BATCH(),)
     culprit = Culprit(None, reason, tuple(fixes), tuple(evidence), useless, causes.MODEL_STATE)

@@ -11,7 +11,7 @@ from tracekit.memory.holders import IS_GRAPH, IS_WEIGHT, LEAST_PASSES, PASSES
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
 from tracekit.oom.from_stacks import unused_graph
-from tracekit.vocabulary import causes, culprits, holdings
+from tracekit.vocabulary import causes, culprits, holder_kinds
 from tracekit.vocabulary.note import NoteKind
 
 _GARBAGE = NoteKind("{size:bytes} is garbage, which a reference cycle keeps until Python collects it")
@@ -24,7 +24,7 @@ _UNTRAINED = NoteKind("{size:bytes} serves the gradients of weights in {name} th
 
 def garbage(oom: CapturedOom) -> Culprit | None:
     """Finds tensors in a reference cycle that no variable leads to."""
-    held = oom.named_blocks.filter(reach=holdings.GARBAGE)
+    held = oom.named_blocks.filter(reach=holder_kinds.GARBAGE)
     if held.is_empty():
         return None
     has_models = held.select(IS_WEIGHT.any()).item()
@@ -41,7 +41,7 @@ def garbage(oom: CapturedOom) -> Culprit | None:
 
 def caught_error(oom: CapturedOom) -> Culprit | None:
     """Finds tensors that a stored exception keeps alive, through the frames of its traceback."""
-    held = oom.named_blocks.filter("is_in_traceback", reach=holdings.NAMED)
+    held = oom.named_blocks.filter("is_in_traceback", reach=holder_kinds.NAMED)
     if held.is_empty():
         return None
     holder = oom.memory.walked.main_holder(held)
@@ -108,17 +108,17 @@ def no_backward_follows(oom: CapturedOom) -> Culprit | None:
 
 def untrained_weights(oom: CapturedOom) -> Culprit | None:
     """Finds weights that ask for gradients though no optimizer steps them, such as a teacher's."""
-    unstepped = oom.named_blocks.filter(weight_role=holdings.UNSTEPPED, reach=holdings.NAMED)
-    weights = unstepped.filter(holds=holdings.WEIGHTS)
+    unstepped = oom.named_blocks.filter(weight_role=holder_kinds.UNSTEPPED, reach=holder_kinds.NAMED)
+    weights = unstepped.filter(holds=holder_kinds.WEIGHTS)
     if weights.is_empty() or not (oom.walk and any(optimizer.steps for optimizer in oom.walk.optimizers)):
         return None
     graphs = oom.named_blocks.filter("trains_nothing")
-    held = pl.concat([graphs, unstepped.filter(holds=holdings.GRADIENTS)])
+    held = pl.concat([graphs, unstepped.filter(holds=holder_kinds.GRADIENTS)])
     if held.is_empty():
         return None
     name = oom.memory.walked.main_holder(weights).variable
     # A model of which only a part is trained cannot be frozen whole.
-    trained = oom.named_blocks.filter(weight_role=holdings.TRAINED, holds=holdings.WEIGHTS)["variable"]
+    trained = oom.named_blocks.filter(weight_role=holder_kinds.TRAINED, holds=holder_kinds.WEIGHTS)["variable"]
     is_part = any(_is_within(other, name) or _is_within(name, other) for other in trained.unique())
     fix = for_holders.FREEZE_THE_REST(name=name) if is_part else for_holders.FREEZE(name=name)
     reason = _UNTRAINED(name=name, size=bytes_of(held))

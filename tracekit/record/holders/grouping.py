@@ -17,7 +17,7 @@ from tracekit.record.holders.models import Models
 from tracekit.record.holders.paths import Path, PathFinder
 from tracekit.record.holders.roots import Root
 from tracekit.record.holders.tensors import Block
-from tracekit.vocabulary import holdings
+from tracekit.vocabulary import holder_kinds
 
 # A block of this share of the memory or more is stored with a path of its own.
 _OWN_PATH_SHARE = 0.1
@@ -91,14 +91,22 @@ def _submodule_span(path: Path) -> tuple[int, int]:
 def _identify(path: Path, weight: object, models: Models, optimizers: Sequence[str]) -> _Identity:
     vias = [link.via for link in path.links]
     via_module = next((via for via in vias if via in _MODULE_ITERATORS), None)
-    holds = holdings.GRAPH if Via.GRAPH in vias else holdings.GRADIENTS if Via.GRADIENT in vias else holdings.TENSORS
+    holds = (
+        holder_kinds.GRAPH
+        if Via.GRAPH in vias
+        else holder_kinds.GRADIENTS
+        if Via.GRADIENT in vias
+        else holder_kinds.TENSORS
+    )
     if via_module is None:
-        is_state = holds == holdings.TENSORS and path.exact().startswith(tuple(optimizers))
-        return _Identity(path.root.function, path.general(), "", holdings.OPTIMIZER_STATE if is_state else holds, None)
+        is_state = holds == holder_kinds.TENSORS and path.exact().startswith(tuple(optimizers))
+        return _Identity(
+            path.root.function, path.general(), "", holder_kinds.OPTIMIZER_STATE if is_state else holds, None
+        )
     start, stop = _submodule_span(path)
     after = _MODULE_ITERATORS[via_module] + ANY_ITEM + path.general().removeprefix(path.general(stop + 1))
-    if holds == holdings.TENSORS:
-        holds = holdings.WEIGHTS if via_module is Via.PARAMETER else holdings.BUFFERS
+    if holds == holder_kinds.TENSORS:
+        holds = holder_kinds.WEIGHTS if via_module is Via.PARAMETER else holder_kinds.BUFFERS
     role = models.role_of(weight) if tensors.is_weight(weight) else None
     return _Identity(path.root.function, path.general(start), after, holds, role)
 
@@ -167,7 +175,7 @@ class HolderTable:
                     "layer": self._models.layer_of(self._heap.objects[keys[0]]) if is_large else None,
                     "is_shared": block in holder.shared,
                     "is_unused": block in unused,
-                    "trains_nothing": holder.identity.holds == holdings.GRAPH and for_training.isdisjoint(keys),
+                    "trains_nothing": holder.identity.holds == holder_kinds.GRAPH and for_training.isdisjoint(keys),
                 }
                 rows.append(row | {name: value for name, value in optional.items() if value})
         return rows

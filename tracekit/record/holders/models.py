@@ -12,7 +12,7 @@ from tracekit.record.holders.frames import Call
 from tracekit.record.holders.links import attributes_of, class_name
 from tracekit.record.holders.paths import Path
 from tracekit.record.holders.statement import operand
-from tracekit.vocabulary.holdings import FROZEN, TRAINED, UNSTEPPED
+from tracekit.vocabulary.holder_kinds import FROZEN, TRAINED, UNSTEPPED
 
 # transformers, diffusers and timm keep the switch for checkpointing under these names.
 _CHECKPOINTING_SWITCHES = ("gradient_checkpointing", "activation_checkpointing", "grad_checkpointing")

@@ -24,7 +24,7 @@ from tracekit.record.holders.paths import PathFinder
 from tracekit.record.holders.roots import Reach, Root, global_roots, named_roots, namespaces, unnamed_roots
 from tracekit.record.holders.source import Line, Sources
 from tracekit.record.holders.tensors import Block
-from tracekit.vocabulary import holdings
+from tracekit.vocabulary import holder_kinds
 
 # The search for paths may take this long, whatever the search for objects has used up.
 _SECONDS_FOR_PATHS = 10
@@ -189,7 +189,7 @@ class _Walk:
         """Returns the fields that take a search of their own, and so are stored for large holders only."""
         own = [key for block in holder.paths if block in unused for key in self._holders.tensors[block]]
         above = set(self._heap.leading_to(own))
-        is_graph = holder.identity.holds == holdings.GRAPH and holder.largest.root.is_users and holder.names
+        is_graph = holder.identity.holds == holder_kinds.GRAPH and holder.largest.root.is_users and holder.names
         backward = self._sources.backward_of(self._files_for(holder), holder.names[-1]) if is_graph else None
         return {
             "also": masked(holder.other_path.general(holder.other_path.inside_from)) if holder.other_path else None,
@@ -213,7 +213,7 @@ class _Walk:
 
     def _lines_that_add(self, holder: Holder) -> list[Line]:
         root, names = holder.largest.root, holder.names
-        if not names or holder.identity.holds == holdings.OPTIMIZER_STATE or root.reach is not Reach.NAMED:
+        if not names or holder.identity.holds == holder_kinds.OPTIMIZER_STATE or root.reach is not Reach.NAMED:
             return []
         files = self._files_for(holder)
         found = self._sources.lines_that_add(files, names, root.function)

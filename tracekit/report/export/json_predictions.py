@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix
-from tracekit.fix_catalogue.wording import worded
-from tracekit.fixes.priced import PredictedFix, cost_of, how_to
+from tracekit.fix_catalogue.wording import fix_text
+from tracekit.fixes.priced import PredictedFix, cost_of, instructions_for
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export import json_schema as schema
 from tracekit.settings import written
@@ -63,10 +63,10 @@ def tune_document(answer: TuneAnswer) -> dict[str, Any]:
 
 def fix_entry(fix: Fix | PredictedFix, facts: JobFacts) -> schema.Fix:
     if isinstance(fix, Fix):
-        return schema.Fix(fix=worded(fix, facts), set={}, cost=fix.kind.cost)
+        return schema.Fix(fix=fix_text(fix, facts), set={}, cost=fix.kind.cost)
     estimate = fix.estimate
     return schema.Fix(
-        fix=how_to(fix, facts),
+        fix=instructions_for(fix, facts),
         set=written(estimate.changes),
         cost=cost_of(fix),
         saves_bytes=fix.saving,

@@ -11,7 +11,7 @@ from tracekit.prose import plural
 from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, unit_for
 from tracekit.runs import caveats
 from tracekit.units import format_bytes
-from tracekit.vocabulary import holdings
+from tracekit.vocabulary import holder_kinds
 from tracekit.vocabulary.note import NoteKind
 
 # At most this many holders get a row, and only with at least this share of the total. Both are chosen by eye.
@@ -21,10 +21,10 @@ _LEAST_SHARE = 0.02
 _SHOWN_WHEN_ASKED = 15
 _LEAST_SHARE_WHEN_ASKED = 0.002
 _NOUNS = {
-    holdings.GRAPH: "saved tensor",
-    holdings.WEIGHTS: "weight",
-    holdings.BUFFERS: "buffer",
-    holdings.GRADIENTS: "gradient",
+    holder_kinds.GRAPH: "saved tensor",
+    holder_kinds.WEIGHTS: "weight",
+    holder_kinds.BUFFERS: "buffer",
+    holder_kinds.GRADIENTS: "gradient",
 }
 
 _COLLECTING_FREES = NoteKind("garbage is in a reference cycle that no variable leads to, and gc.collect() frees it")
@@ -40,7 +40,7 @@ def blocks(walk: Walk, holders: Sequence[Holder]) -> Iterator[Block]:
     yield holders_table(holders, _SHOWN_WHEN_ASKED, _LEAST_SHARE_WHEN_ASKED)
     found = [holder.found for holder in holders[:_SHOWN_WHEN_ASKED] if holder.found]
     notes = []
-    if any(one.reach == holdings.GARBAGE for one in found):
+    if any(one.reach == holder_kinds.GARBAGE for one in found):
         notes.append(_COLLECTING_FREES())
     if any(one.path.startswith("sys.last_") for one in found):
         notes.append(_LAST_ERROR_HOLDS())
@@ -75,9 +75,9 @@ def _remark(holder: Holder) -> str:
         what += f", {spelled_tensor(holder.shape, holder.dtype)}"
     if holder.used is not None:
         what += f", using {format_bytes(holder.used)}"
-    if found.role == holdings.FROZEN:
+    if found.role == holder_kinds.FROZEN:
         what += ", frozen"
-    if found.also and 2 * holder.shared > holder.size and found.holds not in holdings.OF_A_MODEL:
+    if found.also and 2 * holder.shared > holder.size and found.holds not in holder_kinds.OF_A_MODEL:
         what += f", also held by {found.also}"
     if holder.per_pass:
         what += f", {format_bytes(holder.per_pass)} more each pass"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tracekit.fixes.priced import offered
+from tracekit.fixes.priced import fix_lines
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
 from tracekit.settings import SETTINGS
 from tracekit.units import GIB, format_bytes
@@ -29,7 +29,7 @@ def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
     if answer.step_before and answer.step_after:
         yield Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header)
     yield Advice(
-        [("Or" if index else "Do", fix) for index, fix in enumerate(offered(answer.fixes, answer.device.facts))]
+        [("Or" if index else "Do", fix) for index, fix in enumerate(fix_lines(answer.fixes, answer.device.facts))]
     )
     yield Notes([str(note) for note in answer.notes])
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import for_room
-from tracekit.fix_catalogue.wording import worded
+from tracekit.fix_catalogue.wording import fix_text
 from tracekit.scenario import Scenario
 from tracekit.settings import SETTINGS, written
 from tracekit.vocabulary.frameworks import DEEPSPEED
@@ -71,7 +71,7 @@ def _note_changes_outside(draft: Draft) -> None:
     if outside.get("checkpointing"):
         # The config's activation_checkpointing block only tunes calls that the model already makes.
         fix = for_room.CHECKPOINTING({"checkpointing": outside.pop("checkpointing")})
-        draft.notes.append(DO_ELSEWHERE(fix=worded(fix, draft.facts)))
+        draft.notes.append(DO_ELSEWHERE(fix=fix_text(fix, draft.facts)))
     if outside:
         settings = ", ".join(f"{key}={value}" for key, value in written(outside).items())
         draft.notes.append(SET_ELSEWHERE(settings=settings))

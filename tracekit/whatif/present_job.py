@@ -17,7 +17,7 @@ from tracekit.frameworks.predicates import IN_FORWARD, RECORDED, SIZE, labelled
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
 from tracekit.memory.model_state import stated_scenario
-from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_by_cuts, ranks_by_share
+from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_from_setup, ranks_from_shard_size
 from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
 from tracekit.vocabulary import categories, optimizers, phases, step_parts
 from tracekit.vocabulary.frameworks import DDP, TRAINER
@@ -192,7 +192,7 @@ def _count_ranks(device: MeasuredDevice, facts: JobFacts) -> int | None:
         return 1  # Nothing that works across ranks shows in the capture.
     if device.footprint is None:
         return None
-    return ranks_by_cuts(facts, device.footprint) or ranks_by_share(facts, device.footprint)
+    return ranks_from_setup(facts, device.footprint) or ranks_from_shard_size(facts, device.footprint)
 
 
 def _splits_the_model(facts: JobFacts) -> bool:
@@ -204,7 +204,7 @@ def _ranks_follow_width(device: MeasuredDevice, facts: JobFacts) -> bool:
 
     The same blocks would then fit half as many 32-bit weights, on half the ranks.
     """
-    if not (facts.zero_stage and facts.world_size and device.footprint) or ranks_by_cuts(facts, device.footprint):
+    if not (facts.zero_stage and facts.world_size and device.footprint) or ranks_from_setup(facts, device.footprint):
         return False
     rests_on_width = (
         facts.weight_bytes is None and facts.is_estimated("parameters") and facts.is_estimated("world_size")
