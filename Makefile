@@ -3,13 +3,21 @@ BIN := .venv/bin
 # This lints the page's script and style sheets. `$(BIOME) check --write` formats them.
 BIOME := npx --yes @biomejs/biome@2.6.11
 
-.PHONY: demo test test-applied lint check bench docs
+# A file's tests share costly fixtures, so each file stays on one worker. The slowest files come early in the alphabet.
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# These folders need torch, DeepSpeed or a browser throughout, and even collecting them is slow.
+SLOW_FOLDERS := tests/applied tests/record tests/report/page
+
+.PHONY: demo quick test test-applied lint check bench docs
 
 demo: .venv/.runtime
 	@$(BIN)/tracekit demo
 
+quick: lint
+	$(PYTEST) --quiet -m "not slow" $(addprefix --ignore=,$(SLOW_FOLDERS))
+
 test: .venv/.dev
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Once this has installed DeepSpeed, `make test` runs these tests too.
 test-applied: .venv/.applied

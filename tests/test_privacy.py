@@ -159,6 +159,7 @@ def test_a_path_is_shown_without_its_home(text, shown):
     assert shareable(text) == shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("home", ["/home/ada", "/mnt/nfs/ada", "C:/Users/ada"])
 def test_a_page_has_paths_from_the_projects_root_and_from_a_packages(tmp_path, cli, home):
     def frame(file):
@@ -174,6 +175,7 @@ def test_a_page_has_paths_from_the_projects_root_and_from_a_packages(tmp_path, c
     assert [path for path in ("timm/vit.py", "src/net.py", "scripts/train.py") if f"  {path}:7" not in page] == []
 
 
+@pytest.mark.slow
 def test_the_page_of_a_real_recording_has_no_absolute_path(tmp_path, cli):
     cli("analyze", FIXTURES / "recorded-zero3-oom", "--html", tmp_path / "page.html")
     assert re.findall(r"[\s\"'(]/[\w.-]+/[\w./-]+\.py", unpacked((tmp_path / "page.html").read_text())) == []

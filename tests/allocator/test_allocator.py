@@ -101,6 +101,7 @@ def test_live_blocks_never_overlap_and_all_memory_comes_back(expandable, steps):
     assert allocator.reserved == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SNAPSHOTS, ids=lambda path: path.parent.name)
 def test_real_histories_are_reproduced_exactly(path):
     lifetimes, options = history(path)

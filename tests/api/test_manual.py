@@ -59,6 +59,7 @@ def test_the_docs_name_every_key_that_a_command_prints():
     assert {key for key in keys if f"`{key}`" not in pages} == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", TABLES)
 def test_every_table_can_be_exported(tmp_path, cli, analysis, table):
     assert cli("export", FIXTURES / "mlp-plain", "--table", table, "-o", tmp_path / "t.parquet").exit_code == 0

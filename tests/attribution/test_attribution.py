@@ -52,6 +52,7 @@ def test_an_operator_is_charged_its_backward(tmp_path):
     assert analysis.modules.select("module", *figures).rows() == [("Net_0", *expected), ("Net_0/Linear_0", *expected)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "output"),
     [
@@ -129,6 +130,7 @@ def test_real_outputs_under_autocast():
     assert outputs["GPT2LMHeadModel_0"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("files", ["rank0.trace.json.gz", ""])
 def test_layers_stand_in_for_modules_and_the_last_stops_before_the_head(files):
     analysis = tracekit.analyze(FIXTURES / "zero3-nostack" / files)

@@ -76,6 +76,7 @@ def attention(causal):
     return inputs(heads, heads, heads, **{"Concrete Inputs": ["", "", "", "0.", causal, "False", ""]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "given", "flops"),
     [
@@ -94,6 +95,7 @@ def test_the_rate_of_a_product_comes_from_its_shapes_or_is_left_out(tmp_path, op
     assert table["tflop_per_s"].item() == (flops and approx(flops / 1e9))
 
 
+@pytest.mark.slow
 def test_no_real_product_is_faster_than_its_gpu():
     products = tracekit.analyze(FIXTURES / "zero3-nostack").kernels.filter(pl.col("class") == "matmul")
     # An H200 does 989 dense TFLOP/s in 16 bits.
@@ -165,6 +167,7 @@ def save_ranks(folder, lengths):
     return tracekit.analyze(folder, jobs=1)
 
 
+@pytest.mark.slow
 def test_each_call_is_divided_into_waiting_and_transfer_whatever_the_clocks_say(tmp_path):
     table = save_ranks(tmp_path, [(10, 50), (30, 10)]).collectives
     assert table.select("rank", "waiting_ms", "transfer_ms", "bus_gb_per_s").rows() == [
@@ -173,10 +176,12 @@ def test_each_call_is_divided_into_waiting_and_transfer_whatever_the_clocks_say(
     ]
 
 
+@pytest.mark.slow
 def test_ranks_with_different_numbers_of_calls_are_not_matched(tmp_path):
     assert save_ranks(tmp_path, [(10, 50), (30,)]).collectives["waiting_ms"].to_list() == [None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["kernels", "collectives", "critical_path"])
 def test_each_table_is_exported_and_is_empty_without_a_trace(tmp_path, cli, name):
     path = queued(lambda trace: (trace.all_reduce(10), trace.wait())).save(tmp_path)

@@ -82,12 +82,14 @@ def traces(draw):
     return trace
 
 
+@pytest.mark.slow
 @settings(max_examples=14)
 @given(st.tuples(SNAPSHOTS, SNAPSHOTS) | st.tuples(traces(), traces()))
 def test_a_run_equals_itself_and_the_way_back_negates_the_way_there(tmp_path_factory, pair):
     check_laws(*map(tracekit.analyze, sides(tmp_path_factory.mktemp("pair"), *pair)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pair", [("time-zero2", "time-zero2-offload"), ("t5-plain", "t5-zero2-offload"), ("mlp-plain", "mlp-offload-all")]
 )
@@ -113,6 +115,7 @@ def test_why_offloading_everything_triples_a_small_models_memory():
     assert "reduce_bucket_size = 5e8 elements (default) x 4 bytes = 1.86 GiB" in first["evidence"]
 
 
+@pytest.mark.slow
 def test_why_zero2_offload_saves_t5_nothing_while_zero3_offload_does():
     zero2, zero3 = (tracekit.diff(real("t5-plain"), real(f"t5-zero{stage}-offload")) for stage in (2, 3))
     assert zero2.to_dict()["summary"].startswith("offload saved no memory: it freed")
@@ -132,6 +135,7 @@ def test_a_site_that_grew_is_found_though_its_line_moved(tmp_path):
     assert (site.split()[0], category, delta) == ("model.py:21", "activation", 60 * MIB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "code", "shown"),
     [
@@ -169,6 +173,7 @@ def test_another_model_gets_a_note_and_no_cause():
     assert "offload" not in diff.to_dict()["summary"]
 
 
+@pytest.mark.slow
 def test_a_trace_and_a_snapshot_of_one_run_do_not_differ():
     diff = tracekit.diff(FIXTURES / "zero2-ds012" / SNAPSHOT, FIXTURES / "zero2-ds012/rank0.trace.json.gz")
     assert (codes(diff), diff.regression, diff.to_dict()["settings"]) == ([], False, [])
@@ -197,6 +202,7 @@ def pairs(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pair", "gate", "status"),
     [
@@ -255,6 +261,7 @@ def keys(value):
     return {*value, *keys([item for key, item in value.items() if not key.endswith(maps)])}
 
 
+@pytest.mark.slow
 def test_the_manual_has_every_json_key(tmp_path):
     manual = (FIXTURES.parent / "docs/json.md").read_text()
     warming = Timed().step(compute=900).steps().analyze(tmp_path)
@@ -271,6 +278,7 @@ def test_turning_prefetch_off_on_a_real_gpu_is_one_cause_with_its_setting():
     assert not tracekit.diff(off, on).regression
 
 
+@pytest.mark.slow
 def test_two_failures_get_no_cause_for_their_difference():
     found = tracekit.diff(real("oom-logits-capped"), real("oom-activations-capped")).to_dict()
     assert {finding["code"] for finding in found["findings"]} <= {"not-proven"}
@@ -283,6 +291,7 @@ def test_a_run_without_memory_does_not_show_that_a_failure_is_gone(tmp_path):
         tracekit.diff(real("oom-buckets"), trace.analyze(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_rank_that_one_run_lacks_is_left_out_of_both_and_no_gate_passes(tmp_path, cli):
     for side in "ab":
         (tmp_path / side).mkdir()

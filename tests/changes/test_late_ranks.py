@@ -46,6 +46,7 @@ def diffed(folder, a, b):
     return compared(job(folder / "a", **a), job(folder / "b", **b))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", DELAYS)
 @pytest.mark.parametrize("rank", [0, 3])
 def test_the_late_rank_comes_first_with_what_it_does(tmp_path, part, rank):
@@ -57,12 +58,14 @@ def test_the_late_rank_comes_first_with_what_it_does(tmp_path, part, rank):
     assert result.to_dict()["time"]["by_part"][part] == approx(100, abs=0.1)
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_no_longer_late_shows_what_it_saved(tmp_path):
     result = diffed(tmp_path, {"late": [2] * 4, "part": "data_loading"}, {})
     assert (result.regression, codes(result)) == (False, [])
     assert result.to_dict()["time"]["by_part"] == approx({"data_loading": -100})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gathers", [False, True])
 def test_ranks_that_take_turns_are_not_blamed_on_collectives(tmp_path, gathers):
     result = diffed(tmp_path, {"gathers": gathers}, {"late": IN_TURN, "gathers": gathers})
@@ -70,12 +73,14 @@ def test_ranks_that_take_turns_are_not_blamed_on_collectives(tmp_path, gathers):
     assert "take turns" in findings(result)["straggler"]["title"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [[1] * 4, IN_TURN])
 def test_lateness_too_small_for_one_run_to_raise_is_still_the_cause_of_a_change(tmp_path, late):
     result = diffed(tmp_path, {"compute": 1000}, {"compute": 1000, "late": late, "by": 60})
     assert codes(result) == ["straggler"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [[1] * 4, IN_TURN])
 def test_a_rank_that_was_as_late_before_is_no_cause(tmp_path, late):
     result = diffed(tmp_path, {"late": late}, {"late": late, "transfer": 305})
@@ -83,6 +88,7 @@ def test_a_rank_that_was_as_late_before_is_no_cause(tmp_path, late):
     assert findings(result)["exposed-communication"]["fix"].startswith("check the links")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [[1] * 4, IN_TURN])
 def test_a_late_rank_and_a_slower_network_each_get_their_share(tmp_path, late):
     result = diffed(tmp_path, {}, {"late": late, "transfer": 305})
@@ -98,6 +104,7 @@ def test_one_waiting_rank_asks_for_the_others_and_advises_no_accumulation(tmp_pa
     assert "reduction" not in fix
 
 
+@pytest.mark.slow
 def test_a_slower_rank_that_keeps_no_step_with_the_others_still_gives_the_step_time(tmp_path):
     job(tmp_path / "b", ranks=[0], compute=10, transfer=190)
     job(tmp_path / "b", ranks=[1, 2, 3])
@@ -105,6 +112,7 @@ def test_a_slower_rank_that_keeps_no_step_with_the_others_still_gives_the_step_t
     assert result.to_dict()["time"]["after_ms"] == approx(200, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "says"), [("ranks-slow-loader", "Rank 2"), ("ranks-pauses", "log_samples")])
 def test_real_late_ranks(case, says):
     result = compared(FIXTURES / "ranks-even", FIXTURES / case)

@@ -34,6 +34,7 @@ def on_terminal(code, **environment):
     return output.decode()
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_demos_real_output(cli):
     shown = re.search(r"\$ tracekit demo\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert shown.startswith("Out of memory")
@@ -69,11 +70,11 @@ def test_a_terminal_gets_a_progress_bar_for_long_reads(quiet_seconds, shown):
 
 
 @pytest.mark.slow
-def test_a_log_is_analysed_without_the_libraries_for_pages_bars_and_compression(tmp_path):
+def test_a_log_is_analysed_without_the_libraries_for_pages_and_bars(tmp_path):
     oom_log(tmp_path)
     code = (
         f"import sys; from tracekit.cli import main; main(['analyze', {str(tmp_path)!r}], standalone_mode=False);"
-        "print({'jinja2', 'rich', 'xopen'} & set(sys.modules))"
+        "print({'jinja2', 'rich'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("\nset()\n")
 
@@ -122,6 +123,7 @@ def test_names_from_a_capture_stay_text(tmp_path, cli):
     assert row["site"].startswith("'=cmd")
 
 
+@pytest.mark.slow
 def test_explain_covers_findings_categories_and_the_rules_of_a_table(cli):
     listing = cli("explain").stdout
     for code, check in catalogue().items():

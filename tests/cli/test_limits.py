@@ -58,6 +58,7 @@ def deep_pickle():
     return pickle.dumps(snapshot.document() | {"mine": nested})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "low", "high", "make"),
     [

@@ -43,6 +43,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
 def test_an_output_replaces_its_own_kind_and_nothing_else(tmp_path, cli, name):
     command, *options = WRITERS[name]
@@ -63,6 +64,7 @@ def test_an_output_replaces_its_own_kind_and_nothing_else(tmp_path, cli, name):
     assert mode(output) == 0o640
 
 
+@pytest.mark.slow
 def test_a_config_replaces_only_a_config(tmp_path, cli):
     def write(target):
         return cli("whatif", CAPTURE, RUN / "ds_config.json", "--set", "zero_stage=3", "--write-config", target)
@@ -88,6 +90,7 @@ def test_a_written_config_keeps_the_originals_comments_and_permissions(tmp_path,
     assert mode(written) == permissions
 
 
+@pytest.mark.slow
 def test_a_config_out_of_an_archive_is_written_for_its_owner_alone(tmp_path, cli):
     archive, written = shutil.make_archive(tmp_path / "run", "tar", RUN), tmp_path / "out/new.json"
     written.parent.mkdir()

@@ -10,6 +10,7 @@ from tracekit.fixes import pricing
 FAILED = FIXTURES / "oom-buckets"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("-v", "analyze"), ("analyze", "-v")])
 def test_decisions_go_to_standard_error_and_leave_the_answer_alone(cli, words):
     verbose, quiet = cli(*words, FAILED, "--json"), cli("analyze", FAILED, "--json")
@@ -19,6 +20,7 @@ def test_decisions_go_to_standard_error_and_leave_the_answer_alone(cli, words):
     assert "with {'reduce_bucket_size'" in verbose.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_each_ranks_decisions_are_shown_once(cli, jobs):
     lines = cli("analyze", FIXTURES / "zero2-ranks", "-v", "--jobs", jobs).stderr.splitlines()

@@ -36,6 +36,7 @@ def inference(offloaded=0, shapes=True, memory="Pageable"):
     return queued(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["Pageable", "Pinned"])
 @pytest.mark.parametrize(("offloaded", "shapes"), [(30, True), (2, True), (30, False), (7, False)])
 def test_weights_that_come_for_each_pass_are_named(tmp_path, offloaded, shapes, memory):
@@ -91,6 +92,7 @@ def a_batch_with_a_weights_shape(trace):
     trace.run(1, "aten::linear", inputs=inputs([4096, 4096], [4096, 4096], []))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [
@@ -146,6 +148,7 @@ def after_a_read(trace):
     trace.host("aten::unique", 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("host_work", "operator"),
     [

@@ -43,6 +43,7 @@ NEED_TWO_RUNS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "build", "setting"), PROVEN_BY_ONE_RUN + NEED_TWO_RUNS)
 def test_each_cause_is_named_alone_where_it_costs_and_not_where_it_does_not(tmp_path, code, build, setting):
     healthy, slow = (tracekit.analyze(path) for path in sides(tmp_path, build(1), build(80)))
@@ -55,6 +56,7 @@ def test_each_cause_is_named_alone_where_it_costs_and_not_where_it_does_not(tmp_
     assert (codes(better), better.regression) == ([], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu", "advice"),
     [({}, "empty_cache"), ({"memory_fraction": 1 / 8}, "lower the peak"), ({"free_bytes": 0}, "lower the peak")],
@@ -159,6 +161,7 @@ def test_the_same_change_between_steady_runs_is_a_regression(tmp_path):
     assert diffed(tmp_path, varying(19, 21, 20), varying(34, 36, 35)).regression
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "extra", "regression"), [(3, 2, False), (3, 5, True), (1, 5, False), (1, 12, True)])
 def test_small_changes_are_noise_however_steady_the_steps(tmp_path, steps, extra, regression):
     assert diffed(tmp_path, varying(*[0] * steps), varying(*[extra] * steps)).regression == regression
@@ -174,6 +177,7 @@ def test_host_time_beside_other_kernels_has_no_known_cause(tmp_path):
     assert (codes(diff), diff.regression) == (["not-proven"], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "reason"),
     [

@@ -65,6 +65,7 @@ def reading(operator):
     return queued(work)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operator", "advice"),
     [("aten::item", ".tolist()"), ("aten::to", "non_blocking"), ("aten::nonzero", "replace aten::nonzero")],
@@ -147,6 +148,7 @@ def test_pageable_activations_are_one_finding_and_deepspeeds_are_spelled_for_it(
     assert "cpu_checkpointing to false" in findings(result)["activation-offload"]["fix"].split("\n")[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("out", "back"), [(10**9, None), (None, 10**9), (10**9, 10**8)])
 def test_copies_that_make_no_round_trip_are_no_activations(tmp_path, out, back):
     assert codes(diffed(tmp_path, training(), training(out, back))) == ["exposed-copies"]
@@ -159,6 +161,7 @@ def test_forward_operators_inside_backward_are_recomputation(tmp_path):
     assert codes(diffed(tmp_path, training(rerun=True), training(rerun=True, product=30))) == ["more-compute"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "stage", "advice"),
     [
@@ -228,11 +231,13 @@ def test_lateness_that_moves_from_rank_to_rank_is_found(tmp_path):
     assert "save_samples +100 ms" in found["evidence"] and "rank 2 in ProfilerStep#3" in found["evidence"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("late", [[None] * 3, [*[None] * 29, 1]])
 def test_even_ranks_and_one_rare_pause_are_no_stragglers(tmp_path, late):
     assert codes(late_ranks(tmp_path, late)) == []
 
 
+@pytest.mark.slow
 def test_real_ranks_that_pause_in_turn():
     found = tracekit.analyze(FIXTURES / "ranks-pauses", jobs=1).findings.row(0, named=True)
     assert found["code"] == "straggler"

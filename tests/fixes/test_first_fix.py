@@ -18,6 +18,7 @@ def assert_is_consistent(failure):
         assert not (warning in failure.finding["wont_help"] and advice in failure.finding["fix"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["oom-buckets", "oom-state-capped", "oom-leak", "failing-segmentation"])
 def test_the_fixes_are_those_of_the_screen(case):
     assert_is_consistent(Failure(tracekit.analyze(FIXTURES / case)))
@@ -40,6 +41,7 @@ def test_what_is_known_not_to_fit_never_comes_first(tmp_path, size):
     assert_is_consistent(failure)
 
 
+@pytest.mark.slow
 def test_no_grad_is_not_advised_for_a_trained_call_whose_hook_keeps_tensors(tmp_path):
     job = trained_job()
     for _ in range(8):

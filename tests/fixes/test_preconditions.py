@@ -106,6 +106,7 @@ def test_a_job_with_room_gets_no_advice_on_room():
     assert findings(tracekit.analyze(FIXTURES / "time-zero2"))["peak-memory"]["fix"] == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["oom-buckets", "oom-state-capped", "oom-gathered"])
 def test_analyze_and_whatif_give_one_figure_for_one_fix(case):
     analysis = tracekit.analyze(FIXTURES / case)

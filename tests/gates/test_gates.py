@@ -64,6 +64,7 @@ def inputs(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "text", "status"),
     [
@@ -120,6 +121,7 @@ def test_a_gate_on_one_run(gate, inputs, name, text, status):
     assert bool(done.stdout) == (status != 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b", "text", "status"),
     [
@@ -185,6 +187,7 @@ def test_a_log_with_no_figures_shows_that_nothing_was_killed_but_other_text_does
     assert gate("analyze", run, "host-oom-kill").exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_finding_across_ranks_fails_a_diff_where_it_is_new(gate, tmp_path):
     even, uneven = ranks(tmp_path / "even", 0, 0), ranks(tmp_path / "uneven", 0, 500)
     assert [gate("analyze", run, "rank-imbalance").exit_code for run in (even, uneven)] == [0, 1]
@@ -205,6 +208,7 @@ HARMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", HARMS)
 def test_the_fullest_rank_cannot_be_lost_into_a_pass(gate, tmp_path, harm):
     whole, run = ranks(tmp_path / "whole", 0, 0, 0), ranks(tmp_path / "run", 0, 500, 0)
@@ -222,6 +226,7 @@ def test_the_fullest_rank_cannot_be_lost_into_a_pass(gate, tmp_path, harm):
     assert gate("analyze", run / "rank2.pickle", "peak=200MiB").exit_code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", [1, 2])
 def test_the_last_ranks_are_missed_because_the_other_run_has_them(gate, tmp_path, left):
     done = gate("diff", ranks(tmp_path / "a", 0, 0, 0), ranks(tmp_path / "b", *[0] * left), "peak=5%")
@@ -234,6 +239,7 @@ def traced_ranks(folder, count, world):
     return folder
 
 
+@pytest.mark.slow
 def test_a_job_states_how_many_ranks_it_had(gate, tmp_path):
     three, two = traced_ranks(tmp_path / "3", 3, 3), traced_ranks(tmp_path / "2", 2, 2)
     assert gate("diff", three, two, "step-time=5% straggler").exit_code == 0
@@ -257,6 +263,7 @@ def test_rank_0_alone_does_not_pass_where_the_recorder_had_more(gate, tmp_path):
     assert (done.exit_code, "no capture of rank 1" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_limit_on_the_hosts_memory(gate, tmp_path):
     a, b = recorded(tmp_path / "a", 10 << 30), recorded(tmp_path / "b", 12 << 30)
     assert [gate("analyze", run, "host-peak=11GiB").exit_code for run in (a, b)] == [0, 1]

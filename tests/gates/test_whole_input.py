@@ -43,6 +43,7 @@ def recorded(text, exit_status):
     return f"{LOG_BEGAN}\n{text}{LOG_ENDED} {exit_status}.\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stretches", [((6000, 100), (2000, 900)), ((2000, 900), (6000, 100))], ids=["late", "early"])
 def test_every_step_of_a_log_counts(tmp_path, status, stretches):
     log = write(tmp_path / "job.log", timers(*stretches))
@@ -50,6 +51,7 @@ def test_every_step_of_a_log_counts(tmp_path, status, stretches):
     assert [status("analyze", log, f"step-time={ms}ms") for ms in (250, 350)] == [TRIPPED, PASSED]
 
 
+@pytest.mark.slow
 def test_a_log_counts_beside_a_trace_and_beside_a_longer_log(tmp_path, status):
     a, b = sides(tmp_path, timed(), timed())
     write(a / "job.log", timers((40, 100)))
@@ -66,6 +68,7 @@ def test_a_logs_reading_counts_beside_a_snapshot(tmp_path, status):
     assert [status("analyze", tmp_path, gate) for gate in ("peak=1GiB", "peak=10GiB")] == [TRIPPED, PASSED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "wanted"),
     [
@@ -205,6 +208,7 @@ def test_a_rise_that_the_noise_leaves_open_is_not_judged(tmp_path, status):
     assert [status("diff", a, b, gate) for gate in gates] == [NOT_JUDGED, NOT_JUDGED, PASSED]
 
 
+@pytest.mark.slow
 def test_a_leak_that_ended_in_an_error_trips_the_gate_on_growth_and_is_told_once(status):
     assert status("analyze", FIXTURES / "oom-leak", "memory-growth") == TRIPPED
     assert "memory-growth" not in findings(tracekit.analyze(FIXTURES / "oom-leak"))
@@ -270,6 +274,7 @@ def test_a_wrapped_recording_fails_where_its_end_does(tmp_path):
     assert first_device(analysis)["oom"]["live_bytes"] == 110 * MIB
 
 
+@pytest.mark.slow
 def test_a_peak_in_the_steps_that_the_history_dropped_trips_the_gate(tmp_path, status):
     analysis = wrapped_recording(tmp_path, trained(), trained(), peak_requested_bytes=2 * GIB)
     assert "2.00 GiB" in notes(analysis)

@@ -60,6 +60,7 @@ def analyze(*paths):
     return tracekit.analyze(*paths, jobs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tar", "gztar", "bztar", "xztar", "zip"])
 def test_an_archive_gives_its_folders_answer_and_tables_while_the_result_lives(run, kind, temporary):
     packed, plain = analyze(pack(run, kind)), analyze(run)

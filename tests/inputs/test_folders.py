@@ -44,6 +44,7 @@ def answer(*paths):
     return report["devices"], report["findings"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("kind", NOT_EVIDENCE)
 def test_scripts_change_nothing_in_a_folder_or_a_pattern(tmp_path, kind, encoding):
@@ -118,6 +119,7 @@ def test_a_config_from_after_the_job_counts_only_if_it_is_named(tmp_path):
     assert sort_inputs([tmp_path, later], Bounds()).facts.config.path == later
 
 
+@pytest.mark.slow
 def test_writing_a_config_into_the_folder_changes_no_answer(tmp_path, cli):
     for name in ("rank0.snapshot.pickle.gz", "ds_config.json"):
         os.utime(shutil.copy(FIXTURES / "zero2-ranks" / name, tmp_path), (0, 0))

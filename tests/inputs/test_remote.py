@@ -136,6 +136,7 @@ def test_a_url_gives_what_the_same_path_does(server, run, scheme, key):
     assert remote.allocations.equals(local.allocations)
 
 
+@pytest.mark.slow
 @every_scheme
 def test_an_archive_is_unpacked(server, run, scheme):
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
@@ -162,6 +163,7 @@ def test_every_command_takes_a_url(cli, server, tmp_path):
     assert not tracekit.diff(url, server.url("gs", "run")).regression
 
 
+@pytest.mark.slow
 @every_scheme
 def test_only_the_runs_own_files_and_a_checkpoints_head_are_fetched(server, run, scheme):
     weights = (8).to_bytes(8, "little") + b'{"__metadata__":{},"w":{"dtype":"F32"}}' + bytes(40 * MIB)
@@ -177,6 +179,7 @@ def test_a_folder_of_runs_names_them(cli, server, run, scheme):
     assert f"such as {server.url(scheme, 'all/monday')}" in refusal(cli, "analyze", server.url(scheme, "all/"))
 
 
+@pytest.mark.slow
 @every_scheme
 def test_a_damaged_rank_is_named_by_its_url_and_passes_no_gate(cli, server, run, scheme):
     server.files["run/rank1/snapshot.pickle"] = server.files["run/rank1/snapshot.pickle"][:-20]
@@ -184,12 +187,14 @@ def test_a_damaged_rank_is_named_by_its_url_and_passes_no_gate(cli, server, run,
     assert f"{server.url(scheme, 'run/rank1/snapshot.pickle')}: a gate needs every rank" in message
 
 
+@pytest.mark.slow
 @every_scheme
 def test_a_failure_in_the_folder_of_logs_trips_a_gate(cli, server, run, scheme):
     server.files["run/logs/node0/stderr.log"] = b"srun: error: node0: task 1: Out Of Memory\n"
     assert cli("analyze", server.url(scheme, "run"), "--jobs=1", "--fail-on=host-oom-kill").exit_code == 1
 
 
+@pytest.mark.slow
 @every_scheme
 def test_a_second_look_sees_new_files(server, run, scheme):
     later = server.files.pop("run/rank1/snapshot.pickle")
@@ -198,6 +203,7 @@ def test_a_second_look_sees_new_files(server, run, scheme):
     assert tracekit.analyze(server.url(scheme, "run"), jobs=1).ranks.height == 2
 
 
+@pytest.mark.slow
 @every_scheme
 @pytest.mark.parametrize("key", ["ru", "nothing/"])
 def test_a_missing_object(cli, server, run, scheme, key):
@@ -217,6 +223,7 @@ def test_missing_credentials(cli, server, run, monkeypatch):
     assert "FSSPEC_S3_ANON=true" in refusal(cli, "analyze", server.url("s3", "run"))
 
 
+@pytest.mark.slow
 @every_scheme
 @pytest.mark.parametrize("states_lengths", [True, False])
 def test_a_dropped_connection_is_never_read_as_a_short_file(cli, server, run, quick_retries, scheme, states_lengths):
@@ -241,6 +248,7 @@ def test_a_missing_extra(cli, server, monkeypatch, scheme, module, extra):
     assert f"pip install 'torch-tracekit[{extra}]'" in refusal(cli, "analyze", server.url(scheme, "run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scheme", "statuses"), [("http", [503, 429, 502, 500, 504]), ("s3", [503, 503]), ("gs", [503, 503])]
 )
@@ -261,6 +269,7 @@ def test_a_url_that_is_signed_only_for_get(server, run):
     assert tracekit.analyze(server.url("http", "run"), jobs=1).ranks.height == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["run/rank1/snapshot.pickle", "run", "run/"])
 @pytest.mark.parametrize("netrc", [None, "machine 127.0.0.1", "default"])
 def test_a_redirect_is_followed_and_credentials_stay_at_their_origin(

@@ -116,6 +116,7 @@ def test_windows_paths_and_unknown_lines_and_actions(tmp_path):
 PROGRAMS = st.lists(st.tuples(st.integers(-4, 8), st.sampled_from([MAIN, BUILD, FORWARD, BACKWARD, STEP])), max_size=40)
 
 
+@pytest.mark.slow
 @given(program=PROGRAMS, forgotten=st.integers(0, 30))
 def test_snapshot_bytes_are_conserved_wherever_history_begins(tmp_path_factory, program, forgotten):
     snapshot, levels = Snapshot(), []
@@ -137,6 +138,7 @@ def test_snapshot_bytes_are_conserved_wherever_history_begins(tmp_path_factory, 
     assert table.filter(pl.col("end_event").is_null())["size"].sum() == final
 
 
+@pytest.mark.slow
 @given(program=PROGRAMS, older=st.integers(0, 5000), lost=st.sets(st.integers(0, 40), max_size=3))
 def test_trace_categories_sum_to_the_total_even_with_events_lost(tmp_path_factory, program, older, lost):
     trace = Trace(older)

@@ -102,6 +102,7 @@ def cases(names, misses):
     return [pytest.param(name, marks=[missed(misses[name])] if name in misses else []) for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_the_activity_is_right_and_no_wrong_culprit_is_blamed(name):
     oom = failure_of(name).oom
@@ -188,6 +189,7 @@ def test_no_fit_is_promised_where_the_fix_did_less_than_the_capture_suggests(nam
     assert {fix["fits"] for fix in failure_of(name).oom["fixes"]} == {None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["denoiser-with-average", "notebook-trials", "replay-buffer"])
 def test_whatif_starts_with_the_fixes_that_analyze_gives_figures_for(name):
     failure = failure_of(name)

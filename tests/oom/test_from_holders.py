@@ -37,6 +37,7 @@ def fail_keeping(folder, path, block=None, backward=True, failure=None, **holder
     return job.fail(folder, IN_A_LAYER, 10 * MIB, **(failure or {}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "block", "holder", "fix"),
     [
@@ -56,6 +57,7 @@ def test_a_variable_that_grows_is_named_with_the_line_that_adds_to_it(tmp_path, 
     assert (largest["path"], largest["bytes"], largest["bytes_per_pass"]) == (path, 6 * GIB, GIB)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "fix"), [("total.grad_fn", "call backward() on each"), ("state.grad_fn", "checkpoint(stretch")]
 )
@@ -182,6 +184,7 @@ def test_one_huge_weight(tmp_path, layer, fix):
     assert fix in failure.first_fix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pieces", "is_offered"), [(40, True), (1, False)])
 def test_adafactor_is_offered_only_if_its_copies_of_the_largest_weight_have_room(tmp_path, pieces, is_offered):
     job = Job()
@@ -203,6 +206,7 @@ N = 1 << 16
 WEIGHT = operand("weight", 4096, 512, is_weight=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failing", "shape", "fix"),
     [
@@ -280,6 +284,7 @@ def test_the_statement_of_an_earlier_failure_is_not_taken_for_this_one(tmp_path)
     assert failure.oom["holders"][0]["path"] == "model.parameters()[*]"
 
 
+@pytest.mark.slow
 @settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.integers(1, 99), st.integers(0, 60)), min_size=1, max_size=70))
 def test_the_holders_sum_to_the_live_bytes(tmp_path_factory, blocks):

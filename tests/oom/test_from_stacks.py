@@ -177,6 +177,7 @@ def layers_with_large_blocks(job, size, others):
     return in_model(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [GIB, 2 * WEIGHT])
 def test_scores_are_known_without_a_name_even_with_twice_a_weights_size(tmp_path, size):
     job = Job()

@@ -91,6 +91,7 @@ def test_a_request_as_large_as_the_configured_bucket(tmp_path):
     assert first_device(analysis)["oom"]["cause"] == "comm_buffers"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", sorted(FIXTURES.glob("oom-*/rank0.log")), ids=lambda log: log.parent.name)
 def test_a_log_alone_gives_the_snapshots_cause_or_none(log):
     whole = first_device(tracekit.analyze(log, log.with_name("rank0.snapshot.pickle.gz")))["oom"]["cause"]

@@ -13,6 +13,7 @@ def printed(label, text):
     return float(re.search(rf"^ +{re.escape(label)} +([\d.]+)", text, re.MULTILINE)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["failing-denoiser-with-average", "failing-notebook-trials", "failing-policy-rollout"])
 def test_a_snapshot_alone_gives_the_figures_of_torchs_message(cli, case):
     message = (FIXTURES / case / "job.log").read_text()
@@ -48,6 +49,7 @@ def test_tiny_tensors_take_a_whole_block_each(tmp_path):
     assert first_device(job.analyze(tmp_path))["oom"]["account"]["cached_bytes"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("history_has_the_failure", [True, False])
 def test_the_message_is_matched_with_its_snapshot_whatever_the_rounding(tmp_path, history_has_the_failure):
     job = nearly_full_segments()

@@ -166,6 +166,7 @@ def test_a_caught_error_is_a_warning(tmp_path):
 OURS = "Including non-PyTorch memory, this process has 11.00 GiB memory in use. "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("middle", "free", "cause", "others"),
     [

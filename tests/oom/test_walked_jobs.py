@@ -25,6 +25,7 @@ CASES = {
 REQUESTS = {"broadcast": [65536, 65536], "duplicate-search": [60000, 60000]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_holder_and_the_first_fix(name):
     holder, fix = CASES[name]
@@ -40,6 +41,7 @@ def test_the_holder_and_the_first_fix(name):
     assert name not in REQUESTS or failure.oom["request_shape"] == REQUESTS[name]
 
 
+@pytest.mark.slow
 def test_the_cheap_cures_come_before_deepspeed_and_promise_nothing():
     fixes = Failure(tracekit.analyze(FIXTURES / "walked-adam-state")).oom["fixes"]
     words = ("Adafactor", "LoRA", "DeepSpeed")

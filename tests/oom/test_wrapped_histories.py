@@ -10,6 +10,8 @@ import pytest
 import tracekit
 from tests.builders import FIXTURES, findings, first_device
 
+pytestmark = pytest.mark.slow
+
 
 def tail(folder, case, share):
     snapshot = pickle.loads(gzip.decompress((FIXTURES / case / "rank0.snapshot.pickle.gz").read_bytes()))

@@ -62,6 +62,7 @@ def test_a_log_that_prints_it_is_a_log(tmp_path):
     assert isinstance(parse(tmp_path, YAML + LOG), Log)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -32,6 +32,7 @@ HJSON_STYLES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(BLOCKS, BLOCKS, st.sampled_from(JSON_STYLES + HJSON_STYLES))
 def test_any_edit_reads_as_the_new_document_and_loses_no_comment(before, after, style):

@@ -82,6 +82,7 @@ def check(folder, kind, data):
     assert (tables["allocations"]["size"] >= 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [slow("trace"), "snapshot", "gzip", "log", "config", "graph"])
 @examples(10)
 @given(random=st.randoms(use_true_random=True))
@@ -94,6 +95,7 @@ def test_damaged_bytes(tmp_path_factory, kind, random):
     check(tmp_path_factory.mktemp("bytes"), kind, data[: random.choice([None, None, at])])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["log", "graph"])
 @examples(25)
 @given(random=st.randoms(use_true_random=True))

@@ -55,6 +55,7 @@ def test_a_key_of_the_wrong_type_is_named(tmp_path, keys):
         facts_of(tmp_path, **keys)
 
 
+@pytest.mark.slow
 def test_a_recordings_measured_memory_outside_torch_leaves_no_range_of_room():
     least, most = tracekit.analyze(FIXTURES / "recorded-zero3-oom").whatif().to_dict()["available_range_bytes"]
     assert least == most

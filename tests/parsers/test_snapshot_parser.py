@@ -17,6 +17,7 @@ def trained(device=0):
     return snapshot
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 @pytest.mark.parametrize("case", ["oom-logits", "zero2-cpp-frames"])
 def test_real_snapshots_take_the_fast_path_in_every_protocol(tmp_path, monkeypatch, case, protocol):

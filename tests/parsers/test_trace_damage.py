@@ -30,6 +30,7 @@ def sizes(capture):
     return capture.events["size"].to_list()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"indent": 2}, {"sort_keys": True, "separators": (",", ":")}])
 @pytest.mark.parametrize(
     ("raw", "name"),
@@ -92,6 +93,7 @@ def test_an_event_beyond_repair_costs_only_itself(tmp_path, wreck):
     assert re.match("(Left out|Repaired) [3-9] events", str(capture.notes[0]))
 
 
+@pytest.mark.slow
 @given(chunk=st.integers(1, 400), raw=st.sampled_from([b'a"b', b"a\\x", b"\xff", b'"]']))
 def test_damage_may_lie_across_chunks(tmp_path_factory, chunk, raw):
     data = three().replace(b"NAME", raw).replace(b"{", b'{"padding": "' + b"x" * 65_300 + b'", ', 1)
@@ -136,6 +138,7 @@ def test_even_a_small_gzip_stream_may_be_cut(tmp_path, lost):
     assert "truncated" in str(capture.notes[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "save",
     [
@@ -155,6 +158,7 @@ def test_packaging_is_no_damage(tmp_path, save):
     assert not re.search("truncated|damaged|Repaired", notes(analysis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed_as", ["gz", "bz2", "xz", "zst", None])
 @pytest.mark.parametrize("named_as", ["json", "gz", "zst"])
 def test_compression_is_told_by_content_whatever_the_name(tmp_path, packed_as, named_as):

@@ -62,4 +62,4 @@ def test_progress_counts_each_byte_once(tmp_path):
 def test_several_traces_are_left_to_the_workers(tmp_path):
     for name in ("rank0.json", "rank1.json"):
         (tmp_path / name).write_bytes(TRACE)
-    assert with_head_start(tmp_path, "print(head_start.TRACE_HEAD_START._begun)").stdout == "{}\n"
+    assert with_head_start(tmp_path, "print(head_start.TRACE_HEAD_START._started)").stdout == "{}\n"

@@ -21,6 +21,7 @@ def simple():
     return trace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "encode",
     [
@@ -57,6 +58,7 @@ def test_times_decoded_as_floats_are_exact(nanoseconds):
     assert times.select(ns_from_floats(pl.all())).row(0) == (nanoseconds, 1)
 
 
+@pytest.mark.slow
 @given(chunk=st.integers(1, 400), name=st.text('}{],["\\ phé', max_size=12))
 def test_chunks_may_be_cut_anywhere(tmp_path_factory, chunk, name):
     trace = Trace(padding="x" * 65_400)  # so that the events begin near the end of the first read

@@ -12,6 +12,7 @@ from tests.released import interface
 RELEASED = FIXTURES / "released"
 
 
+@pytest.mark.slow
 def test_nothing_of_the_released_interface_is_gone():
     released = set((RELEASED / "interface.txt").read_text().splitlines())
     assert sorted(released - interface.facts()) == []
@@ -42,6 +43,7 @@ def test_graph_profile_1_opens_whole():
     assert operators.select("operator", "kept_bytes", "output_bytes", "wall_ms").rows() == nodes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".parquet", ".csv"])
 def test_a_stored_table_stacks_with_a_new_export(tmp_path, cli, suffix):
     read = pl.read_csv if suffix == ".csv" else pl.read_parquet

@@ -56,6 +56,7 @@ def test_a_snapshot_gives_counters_alone_and_a_rank_can_be_chosen(tmp_path, expo
     assert track(export(folder, "--jobs", 1, "--rank", 0)["traceEvents"], "allocated") == [(0, 0), (10, 512)]
 
 
+@pytest.mark.slow
 def test_a_snapshots_categories_land_on_the_traces_allocations(export):
     folder = FIXTURES / "oom-logits"
     events = export(folder)["traceEvents"]

@@ -91,6 +91,7 @@ def test_the_waterfall_runs_from_one_peak_to_the_other(failed, ax):
     assert ax.get_yticklabels()[1].get_text() == "comm_buffer"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [2, 4])
 def test_ranks_stand_side_by_side(tmp_path, ax, count, monkeypatch):
     monkeypatch.setattr(bars, "_LABELLED_RANKS", 3)
@@ -116,6 +117,7 @@ def test_a_plot_without_evidence_says_what_to_record(tmp_path, ax, plot):
         getattr(tracekit.analyze(oom_log(tmp_path)), plot)(ax)
 
 
+@pytest.mark.slow
 def test_plot_draws_what_each_input_has(tmp_path, cli):
     trace = Trace()
     trace.call("aten::mm")

@@ -98,6 +98,7 @@ def test_autocast_copies_are_activations_with_a_rule_of_their_own(tmp_path):
     assert (rules[2000], rules[900]) == ("autograd.autocast-weight", "autograd.saved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "sizes", "categories"),
     [
@@ -192,6 +193,7 @@ def test_a_traces_opening_total_is_split_by_its_gradients_and_the_rest_stays_vis
     assert peak["by_category"]["before_capture"] == 700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "frozen", "rest", "expected"),
     [
@@ -260,6 +262,7 @@ def test_zeros_copy_of_a_gradient_that_exceeds_the_bucket_is_a_gradient(tmp_path
     assert (found[9001], found[700]) == ("gradient", "temporary")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step_makes", "older", "expected"),
     [

@@ -13,6 +13,7 @@ def snapshot():
     return snapshot
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("conditions", "sizes"),
     [
@@ -69,6 +70,7 @@ def test_a_wrong_rules_file_is_refused(tmp_path, snapshot, text, cause):
         snapshot.analyze(tmp_path, rules=tmp_path / "rules.toml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["oom-activations-capped", "oom-buckets"])
 def test_a_rule_that_changes_no_category_changes_nothing_but_the_rules_name(case):
     plain = tracekit.analyze(FIXTURES / case)

@@ -9,6 +9,8 @@ from benchmarks import accuracy
 from tests.builders import FIXTURES, findings, first_device
 from tracekit.rules import streams
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
 SNAPSHOT = "rank0.snapshot.pickle.gz"
 

@@ -28,6 +28,7 @@ def ranks_of(analysis):
     return sorted(device["rank"] for device in analysis.to_dict()["devices"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
@@ -57,6 +58,7 @@ def test_nameless_files_are_ranks_by_their_gpus_and_a_clash_is_noted(tmp_path):
     assert "put rankN in their names" in notes(analysis)
 
 
+@pytest.mark.slow
 def test_one_unreadable_rank_costs_the_others_nothing(tmp_path):
     paths = [rank().save(tmp_path, f"rank{number}.pickle") for number in range(3)]
     whole = analyze(tmp_path).to_dict()["devices"]
@@ -82,6 +84,7 @@ def test_a_script_without_a_main_guard_runs_once_and_prints_only_its_own(tmp_pat
     assert json.loads(done.stdout) == analyze(tmp_path).to_dict()
 
 
+@pytest.mark.slow
 def test_the_heavy_rank_is_named_with_what_it_alone_holds():
     analysis = analyze(FIXTURES / "zero2-ranks")
     finding = findings(analysis)["rank-imbalance"]
@@ -91,6 +94,7 @@ def test_the_heavy_rank_is_named_with_what_it_alone_holds():
     assert not {"foreign-device-use", "sharding-not-in-effect"} & set(codes(analysis))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("heaviest", "blamed"), [(1050, None), (1500, 2)])
 def test_only_a_rank_well_above_the_others_is_an_imbalance(tmp_path, heaviest, blamed):
     for number, size in enumerate((1000, 1010, heaviest)):
@@ -98,6 +102,7 @@ def test_only_a_rank_well_above_the_others_is_an_imbalance(tmp_path, heaviest, b
     assert findings(analyze(tmp_path)).get("rank-imbalance", {}).get("rank") == blamed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("late", "blamed"), [(40, 1), (2, None)])
 def test_the_straggler_is_the_rank_that_waits_least(tmp_path, late, blamed):
     for number in range(3):
@@ -123,6 +128,7 @@ def on_two_gpus(own, other):
     return own
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [20 * MIB, 500 * MIB])
 def test_ranks_that_leave_memory_on_gpu_0(tmp_path, size):
     rank().save(tmp_path, "rank0.pickle")
@@ -162,6 +168,7 @@ def test_foreign_use_in_an_oom_message(tmp_path, others, raised):
     ) == raised
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["zero1-llama", "zero2-ds012", "zero3-checkpointing", "zero3-offload"])
 def test_expected_model_state_is_what_was_measured(case):
     analysis = analyze(FIXTURES / case / SNAPSHOT, FIXTURES / case / CONFIG)
@@ -172,6 +179,7 @@ def test_expected_model_state_is_what_was_measured(case):
     assert case == "zero1-llama" or "leaves out activation" in str(analysis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("more", "raised"), [({}, True), ({"tensor_parallel": {"autotp_size": 2}}, False)])
 def test_ranks_that_each_hold_the_whole_state(tmp_path, more, raised):
     for number in range(2):
@@ -190,6 +198,7 @@ def test_zero3_ranks_that_each_build_the_whole_model(tmp_path):
     assert "zero.Init" in findings(analyze(tmp_path))["sharding-not-in-effect"]["fix"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["zero2-ds012", "lightning-gpt2"])
 def test_a_traces_older_memory_is_what_the_snapshot_saw_made(case):
     seen, inferred = (first_device(analyze(FIXTURES / case / name))["peak"] for name in (SNAPSHOT, TRACE))
@@ -205,6 +214,7 @@ def test_older_memory_that_nothing_explains_stays_visible(tmp_path):
     assert first_device(trace.analyze(tmp_path))["peak"]["by_category"]["before_capture"] == 700 * MIB
 
 
+@pytest.mark.slow
 def test_a_trace_and_a_snapshot_give_one_table():
     folder = FIXTURES / "zero2-ds012"
     joined, snapshot, trace = (analyze(path).allocations for path in (folder, folder / SNAPSHOT, folder / TRACE))
@@ -223,6 +233,7 @@ def test_a_trace_and_a_snapshot_of_two_runs_are_not_joined():
     assert analysis.allocations["operator"].is_null().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "words"), [("zero3-ds015", "the stacks show ZeRO-3"), ("plain-gpt2", "the stacks show no DeepSpeed")]
 )

@@ -43,6 +43,7 @@ def test_thinning_keeps_the_extremes_and_both_ends(rows, stretches):
     assert kept.drop("reserved_bytes").min().equals(table.drop("reserved_bytes").min())
 
 
+@pytest.mark.slow
 def test_live_at_agrees_with_the_timeline_and_the_verdict():
     analysis = tracekit.analyze(FIXTURES / "oom-fragmentation")
     device = first_device(analysis)

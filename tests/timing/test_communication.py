@@ -15,6 +15,7 @@ def analysed(folder, kernel):
     return queued(work).analyze(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "kind"),
     [
@@ -48,6 +49,7 @@ def test_a_kernel_that_moves_data_between_gpus_is_communication(tmp_path, kernel
     assert analysis.collectives["kind"].to_list() == [kind]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernel",
     [

@@ -1,6 +1,7 @@
 import json
 
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
@@ -87,6 +88,7 @@ ACTIONS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.lists(ACTIONS, max_size=8))
 def test_the_path_and_the_causes_add_up_whatever_runs(tmp_path_factory, actions):
@@ -105,6 +107,7 @@ def test_the_path_and_the_causes_add_up_whatever_runs(tmp_path_factory, actions)
     assert (result.kernels["critical_ms"] <= result.kernels["device_ms"] + 1e-9).all()
 
 
+@pytest.mark.slow
 def test_a_real_offloaded_step_is_mostly_its_optimizer():
     result = tracekit.analyze(FIXTURES / "time-zero2-offload")
     path = result.critical_path

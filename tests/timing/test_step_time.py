@@ -65,6 +65,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.tuples(st.sampled_from(list(KINDS)), st.integers(0, 45), st.integers(1, 25)), max_size=12))
 def test_every_millisecond_goes_to_the_first_part_with_a_claim_on_it(tmp_path_factory, spans):

@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks import whatif as benchmark
 
+pytestmark = pytest.mark.slow
+
 RUNS = {f"{run['case']} {benchmark.described(run)}": run for run in benchmark.RUNS}
 AIMS = {"peak_bytes": 0.02, "reserved_bytes": 0.05}
 # These predictions miss the aim. Each is a strict expected failure, so one that is put right must leave the list.

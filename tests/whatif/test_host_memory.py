@@ -147,6 +147,7 @@ def recording():
     return analysed(RECORDING.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "measured_gib"), [({"offload_optimizer": "none"}, 2.016), ({"pin_memory": False}, 12.41)]
 )
@@ -163,6 +164,7 @@ def test_a_job_does_not_fit_a_host_that_is_too_small(recording):
     assert "does not fit in the host's 8.00 GiB of RAM" in str(prediction)
 
 
+@pytest.mark.slow
 def test_a_killed_job_gets_the_fix_that_is_enough_first(tmp_path):
     shutil.copytree(RECORDING, tmp_path / "run")
     sidecar = tmp_path / "run" / "rank0.tracekit.json"

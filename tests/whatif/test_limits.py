@@ -33,6 +33,7 @@ def room(prediction):
     return prediction.to_dict()["available_range_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("job", "verdict_on_failed"), [(CAPPED, False), (SHARED, None)], ids=["cap", "neighbour"])
 def test_only_the_batches_that_really_ran_are_said_to_fit(job, verdict_on_failed):
     analysis = analysed(job.name)
@@ -49,6 +50,7 @@ def test_a_cap_is_the_room_until_a_gpu_is_named():
     assert "memory cap of 9.90 GiB" in notes(named)
 
 
+@pytest.mark.slow
 def test_other_processes_lower_only_the_least_room_until_a_gpu_is_named(tmp_path):
     analysis = recorded_with(tmp_path, others=60 * GIB)
     assert room(analysis.whatif()) == [CAPACITY - OUTSIDE - 60 * GIB, CAPACITY - OUTSIDE]
@@ -71,6 +73,7 @@ def test_the_tighter_of_a_cap_and_other_processes_gives_the_least_room(tmp_path)
     assert room(analysis.whatif()) == [CAPACITY - OUTSIDE - 70 * GIB, CAP]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "named"),
     [({"memory_fraction": 1 / 16}, "memory cap is 4.95 GiB"), ({"others": 73 * GIB}, "other processes hold 73.00 GiB")],

@@ -31,6 +31,7 @@ def failed_in_its_first_update(folder, module):
     return job.fail(folder, stepping(module), WEIGHT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "copies"), [("torch/optim/sgd", 4), ("torch/optim/adam", 6)])
 def test_the_step_needs_what_its_optimizer_needs(tmp_path, module, copies):
     """SGD adds its momentum, and Adam two moments and their square roots."""
@@ -45,6 +46,7 @@ def test_under_sgd_freeing_the_checkpoint_is_enough(tmp_path):
     assert first["fits"] is not False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "fits"), [("torch/optim/adam", True), ("prodigyopt/prodigy", None)])
 def test_adams_state_is_no_bound_for_an_optimizer_that_is_not_known(tmp_path, module, fits):
     assert failed_in_its_first_update(tmp_path, module).analysis.whatif(capacity="70GiB").fits is fits
@@ -60,6 +62,7 @@ def failed_before_its_first_update(folder, loaded_moments=0):
     return job.fail(folder, [], WEIGHT).analysis
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capacity", "fits"), [("2.5GiB", False), ("4GiB", None), ("9GiB", True)])
 def test_an_optimizer_that_never_ran_may_keep_anything_up_to_adams_state(tmp_path, capacity, fits):
     """Weights and gradients take 2 GiB, and Adam would make that 5. The CUDA context takes most of another."""

@@ -11,6 +11,7 @@ from tests.whatif.jobs import analysed
 FAILED = ["oom-logits", "oom-buckets", "oom-gathered", "oom-logits-capped", "recorded-zero3-oom", "oom-fragmentation"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", FAILED)
 def test_a_failed_step_needs_at_least_what_it_held_and_wanted(case):
     analysis = analysed(case)
@@ -33,6 +34,7 @@ def test_a_change_that_saves_is_not_held_to_the_measured_peak():
     assert analysis.whatif(micro_batch="0.5x").to_dict()["range_bytes"][1] < first_device(analysis)["peak"]["bytes"]
 
 
+@pytest.mark.slow
 def test_a_step_takes_at_least_as_long_as_its_kernels_did():
     analysis = analysed("time-zero2")
     low, _ = analysis.whatif().to_dict()["step_ms_range"]

@@ -46,6 +46,7 @@ def halve(cli, run):
     return write
 
 
+@pytest.mark.slow
 def test_the_file_that_the_job_read_is_used_and_never_written_over(halve, original):
     original.write_text(text := json.dumps(OWN | {"gradient_clipping": 0.5}))
     document, notes = halve()
@@ -55,6 +56,7 @@ def test_the_file_that_the_job_read_is_used_and_never_written_over(halve, origin
     assert original.read_text() == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("there", ["nothing", "another job's", "no config", "a damaged one", "a pipe"])
 def test_otherwise_the_recordings_copy_is_used(halve, original, there):
     texts = {
@@ -72,17 +74,20 @@ def test_otherwise_the_recordings_copy_is_used(halve, original, there):
     assert (f"now has another {MICRO}" in notes) == (there == "another job's")
 
 
+@pytest.mark.slow
 def test_a_file_beside_the_capture_comes_first(halve, run, original):
     original.write_text(json.dumps(OWN))
     (run / "ds_config.json").write_text(json.dumps(beside := COPY | {"wandb": {"enabled": True}}))
     assert halve()[0] == beside | HALVED
 
 
+@pytest.mark.slow
 def test_a_config_written_earlier_is_not_edited_again(cli, halve, run):
     assert cli("whatif", run, "--set=reduce_bucket_size=1e6", "--write-config", run / "first.json").exit_code == 0
     assert halve()[0] == COPY | HALVED
 
 
+@pytest.mark.slow
 def test_an_older_recording_says_what_was_lost(cli, tmp_path):
     result = cli("whatif", RECORDING, "--set=micro_batch=10", "--write-config", tmp_path / "new.json", "--json")
     assert json.loads((tmp_path / "new.json").read_text()).items() >= (HALVED | {"train_batch_size": 20}).items()

@@ -13,6 +13,7 @@ def eight_ranks():
     return analysed("zero2-llama-530m")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spare", "fits"), [(0.5, False), (2, None), (4, None), (6, True)])
 def test_several_ranks_fit_only_with_the_most_that_real_jobs_hold_outside_torch(eight_ranks, spare, fits):
     peak = eight_ranks.whatif().peak_bytes
@@ -36,12 +37,14 @@ def test_a_measurement_replaces_the_range_until_the_ranks_change(tmp_path):
     assert least <= (50 - 4.16) * GIB < 48 * GIB <= most
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["H100", "h100", "NVIDIA H100 80GB HBM3"])
 def test_an_80_gb_card_has_what_torch_reports(eight_ranks, name):
     by_name, by_size = eight_ranks.whatif(gpu=name), eight_ranks.whatif(capacity="79.18GiB")
     assert by_name.to_dict() == by_size.to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("on_the_box", "card"), [("24GiB", "L4"), ("48GiB", "L40S"), ("80GiB", "H100")])
 def test_the_size_on_the_box_promises_no_more_than_a_card_sold_as_that(eight_ranks, on_the_box, card):
     by_size, by_name = eight_ranks.whatif(capacity=on_the_box), eight_ranks.whatif(gpu=card)

@@ -45,6 +45,7 @@ def training(before=None, forward="aten::linear", after=None):
     return trace
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "ms"),
     [
@@ -132,6 +133,7 @@ def test_a_snapshot_gives_no_time():
 
 
 # The times are the jobs' own, from steps that were not traced. Where a rate is assumed, only the range is promised.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "settings", "measured", "within"),
     [

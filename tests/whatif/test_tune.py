@@ -59,6 +59,7 @@ def test_those_that_fit_come_first_and_fastest_first(capacity):
     assert [one["set"] for one in answer["candidates"]].count({}) == 1
 
 
+@pytest.mark.slow
 def test_a_candidate_has_the_figures_that_whatif_gives_it():
     first = candidates(capacity="8GiB")[0]
     again = analysed(RECORDING).whatif(capacity="8GiB", **first["set"]).to_dict()
@@ -68,6 +69,7 @@ def test_a_candidate_has_the_figures_that_whatif_gives_it():
     )
 
 
+@pytest.mark.slow
 def test_a_small_host_gives_up_pinning_and_then_ram():
     assert tuned(capacity="12GiB", host_ram="15GiB").best == {"pin_memory": False}
     on_disk = tuned(capacity="12GiB", host_ram="8GiB")
@@ -75,6 +77,7 @@ def test_a_small_host_gives_up_pinning_and_then_ram():
     assert "nvme_path" in str(on_disk)
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_says_what_is_short_and_that_much_more_is_enough():
     nothing = tuned(capacity="12GiB", host_ram="3GiB")
     first = nothing.to_dict()["candidates"][0]
@@ -115,6 +118,7 @@ def test_what_no_setting_can_help_is_refused(name, message):
         tuned(name)
 
 
+@pytest.mark.slow
 def test_settings_that_deepspeed_would_reject_are_not_offered(tmp_path):
     shutil.copytree(FIXTURES / RECORDING, tmp_path / "run")
     sidecar = tmp_path / "run" / "rank0.tracekit.json"
@@ -136,6 +140,7 @@ def command(*arguments):
     return CliRunner().invoke(main, ["tune", str(FIXTURES / RECORDING), *map(str, arguments)])
 
 
+@pytest.mark.slow
 def test_the_command_writes_the_first_candidates_config_and_a_plot(tmp_path):
     done = command("--capacity=20GiB", "--json", "--write-config", tmp_path / "new.json", "--plot", tmp_path / "a.svg")
     assert json.loads(done.stdout)["candidates"] == candidates(capacity="20GiB")
@@ -146,6 +151,7 @@ def test_the_command_writes_the_first_candidates_config_and_a_plot(tmp_path):
     assert (tmp_path / "a.svg").read_text().startswith("<?xml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ram", "message"), [("3GiB", "no candidate fits"), ("8GiB", "Add an nvme_path")])
 def test_no_config_is_written_that_would_not_run(tmp_path, ram, message):
     done = command("--capacity=12GiB", "--host-ram", ram, "--write-config", tmp_path / "new.json")
@@ -153,6 +159,7 @@ def test_no_config_is_written_that_would_not_run(tmp_path, ram, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_calls_zero_init_keeps_stage_3():
     answer = tracekit.tune(DEMO).to_dict()
     assert answer["candidates"][0]["fits"]
@@ -160,6 +167,7 @@ def test_a_script_that_calls_zero_init_keeps_stage_3():
     assert any("zero.Init" in note for note in answer["notes"])
 
 
+@pytest.mark.slow
 def test_a_raised_reuse_distance_is_lowered_before_anything_is_offloaded():
     # The job ran once the distance was back at its default.
     assert tuned("oom-gathered").best["stage3_max_reuse_distance"] == 10**9

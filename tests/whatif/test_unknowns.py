@@ -46,6 +46,7 @@ def test_stage_0_does_not_turn_an_fsdp_job_into_deepspeeds():
     assert analysis.whatif(zero_stage=0).to_dict()["by_category"] == analysis.whatif().to_dict()["by_category"]
 
 
+@pytest.mark.slow
 def test_fsdp_fits_on_more_ranks_only_if_the_input_states_the_present_ones(tmp_path):
     """Sizes show 8 shards, and under hybrid sharding 16 ranks would leave as much."""
     assert present_ranks(snapshot_alone("fsdp2-llama")) == 8
@@ -55,6 +56,7 @@ def test_fsdp_fits_on_more_ranks_only_if_the_input_states_the_present_ones(tmp_p
         assert analysis.whatif(world_size=32, gpu="H100").fits is fits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["zero2-lora", "zero3-lora"])
 @pytest.mark.parametrize("library", ["peft/", "own_adapters/"])
 def test_frozen_weights_do_not_count_as_ranks(tmp_path, case, library):
@@ -72,11 +74,13 @@ def test_an_adapters_few_copies_do_not_halve_the_ranks():
     assert present_ranks(snapshot_alone("zero2-lora")) == 4
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_cast_as_it_is_built_counts_once():
     recorded = analysed("recorded-zero3-oom")
     assert present_ranks(snapshot_alone("recorded-zero3-oom")) == present_ranks(recorded) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "ranks"), [("oom-state-capped", 2), ("oom-activations-capped", 8)])
 def test_a_job_never_fits_on_the_ranks_that_it_died_on(case, ranks):
     assert present_ranks(snapshot_alone(case)) is None
@@ -101,6 +105,7 @@ def test_deepspeed_without_zero_may_have_any_number_of_ranks():
     assert analysis.whatif(capacity=analysis.whatif().peak_bytes + 2 * GIB).fits is None
 
 
+@pytest.mark.slow
 def test_offload_needs_no_number_of_ranks_where_it_leaves_no_shard_on_the_gpu():
     analysis = snapshot_alone("ddp-gpt2")
     assert analysis.whatif(zero_stage=2, offload_optimizer="cpu", gpu="H100").fits is True
@@ -108,6 +113,7 @@ def test_offload_needs_no_number_of_ranks_where_it_leaves_no_shard_on_the_gpu():
         analysis.whatif(zero_stage=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "changes"),
     [
@@ -123,6 +129,7 @@ def test_the_range_without_a_config_reaches_as_high_as_with_it(case, changes):
     assert without >= known
 
 
+@pytest.mark.slow
 def test_a_first_pass_that_failed_may_be_one_of_several_in_a_step(tmp_path):
     """From the second on, the gradients are held through the forward pass too."""
     recording = Recording("zero2-llama-530m")
@@ -136,6 +143,7 @@ def test_a_first_pass_that_failed_may_be_one_of_several_in_a_step(tmp_path):
     assert highest("auto") == highest(2) > highest(1)
 
 
+@pytest.mark.slow
 def test_a_verdict_that_a_gap_decides_names_the_gap():
     """Its buckets are never seen. The config has small ones, and DeepSpeed's default would not fit."""
     changes = {"micro_batch": 1, "gradient_accumulation_steps": 8}
@@ -145,6 +153,7 @@ def test_a_verdict_that_a_gap_decides_names_the_gap():
     assert "does not show: DeepSpeed's settings" in notes(prediction)
 
 
+@pytest.mark.slow
 def test_tune_promises_nothing_that_whatif_doubts():
     analysis = snapshot_alone("oom-activations-capped")
     for candidate in analysis.tune().to_dict()["candidates"]:

@@ -59,11 +59,13 @@ def test_offload_gives_host_memory():
     assert base().whatif().to_dict()["host_bytes"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capacity", "fits"), [(None, None), ("80GiB", True), ("6GiB", False)])
 def test_fit(capacity, fits):
     assert base().whatif(capacity=capacity).fits is fits
 
 
+@pytest.mark.slow
 def test_the_largest_micro_batch_fits_and_the_next_is_not_sure_to():
     largest = base().whatif(capacity="24GiB").to_dict()["largest_micro_batch"]
     fits = [base().whatif(capacity="24GiB", micro_batch=batch).fits for batch in (largest, largest + 1)]
@@ -71,6 +73,7 @@ def test_the_largest_micro_batch_fits_and_the_next_is_not_sure_to():
     assert fits[1] is not True
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     changes=st.fixed_dictionaries(
@@ -114,6 +117,7 @@ def test_nonsense_is_refused(cli, arguments, words):
     assert words in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "change", "words"),
     [
@@ -129,6 +133,7 @@ def test_what_a_capture_cannot_support_is_refused(path, change, words):
         analysed(path).whatif(**change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "ranks"), [("zero2-offload-accumulate", 8), ("zero1-offload-gpt2", 8), ("t5-zero2-offload", 1)]
 )
@@ -163,6 +168,7 @@ def test_a_recording_that_the_model_does_not_reproduce_is_said_to_be_so(tmp_path
     assert "departs from this recording at event 1" in " ".join(snapshot.analyze(tmp_path).whatif().to_dict()["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "fix"),
     [
@@ -218,6 +224,7 @@ def test_a_batch_that_cannot_keep_the_global_one_writes_nothing(cli, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_with_no_change_chosen_the_best_fix_is_written(cli, tmp_path):
     zero = written(cli, tmp_path, [FIXTURES / "oom-gathered"])["zero_optimization"]
     assert (zero["stage3_max_reuse_distance"], zero["stage3_max_live_parameters"]) == (10**9, 10**9)
@@ -244,6 +251,7 @@ def test_an_inferred_batch_is_said_to_be():
     assert any("present micro_batch, 4, is inferred" in note for note in found["notes"])
 
 
+@pytest.mark.slow
 def test_a_category_of_the_users_own_changes_no_prediction_and_no_cause():
     rule = tracekit.Rule("mine", "in_the_model", file="modeling_llama.py", phase="forward")
     assert tracekit.analyze(BASE, rules=rule).whatif(micro_batch=8).to_dict() == base().whatif(micro_batch=8).to_dict()
@@ -251,6 +259,7 @@ def test_a_category_of_the_users_own_changes_no_prediction_and_no_cause():
     assert (oom["cause"], next(iter(oom["by_category"]))) == ("activations", "in_the_model")
 
 
+@pytest.mark.slow
 def test_under_an_unknown_cap_a_job_just_above_what_was_reserved_may_fit():
     analysis = snapshot_alone("oom-logits-capped")
     assert [analysis.whatif(micro_batch=batch).fits for batch in (1, 4)] == [None, False]

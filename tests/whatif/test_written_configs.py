@@ -170,6 +170,7 @@ def test_an_unstated_accumulation_that_may_not_divide_is_said():
     assert said(written, batch.STEPS_MAY_NOT_DIVIDE) == {"seen": 1}
 
 
+@pytest.mark.slow
 def test_the_prediction_is_for_the_config_as_written_whose_numbers_keep_their_types(cli, tmp_path):
     run, own, target = FIXTURES / "zero2-llama-530m", tmp_path / "ds.json", tmp_path / "new.json"
     kept = {"betas": [0.0, 0.99], "limit": float("inf")}
@@ -184,6 +185,7 @@ def test_the_prediction_is_for_the_config_as_written_whose_numbers_keep_their_ty
     assert (document[STEPS], repr(document["mine"])) == (2, repr(kept))
 
 
+@pytest.mark.slow
 def test_a_fix_that_lies_in_the_script_alone_writes_nothing(cli, tmp_path):
     result = cli("whatif", FIXTURES / "oom-leak", "--write-config", tmp_path / "new.json")
     assert "no fix lies in the config alone" in result.stderr

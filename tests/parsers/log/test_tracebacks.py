@@ -80,6 +80,7 @@ def test_a_notebooks(tmp_path, heading, cell):
     assert (places(one)[:-1], one.code, one.traceback.call(1)[-3:]) == (PLACES[:-1], CODE, ":40")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", range(70, 130, 7))
 @pytest.mark.parametrize("colours", [None, "standard"])
 def test_richs_box_at_any_width(tmp_path, width, colours):
@@ -106,6 +107,7 @@ def shuffled(texts, seed):
     return "".join(lines).encode()
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, deadline=None)
 @given(st.integers(0, 1 << 30))
 def test_32_ranks_that_name_themselves_each_keep_their_frames(seed):
