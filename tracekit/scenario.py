@@ -94,7 +94,9 @@ class Scenario:
     weight_bytes: int = USUAL_WEIGHT_BYTES  # The size of one element.
     embedding_bytes: int = 0  # It is 0 if the output layer shares the embedding.
     largest_weight_bytes: int = 0
-    optimizer_moments: float = optimizers.ADAM.state.usual  # The copies of the stepped weights that it keeps.
+    # The sizes of DeepSpeed's state and of offload count so many copies of the stepped weights. They are Adam's, since
+    # no capture shows another optimizer's arguments, and turning offload on usually brings DeepSpeed's CPU Adam.
+    optimizer_moments: float = optimizers.ADAM.state.usual
     has_other_offload: bool = False  # The optimizer is on the host by other means than ZeRO's, such as FSDP's offload.
 
     # These are the settings, named as in their table. An offload to NVMe is True here, and has a field of its own.

@@ -13,7 +13,7 @@ from tracekit.memory.footprint import Footprint, MeasuredBuckets
 from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
 from tracekit.settings import NVME, zero_sizes
 from tracekit.units import MIB, scientific
-from tracekit.vocabulary import categories, optimizers
+from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
 
@@ -46,7 +46,6 @@ def stated_scenario(facts: JobFacts, footprint: Footprint | None) -> Scenario:
         parameters=facts.parameters or 0,
         weight_bytes=facts.weight_bytes or USUAL_WEIGHT_BYTES,
         largest_weight_bytes=footprint.weights.largest_bytes if footprint else 0,
-        optimizer_moments=optimizers.kind_of(facts.optimizer).state.usual,
         has_other_offload=bool(facts.optimizer_on_host) and facts.strategy != DEEPSPEED,
         micro_batch=facts.micro_batch,
         sequence_length=facts.sequence_length,

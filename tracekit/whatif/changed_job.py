@@ -8,7 +8,6 @@ from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed import definition as deepspeed
 from tracekit.scenario import Scenario
 from tracekit.settings import NVME, SETTINGS, Affects, Changes, Times
-from tracekit.vocabulary.optimizers import ADAM_MOMENTS
 
 
 def changed_scenario(now: Scenario, changes: Changes) -> Scenario:
@@ -24,9 +23,6 @@ def changed_scenario(now: Scenario, changes: Changes) -> Scenario:
         after = replace(after, state_model=deepspeed.STATE_MODEL)
     if after.zero_stage != now.zero_stage and "overlap_comm" not in changes and 3 in (now.zero_stage, after.zero_stage):
         after = replace(after, overlap_comm=after.zero_stage == 3)
-    if after.offload_optimizer and not now.offload_optimizer:
-        # Turning offload on usually brings DeepSpeed's CPU Adam in place of the job's own optimizer.
-        after = replace(after, optimizer_moments=max(now.optimizer_moments, ADAM_MOMENTS))
     if after.zero_stage < 3 and NVME not in changes.values():
         after = replace(after, optimizer_on_nvme=False)  # The lower stages keep the optimizer in RAM.
     _check_changes(now, after, changes)

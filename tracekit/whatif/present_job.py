@@ -19,7 +19,7 @@ from tracekit.memory.labelled import Memory
 from tracekit.memory.model_state import stated_scenario
 from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_from_setup, ranks_from_shard_size
 from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
-from tracekit.vocabulary import categories, optimizers, phases, step_parts
+from tracekit.vocabulary import categories, phases, step_parts
 from tracekit.vocabulary.frameworks import DDP, TRAINER
 from tracekit.whatif.shape import ModelShape
 
@@ -60,9 +60,6 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
         inferred.discard("world_size")
     if not facts.config:
         job = replace(job, stage3_max_reuse_distance=_reuse_distance(device, job))
-    if job.optimizer_on_host:
-        # No capture shows its state there, so the host must have room for the most that its kind keeps.
-        job = replace(job, optimizer_moments=optimizers.kind_of(facts.optimizer).state.most)
     split = device.allocator_settings.get("max_split_size_mb")
     return replace(
         job,
