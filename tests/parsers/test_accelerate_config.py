@@ -1,7 +1,7 @@
 import pytest
 
 import tracekit
-from tests.builders import config, first_device, notes
+from tests.builders import FIXTURES, config, first_device, notes
 from tests.files import parse, write
 from tests.log_texts import message
 from tracekit.evidence.log import Log
@@ -36,6 +36,17 @@ def test_it_gives_the_stage_offload_and_ranks(tmp_path, save):
     assert (settings.accumulation, settings.micro_batch, settings.weight_bytes) == (4, None, 2)
     assert (facts.world_size, facts.ranks_per_host, facts.zero_init) == (16, 8, True)
     assert model_state(tmp_path, write(tmp_path, save(YAML))) == (3, 16)
+
+
+@pytest.mark.slow
+def test_zero_in_the_stacks_outranks_a_launcher_that_names_ddp(tmp_path):
+    snapshot = FIXTURES / "zero3-llama-1b5" / "rank0.snapshot.pickle.gz"
+    launcher = write(tmp_path, "distributed_type: MULTI_GPU\nnum_processes: 4\n", "accelerate.yaml")
+    alone, launched = (
+        tracekit.analyze(*paths).whatif(offload_optimizer="cpu").to_dict()["host_by_category"]
+        for paths in ([snapshot], [snapshot, launcher])
+    )
+    assert launched["optimizer_state"] == alone["optimizer_state"] > 0
 
 
 def test_deepspeeds_own_file_and_the_log_go_first(tmp_path):

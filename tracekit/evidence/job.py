@@ -13,7 +13,7 @@ from typing import Any
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.scenario import PLAIN_PYTORCH, StateModel
-from tracekit.vocabulary.frameworks import PEFT
+from tracekit.vocabulary.frameworks import DEEPSPEED, PEFT
 
 logger = logging.getLogger(__name__)
 
@@ -151,6 +151,9 @@ class JobFacts:
     @cached_property
     def strategy(self) -> str | None:
         """The name of the framework that decides how the model's state is spread over the ranks."""
+        if self.zero_stage:
+            # A script may start ZeRO by itself, under a launcher whose config names DDP.
+            return DEEPSPEED
         return next((one.name for one in registry.frameworks_named(self.frameworks) if one.is_strategy), None)
 
     @property
