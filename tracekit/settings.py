@@ -40,7 +40,6 @@ Changes = dict[str, Value]
 class ValueType:
     description: str
     parse: Callable[[str], Value]  # It raises a ValueError that says what to give instead.
-    choices: tuple[str, ...] = ()
     least: int | None = None  # Only a plain count, which takes no multiple and no `none`, has one.
 
 
@@ -84,8 +83,8 @@ def _count(description: str, least: int, most: int) -> ValueType:
 
 
 _COUNT_OR_TIMES = ValueType("A count, or a multiple such as `0.5x`", _parse_count_or_times)
-_SWITCH = ValueType("`true` or `false`", _parse_switch, ("true", "false"))
-_OFFLOAD_DEVICE = ValueType("`cpu`, `none`, or under stage 3 `nvme`", _parse_offload_device, ("cpu", NVME, "none"))
+_SWITCH = ValueType("`true` or `false`", _parse_switch)
+_OFFLOAD_DEVICE = ValueType("`cpu`, `none`, or under stage 3 `nvme`", _parse_offload_device)
 _SPLIT_SIZE = ValueType("Above 20, or `none`", _parse_split_size)
 
 
@@ -131,7 +130,7 @@ class Setting:
         """Names a value in a few words."""
         if not self.labels:
             return f"{self.key} {self.text(value)}"
-        if not self.value_type.choices:
+        if len(self.labels) == 1:
             return self.labels[0] + self.text(value)
         return self.labels[-1 if value == NVME else bool(value)]
 

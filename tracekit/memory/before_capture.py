@@ -206,7 +206,7 @@ def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals:
         [width] if width else [2, 4], [config.offload_param] if config else [False, True]
     ):
         parameters = weights.trained_elements or weights.trained_bytes // size
-        plan = Scenario(
+        job = Scenario(
             parameters=parameters,
             weight_bytes=size,
             world_size=facts.world_size or 1,
@@ -214,7 +214,7 @@ def _by_formula(facts: JobFacts, weights: Weights, total: int, workspace_totals:
             offload_optimizer=is_offloaded,
             offload_param=offload_param,
         )
-        parts = sizing.on_gpu(plan)
+        parts = sizing.on_gpu(job)
         if stage == 3:
             elements = config.reduce_bucket_size if config else None
             parts[categories.COMM_BUFFER] = (

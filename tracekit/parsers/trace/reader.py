@@ -31,7 +31,7 @@ from tracekit.evidence.capture import (
     Contents,
 )
 from tracekit.frameworks.communication import communicates
-from tracekit.parsers.bounds import Bounds
+from tracekit.parsers.bounds import IMPOSSIBLE_BYTES, Bounds
 from tracekit.parsers.second_process import ProcessLostError
 from tracekit.parsers.source import Source
 from tracekit.parsers.text import clean
@@ -155,7 +155,7 @@ def _capture(path: Path, tables: _Tables) -> Capture:
         capacities={
             f"{summary.backend}:{gpu.get('id', index)}": size
             for index, gpu in enumerate(gpus)
-            if (size := _integer(gpu.get("totalGlobalMem"), 1 << 50))
+            if (size := _integer(gpu.get("totalGlobalMem"), IMPOSSIBLE_BYTES))
         },
         gpu_model=next((clean(gpu["name"]) for gpu in gpus if isinstance(gpu.get("name"), str)), None),
         contents=Contents(operators=True, operator_clock=True),

@@ -11,6 +11,7 @@ from tracekit.fixes.priced import PredictedFix, cost_of, instructions_for
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export import json_schema as schema
 from tracekit.settings import written
+from tracekit.whatif.estimate import StepEstimate
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
-    after, host, step = answer.after, answer.after.host, answer.step_after
+    after = answer.after
     return schema.to_dict(
         schema.Prediction(
             schema=schema.VERSION,
@@ -28,13 +29,7 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
             range_bytes=[after.low, after.high],
             reserved_bytes=after.reserved,
             host_bytes=sum(sizing.on_host(after.scenario).values()) or None,
-            host_peak_bytes=host.peak if host else None,
-            host_range_bytes=[host.low, host.high] if host else None,
-            host_by_category=dict(host.by_category) if host else None,
-            machine=_machine(host) if host else None,
-            step_ms=step.ms if step else None,
-            step_ms_range=[step.low, step.high] if step else None,
-            step_by_part=dict(step.by_part) if step else None,
+            **_host_and_step(after.host, answer.step_after),
             available_bytes=after.room.least if after.room else None,
             available_range_bytes=[after.room.least, after.room.most] if after.room else None,
             fits=after.fits,
@@ -76,22 +71,29 @@ def fix_entry(fix: Fix | PredictedFix, facts: JobFacts) -> schema.Fix:
 
 
 def _candidate(candidate: Candidate) -> schema.Candidate:
-    estimate, host, step = candidate.estimate, candidate.estimate.host, candidate.step
+    estimate = candidate.estimate
     return schema.Candidate(
         set=written(estimate.changes),
         fits=estimate.fits,
         peak_bytes=estimate.peak,
         range_bytes=[estimate.low, estimate.high],
         reserved_bytes=estimate.reserved,
-        host_peak_bytes=host.peak if host else None,
-        host_range_bytes=[host.low, host.high] if host else None,
-        host_by_category=dict(host.by_category) if host else None,
-        machine=_machine(host) if host else None,
-        step_ms=step.ms if step else None,
-        step_ms_range=[step.low, step.high] if step else None,
-        step_by_part=dict(step.by_part) if step else None,
+        **_host_and_step(estimate.host, candidate.step),
         short_bytes=schema.Shortage(gpu=candidate.gpu_shortage, host=candidate.host_shortage),
     )
+
+
+def _host_and_step(host: HostMemory | None, step: StepEstimate | None) -> dict[str, Any]:
+    """Returns the keys that a prediction and a candidate of `tune` share."""
+    return {
+        "host_peak_bytes": host.peak if host else None,
+        "host_range_bytes": [host.low, host.high] if host else None,
+        "host_by_category": dict(host.by_category) if host else None,
+        "machine": _machine(host) if host else None,
+        "step_ms": step.ms if step else None,
+        "step_ms_range": [step.low, step.high] if step else None,
+        "step_by_part": dict(step.by_part) if step else None,
+    }
 
 
 def _machine(host: HostMemory) -> schema.Machine:

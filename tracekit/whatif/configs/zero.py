@@ -125,8 +125,7 @@ def _match_live_parameters(draft: Draft) -> None:
     draft.zero.pop("max_reuse_distance", None)
     # The prediction takes the limit on live weights to allow that many, and otherwise to be no more than usual.
     default = int(config_keys.DEFAULTS[config_keys.MAX_LIVE])
-    present = draft.config.count(config_keys.MAX_LIVE)
-    live = default if present is None else present
+    live = draft.now.stage3_max_live_parameters
     wanted = min(live, max(distance, default))
     if distance > draft.now.stage3_max_reuse_distance:
         wanted = max(wanted, distance)
