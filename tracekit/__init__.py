@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tracekit.api.analysis import Analysis, analyze, tune
     from tracekit.api.diff import Diff, diff
     from tracekit.api.holders import Holders, holders
+    from tracekit.api.planning import Plan, plan
     from tracekit.api.predictions import Prediction, Tuning
     from tracekit.record.graph_profile import GraphProfile
     from tracekit.record.public import profile_graph, recording
@@ -25,6 +26,7 @@ __all__ = [
     "Diff",
     "GraphProfile",
     "Holders",
+    "Plan",
     "Prediction",
     "Rule",
     "TracekitError",
@@ -33,6 +35,7 @@ __all__ = [
     "analyze",
     "diff",
     "holders",
+    "plan",
     "profile_graph",
     "recording",
     "tune",
@@ -48,6 +51,8 @@ _LAZY = {
     "profile_graph": "record.public",
     "Holders": "api.holders",
     "holders": "api.holders",
+    "Plan": "api.planning",
+    "plan": "api.planning",
     "Prediction": "api.predictions",
     "recording": "record.public",
     "Rule": "rules.custom",

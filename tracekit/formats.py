@@ -1,9 +1,11 @@
-"""The names and versions of the files that recording writes. A version changes only if old readers would misread."""
+"""The names and versions of the files that tracekit stores. A version changes only if old readers would misread."""
 
 SIDECAR_FORMAT = "tracekit-sidecar"
 SIDECAR_VERSION = 1
 GRAPH_FORMAT = "tracekit-graph"
 GRAPH_VERSION = 1
+PLAN_FORMAT = "tracekit-plan"
+PLAN_VERSION = 1
 
 # `tracekit record` adds these lines to the job's log. A log that has the first and not the last is not whole.
 LOG_BEGAN = "[tracekit] The job began."

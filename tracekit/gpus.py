@@ -36,6 +36,8 @@ _CARDS = {
     "MI300X": (192, 191.69),
 }
 GPU_NAMES = tuple(_CARDS)
+# These are older than Ampere, and have neither bf16 nor torch's flash attention.
+_WITHOUT_FLASH_ATTENTION = frozenset({"T4", "V100", "V100S", "P100"})
 # These words name a maker, a brand, a socket or a kind of memory, and leave the size as it is. Any other word may
 # stand for a slice or another edition, such as "12Q", "MIG" or "Laptop".
 _NEUTRAL_WORD = re.compile(r"NVIDIA|TESLA|GEFORCE|RTX|AMD|INSTINCT|PCIE|SXM\d?|OAM|HBM\d?E?")
@@ -74,6 +76,11 @@ def usable_bytes(gpu: str) -> int:
         if words in (_distinguishing_words(name), _distinguishing_words(f"{name} {on_the_box}GB")):
             return round(usable * GIB)
     raise TracekitError(gpu, "the GPU is not known", f"Give its capacity, or one of {', '.join(GPU_NAMES)}")
+
+
+def has_flash_attention(gpu: str | None) -> bool:
+    """Tells whether a card has it. One that is not named is taken to."""
+    return _WITHOUT_FLASH_ATTENTION.isdisjoint(_distinguishing_words(gpu or ""))
 
 
 def least_usable_bytes(capacity: int) -> int:

@@ -73,7 +73,7 @@ class MeasuredDevice:
     @property
     def has_room(self) -> bool:
         """Tells whether the job is known to stay well within its GPU, and within its memory cap if it has one."""
-        if not (self.capacity and self.peak) or self.oom or self.growth or self.lacks_history:
+        if not (self.capacity and self.peak) or self.facts.simulation or self.oom or self.growth or self.lacks_history:
             return False
         reserved = self.peak_reserved or self.peak.size
         if self.facts.memory_cap and reserved >= _ROOMY_SHARE * self.facts.memory_cap:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from tracekit.prose import printable
 
@@ -72,6 +73,18 @@ _PATH_IN_TEXT = re.compile(
     (?: [\\/]+ [\w.@+=~%-]+ ){1,60}
     """
 )
+
+
+def without_secrets(document: Any) -> Any:
+    """Returns a copy of a JSON value in which each text is masked, and wholly so if its key names a secret."""
+    if isinstance(document, dict):
+        return {
+            key: MASK if isinstance(value, str) and is_secret_name(str(key)) else without_secrets(value)
+            for key, value in document.items()
+        }
+    if isinstance(document, list | tuple):
+        return [without_secrets(item) for item in document]
+    return masked(document) if isinstance(document, str) else document
 
 
 def masked(text: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from tracekit.settings import NVME, SETTINGS, Changes, Times
+from tracekit.settings import ADAFACTOR, ADAMW, ADAMW_8BIT, BF16, NVME, SDPA, SETTINGS, SGD, UNQUANTISED, Changes, Times
 from tracekit.units import GIB
 from tracekit.vocabulary import optimizers
 from tracekit.vocabulary.frameworks import DEEPSPEED
@@ -22,6 +22,9 @@ LOADING = "loading"
 # Separate weights, each rounded up to a power of two, took 1.24 and 1.29 times their bytes in two Llama jobs.
 _ROUNDING_OF_MANY = 1.3
 _ON_NVME = {"offload_optimizer": "optimizer_on_nvme", "offload_param": "weights_on_nvme"}
+# An optimizer keeps so many copies of a flat 32-bit buffer. bitsandbytes has a byte for each of two moments, and a
+# 32-bit scale for each 256 of those. Adafactor cannot factor a tensor of one dimension.
+_FLAT_MOMENTS = {ADAMW: optimizers.ADAM.state.usual, ADAMW_8BIT: 2 * (1 + 4 / 256) / 4, ADAFACTOR: 1, SGD: 0}
 # A difference in one of these fields moves or resizes the model's state on the GPU.
 _STATE_FIELDS = (
     "parameters",
@@ -32,6 +35,9 @@ _STATE_FIELDS = (
     "zero_stage",
     "offload_optimizer",
     "offload_param",
+    "has_other_offload",
+    "fsdp",
+    "optimizer",
 )
 
 
@@ -93,17 +99,31 @@ class Scenario:
     frozen_bytes: int = 0  # These are of the whole model, and not of one rank's shard.
     weight_bytes: int = USUAL_WEIGHT_BYTES  # The size of one element.
     embedding_bytes: int = 0  # It is 0 if the output layer shares the embedding.
+    vocabulary_bytes: int = 0  # These are of the tables that tokens are looked up in, shared or not.
     largest_weight_bytes: int = 0
-    # The sizes of DeepSpeed's state and of offload count so many copies of the stepped weights. They are Adam's, since
-    # no capture shows another optimizer's arguments, and turning offload on usually brings DeepSpeed's CPU Adam.
+    layer_bytes: tuple[int, ...] = ()  # These are the weights of each repeated layer, frozen ones included.
+    factored_bytes: int | None = None  # This is what Adafactor would keep, which only the weights' shapes tell.
+    # The sizes of DeepSpeed's state and of offload count so many copies of the stepped weights. They are Adam's unless
+    # `optimizer` is set: no capture shows an optimizer's arguments, and offload usually brings DeepSpeed's CPU Adam.
     optimizer_moments: float = optimizers.ADAM.state.usual
     has_other_offload: bool = False  # The optimizer is on the host by other means than ZeRO's, such as FSDP's offload.
+    fp32_shards: bool = False  # FSDP keeps 32-bit shards of the trained weights, and gathers them in 16 bits.
+    accumulates_unsharded: bool = False  # FSDP reduces only in a step's last pass, as accelerate has it do.
 
     # These are the settings, named as in their table. An offload to NVMe is True here, and has a field of its own.
     micro_batch: int | None = None
     sequence_length: int | None = None
     gradient_accumulation_steps: int = 1
+    padding: bool | None = None
+    # Each of the next four is None in a job whose capture does not show it, or whose value is not in the table.
+    precision: str | None = BF16
+    attention: str | None = SDPA
+    lora_rank: int | None = 0
+    optimizer: str | None = ADAMW
+    quantization: str = UNQUANTISED
+    fused_loss: bool = False
     world_size: int = 1
+    fsdp: bool = False
     zero_stage: int = 0
     checkpointing: bool = False
     offload_optimizer: bool = False
@@ -133,6 +153,7 @@ class Scenario:
     saves_gathered_weights: bool = False  # Whether autograd would hold what ZeRO-3 gathers until backward.
 
     # These say how much of the above is only assumed.
+    is_simulated: bool = False  # The job has never run.
     world_size_known: bool = True
     weight_bytes_known: bool = True
     # The number of ranks rests on the guess that the weights are 16-bit. With 32-bit ones it would be half as many.
@@ -163,6 +184,11 @@ class Scenario:
         """One rank's bytes of the frozen weights under ZeRO."""
         return self.frozen_bytes // (self.world_size if self.zero_stage == 3 else 1)
 
+    @property
+    def all_weights_bytes(self) -> int:
+        """The bytes of the whole model, as its passes use it."""
+        return self.parameters * self.weight_bytes + self.frozen_bytes
+
     def share(self, bytes_per_element: float, from_stage: int) -> int:
         """Returns one rank's bytes of something that ZeRO shards from `from_stage` on. With 1, it counts elements."""
         return round(bytes_per_element * self.parameters / (self.world_size if self.zero_stage >= from_stage else 1))
@@ -174,13 +200,20 @@ class Scenario:
         """Returns a setting's value in the form that a change gives it."""
         if key in _ON_NVME and getattr(self, _ON_NVME[key]):
             return NVME
+        if key in _ON_NVME and self.fsdp:
+            return self.has_other_offload
         return getattr(self, key)
 
     def with_values(self, changes: Changes) -> Scenario:
         """Returns a copy with those settings, unchecked. A multiple is left to `batch_factor` and `length_factor`."""
         values: dict[str, Any] = {key: value for key, value in changes.items() if not isinstance(value, Times)}
         for key in changes.keys() & _ON_NVME.keys():
-            values |= {key: bool(changes[key]), _ON_NVME[key]: changes[key] == NVME}
+            if changes.get("fsdp", self.fsdp):
+                values["has_other_offload"] = bool(values.pop(key))
+            else:
+                values |= {key: bool(changes[key]), _ON_NVME[key]: changes[key] == NVME}
+        if changes.get("optimizer", self.optimizer) != self.optimizer:
+            values["optimizer_moments"] = _FLAT_MOMENTS[values["optimizer"]]
         return replace(self, **values)
 
     def known_values(self) -> Changes:

@@ -16,10 +16,15 @@ from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.units import scientific
-from tracekit.vocabulary.frameworks import ACCELERATE, DEEPSPEED, LIGHTNING, TRAINER
+from tracekit.vocabulary.frameworks import ACCELERATE, DEEPSPEED, LIGHTNING, TRAINER, TRANSFORMERS
 
 # An offload setting is True for the host's RAM, and this for the disk.
 NVME = "nvme"
+# These are the values of `precision`, `optimizer`, `attention` and `quantization`.
+BF16, MIXED, FP32 = "bf16", "mixed", "fp32"
+ADAMW, ADAMW_8BIT, ADAFACTOR, SGD = "adamw", "adamw_8bit", "adafactor", "sgd"
+SDPA, EAGER = "sdpa", "eager"
+UNQUANTISED, NF4 = "none", "nf4"
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0", "none")
 
 
@@ -77,6 +82,17 @@ def _parse_split_size(text: str) -> int | None:
     return None if text in ("none", "unlimited") else _parse_count(21, 10**7, text)
 
 
+def _parse_choice(choices: tuple[str, ...], text: str) -> str:
+    if text not in choices:
+        raise ValueError(f"one of {', '.join(choices)}")
+    return text
+
+
+def _choice(*choices: str) -> ValueType:
+    quoted = [f"`{choice}`" for choice in choices]
+    return ValueType(f"{', '.join(quoted[:-1])} or {quoted[-1]}", partial(_parse_choice, choices))
+
+
 def _count(description: str, least: int, most: int) -> ValueType:
     """Returns the type of a whole number. The upper limits in the table are chosen, only to catch slips."""
     return ValueType(description, partial(_parse_count, least, most), least=least)
@@ -93,6 +109,9 @@ class Affects(Enum):
 
     BATCH = auto()  # The size of each tensor that follows the batch.
     ACTIVATIONS = auto()  # Which of those tensors are kept for backward.
+    MODEL = auto()  # The tensors that the model's own code makes, which only a dry run shows.
+    LOSS = auto()  # The logits, and the loss's copies of them.
+    OPTIMIZER = auto()  # What the optimizer keeps, and the scratch of its step.
     PLACEMENT = auto()  # Where the weights, gradients and optimizer state lie.
     BUFFERS = auto()  # The framework's buckets, gathered weights and staging.
     ALLOCATOR = auto()  # Only how the caching allocator places blocks.
@@ -110,6 +129,7 @@ class Setting:
     spellings: Mapping[str, str] = field(default_factory=dict)  # Its name in each framework that has it.
     needs_stage: int = 0  # It means nothing below this ZeRO stage.
     breaks_resuming: bool = False  # DeepSpeed cannot load a checkpoint that was saved with another value.
+    changes_learning: bool = False  # With another value, the same data trains other weights.
     # These name a value in `tune`'s table: the words before a count, or those for off, on and NVMe.
     labels: tuple[str, ...] = ()
 
@@ -158,7 +178,77 @@ _TABLE = (
             LIGHTNING: "accumulate_grad_batches",
         },
     ),
+    Setting(
+        "padding",
+        _SWITCH,
+        None,
+        "Whether a batch's samples differ in length, so that attention needs a mask. Unless you say, a plan's peak is "
+        "without one, and it fits only if it does with one",
+        Affects.MODEL,
+        labels=("no padding", "padding"),
+    ),
+    Setting(
+        "precision",
+        _choice(BF16, MIXED, FP32),
+        BF16,
+        "The type of the weights. `mixed` is 32-bit weights under bf16 autocast. fp16 takes as much as bf16",
+        Affects.MODEL,
+        changes_learning=True,
+        labels=("",),
+    ),
+    Setting(
+        "attention",
+        _choice(SDPA, EAGER),
+        SDPA,
+        "A fused kernel, or attention's scores written out. A model that has no fused attention is `eager`",
+        Affects.MODEL,
+        {TRANSFORMERS: "attn_implementation"},
+    ),
+    Setting(
+        "lora_rank",
+        _count("A count", 0, 10**4),
+        0,
+        "The rank of LoRA adapters on all linear layers, with every other weight frozen. 0 trains all the weights",
+        Affects.MODEL,
+        changes_learning=True,
+        labels=("LoRA of rank ",),
+    ),
+    Setting(
+        "quantization",
+        _choice(UNQUANTISED, NF4),
+        UNQUANTISED,
+        "Whether the frozen linear layers are in bitsandbytes' 4 bits",
+        Affects.MODEL,
+        changes_learning=True,
+    ),
+    Setting(
+        "fused_loss",
+        _SWITCH,
+        False,
+        "Whether the output layer and the loss are Liger's fused linear cross-entropy, which keeps no logits",
+        Affects.LOSS,
+        {TRAINER: "use_liger_kernel"},
+        labels=("plain loss", "fused loss"),
+    ),
+    Setting(
+        "optimizer",
+        _choice(ADAMW, ADAMW_8BIT, ADAFACTOR, SGD),
+        ADAMW,
+        "torch's fused AdamW, bitsandbytes' 8-bit one, transformers' Adafactor, or SGD without momentum",
+        Affects.OPTIMIZER,
+        {TRAINER: "optim"},
+        changes_learning=True,
+        labels=("",),
+    ),
     Setting("world_size", _count("A count", 1, 10**6), 1, "The number of ranks", Affects.PLACEMENT),
+    Setting(
+        "fsdp",
+        _SWITCH,
+        False,
+        "Whether FSDP 2 shards the model, with each layer a unit. Several ranks with no ZeRO stage are otherwise DDP",
+        Affects.PLACEMENT,
+        labels=("no FSDP", "FSDP"),
+    ),
     Setting(
         "zero_stage",
         _count("0 to 3", 0, 3),
@@ -181,7 +271,7 @@ _TABLE = (
         "offload_optimizer",
         _OFFLOAD_DEVICE,
         False,
-        "Where the master weights and the optimizer's state lie",
+        "Where the master weights and the optimizer's state lie. Under FSDP this or the next offloads both",
         Affects.PLACEMENT,
         {DEEPSPEED: "zero_optimization.offload_optimizer.device"},
         needs_stage=1,
@@ -292,3 +382,8 @@ def parse_changes(given: Mapping[str, Written]) -> Changes:
 def written(changes: Mapping[str, Value]) -> dict[str, Written]:
     """Returns the values as a user would write them."""
     return {key: SETTINGS[key].written(value) for key, value in changes.items()}
+
+
+def assignments(changes: Mapping[str, Value]) -> str:
+    """Lists the changes as `--set` takes them."""
+    return ", ".join(f"{key}={SETTINGS[key].text(value)}" for key, value in changes.items())

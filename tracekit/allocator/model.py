@@ -47,6 +47,8 @@ class Allocator:
         self.retries = 0
         # A caller may set the number of the next new segment. The driver hands out descending addresses, as a rule.
         self.next_segment: int | None = None
+        # Each piece that was reserved or given back has its start and its size, which is negative for the latter.
+        self.pieces: list[tuple[int, int]] = []
         self._numbers = count(_FIRST_SEGMENT_NUMBER, -1)
         self._expandable = options.expandable_segments
         self._max_split = options.max_split_size or _UNLIMITED
@@ -106,6 +108,7 @@ class Allocator:
             return False
         self._remove(pool, start)
         del self._segments[start]
+        self.pieces.append((start, -size))
         self.reserved -= size
         return True
 
@@ -155,6 +158,7 @@ class Allocator:
         start = (next(self._numbers) if self.next_segment is None else self.next_segment) << OFFSET_BITS
         self.next_segment = None
         self._segments[start] = segment, pool
+        self.pieces.append((start, segment))
         self._grown = self._add(pool, start, segment)
         return True
 
@@ -180,6 +184,7 @@ class Allocator:
         start, pieces = next((start, found) for start, found in options if found is not None)
         if not self._count_as_reserved(sum(length for _, length in pieces)):
             return False
+        self.pieces += pieces
         for gap, length in pieces:
             if rest := self._unmapped.pop(gap) - length:
                 self._unmapped[gap + length] = rest
@@ -217,6 +222,7 @@ class Allocator:
                 if length:
                     self._add(pool, piece, length)
             self.reserved -= stop - first
+            self.pieces.append((first, first - stop))
             stop += self._unmapped.pop(stop, 0)
             first = next((gap for gap, length in self._unmapped.items() if gap + length == first), first)
             self._unmapped[first] = stop - first

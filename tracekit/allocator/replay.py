@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
 
 import polars as pl
 
@@ -14,6 +16,7 @@ from tracekit.units import MIB
 _ALLOC, _RELEASE, _RESERVE, _UNRESERVE, _OOM = map(ACTIONS.index, (ALLOC, RELEASE, RESERVE, UNRESERVE, OOM))
 # A larger roundup_power2_divisions is ignored. The bound is chosen, far above the settings in use.
 _MAX_DIVISIONS = 512
+_GAP_BETWEEN_SEGMENTS = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,65 @@ def run(blocks: pl.DataFrame, flushes: Sequence[float], options: AllocatorOption
 
     The program empties the cache at each of `flushes`.
     """
+    allocator, addresses = Allocator(options), dict[int, int]()
+    for block, stream, instant, size in _in_order(blocks, flushes):
+        if size:
+            if (address := allocator.allocate(size, stream)) is None:
+                return Outcome(allocator.peak_reserved, instant)
+            addresses[block] = address
+        elif block is None:
+            allocator.empty_cache()
+        else:
+            allocator.free(addresses.pop(block))
+    return Outcome(allocator.peak_reserved)
+
+
+class Placement(NamedTuple):
+    """Where the model put each block. Instants here count its requests, frees and flushes."""
+
+    starts: dict[int, int]  # These three are by the block's position in its table.
+    ends: dict[int, int]
+    addresses: dict[int, int]
+    pieces: list[tuple[int, int, int]]  # Each has an instant, and then is as in `Allocator.pieces`.
+
+
+def place(blocks: pl.DataFrame, flushes: Sequence[float], options: AllocatorOptions) -> Placement | None:
+    """Runs the model as `run` does, and keeps what it did. It returns None if a request fails."""
+    allocator, placed = Allocator(options), Placement({}, {}, {}, [])
+    for instant, (block, stream, _, size) in enumerate(_in_order(blocks, flushes)):
+        if size:
+            if (address := allocator.allocate(size, stream)) is None:
+                return None
+            placed.starts[block], placed.addresses[block] = instant, address
+        elif block is None:
+            allocator.empty_cache()
+        else:
+            allocator.free(placed.addresses[block])
+            placed.ends[block] = instant
+        placed.pieces.extend((instant, *piece) for piece in allocator.pieces[len(placed.pieces) :])
+    return _with_short_addresses(placed)
+
+
+def _with_short_addresses(placed: Placement) -> Placement:
+    """Lays the segments out one after another, since the model's own addresses do not fit in 64 bits."""
+    lengths: dict[int, int] = {}
+    for _, start, size in placed.pieces:
+        number, offset = divmod(start, 1 << OFFSET_BITS)
+        lengths[number] = max(lengths.get(number, 0), offset + size + _GAP_BETWEEN_SEGMENTS)
+    bases = dict(zip(lengths, accumulate(lengths.values(), initial=_GAP_BETWEEN_SEGMENTS), strict=False))
+
+    def short(address: int) -> int:
+        number, offset = divmod(address, 1 << OFFSET_BITS)
+        return bases[number] + offset
+
+    return placed._replace(
+        addresses={block: short(address) for block, address in placed.addresses.items()},
+        pieces=[(instant, short(start), size) for instant, start, size in placed.pieces],
+    )
+
+
+def _in_order(blocks: pl.DataFrame, flushes: Sequence[float]) -> Iterator[tuple[int, int, float, int]]:
+    """Yields the block, stream, instant and size of each request, free and flush."""
     numbered = blocks.with_row_index("block").filter(pl.col("end") > pl.col("start"))
     # A free has size 0, and a flush has no block. At one instant frees come first, then flushes, then requests.
     steps = pl.concat(
@@ -113,14 +175,4 @@ def run(blocks: pl.DataFrame, flushes: Sequence[float], options: AllocatorOption
         ],
         how="diagonal",
     ).sort("instant", maintain_order=True)
-    allocator, addresses = Allocator(options), dict[int, int]()
-    for block, stream, instant, size in zip(*(column.to_list() for column in steps.get_columns()), strict=True):
-        if size:
-            if (address := allocator.allocate(size, stream)) is None:
-                return Outcome(allocator.peak_reserved, instant)
-            addresses[block] = address
-        elif block is None:
-            allocator.empty_cache()
-        else:
-            allocator.free(addresses.pop(block))
-    return Outcome(allocator.peak_reserved)
+    return zip(*(column.to_list() for column in steps.get_columns()), strict=True)

@@ -124,15 +124,23 @@ class Analysis:
             return Prediction(predict_run(self._run, settings, capacity_of(capacity, gpu), host_ram_of(host_ram)))
 
     def tune(
-        self, *, capacity: int | str | None = None, gpu: str | None = None, host_ram: int | str | None = None
+        self,
+        *,
+        capacity: int | str | None = None,
+        gpu: str | None = None,
+        host_ram: int | str | None = None,
+        **settings: bool | float | str | None,
     ) -> Tuning:
-        """Ranks the settings that keep the global batch, fastest that fits first. The limits are as for `whatif`."""
+        """Ranks the settings that keep the global batch, fastest that fits first.
+
+        The arguments are as for `whatif`, and every candidate has the `settings`.
+        """
         from tracekit.api.predictions import Tuning
         from tracekit.runs.predict import capacity_of, host_ram_of
         from tracekit.runs.tuning import tune_run
 
         with self._run.workspace.naming():
-            return Tuning(tune_run(self._run, capacity_of(capacity, gpu), host_ram_of(host_ram)))
+            return Tuning(tune_run(self._run, capacity_of(capacity, gpu), host_ram_of(host_ram), settings))
 
     def live_at(self, instant: Instant, *, rank: int | None = None, device: str | None = None) -> pl.DataFrame:
         """The rows of `allocations` that held memory at an instant, largest first.
@@ -266,7 +274,11 @@ def analyze(*paths: PathLike, rules: Rules = (), jobs: int | None = None, schedu
 
 
 def tune(
-    *paths: PathLike, capacity: int | str | None = None, gpu: str | None = None, host_ram: int | str | None = None
+    *paths: PathLike,
+    capacity: int | str | None = None,
+    gpu: str | None = None,
+    host_ram: int | str | None = None,
+    **settings: bool | float | str | None,
 ) -> Tuning:
     """Ranks a run's settings that keep the global batch, fastest that fits first.
 
@@ -275,8 +287,9 @@ def tune(
         capacity: The GPU's memory, in bytes or such as "79GiB". By default what the input shows.
         gpu: A card whose memory to use instead, such as "H100".
         host_ram: One machine's RAM, which its ranks share. By default what the input shows.
+        settings: Keys and values of `tracekit tune --set`, which every candidate must have.
 
     Raises:
         TracekitError: An input cannot be used, or no setting can help the job.
     """
-    return analyze(*paths).tune(capacity=capacity, gpu=gpu, host_ram=host_ram)
+    return analyze(*paths).tune(capacity=capacity, gpu=gpu, host_ram=host_ram, **settings)

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tracekit._version import __version__
-from tracekit.cli import analyze, diff, explain, export, record, tune, whatif
+from tracekit.cli import analyze, diff, explain, export, plan, record, tune, whatif
 from tracekit.cli.common import WORKSPACE, Refusal, verbose_option
 from tracekit.errors import TracekitError
 
@@ -45,6 +45,7 @@ class _Commands(click.Group):
         diff.diff,
         explain.explain,
         export.export,
+        plan.plan,
         record.record,
         tune.tune,
         whatif.whatif,

@@ -11,17 +11,19 @@ import click
 
 from tracekit.cli.common import PATH, echo, for_terminal, json_option, load, paths_argument, reading_options
 from tracekit.cli.pictures import Pictures
-from tracekit.cli.whatif import room_options
+from tracekit.cli.whatif import KEYS, room_options, set_option, settings_in
 from tracekit.cli.write_config import write_config
 from tracekit.inputs.sources import PathOrUrl
 from tracekit.report.files import PLOT, check_destination
+from tracekit.settings import parse_changes
 
 if TYPE_CHECKING:
     from tracekit.runs.tuning import TuneAnswer
 
 
-@click.command()
+@click.command(epilog=KEYS)
 @paths_argument
+@set_option("A setting that every candidate must have.")
 @room_options
 @click.option(
     "--write-config", "config_path", type=PATH, metavar="FILE", help="Write the first candidate's DeepSpeed config."
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 @reading_options
 def tune(
     paths: Sequence[PathOrUrl],
+    assignments: Sequence[str],
     capacity: str | None,
     gpu: str | None,
     host_ram: str | None,
@@ -48,13 +51,14 @@ def tune(
     from tracekit.runs.predict import capacity_of, host_ram_of
     from tracekit.runs.tuning import config_of_the_best, tune_run
 
-    size, ram = capacity_of(capacity, gpu), host_ram_of(host_ram)
+    settings, size, ram = settings_in(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
+    parse_changes(settings)  # A mistake is refused before the captures are read.
     if plot:
         check_destination(plot, [], PLOT)
     page = Pictures(html, plot=None)
     page.check([*paths, *reading["rules"]])
     run = load(paths, **reading)
-    answer = tune_run(run, size, ram)
+    answer = tune_run(run, size, ram, settings)
     if config_path:
         config = config_of_the_best(answer, str(config_path))
         notes = write_config(config, answer.device.facts, config_path, [*run.files, *reading["rules"]])

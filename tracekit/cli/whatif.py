@@ -15,6 +15,8 @@ from tracekit.gpus import GPU_NAMES
 from tracekit.inputs.sources import PathOrUrl
 from tracekit.settings import SETTINGS, parse_changes
 
+KEYS = f"Keys: {', '.join(SETTINGS)}."
+
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
 
@@ -31,16 +33,16 @@ def room_options(command: _Command) -> _Command:
     return capacity(gpu(host_ram(command)))
 
 
-@click.command(epilog=f"Keys: {', '.join(SETTINGS)}.")
+def set_option(help_text: str) -> Callable[[_Command], _Command]:
+    """Returns the option --set, whose values `settings_in` reads."""
+    return click.option(
+        "--set", "assignments", multiple=True, metavar="KEY=VALUE", shell_complete=completion.settings, help=help_text
+    )
+
+
+@click.command(epilog=KEYS)
 @paths_argument
-@click.option(
-    "--set",
-    "assignments",
-    multiple=True,
-    metavar="KEY=VALUE",
-    shell_complete=completion.settings,
-    help="A setting to change.",
-)
+@set_option("A setting to change.")
 @room_options
 @click.option("--write-config", type=PATH, metavar="FILE", help="Write the DeepSpeed config with the change.")
 @json_option
@@ -61,7 +63,7 @@ def whatif(
     from tracekit.report.screens import whatif as whatif_screen
     from tracekit.runs.predict import capacity_of, host_ram_of, predict_run
 
-    settings, size, ram = _settings(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
+    settings, size, ram = settings_in(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
     parse_changes(settings)  # A mistake is refused before the captures are read, which can take a while.
     run = load(paths, **reading)
     answer = predict_run(run, settings, size, ram)
@@ -76,7 +78,7 @@ def whatif(
         echo(for_terminal(whatif_screen.blocks(answer)))
 
 
-def _settings(assignments: Sequence[str]) -> dict[str, str]:
+def settings_in(assignments: Sequence[str]) -> dict[str, str]:
     """Returns the value of each key in the --set options, and refuses a key that has two."""
     settings: dict[str, str] = {}
     for assignment in assignments:

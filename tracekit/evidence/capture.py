@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from tracekit.evidence.job import JobFacts
 from tracekit.evidence.stacks import Stacks
 from tracekit.evidence.walk import Walk
 from tracekit.vocabulary.note import Note
@@ -127,6 +128,17 @@ OWNERS = pl.Schema(
         "time_ns": pl.Int64(),
     }
 )
+# What a simulation knows of each block, by the position of its allocation among the events.
+TENSORS = pl.Schema(
+    {
+        "born": pl.Int64(),
+        "stated_rule": pl.String(),  # names its label, where no rule has to find that
+        "module": pl.String(),
+        "layer": pl.Int64(),
+        "shape": pl.List(pl.Int64()),
+        "dtype": pl.String(),
+    }
+)
 
 
 def table_of(schema: pl.Schema, height: int = 0, **columns: Any) -> pl.DataFrame:
@@ -181,6 +193,9 @@ class Capture:
     blocks: pl.DataFrame = field(default_factory=lambda: table_of(BLOCKS))
     owners: pl.DataFrame = field(default_factory=lambda: table_of(OWNERS))
     walks: tuple[Walk, ...] = ()  # These and `owners` come from the sidecar.
+    # Only a plan has these two. It states the facts of its job, and nothing is inferred for it.
+    tensors: pl.DataFrame | None = None
+    planned: JobFacts | None = None
     rank: int | None = None
     world_size: int | None = None
     main_device: str = "cuda:0"  # the one to name if the capture holds no memory at all

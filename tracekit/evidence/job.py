@@ -10,6 +10,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tracekit.evidence.model import ModelConfig
+from tracekit.evidence.plan import Simulation
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.scenario import PLAIN_PYTORCH, StateModel
@@ -36,6 +38,7 @@ class Shapes:
 
 
 class FactSource(Enum):
+    PLAN = "the plan"
     RECORDER = "the recorder"
     LOG = "the log"
     CONFIG = "the config"
@@ -50,6 +53,8 @@ class JobFacts:
     """What is known about a job. Parsers fill in what a file states, and `memory/job_facts.py` adds the rest."""
 
     config: DeepSpeedConfig | None = None
+    simulation: Simulation | None = None  # The job has never run. This is what was planned.
+    model_config: ModelConfig | None = None
     frameworks: tuple[str, ...] = ()  # They are in the order that they were found.
     # If Python stacks were seen, this is True, and a framework that is not listed was not in use.
     shows_libraries: bool | None = None
@@ -74,6 +79,11 @@ class JobFacts:
     shapes: Shapes | None = None
     gradient_accumulation_steps: int | None = None
     checkpointing: bool | None = None
+    attention: str | None = None  # This and the next three have the values of the settings with their names.
+    lora_rank: int | None = None
+    quantization: str | None = None
+    fused_loss: bool | None = None
+    base_weight_bytes: int | None = None  # These are the bytes of an element of most weights, frozen ones included.
 
     zero_stage: int | None = None  # Where only a capture shows it, 2 also stands for 1.
     zero_init: bool | None = None
@@ -185,7 +195,9 @@ class JobFacts:
 
     def log(self, subject: str) -> None:
         for name, source in self.sources.items():
-            value = self.config.path.name if name == "config" and self.config else getattr(self, name)
+            value = getattr(self, name)
+            if isinstance(value, DeepSpeedConfig | ModelConfig | Simulation):  # These are too long for a line.
+                value = value.path.name if isinstance(value, DeepSpeedConfig) else "given"
             logger.debug("%s: %s is %s, from %s", subject, name, value, source.value)
 
 

@@ -129,8 +129,8 @@ STEP_TIME = replace(
 
 HISTORY_OR_LOG = Need(
     "allocations, or a log of a job from its training to its end",
-    "Give a snapshot or the whole log, or run the job under `tracekit record`",
-    _has_history,
+    "Give a snapshot or the whole log, or run the job under `tracekit record`. A plan's gate is plan-does-not-fit",
+    lambda device: _has_history(device) and not device.facts.simulation,
     log_is_enough=True,
     fullest_is_enough=True,
 )

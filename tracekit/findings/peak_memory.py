@@ -15,6 +15,7 @@ from tracekit.prose import listed, plural
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories, causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
+from tracekit.whatif.estimate import VERDICTS
 
 _EXPLANATION = """\
 The instant of most allocated bytes, where in the step it falls, and the largest kind of memory at
@@ -78,6 +79,8 @@ def _from_capture(device: Device, peak: Moment, composition: Composition) -> Cla
         if device.lacks_history
         else f"Peak of {format_bytes(peak.size)} {peak.place()}"
     )
+    if device.facts.simulation:
+        opening = f"Simulated peak of {format_bytes(peak.size)} {peak.place()}"
     evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}"
     if peak.site:
         evidence += f"; the peak is at {peak.site}"
@@ -92,7 +95,10 @@ def _from_capture(device: Device, peak: Moment, composition: Composition) -> Cla
         noun, fixes = "library workspaces", []
     elif group == causes.UNDETERMINED:
         fixes = [for_evidence.RECORD_FROM_THE_START()]
-    if device.has_room:
+    planned = device.ranked_fixes.need if device.ranked_fixes else None
+    if planned:  # If it does not fit, `plan-does-not-fit` has the fixes.
+        evidence, fixes = f"{evidence}; it {VERDICTS[planned.fits]} in the {planned.room} that PyTorch can have", []
+    elif device.has_room:
         evidence += f"; {_limits(device)}, so there is room"
         fixes = fixes if group == causes.UNDETERMINED else []
     elif device.capacity and (device.facts.memory_cap or device.held_by_others):

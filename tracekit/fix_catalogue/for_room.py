@@ -43,6 +43,9 @@ FUSE_ATTENTION_IF_SCORES = FixKind(
 CHUNK_LOSS_IF_LOGITS = FixKind(
     "chunk-loss-if-logits", "if they are logits, compute the loss in chunks or with a fused cross-entropy"
 )
+FUSED_LOSS = FixKind(
+    "fused-loss", "compute the loss with Liger Kernel's fused linear cross-entropy, which keeps no logits"
+)
 CHECK_THE_SHAPE = FixKind(
     "check-the-shape", "check the shape of the tensor made there; build it in pieces, or keep it on the host"
 )
@@ -58,7 +61,9 @@ FUSED_OPTIMIZER = FixKind(
 )
 SMALLER_OPTIMIZER = FixKind("smaller-optimizer", "on one GPU: use an 8-bit optimizer, or train LoRA adapters only")
 EIGHT_BIT_OPTIMIZER = FixKind(
-    "eight-bit-optimizer", "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight"
+    "eight-bit-optimizer",
+    "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight",
+    cost="slightly other updates",
 )
 ADAFACTOR = FixKind(
     "adafactor",
@@ -70,11 +75,22 @@ TRAIN_ADAPTERS = FixKind(
     "if you are fine-tuning, train LoRA adapters and freeze the weights, which then need no gradients or state",
     cost="fewer trained weights",
 )
+LORA = FixKind(
+    "lora",
+    "if you are fine-tuning, train LoRA adapters of rank {rank} on all linear layers",
+    cost="fewer trained weights",
+)
+FOUR_BIT_WEIGHTS = FixKind(
+    "four-bit-weights", "load the frozen weights in 4 bits, as bitsandbytes' nf4", cost="some precision and speed"
+)
 QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights")
 SHARD_OR_OFFLOAD = FixKind(
     "shard-or-offload",
     "shard the model's state over GPUs with ZeRO-3 or FSDP, or offload it with DeepSpeed",
     (preconditions.NOT_FSDP,),
+)
+FSDP_OFFLOAD = FixKind(
+    "fsdp-offload", "turn on FSDP's CPU offload", (preconditions.USES_FSDP,), cost="a much slower step"
 )
 MORE_GPUS_OR_FSDP_OFFLOAD = FixKind(
     "more-gpus-or-fsdp-offload", "shard over more GPUs, or use FSDP's CPU offload", (preconditions.USES_FSDP,)

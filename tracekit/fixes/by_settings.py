@@ -21,14 +21,15 @@ from tracekit.whatif.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
-# These four limits are chosen, not measured.
+# These limits are chosen, not measured.
 # A fix that does not make the job fit is shown only if it saves this share of the peak.
 _LEAST_SAVING_SHARE = 0.05
 _MOST_FIXES_SHOWN = 4
 # Once so many fixes fit, the costlier ones are not tried.
 _ENOUGH_FITTING_FIXES = 3
-# The search for the largest micro-batch stops at this many times the present one.
+# The search for the largest micro-batch stops at this many times the present one, or for a plan at the next.
 _MOST_BATCH_GROWTH = 64
+_MOST_PLANNED_BATCH = 4096
 # No setting helps against these causes.
 _BEYOND_SETTINGS = (causes.LEAK, causes.OTHER_PROCESS)
 
@@ -63,10 +64,12 @@ def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
 
     def fits(batch: int) -> bool:
         steps = predictor.now.gradient_accumulation_steps * math.ceil(present / batch)
-        return predictor.predict({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}).fits is True
+        return predictor.is_sure_to_fit({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch})
 
+    # A plan's batch is often just the default, and says nothing of what the job could take.
+    most = max(_MOST_BATCH_GROWTH * present, _MOST_PLANNED_BATCH if predictor.now.is_simulated else 0)
     low, high = 0, present
-    while high < _MOST_BATCH_GROWTH * present and fits(high):
+    while high < most and fits(high):
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
@@ -78,7 +81,7 @@ def _predict_each_alone(predictor: Predictor, device: MeasuredDevice, largest: i
     fitting = 0
     has_gathered = categories.PARAMETER_GATHERED in predictor.unchanged.by_category
     for fix in candidates.to_price(device.facts, predictor.now, largest, has_gathered):
-        if fix.applies_to(device.facts) and (predicted := _predict_with(predictor, device, (fix,))):
+        if fix.applies_to(device.facts) and (predicted := predict_with(predictor, device, (fix,))):
             yield predicted
             if predicted.estimate.fits:
                 fitting += 1
@@ -86,7 +89,7 @@ def _predict_each_alone(predictor: Predictor, device: MeasuredDevice, largest: i
             return
 
 
-def _predict_with(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix, ...]) -> PredictedFix | None:
+def predict_with(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix, ...]) -> PredictedFix | None:
     """Predicts the job with all of `parts` made, or returns None if the capture cannot support that."""
     try:
         estimate = predictor.predict({key: value for part in parts for key, value in part.changes.items()})
@@ -112,7 +115,7 @@ def _combined(predictor: Predictor, device: MeasuredDevice, useful: list[Predict
         if any(key in fix.estimate.changes for part in parts for key in part.changes):
             continue
         parts += fix.parts
-        together = _predict_with(predictor, device, parts)
+        together = predict_with(predictor, device, parts)
         if together and together.estimate.fits:
             return [together]
         if together and together.estimate.fits is None:

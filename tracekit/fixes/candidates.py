@@ -18,11 +18,13 @@ from tracekit.memory.labelled import Moment
 from tracekit.memory.leaks import Growth
 from tracekit.oom.from_holders import growing
 from tracekit.scenario import Scenario
-from tracekit.settings import SETTINGS, Changes, Times
+from tracekit.settings import ADAFACTOR, ADAMW, ADAMW_8BIT, NF4, SETTINGS, Changes, Times
 from tracekit.units import scientific
-from tracekit.vocabulary import categories, causes, phases
+from tracekit.vocabulary import categories, causes, optimizers, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
+from tracekit.whatif.dry_runs import USUAL_RANK
+from tracekit.whatif.fused_loss import PATCHED_MODELS
 from tracekit.whatif.host import GPUS_OF_A_MACHINE
 
 # These thresholds are chosen, not measured.
@@ -32,6 +34,9 @@ _ONLY_WEIGHTS_SHARE = 0.8
 _SCRATCH_SHARE = 0.05
 # A bucket up to this many elements is too small to be worth a prediction.
 _SMALL_BUCKET = 10_000_000
+
+# A job's facts name these libraries in place of their optimizers.
+_QUANTISED_OPTIMIZERS = ("bitsandbytes", "torchao")
 
 _ZERO_STAGE_3 = for_room.ZERO_STAGE_3({"zero_stage": 3})
 _OFFLOAD_OPTIMIZER = for_room.OFFLOAD_OPTIMIZER({"offload_optimizer": True})
@@ -46,10 +51,36 @@ def to_price(facts: JobFacts, now: Scenario, largest_micro_batch: int | None, ha
     if now.zero_stage == 3 and has_gathered:
         fixes += for_gathered(facts, now)
     fixes += for_activations(facts, now, largest_micro_batch)
+    fixes += fused_loss(facts, now)
     if now.framework == DEEPSPEED and now.world_size > 1:
         fixes.append(_ZERO_STAGE_3)
-    fixes += _offloads(now) + _more_gpus(now)
+    # A sharded job has other ways to shrink its state that leave its updates as they are.
+    if not now.sharding_stage:
+        fixes += smaller_optimizers(facts, now)
+    fixes += _offloads(now) + more_gpus(now)
     return [fix for fix in fixes if fix.changes]
+
+
+def fused_loss(facts: JobFacts, now: Scenario) -> list[Fix]:
+    """Returns Liger's loss, unless the model is known to be one that Liger leaves as it is."""
+    is_left_alone = facts.model_config is not None and facts.model_config.model_type not in PATCHED_MODELS
+    return [] if now.fused_loss or is_left_alone else [for_room.FUSED_LOSS({"fused_loss": True})]
+
+
+def smaller_optimizers(facts: JobFacts, now: Scenario) -> list[Fix]:
+    """Returns the optimizers with less state than the job's, if that is like Adam's and most weights are trained."""
+    is_mostly_frozen = facts.adapters or now.frozen_bytes > now.parameters * now.weight_bytes
+    has_two_moments = now.optimizer == ADAMW or (now.optimizer is None and facts.optimizer not in _QUANTISED_OPTIMIZERS)
+    if is_mostly_frozen or not has_two_moments or optimizers.kind_of(facts.optimizer).state.usual <= 1:
+        return []
+    return [for_room.EIGHT_BIT_OPTIMIZER({"optimizer": ADAMW_8BIT}), for_room.ADAFACTOR({"optimizer": ADAFACTOR})]
+
+
+def adapters(now: Scenario) -> list[tuple[Fix, ...]]:
+    """Returns LoRA, and then LoRA on 4-bit weights, as far as the job lacks them. Each takes a dry run."""
+    lora = () if now.lora_rank != 0 else (for_room.LORA({"lora_rank": USUAL_RANK}, rank=USUAL_RANK),)
+    four_bits = () if now.quantization == NF4 else (*lora, for_room.FOUR_BIT_WEIGHTS({"quantization": NF4}))
+    return [parts for parts in (lora, four_bits) if parts]
 
 
 def for_group(group: str, device: MeasuredDevice, moment: Moment) -> list[Fix]:
@@ -150,6 +181,8 @@ def _for_deepspeed_state(facts: JobFacts, moment: Moment) -> list[Fix]:
 
 
 def _offloads(now: Scenario) -> list[Fix]:
+    if now.fsdp:
+        return [] if now.optimizer_on_host else [for_room.FSDP_OFFLOAD({"offload_optimizer": True})]
     if now.zero_stage:
         return [_OFFLOAD_OPTIMIZER, _OFFLOAD_WEIGHTS] if now.offload_optimizer else [_OFFLOAD_OPTIMIZER]
     bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
@@ -160,7 +193,7 @@ def _offloads(now: Scenario) -> list[Fix]:
     ]
 
 
-def _more_gpus(now: Scenario) -> list[Fix]:
+def more_gpus(now: Scenario) -> list[Fix]:
     if not now.sharding_stage:
         # A job that is not sharded yet is tried on the GPUs of one usual machine.
         ranks = max(GPUS_OF_A_MACHINE, now.world_size)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.fix_catalogue.wording import fix_text
+from tracekit.settings import assignments
 from tracekit.units import format_bytes
 from tracekit.whatif.estimate import VERDICTS, PeakEstimate
 
@@ -75,4 +76,6 @@ def _with_outcome(fix: PredictedFix, facts: JobFacts) -> str:
     outcome = (
         f"saves {format_bytes(fix.saving)} and {VERDICTS[estimate.fits]}, with a peak of {format_bytes(estimate.peak)}"
     )
-    return f"{instructions_for(fix, facts)} ({outcome}; {cost})"
+    # A plan has no script to edit yet, and often needs several changes at once.
+    what = f"set {assignments(estimate.changes)}" if facts.simulation else instructions_for(fix, facts)
+    return f"{what} ({outcome}; {cost})"

@@ -15,6 +15,7 @@ from tracekit.vocabulary.labels import Role, Scaling
 _FILES = r"torch/distributed/(fsdp|_composable/fsdp)/"
 ANNOTATIONS = r"FSDP::.*|FullyShardedDataParallel\._.*"
 _REDUCTION = r"FSDP::post_backward_reduce.*|FullyShardedDataParallel\._post_backward_hook"
+_FP32_BYTES = 4
 
 
 def _gathered(evidence: Evidence) -> pl.Expr:
@@ -67,11 +68,16 @@ _RULES = (
 )
 
 
+def shard_bytes(job: Scenario) -> int:
+    """Returns the bytes of one rank's shard of the trained weights, which are also those of its gradients."""
+    return job.parameters * (_FP32_BYTES if job.fp32_shards else job.weight_bytes) // job.world_size
+
+
 def _host_buffers(job: Scenario) -> list[HostBuffer]:
     """Returns what CPU offload keeps: pinned shards of the weights and gradients, and the optimizer's state."""
     if not job.optimizer_on_host:
         return []
-    shard = job.parameters * job.weight_bytes // job.world_size
+    shard = shard_bytes(job)
     return [
         many_blocks(categories.PARAMETER, shard + job.frozen_bytes // job.world_size, pinned=True),
         many_blocks(categories.GRADIENT, shard, pinned=True),
@@ -79,8 +85,8 @@ def _host_buffers(job: Scenario) -> list[HostBuffer]:
     ]
 
 
-# Its units, and so its gathers and buffers, follow from how the script wraps the model, which no setting shows.
-_STATE_MODEL = StateModel(
+# A job's own units, and so its gathers and buffers, follow from how its script wraps the model, which no setting shows.
+STATE_MODEL = StateModel(
     FSDP, "FSDP", can_be_rebuilt=False, shards_everything=True, may_replicate_shards=True, host_buffers=_host_buffers
 )
 
@@ -88,7 +94,7 @@ FRAMEWORK = Framework(
     name=FSDP,
     signature=Signature(file=_FILES, operator=ANNOTATIONS),
     is_strategy=True,
-    state_model=_STATE_MODEL,
+    state_model=STATE_MODEL,
     patterns=Patterns(
         gradient_reducer_files=_FILES,
         state_calls=_FILES + r".*:(__init__|fully_shard)$",

@@ -1,11 +1,17 @@
 """Hugging Face's transformers: its models, and `generate`."""
 
-from tracekit.frameworks.framework import Framework, Patterns, Renaming, Signature
+from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Renaming, Signature
+from tracekit.settings import NF4
 from tracekit.vocabulary.frameworks import TRANSFORMERS
 
 FRAMEWORK = Framework(
     name=TRANSFORMERS,
     signature=Signature(file=r"(^|/)transformers/"),
+    # These libraries change its models in place.
+    implied_facts=(
+        ImpliedFact("fused_loss", True, Signature(file=r"liger_kernel/.*fused_linear")),
+        ImpliedFact("quantization", NF4, Signature(file=r"(^|/)bitsandbytes/", function=r"\w*4bit\w*")),
+    ),
     patterns=Patterns(
         library_files="^transformers/",
         around_model_files="transformers/(?!models/)",

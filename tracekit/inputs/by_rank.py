@@ -12,9 +12,10 @@ from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
 from tracekit.evidence.job import JobFacts, LaunchConfig
 from tracekit.evidence.log import Log
+from tracekit.evidence.model import ModelConfig
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.inputs.configs import choose_config, with_deepspeed_config, with_launch_config
+from tracekit.inputs.configs import choose_config, with_deepspeed_config, with_launch_config, with_model_config
 from tracekit.inputs.folders import has_log_name, list_files, rank_in_name
 from tracekit.inputs.logs import choose_run, notes_for_gates, run_number_in
 from tracekit.parsers.bounds import Bounds
@@ -73,6 +74,7 @@ def sort_inputs(
     """Sorts local files and folders by kind. `unreadable` has the files that could not be unpacked, and why."""
     inputs = Inputs(paths)
     sidecars, configs, launch_configs = [], [], []
+    models: dict[Path, ModelConfig] = {}
     # A path such as job.log/run2 stands for its log, of which only that run is read.
     runs = {path.parent: run for path in paths if (run := run_number_in(path)) is not None}
     files = list_files(path if run_number_in(path) is None else path.parent for path in paths)
@@ -105,6 +107,8 @@ def sort_inputs(
             continue
         elif isinstance(content, LaunchConfig):
             launch_configs.append(content)
+        elif isinstance(content, ModelConfig):
+            models[path] = content
         elif isinstance(content, Graph):
             inputs.graphs.append(content)
         elif not _add_log(inputs, choose_run(content, runs.get(path), inputs.notes), named):
@@ -116,6 +120,7 @@ def sort_inputs(
     inputs.files += [config.path for config in configs if config is chosen or config.path in inputs.named]
     inputs.facts = with_deepspeed_config(inputs.facts, chosen, inputs.notes)
     inputs.facts = with_launch_config(inputs.facts, launch_configs, inputs.named, inputs.notes)
+    inputs.facts = with_model_config(inputs.facts, models, inputs.named, inputs.notes)
     if not (inputs.logs or inputs.captures or inputs.graphs or inputs.cut_logs):
         _use_quiet_logs(inputs)
     return inputs

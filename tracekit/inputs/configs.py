@@ -1,14 +1,15 @@
-"""Which of several DeepSpeed configs is the job's, and what its log and accelerate's config add to it."""
+"""Which of several configs is the job's, and what its log and accelerate's config add to DeepSpeed's."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import FactSource, JobFacts, LaunchConfig
+from tracekit.evidence.model import ModelConfig
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.inputs.folders import is_clearly_later
@@ -25,6 +26,7 @@ _CONFIG_IS_LATER = NoteKind("{name} was not used, since it was written after the
 _CONFIG_DIFFERS_FROM_LOG = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
 _CONFIG_FILE_MISSING = NoteKind("{name} takes DeepSpeed's settings from {file}. Give that file too.")
 _LAUNCH_CONFIGS_DIFFER = NoteKind("The accelerate configs {names:list} differ, and none was used. Name the job's too.")
+_MODEL_CONFIGS_DIFFER = NoteKind("The model configs {names:list} differ, and none was used. Name the job's too.")
 
 
 def choose_config(
@@ -142,3 +144,14 @@ def _without_paths(config: LaunchConfig) -> object:
     """Returns what an accelerate config says, in a form that is equal for two files that say the same."""
     facts = config.facts
     return replace(facts, config=None), facts.config and facts.config.given, config.deepspeed_file
+
+
+def with_model_config(
+    facts: JobFacts, configs: Mapping[Path, ModelConfig], named: Collection[Path], notes: list[Note]
+) -> JobFacts:
+    """Adds the model's config.json, which only a dry run needs."""
+    paths = [path for path in configs if path in named] or list(configs)
+    if any(configs[path] != configs[paths[0]] for path in paths):
+        notes.append(_MODEL_CONFIGS_DIFFER(names=tuple(path.name for path in paths)))
+        return facts
+    return facts.with_defaults(FactSource.CONFIG, model_config=configs[paths[0]] if paths else None)

@@ -107,6 +107,15 @@ class Workspace:
                 self._located[path] = Located(_inside(top, local.relative_to(file)), file, notes)
         return self._located[path]
 
+    def holding(self, name: str, file: Path, content: bytes) -> Path:
+        """Returns a new file with this content, which messages call `name`."""
+        path = self._new_path(name, file)
+        try:
+            path.write_bytes(content)
+        except OSError as error:
+            raise _cannot_copy(name, error) from error
+        return path
+
     def shown(self, text: str) -> str:
         """Returns the text with the user's names in place of temporary paths."""
         for place, name in self._names.items():

@@ -91,6 +91,8 @@ def facts_from_memory(
     facts: JobFacts, capture: Capture, trace: Capture | None, table: pl.DataFrame, device: str
 ) -> JobFacts:
     """Resolves the facts of a device. `table` has its labelled allocations, which come from `capture`."""
+    if capture.planned:
+        return stated_facts(capture.planned)
     if facts.config and (
         config_mismatch := _config_mismatch(facts.config, capture.stacks, trained=phases.BACKWARD in table["phase"])
     ):

@@ -215,6 +215,9 @@ def build_memory(
     activities = find_activities(lifetimes, steps, hints, capture.stacks)
     features = feature_table(lifetimes, steps, hints, activities, capture.spans)
     features = with_owners(features, capture.owners.filter(device=device), lifetimes.events["time_ns"])
+    if capture.tensors is not None:
+        stated = capture.tensors.select("born", "stated_rule", "layer")
+        features = features.join(stated, on="born", how="left", maintain_order="left")
     table = label(features, capture.stacks, exact_sizes, users_rules)
     facts = facts_from_memory(facts, capture, trace, table, device)
     weights = measure_weights(table, capture.spans, capture.stacks)

@@ -54,7 +54,7 @@ class _LayerRows(NamedTuple):
 def find_layers(table: pl.DataFrame, stacks: Stacks, micro_step: int) -> Layers | None:
     """Finds the layers of one micro-step's forward pass, by the names of modules or else by repetition."""
     rows = table.filter(_MADE_BY_LAYERS & (pl.col("micro_step") == micro_step))
-    found = _find_by_modules(rows, stacks) or _find_by_repetition(rows, stacks)
+    found = _as_stated(rows) or _find_by_modules(rows, stacks) or _find_by_repetition(rows, stacks)
     if not found or len(found.starts) < _MIN_LAYERS:
         return None
     noun, starts, stop = found
@@ -74,6 +74,15 @@ def layer_names(table: pl.DataFrame, stacks: Stacks, micro_steps: list[int]) -> 
             names = pl.Series([layers.name_at(born) for born in rows["born"]], dtype=pl.String)
             found.append(rows.select("born", module=names))
     return pl.concat(found)
+
+
+def _as_stated(rows: pl.DataFrame) -> _LayerRows | None:
+    """Returns the layers of a plan, which gives each block's."""
+    if "layer" not in rows:
+        return None
+    inside = rows.select("layer").with_row_index().drop_nulls()
+    starts = inside.filter(pl.col("layer").ne_missing(pl.col("layer").shift()))["index"].to_list()
+    return _LayerRows("layer", starts, inside["index"][-1] + 1) if starts else None
 
 
 def _is_layer(frame: Frame) -> bool:

@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tracekit.evidence.job import JobFacts
+from tracekit.evidence.plan import ModelSizes
 from tracekit.frameworks.deepspeed import config_keys, sizing
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, release
 from tracekit.memory.footprint import Footprint, MeasuredBuckets
 from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
-from tracekit.settings import NVME, zero_sizes
+from tracekit.settings import FP32, NVME, parse_changes, zero_sizes
 from tracekit.units import MIB, scientific
 from tracekit.vocabulary import categories
-from tracekit.vocabulary.frameworks import DEEPSPEED
+from tracekit.vocabulary.frameworks import ACCELERATE, DEEPSPEED, FSDP, TRAINER
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def expected_state(facts: JobFacts, footprint: Footprint | None) -> ExpectedStat
         return None
     job, measured = stated_scenario(facts, footprint), {}
     if footprint:
-        job = replace(job, frozen_bytes=_frozen_bytes(job, footprint))
+        job = replace(job, frozen_bytes=job.frozen_bytes or _frozen_bytes(job, footprint))
         measured = _measured_state(job, footprint)
     estimate = sizing.deepspeeds_estimate(job, job.largest_weight_bytes // job.weight_bytes)
     return ExpectedState(job, measured, estimate, tuple(_assumptions(facts)))
@@ -60,11 +61,33 @@ def stated_scenario(facts: JobFacts, footprint: Footprint | None) -> Scenario:
         tokens=facts.tokens,
         stage3_prefetch_bucket_size=_count_or_default(facts.config, config_keys.PREFETCH),
         stage3_max_live_parameters=_count_or_default(facts.config, config_keys.MAX_LIVE),
+        fsdp=facts.strategy == FSDP,
+        accumulates_unsharded=not {ACCELERATE, TRAINER}.isdisjoint(facts.frameworks),
         release=release(facts.deepspeed_version),
         world_size_known=facts.world_size is not None,
         weight_bytes_known=facts.weight_bytes is not None,
     )
+    if facts.simulation:
+        job = replace(job, is_simulated=True).with_values(parse_changes(facts.simulation.settings))
+        job = with_sizes(job, facts.simulation.sizes)
     return _with_config(job, facts.config) if facts.config else job
+
+
+def with_sizes(job: Scenario, sizes: ModelSizes) -> Scenario:
+    """Returns the job with the model that a dry run counted."""
+    return replace(
+        job,
+        parameters=sizes.parameters,
+        frozen_bytes=sizes.frozen_bytes,
+        weight_bytes=sizes.weight_bytes,
+        embedding_bytes=sizes.embedding_bytes,
+        vocabulary_bytes=sizes.vocabulary_bytes,
+        largest_weight_bytes=sizes.largest_weight_bytes,
+        layer_bytes=sizes.layer_bytes,
+        factored_bytes=sizes.factored_bytes,
+        fp32_shards=job.fsdp and job.precision != FP32,
+        weight_bytes_known=True,
+    )
 
 
 def _with_config(job: Scenario, config: DeepSpeedConfig) -> Scenario:

@@ -17,6 +17,7 @@ from tracekit.evidence.capture import Capture
 from tracekit.evidence.graph_profile import Graph
 from tracekit.evidence.job import LaunchConfig
 from tracekit.evidence.log import Log
+from tracekit.evidence.model import ModelConfig
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.parsers.accelerate_config import read_launch_config
@@ -24,6 +25,8 @@ from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config
 from tracekit.parsers.graph_profile import is_graph, read_graph
 from tracekit.parsers.log.lines import without_json_records
+from tracekit.parsers.model_config import MAX_MODEL_CONFIG_BYTES, find_model_config, may_be_model_config
+from tracekit.parsers.plan import is_plan, read_plan
 from tracekit.parsers.sidecar import read_sidecar, sidecar_rank
 from tracekit.parsers.signatures import PERFETTO_EXPORT, WHAT_IS_READ, ZIP, is_archive, refuse_by_signature
 from tracekit.parsers.source import Progress, Source, open_source, too_large
@@ -34,6 +37,7 @@ from tracekit.parsers.trace.stream import find_events
 SNAPSHOT = "snapshot"
 TRACE = "trace"
 SIDECAR = "sidecar"
+PLAN = "plan"
 
 # This is chosen to hold the metadata before a usual trace's events. `read` looks further where it must.
 _HEAD_BYTES = 1 << 16
@@ -41,13 +45,13 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _JSON = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|\d+\s*,))')
 _WEB_PAGE = re.compile(r"(?i)\s*<(!doctype html|html|\?xml)\b")
 
-Content = Capture | Log | DeepSpeedConfig | LaunchConfig | Graph | Sidecar
+Content = Capture | Log | DeepSpeedConfig | LaunchConfig | ModelConfig | Graph | Sidecar
 
 
 class Glance(NamedTuple):
     """What the first bytes of a file tell of its kind and its rank."""
 
-    capture: str | None  # This is SNAPSHOT, TRACE or SIDECAR, if the head shows one of them.
+    capture: str | None  # This is SNAPSHOT, TRACE, SIDECAR or PLAN, if the head shows one of them.
     rank: int | None = None
     is_export: bool = False  # This holds for a trace that tracekit wrote for Perfetto.
 
@@ -70,6 +74,8 @@ def peek(path: Path, bounds: Bounds) -> Glance:
     opening = decode_text(head)
     if (rank := sidecar_rank(opening)) is not None:
         return Glance(SIDECAR, rank)
+    if is_plan(opening):
+        return Glance(PLAN, 0)
     if _JSON.match(opening) and find_events(head) is not None:
         return Glance(TRACE, rank_in_head(head), bool(PERFETTO_EXPORT.search(head)))
     return Glance(None)
@@ -102,6 +108,8 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
             return read_sidecar(path, decode_text(head + file.read()))
         if is_graph(opening):
             return read_graph(path, decode_text(head + file.read()))
+        if is_plan(opening):
+            return read_plan(path, decode_text(head + file.read()))
         is_json = bool(_JSON.match(opening))
         # A trace's metadata comes first, and is as long as its user made it.
         while (start := find_events(head) if is_json else None) is None:
@@ -115,6 +123,9 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
             return launch
         if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
             return config
+        may_be_model = len(head) <= MAX_MODEL_CONFIG_BYTES and may_be_model_config(opening)
+        if may_be_model and (model := find_model_config(path, decode_text(head))):
+            return model
         # A log of JSON lines may have only one.
         if is_json and _is_one_document(head) and without_json_records(head) == head:
             raise other_json

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,13 +13,16 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.capture import OWNERS, table_of
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.log import OomMessage
+from tracekit.evidence.model import ModelConfig
 from tracekit.evidence.sidecar import Sidecar
 from tracekit.evidence.walk import Walk, WalkedBlock
 from tracekit.formats import SIDECAR_FORMAT, SIDECAR_VERSION
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.parsers.deepspeed_config import settings_of
+from tracekit.parsers.model_config import model_config_of
 from tracekit.parsers.text import clean
+from tracekit.settings import EAGER, SDPA
 from tracekit.vocabulary.categories import MEANINGS
 
 _QUOTED_CHARACTERS = 100  # This is chosen to keep an error to a line or two.
@@ -79,6 +83,13 @@ class _GivenConfig(msgspec.Struct):
     path: str | None = None
 
 
+class _Model(msgspec.Struct):
+    config: dict[str, Any] = {}
+    attention: str | None = None
+    lora_rank: _Count | None = None
+    weight_bytes: _Count | None = None
+
+
 class _File(msgspec.Struct):
     rank: _Count
     device: _Device
@@ -91,6 +102,7 @@ class _File(msgspec.Struct):
     deepspeed_config: dict[str, Any] | None = None
     deepspeed_config_as_given: _GivenConfig | None = None
     trained_parameters: _Count | None = None
+    model: _Model = msgspec.field(default_factory=_Model)
     failed_request_bytes: _Int64 | None = None
     gpu: _Gpu = msgspec.field(default_factory=_Gpu)
     host: _Host = msgspec.field(default_factory=_Host)
@@ -124,6 +136,10 @@ def read_sidecar(path: Path, text: str) -> Sidecar:
             world_size=file.world_size or None,
             ranks_per_host=file.local_world_size or None,
             parameters=file.trained_parameters or None,
+            model_config=_model_config(path, file.model),
+            attention=file.model.attention and (EAGER if file.model.attention == EAGER else SDPA),
+            lora_rank=file.model.lora_rank or None,
+            base_weight_bytes=file.model.weight_bytes,
             optimizer=_optimizer(walks),
             host_used=file.host.used_bytes,
             host_resident=file.host.peak_resident_bytes,
@@ -188,6 +204,12 @@ def _cleaned(part: Any) -> Any:
     if isinstance(part, WalkedBlock) and not part.path:  # There can be a million, with no text but a type's name.
         return part
     return type(part)(*map(_cleaned, msgspec.structs.astuple(part))) if isinstance(part, msgspec.Struct) else part
+
+
+def _model_config(path: Path, model: _Model) -> ModelConfig | None:
+    with suppress(TracekitError):  # Only a dry run needs it, and the rest of the sidecar is good without.
+        return model_config_of(str(path), model.config)
+    return None
 
 
 def _optimizer(walks: tuple[Walk, ...]) -> str | None:

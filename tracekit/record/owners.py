@@ -16,7 +16,9 @@ from typing import Any
 
 import torch
 
+from tracekit.record.guard import warn_on_failure
 from tracekit.record.holders.heap import tracked_objects
+from tracekit.record.model_config import describe_model
 from tracekit.vocabulary import categories
 
 # These attributes of DeepSpeed's optimizer wrappers hold their buffers, in one release or another.
@@ -53,6 +55,7 @@ class Owners:
     # Views share a block, and the first to be seen names it.
     blocks: dict[tuple[str, int], tuple[int, str, str]] = field(default_factory=dict)
     trained_parameters: int = 0
+    model: dict[str, Any] | None = None
     deepspeed_config: dict[str, Any] | None = None
     # This is the engine's own dictionary and no copy, since `GivenConfigs` looks it up by identity.
     engine_config_object: object = None
@@ -90,10 +93,15 @@ def find_owners() -> Owners:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     stepped = {id(parameter) for group in groups for parameter in group["params"]}
     names: dict[int, str] = {}
+    main_model = None
     for root in (module for module in modules if id(module) not in children):
         trained = _add_model(owners, root, names)
-        if isinstance(root, engine_type) or any(id(parameter) in stepped for parameter in root.parameters()):
-            owners.trained_parameters = max(owners.trained_parameters, trained)
+        is_trained = isinstance(root, engine_type) or any(id(parameter) in stepped for parameter in root.parameters())
+        if is_trained and trained > owners.trained_parameters:
+            owners.trained_parameters, main_model = trained, root
+    if main_model is not None:
+        with warn_on_failure("store the model's config"):
+            owners.model = describe_model(main_model)
     for optimizer in optimizers:
         _add_optimizer(owners, optimizer, names)
     return owners

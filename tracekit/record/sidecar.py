@@ -107,6 +107,8 @@ def sidecar_text(
         **_owner_keys(owners, occasion.device),
         "walks": walks,
     }
+    if owners is not None and owners.model is not None:
+        sidecar["model"] = owners.model
     if launcher is not None:
         sidecar["launcher"] = launcher
     if given is not None:

@@ -49,10 +49,18 @@ def _is_config(path: Path, head: bytes) -> bool:
     return bool(config and config.document and is_mostly_deepspeeds(config.document))
 
 
+def _is_plan(_: Path, head: bytes) -> bool:
+    from tracekit.parsers.plan import is_plan
+    from tracekit.parsers.text import decode_text
+
+    return is_plan(decode_text(head))
+
+
 CONFIG = OutputKind("a DeepSpeed config", (), _is_config)
 TABLE = OutputKind("a table that tracekit wrote", (".csv", ".parquet"), _is_table)
 PAGE = OutputKind("a page that tracekit wrote", (".html", ".htm"), lambda _, head: re.match(signatures.OWN_PAGE, head))
 PLOT = OutputKind("a plot that tracekit drew", (".png", ".svg"), lambda _, head: re.match(signatures.OWN_PLOT, head))
+PLAN = OutputKind("a plan that tracekit wrote", (), _is_plan)
 PERFETTO_TRACE = OutputKind(
     "an export for Perfetto", (".json", ".gz"), lambda _, head: signatures.PERFETTO_EXPORT.search(head)
 )

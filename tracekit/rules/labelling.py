@@ -22,6 +22,7 @@ from tracekit.rules import (
     optimizer,
     outside_training,
     owned,
+    simulated,
     streams,
     workspaces,
 )
@@ -51,6 +52,7 @@ def built_in_rules() -> list[CategoryRule]:
         *autograd.RULES,
         *before_capture.RULES,
         *fallback.RULES,
+        *simulated.RULES,
     ]
 
 
@@ -106,6 +108,10 @@ def _apply(rules: Sequence[CategoryRule], features: pl.DataFrame, stacks: Stacks
         "rule_number": pl.Series(range(len(labels)), dtype=pl.UInt32),
     }
     table = features.with_columns(pl.lit(None, values.dtype).alias(name) for name, values in consulted.items())
+    if "stated_rule" in features:
+        by_name = {rule.name: number for number, rule in enumerate(rules)}
+        stated = features["stated_rule"].replace_strict(by_name, default=None, return_dtype=pl.UInt32)
+        table = features.with_columns(values.gather(stated).alias(name) for name, values in consulted.items())
     for number, rule in enumerate(rules):
         if not table["category"].has_nulls():
             break

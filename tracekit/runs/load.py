@@ -190,6 +190,9 @@ def _nothing_usable(inputs: Inputs, unread: Sequence[Path]) -> TracekitError:
         return TracekitError(inputs.cut_logs[0], cause, "Copy it again, unless the job was killed or is still running")
     if any(note.kind is ARCHIVE_TRUNCATED for note in inputs.notes):
         return TracekitError(path, "the archive is truncated before any capture or log", "Copy it again")
+    if inputs.facts.model_config:
+        cause = "there is a model's config, and no capture or log of a run"
+        return TracekitError(path, cause, "Give it to tracekit plan, to predict a job that has not run")
     if path.is_dir():
         remedy = "Give a folder with a torch profiler trace or a memory snapshot"
         if unread:

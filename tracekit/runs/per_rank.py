@@ -157,7 +157,7 @@ def _summarise_device(
         facts=memory.facts if memory else facts_from_trace(facts, trace, name),
         time=time,
         capacity=next((one.capacities[name] for one in captures if name in one.capacities), None),
-        gpu_model=trace.gpu_model if trace else None,
+        gpu_model=(trace or capture).gpu_model,
         allocator_settings=captures[0].allocator_settings,
         contents=capture.contents,
         lacks_history=capture.lacks_history,
@@ -182,6 +182,10 @@ def _summarise_device(
     device = replace(device, notes=tuple(notes_on(device, tables)))
     if memory and memory.steps.fatal_oom is not None and device.failed and device.is_gpu:
         return _with_ranked_fixes(device, memory)
+    if memory and device.facts.simulation and device.capacity:
+        from tracekit.fixes.cheapest import verdict_on_plan
+
+        return replace(device, ranked_fixes=verdict_on_plan(device, memory.built_in))
     return device
 
 

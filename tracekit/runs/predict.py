@@ -10,21 +10,23 @@ from typing import NamedTuple
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
+from tracekit.evidence.model import Model
 from tracekit.fixes.by_settings import largest_micro_batch, price_settings
+from tracekit.fixes.cheapest import cheapest_changes
 from tracekit.fixes.priced import PredictedFix, instructions_for
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.gpus import usable_bytes
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
-from tracekit.settings import Times, Written, parse_changes
+from tracekit.settings import Changes, Times, Written, parse_changes
 from tracekit.units import GIB, parse_bytes
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.writer import IN_CONFIG, ChangedConfig, changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
-from tracekit.whatif.step_time.predictor import StepTimePredictor, step_time_predictor
+from tracekit.whatif.step_time.predictor import NOT_TIMED, StepTimePredictor, step_time_predictor, untimed_key
 
 logger = logging.getLogger(__name__)
 
@@ -71,9 +73,14 @@ def predict_run(
     run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None
 ) -> WhatIfAnswer:
     """Predicts the run with the `settings` as a user wrote them, on a GPU and a host of the given bytes if any."""
-    changes = parse_changes(settings)
-    device, predictor, step_time, target_notes = prediction_target(run, capacity, host_ram)
+    return predict_with(run, prediction_target(run, capacity, host_ram), parse_changes(settings), capacity)
+
+
+def predict_with(run: Run, target: PredictionTarget, changes: Changes, capacity: int | None) -> WhatIfAnswer:
+    device, predictor, step_time, target_notes = target
     before, after = predictor.unchanged, predictor.predict(changes)
+    if step_time and (untimed := untimed_key(predictor.now, after.scenario)):
+        step_time, target_notes = None, [*target_notes, NOT_TIMED(key=untimed)]
     others = {key: value for key, value in changes.items() if key != "micro_batch"}
     step_before, step_after = (
         step_time.predict(estimate.scenario) if step_time else None for estimate in (before, after)
@@ -90,7 +97,9 @@ def predict_run(
     if after.room is None:
         notes.append(_NO_CAPACITY())
     fixes: tuple[PredictedFix, ...] = ()
-    if not changes and capacity is None and device.ranked_fixes and device.ranked_fixes.ranked:
+    if not changes and predictor.now.is_simulated:
+        fixes = cheapest_changes(predictor, device)
+    elif not changes and capacity is None and device.ranked_fixes and device.ranked_fixes.ranked:
         fixes = device.ranked_fixes.ranked  # These are the ones that `analyze` gives, the culprit's among them.
     elif not changes and after.fits_gpu is False:
         fixes = price_settings(predictor, device).ranked
@@ -98,14 +107,20 @@ def predict_run(
     return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after)
 
 
-def prediction_target(run: Run, capacity: int | None, host_ram: int | None) -> PredictionTarget:
-    """Picks the run's first device with a history of allocations, and builds its predictors."""
+def prediction_target(
+    run: Run, capacity: int | None, host_ram: int | None, model: Model | None = None, may_dry_run: bool = True
+) -> PredictionTarget:
+    """Picks the run's first device with a history of allocations, and builds its predictors.
+
+    Dry runs are of the `model`, or else of the config that the run has.
+    """
     device = next((device for device in run.devices if device.footprint), run.devices[0])
     tables = run.tables_of(device)
     if tables is None or tables.memory is None:
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
         raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
-    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram)
+    dry_model = (model or device.facts.model_config) if may_dry_run else None
+    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram, dry_model)
     step_time = step_time_predictor(device, tables.trace, predictor.now)
     notes = [*predictor.allocator_notes()]
     if isinstance(step_time, Note):

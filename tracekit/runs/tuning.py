@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import polars as pl
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
-from tracekit.runs.predict import VALUE_INFERRED, prediction_target
+from tracekit.fixes import candidates as fixes
+from tracekit.runs.predict import VALUE_INFERRED, PredictionTarget, prediction_target
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
+from tracekit.settings import SETTINGS, Changes, Written, assignments, parse_changes
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
 from tracekit.whatif.coverage import SEE_THE_ANALYSIS, activity_peaks, not_modelled
+from tracekit.whatif.step_time.predictor import NOT_TIMED, untimed_key
 from tracekit.whatif.tuning.search import Candidate, Search
 
 logger = logging.getLogger(__name__)
@@ -27,6 +31,7 @@ _SAME_GRADIENTS = NoteKind(
     "Another micro-batch gives the same gradients, unless samples affect each other, as under batch normalisation or"
     " a contrastive loss."
 )
+_LEARNS_OTHERWISE = NoteKind("Nothing else fits, so the candidates set {settings}. That changes what the model learns.")
 _HAS_A_CULPRIT = NoteKind("It failed as {reason}. `tracekit analyze` gives the fix for that, which may cost less.")
 
 
@@ -45,20 +50,26 @@ class TuneAnswer:
     @property
     def is_short(self) -> bool:
         """Tells whether even the best candidate lacks room."""
-        best = self.best
-        return best.estimate.fits is False or bool(best.gpu_shortage or best.host_shortage)
+        return self.best.is_short
 
 
-def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer:
+def tune_run(
+    run: Run, capacity: int | None, host_ram: int | None, settings: Mapping[str, Written], may_dry_run: bool = True
+) -> TuneAnswer:
+    """Ranks the run's configurations that have the `settings`."""
+    fixed = parse_changes(settings)
     _check_settings_can_help(run, capacity)
-    device, predictor, step_time, target_notes = prediction_target(run, capacity, host_ram)
+    target = prediction_target(run, capacity, host_ram, may_dry_run=may_dry_run)
+    device, predictor, step_time, target_notes = target
     if predictor.unchanged.room is None:
         remedy = "Name the GPU, such as --gpu H100, or give its --capacity"
         raise TracekitError(run.name, "the GPU's size is not in the input", remedy)
     if not (device.failed or Activity.TRAINING in activity_peaks(device)):
         raise TracekitError(run.name, "it holds no training, and only that is tuned", "Record a training step")
-    search = Search(device, predictor, step_time)
-    candidates = search.ranked()
+    search, candidates = _searched(target, fixed)
+    refusals = search.refusals
+    if candidates[0].is_short:
+        search, candidates = _last_resort(target, fixed, refusals) or (search, candidates)
     best = candidates[0]
     notes = [
         *run.notes,
@@ -69,9 +80,14 @@ def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer
     ]
     if device.oom and device.failed and device.oom.culprit:
         notes.insert(0, _HAS_A_CULPRIT(reason=device.oom.culprit.reason))
-    if step_time is None:
+    unasked = {key: value for key, value in best.estimate.changes.items() if key not in fixed}
+    if learned := {key: value for key, value in unasked.items() if SETTINGS[key].changes_learning}:
+        notes.insert(0, _LEARNS_OTHERWISE(settings=assignments(learned)))
+    if step_time and best.step is None:
+        notes.append(NOT_TIMED(key=untimed_key(predictor.now, best.estimate.scenario)))
+    if best.step is None:
         notes.append(_RANKED_BY_USUAL_COSTS())
-    notes += [_NOT_TRIED(what=error.path, cause=error.cause) for error in search.refusals.values()]
+    notes += [_NOT_TRIED(what=error.path, cause=error.cause) for error in refusals.values()]
     if "micro_batch" in best.estimate.changes:
         notes.append(_SAME_GRADIENTS())
         if "micro_batch" in predictor.now.inferred:
@@ -79,10 +95,45 @@ def tune_run(run: Run, capacity: int | None, host_ram: int | None) -> TuneAnswer
     return TuneAnswer(device, predictor.now, candidates, search.present, notes)
 
 
+def _searched(target: PredictionTarget, fixed: Changes) -> tuple[Search, list[Candidate]]:
+    predictor = target.predictor
+    predictor.peak_of(fixed)  # A setting that cannot be predicted is the user's to hear of, and no candidate to skip.
+    is_timed = untimed_key(predictor.now, predictor.check(fixed)) is None
+    search = Search(target.device, predictor, target.step_time if is_timed else None, fixed)
+    return search, search.ranked()
+
+
+def _last_resort(
+    target: PredictionTarget, fixed: Changes, refusals: dict[str, TracekitError]
+) -> tuple[Search, list[Candidate]] | None:
+    """Tries a fused loss, and then what changes what the model learns, mildest first. It adds to the `refusals`."""
+    facts, start = target.device.facts, target.predictor.check(fixed)
+    fused = tuple(fixes.fused_loss(facts, start))
+    ladder = [fused, *((fix,) for fix in fixes.smaller_optimizers(facts, start)), *fixes.adapters(start)]
+    kept: Changes = {}
+    for parts in filter(None, ladder):
+        more = {key: value for part in parts for key, value in part.changes.items()}
+        if more.keys() & fixed.keys():
+            continue
+        try:
+            search, candidates = _searched(target, fixed | kept | more)
+        except TracekitError as error:
+            refusals.setdefault(error.cause, error)
+            continue
+        if not candidates[0].is_short:
+            return search, candidates
+        if parts is fused:
+            kept = more
+    return None
+
+
 def tune_if_possible(run: Run) -> TuneAnswer | None:
-    """Tunes a run for its own machine, for the HTML page. It returns None where `tune` would give an error."""
+    """Tunes a run for its own machine, for the HTML page. It returns None where `tune` would give an error.
+
+    `analyze` writes that page, so this makes no dry run.
+    """
     try:
-        return tune_run(run, None, None)
+        return tune_run(run, None, None, {}, may_dry_run=False)
     # A history of a shape that the model did not foresee must not cost the page.
     except (TracekitError, ArithmeticError, LookupError, pl.exceptions.PolarsError) as error:
         logger.debug("the run is not tuned: %s", error)

@@ -38,6 +38,9 @@ GATHERED = "gathered"  # whole weights that ZeRO-3 or FSDP gathers from the shar
 STEP = "step"  # gradient partitions, and the optimizer step's scratch
 FIXED = "fixed"  # the rest, which keeps its size
 
+# The allocator keeps each stream's blocks apart. Real streams are 0 or addresses.
+MAIN_STREAM, REDUCING_STREAM, GATHERING_STREAM = range(3)
+
 SCHEMA = pl.Schema(
     {
         "start": pl.Float64(),
@@ -49,6 +52,8 @@ SCHEMA = pl.Schema(
         "recomputed": pl.Boolean(),  # made again in backward, under checkpointing
         "attention": pl.Boolean(),  # made inside an attention function
         "softmax": pl.Boolean(),
+        "loss": pl.Boolean(),  # made by a cross-entropy over the logits
+        "row": pl.UInt32(),  # of the allocation that it stands for, if it was recorded
     }
 )
 BlockRow = tuple[float, float, float, str]  # start, end, size and category
@@ -149,10 +154,10 @@ class BlockHistory:
         return phases.SETUP
 
 
-def new_blocks(part: str, rows: Sequence[BlockRow]) -> pl.DataFrame:
-    """Returns a table of blocks of one part, on the default stream. Rows of less than a byte are left out."""
+def new_blocks(part: str, rows: Sequence[BlockRow], stream: int = MAIN_STREAM) -> pl.DataFrame:
+    """Returns a table of blocks of one part. Rows of less than a byte are left out."""
     kept = [
-        (start, end, round(size), category, part, 0, False, False, False)
+        (start, end, round(size), category, part, stream, False, False, False, False, None)
         for start, end, size, category in rows
         if size >= 1
     ]

@@ -184,7 +184,7 @@ def _add_loss(
     stale = pl.lit(False)
     if last.layers and logits:
         stale = (last.layers[-1] <= START) & (PART == DATA) & (logits * _HALF_LOGITS_SHARE < SIZE)
-    return history.replacing(stale, [new_blocks(DATA, rows)]), logits
+    return history.replacing(stale, [new_blocks(DATA, rows).with_columns(loss=True)]), logits
 
 
 def _estimate_logits(history: BlockHistory, last: MicroStep, job: Scenario, shape: ModelShape) -> int:

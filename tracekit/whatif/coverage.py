@@ -22,7 +22,7 @@ from tracekit.vocabulary.note import Note, NoteKind
 # The predictor would take these for part of the step, and scale or repeat them.
 _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRAPH_POOLS, culprits.KEPT_OUTPUTS)
 # These settings change the framework's own blocks, so predicting them takes a model of its state.
-STATE_KEYS = keys_that_affect(Affects.PLACEMENT, Affects.BUFFERS)
+STATE_KEYS = keys_that_affect(Affects.PLACEMENT, Affects.BUFFERS, Affects.OPTIMIZER)
 
 SEE_THE_ANALYSIS = "`tracekit analyze` gives the fixes for that"
 _FAILURE_LEFT_OUT = NoteKind(
@@ -113,7 +113,9 @@ def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Not
     if Activity.GENERATION in peaks:
         notes.append(_GENERATION_VARIES())
         may_decide = True
-    if len(models) > 1 and not keys_that_affect(Affects.PLACEMENT).isdisjoint(changed):
+    if len(models) > 1 and not keys_that_affect(Affects.PLACEMENT, Affects.OPTIMIZER, Affects.MODEL).isdisjoint(
+        changed
+    ):
         notes.append(_SEVERAL_MODELS(count=len(models)))
         may_decide = True
     return notes, may_decide

@@ -130,12 +130,13 @@ class HostRoom:
         present = host_memory(facts, held, held, self._ranks(self.now), ram)
         was_killed = self.device.log is not None and self.device.log.kill is not None
         is_same_machine = self.ram is None or self.ram >= (facts.host_total or self.ram + 1)
-        has_run_with_as_much = is_same_machine and not was_killed and found.machine_peak <= present.machine_peak
+        has_run = is_same_machine and not was_killed and not self.now.is_simulated
+        has_run_with_as_much = has_run and found.machine_peak <= present.machine_peak
         return replace(found, has_run_with_as_much=has_run_with_as_much, ranks_known=after.world_size_known)
 
     def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
         notes = []
-        if self.device.facts.zero_init and after.zero_stage < 3:
+        if (self.device.facts.zero_init or (after.is_simulated and after.zero_stage)) and after.zero_stage < 3:
             notes.append(_LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes))
         if not host.offloaded and self.ram is None:
             return notes

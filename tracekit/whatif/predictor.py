@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tracekit.allocator import replay
 from tracekit.errors import TracekitError
+from tracekit.evidence.model import Model
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.gpus import Room
 from tracekit.measured_device import MeasuredDevice
@@ -31,13 +32,14 @@ from tracekit.whatif.coverage import (
     left_out,
     training_of,
 )
+from tracekit.whatif.dry_runs import DryRuns, key_that_needs_a_dry_run
 from tracekit.whatif.estimate import PeakEstimate
 from tracekit.whatif.host import HostRoom
 from tracekit.whatif.present_job import present_scenario
 from tracekit.whatif.recorded_blocks import block_history
 from tracekit.whatif.room import GpuRoom
-from tracekit.whatif.shape import model_shape
-from tracekit.whatif.step_model import UNKNOWN_OPTIMIZER_STATE, ChangedStep, StepModel
+from tracekit.whatif.shape import ModelShape, model_shape
+from tracekit.whatif.step_model import UNKNOWN_OPTIMIZER_STATE, UNKNOWN_PADDING, ChangedStep, StepModel
 
 logger = logging.getLogger(__name__)
 
@@ -64,10 +66,16 @@ class Predictor:
     """Answers any number of questions about one device's capture.
 
     `capacity` and `host_ram` are the bytes of another GPU and of another machine's RAM, where the user names them.
+    A change that takes a dry run is refused unless it is given the `model`, and so never imports torch without one.
     """
 
     def __init__(
-        self, device: MeasuredDevice, memory: Memory, capacity: int | None = None, host_ram: int | None = None
+        self,
+        device: MeasuredDevice,
+        memory: Memory,
+        capacity: int | None = None,
+        host_ram: int | None = None,
+        model: Model | None = None,
     ) -> None:
         memory = training_of(memory)
         self._device, self._memory, self._name = device, memory, memory.capture.path
@@ -79,7 +87,7 @@ class Predictor:
             cause = "it holds no history of allocations, so nothing can be predicted"
             raise TracekitError(self._name, cause, "Record the job with tracekit record")
         self.notes: list[Note] = []
-        self._shape = model_shape(memory)
+        self._shape = ModelShape() if device.facts.simulation else model_shape(memory)
         self.now = present_scenario(device, memory, self._shape)
         if device.facts.strategy == DEEPSPEED and not device.facts.config:
             self.notes.append(_NO_CONFIG())
@@ -89,7 +97,8 @@ class Predictor:
         has_stepped = not device.failed or any(one.step_end is not None for one in self._history.passes)
         self.host = HostRoom(device, self.now, host_ram, has_stepped)
         self._completed = self._complete_failed_step()
-        self._step = StepModel(device, self.now, self._history, self._completed, self.room, memory.capture.stacks)
+        self._dry_runs, stacks = DryRuns(model, self.now, device.gpu_model), memory.capture.stacks
+        self._step = StepModel(device, self.now, self._history, self._completed, self.room, stacks, self._dry_runs)
         if self._completed and device.oom:
             held = device.oom.moment
             if not self._completed.whole_step_seen and held.of(categories.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:
@@ -122,6 +131,8 @@ class Predictor:
     def allocator_notes(self) -> list[Note]:
         """Returns a note if reserved memory cannot be predicted, or if the allocator's replay does not reproduce it."""
         memory = self._memory
+        if self.now.is_simulated:
+            return []
         if not self.can_replay:
             return [_RESERVED_NOT_PREDICTED()]
         if (memory.table["born"] == BEFORE).any():
@@ -185,7 +196,17 @@ class Predictor:
             return None, step.unbounded_unknowns
         if fits and not self._is_within_least_room(step.high, room):
             return None, self._step.unknowns_that_add(after, changes, step.peak)
+        if fits and step.padding_bytes and not self._runs_within(step.history, after, room.least - step.padding_bytes):
+            return None, [UNKNOWN_PADDING]
         return fits, []
+
+    def is_sure_to_fit(self, changes: Changes) -> bool:
+        """Tells whether the changed job fits. One whose peak alone rules that out takes no whole prediction."""
+        after = self.check(changes)
+        room = self.room.of(after)
+        if room is None or self._step.likely(after).peak_bytes() > room.least:
+            return False
+        return self.predict(changes).fits is True
 
     def peak_of(self, changes: Changes) -> int:
         """Returns the peak alone, which takes a fraction of the time of a whole prediction."""
@@ -194,9 +215,13 @@ class Predictor:
     def check(self, changes: Changes) -> Scenario:
         """Returns the changed job, or raises the error that says why it cannot be predicted."""
         check_strategy_is_modelled(self._device, self.now, changes)
+        self._check_capture_suffices(changes, changed_scenario(self.now, changes))
+        return self.job_with(changes)
+
+    def job_with(self, changes: Changes) -> Scenario:
+        """Returns the changed job, whether or not the capture shows enough to predict it."""
         after = changed_scenario(self.now, changes)
-        self._check_capture_suffices(changes, after)
-        return after
+        return self._dry_runs.sized(after) if key_that_needs_a_dry_run(self.now, after) else after
 
     def _peak_outside_training(self, after: Scenario) -> int:
         """Returns the most that evaluation, saving and the like would hold, with the state that the change adds."""
@@ -216,7 +241,7 @@ class Predictor:
         if keeps_its_blocks and not self._completed:
             return
         passes = self._step.whole.passes
-        needs_backward = changed & (STATE_KEYS | keys_that_affect(Affects.ACTIVATIONS))
+        needs_backward = changed & (STATE_KEYS | keys_that_affect(Affects.ACTIVATIONS, Affects.MODEL, Affects.LOSS))
         if not passes or (needs_backward and all(one.end is None for one in passes)):
             raise TracekitError(self._name, "it holds no whole training step", "Record a forward and a backward pass")
         peak = self._device.peak

@@ -21,6 +21,7 @@ from tracekit.memory.size_facts import WIDER_MASTERS, has_frozen_weights, ranks_
 from tracekit.scenario import USUAL_WEIGHT_BYTES, Scenario
 from tracekit.vocabulary import categories, phases, step_parts
 from tracekit.vocabulary.frameworks import DDP, TRAINER
+from tracekit.whatif.present_model import with_model_settings
 from tracekit.whatif.shape import ModelShape
 
 _TOKEN_BYTES = 8
@@ -46,6 +47,8 @@ _FRAMES_OF_LATER_RELEASES = ("zero3_linear_wrap", "setup_buckets")
 
 def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) -> Scenario:
     """Returns the job as it ran, with what is usual wherever the input is silent. `unknowns.py` lists those places."""
+    if device.facts.simulation:
+        return stated_scenario(device.facts, None)
     facts = _refined_facts(device, memory, shape)
     ranks_follow_width = _ranks_follow_width(device, facts)
     facts.log(f"{device.label()}, for the prediction")
@@ -54,6 +57,9 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
     if facts.offload_param and device.footprint and has_frozen_weights(facts, device.footprint):
         all_weights = shape.total_bytes
     frozen = all_weights - job.parameters * job.weight_bytes
+    trained = job.parameters * job.weight_bytes
+    if job.fsdp and job.weight_bytes == _WIDTHS[0] and abs(frozen - trained) < _WIDTH_SLACK * trained:
+        job, frozen = replace(job, fp32_shards=True), 0
     inferred = {key for key in ("micro_batch", "sequence_length", "world_size") if facts.is_estimated(key)}
     if ranks_follow_width or not job.sharding_stage:
         # The number is then unknown, or the job runs alone.
@@ -62,9 +68,11 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
         job = replace(job, stage3_max_reuse_distance=_reuse_distance(device, job))
     split = device.allocator_settings.get("max_split_size_mb")
     return replace(
-        job,
+        with_model_settings(job, facts, memory),
         frozen_bytes=frozen if frozen > _LEAST_FROZEN_SHARE * all_weights else 0,
         embedding_bytes=shape.embedding_bytes,
+        vocabulary_bytes=shape.vocabulary_bytes if shape.opens_with_a_vocabulary else 0,
+        layer_bytes=shape.layer_bytes,
         largest_weight_bytes=job.largest_weight_bytes or shape.embedding_bytes,
         pin_memory=job.pin_memory and not _copies_are_pageable(device, job),
         reduce_bucket_size=device.buckets.elements if device.buckets else job.reduce_bucket_size,

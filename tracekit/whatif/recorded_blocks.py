@@ -92,6 +92,8 @@ def block_history(memory: Memory, peak: int, limit: int | None) -> BlockHistory:
         recomputed="recomputed",
         attention=within(r"(?i).*(attention|attn).*", r"aten::(bmm|matmul|softmax|dropout)"),
         softmax=within("softmax", "aten::_?softmax") | _unfused_attention(table),
+        loss=within("cross_entropy", "aten::cross_entropy_loss"),
+        row="row",
     )
     passes = tuple(_micro_step(memory, number, gradients[number], fatal) for number in chosen)
     return BlockHistory(blocks.cast(SCHEMA), passes, _flushes(memory, limit))

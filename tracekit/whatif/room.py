@@ -74,7 +74,7 @@ class GpuRoom:
         # Other processes may stay or leave, so they lower only the least. A cap lowers both ends.
         least = self.device.capacity - most_outside - self.device.held_by_others
         most = self.device.capacity - least_outside
-        if not self.device.held_by_others and is_outside_alike:
+        if not self.device.held_by_others and is_outside_alike and not self.now.is_simulated:
             # The job has had this much already.
             least, most = (max(end, self.device.peak_reserved or 0) for end in (least, most))
         cap = self.device.facts.memory_cap or most

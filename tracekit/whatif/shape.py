@@ -56,6 +56,12 @@ class ModelShape:
         largest = max(self.weights, default=0)
         return largest if self.weights.count(largest) == 2 and self.weights[0] == largest else 0
 
+    @property
+    def layer_bytes(self) -> tuple[int, ...]:
+        """Returns the bytes of each repeated layer, or nothing if they were not counted."""
+        repeated = sum(size for size in self.weights if self.weights.count(size) > _MAX_EMBEDDINGS)
+        return (repeated // self.layers,) * self.layers if self.layers else ()
+
 
 def model_shape(memory: Memory) -> ModelShape:
     element_bytes = (

@@ -73,7 +73,12 @@ class Unknowns:
         now, facts = self.now, self.device.facts
         if state_is_remade and now.shards_on_gpu and not (now.world_size_known or now.ranks_follow_width):
             yield "the number of ranks"
-        elif now.state_model.may_replicate_shards and after.world_size != now.world_size and self._may_replicate():
+        elif (
+            now.state_model.may_replicate_shards
+            and after.fsdp
+            and after.world_size != now.world_size
+            and self._may_replicate()
+        ):
             yield "how many of the ranks hold copies of each other's shards"
         has_frozen = self.device.footprint is not None and has_frozen_weights(facts, self.device.footprint)
         if has_frozen and not now.frozen_bytes and now.offload_param > after.offload_param:
@@ -90,7 +95,7 @@ class Unknowns:
         """Tells whether the job may use hybrid sharding, under which more ranks need not make a shard smaller."""
         shards = self.device.footprint.weights.shards if self.device.footprint else 0
         stated = self.device.facts.certain.world_size
-        return stated is None or shards not in (0, stated)
+        return not self.now.is_simulated and (stated is None or shards not in (0, stated))
 
     def _demanding_settings(self) -> Iterator[tuple[str, AlternativeJob]]:
         """Yields the name of each unknown but the weights' type, and the job with it at its most demanding."""
@@ -101,7 +106,7 @@ class Unknowns:
             yield "whether gradients are accumulated", AlternativeJob({config_keys.ACCUMULATION: 2})
         if not now.world_size_known and not now.shards_on_gpu and now.framework is not None:
             yield "the number of ranks", AlternativeJob({"world_size": max(GPUS_OF_A_MACHINE, now.world_size)})
-        if now.zero_stage and (settings := dict(self._unstated_zero_settings())):
+        if now.zero_stage and not now.is_simulated and (settings := dict(self._unstated_zero_settings())):
             yield "DeepSpeed's settings", AlternativeJob(settings)
         if now.zero_stage in (1, 2) and now.release is None:
             yield "DeepSpeed's release", AlternativeJob({"release": STAGE_2_UPLOADS[0]})

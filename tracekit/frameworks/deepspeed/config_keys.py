@@ -28,6 +28,8 @@ GLOBAL_BATCH = "train_batch_size"
 BATCH_KEYS = (MICRO_BATCH, ACCUMULATION, GLOBAL_BATCH)
 ACCUMULATION_TYPE = "data_types.grad_accum_dtype"
 AUTO = "auto"
+# A plan is for this release, against which the model of DeepSpeed's buffers was last checked.
+MODELLED_RELEASE = "0.20.3"
 # These are the keys at the top of a config that shape the training. The monitors' blocks are not among them.
 TRAINING_SECTIONS = re.compile(
     r"train_\w*batch_size\w*|gradient_\w+|b?f(p|loat)?16|amp|optimizer|scheduler|steps_per_print|wall_clock_breakdown"

@@ -1,8 +1,10 @@
-"""Fills in the JSON of `whatif` and `tune`, and that of a fix. json_schema.py gives its shape."""
+"""Fills in the JSON of `plan`, `whatif` and `tune`, and that of a fix. json_schema.py gives its shape."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix
@@ -15,31 +17,48 @@ from tracekit.whatif.estimate import StepEstimate
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
+    from tracekit.runs.planning import PlanAnswer
     from tracekit.runs.predict import WhatIfAnswer
     from tracekit.runs.tuning import TuneAnswer
     from tracekit.whatif.tuning.search import Candidate
 
 
 def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
-    after = answer.after
+    return schema.to_dict(_prediction(answer))
+
+
+def plan_document(answer: PlanAnswer) -> dict[str, Any]:
+    sizes = answer.plan.job.sizes
     return schema.to_dict(
-        schema.Prediction(
-            schema=schema.VERSION,
-            peak_bytes=after.peak,
-            range_bytes=[after.low, after.high],
-            reserved_bytes=after.reserved,
-            host_bytes=sum(sizing.on_host(after.scenario).values()) or None,
-            **_host_and_step(after.host, answer.step_after),
-            available_bytes=after.room.least if after.room else None,
-            available_range_bytes=[after.room.least, after.room.most] if after.room else None,
-            fits=after.fits,
-            largest_micro_batch=answer.largest_micro_batch,
-            by_category=dict(after.by_category),
-            phase=after.phase,
-            present=written(answer.now.known_values()),
-            fixes=[fix_entry(fix, answer.device.facts) for fix in answer.fixes],
-            notes=[str(note) for note in answer.notes],
+        schema.Plan(
+            **msgspec.structs.asdict(_prediction(answer.prediction)),
+            model=sizes.name,
+            parameters=sizes.all_parameters,
+            trained_parameters=sizes.parameters,
+            largest_sequence_length=answer.longest_sequence,
         )
+    )
+
+
+def _prediction(answer: WhatIfAnswer) -> schema.Prediction:
+    after = answer.after
+    return schema.Prediction(
+        schema=schema.VERSION,
+        peak_bytes=after.peak,
+        range_bytes=[after.low, after.high],
+        reserved_bytes=after.reserved,
+        host_bytes=sum(sizing.on_host(after.scenario).values()) or None,
+        **_host_and_step(after.host, answer.step_after),
+        available_bytes=after.room.least if after.room else None,
+        available_range_bytes=[after.room.least, after.room.most] if after.room else None,
+        fits=after.fits,
+        largest_micro_batch=answer.largest_micro_batch,
+        by_category=dict(after.by_category),
+        phase=after.phase,
+        present=written(answer.now.known_values()),
+        fixes=[fix_entry(fix, answer.device.facts) for fix in answer.fixes],
+        notes=[str(note) for note in answer.notes],
+        simulated=answer.now.is_simulated,
     )
 
 
@@ -52,6 +71,7 @@ def tune_document(answer: TuneAnswer) -> dict[str, Any]:
             available_bytes=room.least if room else None,
             present=written(answer.now.known_values()),
             notes=[str(note) for note in answer.notes],
+            simulated=answer.now.is_simulated,
         )
     )
 

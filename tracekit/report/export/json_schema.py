@@ -292,6 +292,14 @@ class Prediction(Struct):
     present: dict[str, Value]
     fixes: list[Fix]
     notes: list[str]
+    simulated: bool
+
+
+class Plan(Prediction):
+    model: str
+    parameters: int
+    trained_parameters: int
+    largest_sequence_length: int | None
 
 
 class Machine(Struct):
@@ -307,6 +315,7 @@ class Tuning(Struct):
     available_bytes: int | None
     present: dict[str, Value]
     notes: list[str]
+    simulated: bool
 
 
 class Candidate(Struct):

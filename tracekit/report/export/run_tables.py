@@ -11,6 +11,7 @@ from tracekit.attribution.tables import FIGURES, Attribution
 from tracekit.attribution.timed_tables import TimedTables
 from tracekit.attribution.waiting import CollectivesAcrossRanks
 from tracekit.device import Device
+from tracekit.evidence.stacks import Stacks
 from tracekit.findings.finding import Finding
 from tracekit.frameworks.predicates import INFERRED
 from tracekit.memory.device_tables import DeviceTables
@@ -124,7 +125,11 @@ def allocations_of(tables: DeviceTables) -> pl.DataFrame:
     shape = pl.format("[{}]", pl.col("shape").cast(pl.List(pl.String)).list.join(", "))
     names = memory.walked.names.select("row", "holder", "dtype", shape=shape)
     rows = rows.join(names, on="row", how="left", maintain_order="left")
-    rows = rows.join(Attribution(tables).context(), on="born", how="left", maintain_order="left").with_columns(
+    rows = rows.join(Attribution(tables).context(), on="born", how="left", maintain_order="left")
+    if memory.capture.tensors is not None:
+        rows = rows.update(memory.capture.tensors.select("born", "module", "dtype", shape=shape), on="born")
+        rows = rows.with_columns(operator=pl.lit(_innermost_operators(stacks)).gather(pl.col("stack")))
+    rows = rows.with_columns(
         pl.when((born != BEFORE) & (pl.col("micro_step") >= 0)).then(pl.col("micro_step", "step")),
         rank=pl.lit(tables.rank),
         device=pl.lit(tables.name),
@@ -138,6 +143,12 @@ def allocations_of(tables: DeviceTables) -> pl.DataFrame:
         site=pl.lit(sites).gather(pl.col("stack")),
     )
     return rows.select(*ALLOCATIONS).cast(ALLOCATIONS)
+
+
+def _innermost_operators(stacks: Stacks) -> pl.Series:
+    """Returns the operator that each of a plan's stacks ends in, if it does."""
+    innermost = (stacks.frames[stack[0]].name if stack else "" for stack in stacks.stacks)
+    return pl.Series([name if name.startswith("aten::") else None for name in innermost], dtype=pl.String)
 
 
 def holders(run: Run) -> pl.DataFrame:

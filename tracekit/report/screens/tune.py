@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
-from tracekit.settings import SETTINGS, Times, Value
+from tracekit.settings import SETTINGS, Times, Value, assignments
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.whatif.estimate import VERDICTS
 
@@ -25,15 +25,15 @@ _LABEL_CHARACTERS = 56
 def blocks(answer: TuneAnswer) -> Iterator[Block]:
     best = answer.best
     severity = "error" if answer.is_short else VERDICT_SEVERITIES[best.estimate.fits]
-    yield Headline(_shortage(best) if answer.is_short else _verdict(answer), severity, list(_limits(best)))
+    title = _shortage(best) if answer.is_short else _verdict(answer)
+    yield Headline(title + (" (simulated)" if answer.now.is_simulated else ""), severity, list(_limits(best)))
     header = ("GPU peak", "host RAM") if best.step is None else ("step", "GPU peak", "host RAM")
     rows = [row for one in answer.candidates for row in _rows(one, strong=one is best and not answer.is_short)]
     yield Table(rows, header)
     if answer.is_short:
         yield Advice([("Do", _advice_when_short(answer))])
     elif best.estimate.changes:
-        settings = (f"{key}={SETTINGS[key].text(value)}" for key, value in best.estimate.changes.items())
-        yield Advice([("Do", f"set {', '.join(settings)}")])
+        yield Advice([("Do", f"set {assignments(best.estimate.changes)}")])
     yield Notes([str(note) for note in answer.notes])
 
 
@@ -42,7 +42,7 @@ def label(candidate: Candidate) -> str:
     changes = candidate.estimate.changes
     steps = candidate.estimate.scenario.gradient_accumulation_steps
     words = [_words(key, value, steps) for key, value in changes.items() if key != config_keys.ACCUMULATION]
-    return ", ".join(words) or "as recorded"
+    return ", ".join(words) or ("as planned" if candidate.estimate.scenario.is_simulated else "as recorded")
 
 
 def _words(key: str, value: Value, steps: int) -> str:

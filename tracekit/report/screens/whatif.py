@@ -20,8 +20,13 @@ VERDICT_SEVERITIES = {True: "good", None: "warning", False: "error"}
 
 
 def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
-    before, after, compared = answer.before, answer.after, bool(answer.after.changes)
     yield _headline(answer)
+    yield from body(answer)
+
+
+def body(answer: WhatIfAnswer) -> Iterator[Block]:
+    """Yields all that follows the headline."""
+    before, after, compared = answer.before, answer.after, bool(answer.after.changes)
     header = ("now", "then", "change") if compared else ()
     yield Table(_gpu_rows(before, after, compared), header)
     if before.host and after.host:
@@ -29,7 +34,7 @@ def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
     if answer.step_before and answer.step_after:
         yield Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header)
     yield Advice(
-        [("Or" if index else "Do", fix) for index, fix in enumerate(fix_lines(answer.fixes, answer.device.facts))]
+        [("Or" if index else "Do", line) for index, line in enumerate(fix_lines(answer.fixes, answer.device.facts))]
     )
     yield Notes([str(note) for note in answer.notes])
 
@@ -46,15 +51,25 @@ def _headline(answer: WhatIfAnswer) -> Headline:
         for key, value in after.changes.items()
     ]
     lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
-    if after.fits_gpu is False and after.room and after.peak <= after.room.most and after.reserved:
-        lines.append(f"the bytes would fit, but the allocator needs {format_bytes(after.reserved)} to place them")
+    lines += fragmentation(after)
     if answer.largest_micro_batch is not None:
         lines.append(
             f"the largest micro-batch sure to fit is {answer.largest_micro_batch}"
             if answer.largest_micro_batch
             else "no micro-batch is sure to fit"
         )
-    return Headline(title, VERDICT_SEVERITIES[after.fits] if after.room or after.fits is False else "info", lines)
+    return Headline(title + (" (simulated)" if answer.now.is_simulated else ""), severity_of(after), lines)
+
+
+def severity_of(estimate: PeakEstimate) -> str:
+    return VERDICT_SEVERITIES[estimate.fits] if estimate.room or estimate.fits is False else "info"
+
+
+def fragmentation(estimate: PeakEstimate) -> list[str]:
+    """Returns a line if only the allocator's placement keeps the job from fitting."""
+    if estimate.fits_gpu is False and estimate.room and estimate.peak <= estimate.room.most and estimate.reserved:
+        return [f"the bytes would fit, but the allocator needs {format_bytes(estimate.reserved)} to place them"]
+    return []
 
 
 def _shown(key: str, value: Any) -> str:

@@ -30,6 +30,7 @@ OLD_CHECKPOINTS = NoteKind(
     "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise."
 )
 DO_ELSEWHERE = NoteKind("A DeepSpeed config cannot do this part: {fix}.")
+_OPTIMIZER_REMOVED = NoteKind("The config's optimizer block was removed, since it would overrule the script's choice.")
 SET_ELSEWHERE = NoteKind("A DeepSpeed config cannot hold {settings}: set that in the job.")
 
 
@@ -45,6 +46,8 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
     if not config or not config.document:
         remedy = "Give the job's config beside the capture"
         raise TracekitError("--write-config", "there is no DeepSpeed config to change", remedy)
+    if estimate.scenario.fsdp:
+        raise TracekitError("--write-config", "a job under FSDP has no DeepSpeed config", "Leave out one of the two")
     loop = training_loop_of(facts, config.document)
     logger.debug("the config to edit is from %s, and its driver is %s", config.path.name, loop.name)
     draft = Draft(copy.deepcopy(config.document), config, facts, loop, now, estimate.scenario, estimate.changes)
@@ -52,6 +55,8 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
     edit_zero(draft)
     edit_optimizer(draft)
     keep_global_batch(draft)
+    if draft.after.optimizer != now.optimizer and draft.document.pop("optimizer", None):
+        draft.notes.append(_OPTIMIZER_REMOVED())
     if _changes_checkpoint_layout(draft):
         draft.notes.append(OLD_CHECKPOINTS())
     _note_changes_outside(draft)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.evidence.stacks import Stacks
+from tracekit.frameworks import fsdp
 from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
+from tracekit.settings import ADAFACTOR, ADAMW, ADAMW_8BIT
 from tracekit.vocabulary import categories, optimizers
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.optimizers import Copies
@@ -15,6 +17,11 @@ from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, START, BlockHisto
 
 # Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.
 _QUARTERS = 4
+# transformers' Adafactor holds so many 32-bit copies of a weight as it steps it. Of a 16-bit one it first widens the
+# weight and its gradient. Both were read from snapshots.
+_ADAFACTOR_COPIES, _WIDENED_COPIES = 2, 2
+# It factors a convolution by its kernel's rows and columns, so a 1x1 kernel's state is two copies.
+_MOST_FACTORED_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -47,14 +54,45 @@ def optimizer_range(history: BlockHistory, now: Scenario, facts: JobFacts, stack
     return OptimizerRange(least, likely, most, observed is not None)
 
 
+def chosen_optimizer(job: Scenario, uses_trainer: bool) -> OptimizerRange:
+    """Returns the memory of the optimizer that the job's `optimizer` setting names."""
+    likely = most = OptimizerMemory(job.optimizer_moments, 0)
+    if job.optimizer == ADAMW and not uses_trainer:  # Only the Trainer asks for the fused step by itself.
+        likely = most = OptimizerMemory(job.optimizer_moments, optimizers.ADAM.scratch.usual)
+    elif job.optimizer == ADAMW_8BIT and not job.state_model.has_masters:
+        likely = most = _eight_bit_adam(job)
+    elif job.optimizer == ADAFACTOR:
+        likely, most = _adafactor(job)
+    return OptimizerRange(likely, likely, most, is_observed=True)
+
+
+def _eight_bit_adam(job: Scenario) -> OptimizerMemory:
+    """The Trainer has it keep 32-bit moments for embeddings, whose training is unstable in 8 bits."""
+    wide = 0 if job.frozen_bytes >= job.vocabulary_bytes else job.vocabulary_bytes // job.weight_bytes
+    copies = job.optimizer_moments * (job.parameters - wide) + optimizers.ADAM_MOMENTS * wide
+    return OptimizerMemory(copies * FP32_BYTES / stepped_bytes(job), 0)
+
+
+def _adafactor(job: Scenario) -> tuple[OptimizerMemory, OptimizerMemory]:
+    """Returns its likely memory and its most. It steps one weight at a time, in 32 bits."""
+    if job.state_model.has_masters:
+        return (OptimizerMemory(job.optimizer_moments, _ADAFACTOR_COPIES),) * 2
+    copies = _ADAFACTOR_COPIES + (_WIDENED_COPIES if job.weight_bytes < FP32_BYTES else 0)
+    in_fp32 = FP32_BYTES / job.weight_bytes
+    scratch = copies * in_fp32 * job.largest_weight_bytes / stepped_bytes(job)
+    likely = OptimizerMemory((job.factored_bytes or 0) / stepped_bytes(job), scratch)
+    may_be_convolutions = job.factored_bytes is None and not job.vocabulary_bytes
+    return likely, OptimizerMemory(_MOST_FACTORED_COPIES * in_fp32, scratch) if may_be_convolutions else likely
+
+
 def stepped_element_bytes(job: Scenario) -> int:
     """Returns the bytes of an element that the optimizer steps. Master weights are always 32-bit."""
-    return FP32_BYTES if job.state_model.has_masters else job.weight_bytes
+    return FP32_BYTES if job.state_model.has_masters or job.fp32_shards else job.weight_bytes
 
 
 def stepped_bytes(job: Scenario) -> int:
     """Returns the bytes of the tensors that this rank's optimizer steps."""
-    return job.share(stepped_element_bytes(job), from_stage=1)
+    return fsdp.shard_bytes(job) if job.fsdp else job.share(stepped_element_bytes(job), from_stage=1)
 
 
 def _observed_state(history: BlockHistory, now: Scenario) -> float | None:
@@ -62,7 +100,7 @@ def _observed_state(history: BlockHistory, now: Scenario) -> float | None:
 
     It shows once a step has ended, or from before the first pass in a job that resumed.
     """
-    if not history.passes or not stepped_bytes(now) or now.offload_optimizer:
+    if not history.passes or not stepped_bytes(now) or now.optimizer_on_host:
         return None
     state = history.blocks.filter(PART == RESIDENT, category=categories.OPTIMIZER_STATE)
     has_stepped = any(one.end is not None and one.step_end is not None for one in history.passes)

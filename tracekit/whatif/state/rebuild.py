@@ -9,7 +9,6 @@ from math import inf
 import polars as pl
 
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
@@ -18,8 +17,11 @@ from tracekit.whatif.blocks import (
     END,
     FIXED,
     GATHERED,
+    GATHERING_STREAM,
     GRADIENT,
+    MAIN_STREAM,
     PART,
+    REDUCING_STREAM,
     REDUCTION,
     RESIDENT,
     SETUP,
@@ -30,11 +32,9 @@ from tracekit.whatif.blocks import (
     MicroStep,
     new_blocks,
 )
-from tracekit.whatif.state import gathering, reducing, resident
+from tracekit.whatif.state import fsdp, gathering, reducing, resident
 from tracekit.whatif.state.optimizer import OptimizerMemory
 
-# The allocator keeps each stream's blocks apart. Real streams are 0 or addresses.
-_MAIN, _REDUCING, _GATHERING = range(3)
 # The recorded blocks stand for the weights if they hold this share of them. It is chosen to allow for a few unnamed.
 _RECORDED_WEIGHTS_SHARE = 0.9
 # A partition made within this many events after a reduction ends belongs to that reduction. The figure is chosen.
@@ -53,10 +53,12 @@ def with_state(
             getattr(now, name) != getattr(after, name) for name in ("framework", "zero_stage", *names)
         )
 
+    if after.fsdp:
+        return fsdp.with_fsdp(history, now, after, optimizer)
     if not after.state_model.can_be_rebuilt:
-        return _reshard(history, now.world_size / after.world_size) if after.sharding_stage else history
+        return history
     single_rank_differs = (now.world_size == 1) != (after.world_size == 1)
-    placement_differs = differs("world_size", "offload_optimizer", "offload_param")
+    placement_differs = differs("world_size", "offload_optimizer", "offload_param", "optimizer")
     buckets_differ = differs("reduce_bucket_size", "overlap_comm") or single_rank_differs
     passes = [micro_step for micro_step in history.passes if micro_step.end is not None]
 
@@ -88,6 +90,8 @@ def with_state(
     remade = {part: new_blocks(part, list(rows)) for part, (changed, rows) in makers.items() if changed}
     if not remade:
         return history
+    if STEP in remade:
+        history = _with_gradients_through_the_step(history)
     if placement_differs:
         # The flushes that ZeRO-1/2 made in set-up are not ZeRO-3's.
         is_other_setup = after.zero_stage == 3 and now.zero_stage in (1, 2)
@@ -96,6 +100,16 @@ def with_state(
     elif buckets_differ and after.zero_stage == 2:
         history = _partition_after_reduction(history, remade[REDUCTION])
     return _assign_streams(_swap_in(history, remade, now, after), after)
+
+
+def _with_gradients_through_the_step(history: BlockHistory) -> BlockHistory:
+    """Keeps each gradient that is freed in an optimizer step until that step ends, so that it meets the new scratch."""
+    end = END
+    for micro_step in history.passes:
+        if micro_step.end is not None and micro_step.step_end is not None:
+            is_freed_there = (PART == GRADIENT) & END.is_between(micro_step.end, micro_step.step_end, "left")
+            end = pl.when(is_freed_there).then(micro_step.within_step(1)).otherwise(end)
+    return replace(history, blocks=history.blocks.with_columns(end=end))
 
 
 def _swap_in(history: BlockHistory, remade: dict[str, pl.DataFrame], now: Scenario, after: Scenario) -> BlockHistory:
@@ -131,9 +145,9 @@ def _assign_streams(history: BlockHistory, job: Scenario) -> BlockHistory:
     gathers = (PART == GATHERED) & (history.passes[0].start <= START)
     stream = (
         pl.when(reduces)
-        .then(_REDUCING if job.overlap_comm else _MAIN)
+        .then(REDUCING_STREAM if job.overlap_comm else MAIN_STREAM)
         .when(gathers)
-        .then(_GATHERING if job.overlap_comm else _MAIN)
+        .then(GATHERING_STREAM if job.overlap_comm else MAIN_STREAM)
         .otherwise("stream")
     )
     return replace(history, blocks=history.blocks.with_columns(stream=stream.cast(pl.UInt64)))
@@ -163,6 +177,10 @@ def _free_gradients_each_pass(history: BlockHistory) -> BlockHistory:
 
 def _hold_gradients_through(history: BlockHistory, last: MicroStep, after: Scenario) -> BlockHistory:
     """Makes the last pass hold the gradients of earlier micro-steps from its start."""
+    if after.fsdp and after.accumulates_unsharded:
+        whole = last.gradients or [(last.end or 0, after.parameters * after.weight_bytes)]
+        held = new_blocks(GRADIENT, [(last.start, made, size, categories.GRADIENT) for made, size in whole])
+        return history.replacing(pl.lit(False), [held])
     sharded_alike = replace(after, zero_stage=after.sharding_stage)
     # ZeRO-3's partition is there in any case.
     size = sizing.on_gpu(sharded_alike)[categories.GRADIENT] if after.zero_stage < 3 else 0
@@ -185,15 +203,7 @@ def with_flattening(history: BlockHistory, after: Scenario) -> BlockHistory:
     follows = (PART != FIXED) & (instant >= START) & (state_made < END) & (pl.col("category") != categories.PARAMETER)
     blocks = history.blocks.with_columns(start=pl.when(follows).then(state_made).otherwise(START))
     # The weights as they were built leave segments of their own sizes, which larger blocks cannot use.
-    gradients = max((micro_step.gradients for micro_step in history.passes), key=len)
-    pieces = [size for _, size in reversed(gradients)] or [1]
+    pieces = resident.weight_sizes(history)
     scale = after.parameters * after.weight_bytes / sum(pieces)
     copy = new_blocks(FIXED, [(instant, freed, size * scale, categories.PARAMETER) for size in pieces])
     return replace(history, blocks=pl.concat([blocks, copy]))
-
-
-def _reshard(history: BlockHistory, factor: float) -> BlockHistory:
-    """Scales the recorded shards, and the step's scratch, for another number of ranks."""
-    shard = (PART == RESIDENT) | (PART == STEP)
-    size = pl.when(shard).then((SIZE * factor).round().cast(pl.Int64)).otherwise(SIZE)
-    return replace(history, blocks=history.blocks.with_columns(size=size))

@@ -56,14 +56,14 @@ STAGE_2_UPLOADS = (0, 15), (0, 17)
 _STAGE_3_UPLOADS_FROM = (0, 20)  # From this release ZeRO-3 may do so too.
 
 
-def _last_of_step(micro_step: MicroStep, passes: list[MicroStep]) -> MicroStep:
+def last_of_step(micro_step: MicroStep, passes: list[MicroStep]) -> MicroStep:
     """Returns the micro-step that the next optimizer step follows, or else the last one."""
     return next(
         (later for later in passes if later.start >= micro_step.start and later.step_end is not None), passes[-1]
     )
 
 
-def _opens_a_step(micro_step: MicroStep, passes: list[MicroStep]) -> bool:
+def opens_a_step(micro_step: MicroStep, passes: list[MicroStep]) -> bool:
     index = passes.index(micro_step)
     return index == 0 or passes[index - 1].step_end is not None
 
@@ -73,8 +73,8 @@ def gradients(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) -> 
 
     From stage 2 each is reduced at once. Before that the first micro-step's stay, and later ones are added in.
     """
-    last = _last_of_step(micro_step, passes)
-    stays = job.zero_stage < 2 and _opens_a_step(micro_step, passes)
+    last = last_of_step(micro_step, passes)
+    stays = job.zero_stage < 2 and opens_a_step(micro_step, passes)
     until = (last.end or 0) - _GRADIENTS_FREED_LEAD if job.zero_stage else last.within_step(1)
     for made, size in micro_step.gradients:
         yield made, until if stays else made + BRIEFLY, size, categories.GRADIENT
@@ -99,13 +99,13 @@ def buckets(history: BlockHistory, passes: list[MicroStep], job: Scenario) -> It
         if job.zero_stage == 0:
             if micro_step.step_end is not None:
                 yield *_before(end, _STAGE_0_BUCKET_LEADS), min(trained, size), categories.COMM_BUFFER
-        elif job.zero_stage == 2 or _opens_a_step(micro_step, passes):
+        elif job.zero_stage == 2 or opens_a_step(micro_step, passes):
             # Releases differ in when they make it, so the capture's own moment is kept where there is one.
             first_gradient, _ = micro_step.gradients[0]
             seen = recorded.filter(START.is_between(micro_step.start, first_gradient + _LATEST_HOOK))["start"]
             start = seen[0] if len(seen) else min(first_gradient + _HOOK_DELAY, end - _LATEST_BUCKET_LEAD)
             # Stage 1 reduces only in a step's last micro-step, and holds the bucket until then.
-            until = end if job.zero_stage == 2 else _last_of_step(micro_step, passes).end or end
+            until = end if job.zero_stage == 2 else last_of_step(micro_step, passes).end or end
             yield start, until, size, categories.COMM_BUFFER
             if job.overlap_comm:  # A second bucket fills while the first is reduced.
                 yield start, until, size, categories.COMM_BUFFER
@@ -152,8 +152,7 @@ def partition_and_scratch(
     if job.offload_optimizer:
         if steps:
             yield from _offloaded_norms(micro_step, job)
-            made, freed = (micro_step.within_step(share) for share in _SCRATCH_SHARES)
-            yield made, freed, FP32_BYTES * _uploaded_masters(job), categories.TEMPORARY
+            yield optimizer_scratch(micro_step, FP32_BYTES * _uploaded_masters(job))
         return
     if job.zero_stage == 2 or (job.zero_stage == 1 and steps):
         yield _partition(micro_step, passes, job)
@@ -208,8 +207,8 @@ def _partition(micro_step: MicroStep, passes: list[MicroStep], job: Scenario) ->
     later = (instant for instant, _ in _reductions(micro_step, job) if instant > first_owned)
     start = next(later, end - _LAST_REDUCTION_LEAD) + _PARTITION_MADE
     until = end
-    if _opens_a_step(micro_step, passes) or job.zero_stage == 1:
-        until = _last_of_step(micro_step, passes).within_step(_PARTITION_FREED_SHARE)
+    if opens_a_step(micro_step, passes) or job.zero_stage == 1:
+        until = last_of_step(micro_step, passes).within_step(_PARTITION_FREED_SHARE)
     element_bytes = FP32_BYTES if job.fp32_gradients else job.weight_bytes
     return start, until, max(owned, elements * element_bytes), categories.GRADIENT
 
@@ -230,4 +229,9 @@ def _step_scratch(micro_step: MicroStep, job: Scenario, optimizer: OptimizerMemo
         if job.zero_stage and half_precision:
             yield block(_FLAT_GRADIENT_SHARES, stepped * HALF_BYTES, categories.GRADIENT)
         yield block(_FP32_GRADIENT_SHARES, stepped * FP32_BYTES, categories.GRADIENT)
-    yield block(_SCRATCH_SHARES, optimizer.scratch * stepped * stepped_element_bytes(job), categories.TEMPORARY)
+    yield optimizer_scratch(micro_step, optimizer.scratch * stepped * stepped_element_bytes(job))
+
+
+def optimizer_scratch(micro_step: MicroStep, size: float) -> BlockRow:
+    made, freed = (micro_step.within_step(share) for share in _SCRATCH_SHARES)
+    return made, freed, size, categories.TEMPORARY

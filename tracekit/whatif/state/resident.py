@@ -49,12 +49,28 @@ def lasting_state(history: BlockHistory, job: Scenario, optimizer: OptimizerMemo
     elif job.offload_optimizer:
         yield start, inf, max(micro_step.largest_gradient for micro_step in history.passes), categories.COMM_BUFFER
     if not job.offload_optimizer:
-        # Moments are made in the first step, so only a capture with a later one can leave them out of its first pass.
-        stepped = [micro_step for micro_step in history.passes if micro_step.step_end is not None]
-        late = not steady and len(stepped) > 1 and min(kept["start"], default=0) >= 0
-        since = stepped[0].within_step(_STATE_MADE) if late else start
-        for _ in range(_STATE_BLOCKS):
-            yield since, inf, optimizer.moments / _STATE_BLOCKS * stepped_bytes(job), categories.OPTIMIZER_STATE
+        yield from optimizer_state(history, job, optimizer, steady)
+
+
+def optimizer_state(
+    history: BlockHistory, job: Scenario, optimizer: OptimizerMemory, steady: bool
+) -> Iterator[BlockRow]:
+    """Yields the optimizer's state: for one flat buffer of masters, or else for each weight."""
+    kept = history.blocks.filter(PART == RESIDENT)
+    # Moments are made in the first step, so only a capture with a later one can leave them out of its first pass.
+    stepped = [micro_step for micro_step in history.passes if micro_step.step_end is not None]
+    late = not steady and len(stepped) > 1 and min(kept["start"], default=0) >= 0
+    since = stepped[0].within_step(_STATE_MADE) if late else after_masters(history) + TICK
+    pieces = [1] if job.state_model.has_masters else weight_sizes(history)
+    scale = optimizer.moments / _STATE_BLOCKS * stepped_bytes(job) / sum(pieces)
+    for piece in pieces:
+        yield from [(since, inf, piece * scale, categories.OPTIMIZER_STATE)] * _STATE_BLOCKS
+
+
+def weight_sizes(history: BlockHistory) -> list[int]:
+    """Returns sizes in the proportions of the trained weights, in their order. With no gradients, it is just one."""
+    gradients = max((micro_step.gradients for micro_step in history.passes), key=len)
+    return [size for _, size in reversed(gradients)] or [1]
 
 
 def setup_scratch(history: BlockHistory, job: Scenario) -> Iterator[BlockRow]:

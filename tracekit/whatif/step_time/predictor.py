@@ -11,6 +11,7 @@ from tracekit.evidence.capture import Capture
 from tracekit.evidence.job import JobFacts
 from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
+from tracekit.settings import Affects, keys_that_affect
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import Note, NoteKind
@@ -49,6 +50,10 @@ _HIDDEN_SHARE = 0.7
 _HOST_BOUND_SHARE = 0.2
 
 _NO_TRACE = NoteKind("Step time is not predicted, because the input has no trace of a whole step.")
+_NEVER_RUN = NoteKind("Step time is not predicted for a job that has never run.")
+NOT_TIMED = NoteKind(
+    "Step time is not predicted, because the trace does not show the kernels of another {key} setting."
+)
 NO_TRACED_STEP = NoteKind(
     "Step time is not predicted, because the trace lacks a backward pass, an optimizer step or its kernels' launches."
 )
@@ -61,6 +66,8 @@ HOST_DECIDES = NoteKind(
 
 def step_time_predictor(device: MeasuredDevice, trace: Capture | None, now: Scenario) -> StepTimePredictor | Note:
     """Returns the predictor of the device's step time, or else a note on why the input allows none."""
+    if now.is_simulated:
+        return _NEVER_RUN()
     timing = device.steady_time
     if trace is None or timing is None or timing.from_log:
         return _NO_TRACE()
@@ -69,6 +76,14 @@ def step_time_predictor(device: MeasuredDevice, trace: Capture | None, now: Scen
         return NO_TRACED_STEP()
     logger.debug("%s: the traced step is %s", device.label(), profile)
     return StepTimePredictor(profile, device, now)
+
+
+def untimed_key(now: Scenario, after: Scenario) -> str | None:
+    """Names a change that runs other kernels than any that a trace of the job has."""
+    keys = [*sorted(keys_that_affect(Affects.MODEL, Affects.LOSS, Affects.OPTIMIZER)), "fsdp"]
+    if after.fsdp:
+        keys.append("offload_optimizer")
+    return next((key for key in keys if now.value(key) != after.value(key)), None)
 
 
 @dataclass(frozen=True)

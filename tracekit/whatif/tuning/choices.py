@@ -41,6 +41,8 @@ def strategies(now: Scenario) -> Iterator[Changes]:
 
 def fallback_strategies(now: Scenario) -> Iterator[Changes]:
     """Yields the strategies that need a disk or another framework, for a job that nothing else lets fit."""
+    if now.fsdp:
+        return _with_checkpointing(now, [{"offload_optimizer": True}])
     if not now.state_model.can_be_rebuilt:
         return iter(())
     on_disk = optimizer_to_nvme(now)
@@ -105,7 +107,7 @@ def usual_cost(job: Scenario) -> float:
     factors = (
         (per_doubling ** math.log2(job.gradient_accumulation_steps), True),
         (_CHECKPOINTING_COST, job.checkpointing),
-        (_OFFLOADED_OPTIMIZER_COST, job.offload_optimizer),
+        (_OFFLOADED_OPTIMIZER_COST, job.optimizer_on_host),
         (_OFFLOADED_WEIGHTS_COST, job.offload_param),
         (_PAGEABLE_COST, job.known_value("pin_memory") is False),
         (_NVME_COST, job.optimizer_on_nvme),

@@ -10,11 +10,11 @@ from functools import cached_property
 
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
+from tracekit.frameworks.deepspeed import config_keys
 from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import NVME, Changes
 from tracekit.vocabulary.frameworks import TRAINER
-from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.configs.writer import changed_config
 from tracekit.whatif.estimate import BEST_VERDICT_FIRST, PeakEstimate, StepEstimate
 from tracekit.whatif.predictor import Predictor
@@ -47,13 +47,20 @@ class Candidate:
     def host_shortage(self) -> int:
         return self.estimate.host.shortage if self.estimate.host else 0
 
+    @property
+    def is_short(self) -> bool:
+        return self.estimate.fits is False or bool(self.gpu_shortage or self.host_shortage)
+
 
 class Search:
-    """One search for one device. `present` is the job as it was recorded."""
+    """One search for one device. Every candidate has the `fixed` settings but `present`, the job as it was recorded."""
 
-    def __init__(self, device: MeasuredDevice, predictor: Predictor, step_time: StepTimePredictor | None) -> None:
+    def __init__(
+        self, device: MeasuredDevice, predictor: Predictor, step_time: StepTimePredictor | None, fixed: Changes
+    ) -> None:
         self._device, self._predictor, self._clock = device, predictor, step_time
-        self._now = predictor.now
+        self._now, self._fixed, self._start = predictor.now, fixed, predictor.check(fixed)
+        self._asked = {key: value for key, value in fixed.items() if value != self._now.value(key)}
         self._peaks: dict[str, int] = {}
         self.refusals: dict[str, TracekitError] = {}  # Why some settings were not tried, by cause.
         self.present = self._candidate(predictor.unchanged)
@@ -64,17 +71,23 @@ class Search:
         If there are none, it returns those that come nearest. The job as it is is always among them.
         """
         tried: list[Changes] = []
-        for strategies in (choices.strategies(self._now), choices.fallback_strategies(self._now)):
-            possible = list(filter(self._is_possible, strategies))
+        for strategies in (choices.strategies(self._start), choices.fallback_strategies(self._start)):
+            allowed = (self._asked | strategy for strategy in strategies if self._keeps_fixed(strategy))
+            possible = list(filter(self._is_possible, allowed))
             tried += possible
             found = [one for one in map(self._fastest_that_fits, possible) if one and one.estimate.changes]
-            if self._is_enough(self.present):
+            if self._is_enough(self.present) and not self._asked:
                 found.append(self.present)
             if kept := _worth_naming(sorted(found, key=_order)):
+                if self._asked:
+                    return [*kept, self.present]
                 return kept if self.present in kept else sorted([*kept, self.present], key=_order)
         smallest = [self._candidate(self._predictor.predict(self._smallest_for_each_batch(one)[-1])) for one in tried]
         nearest = sorted(smallest, key=lambda one: (_relative_shortage(one), one.cost))[:_NEAR_MISSES_SHOWN]
         return nearest if self.present in nearest else [*nearest, self.present]
+
+    def _keeps_fixed(self, changes: Changes) -> bool:
+        return all(changes.get(key, value) == value for key, value in self._fixed.items())
 
     def _is_enough(self, candidate: Candidate) -> bool:
         """Tells whether a candidate fits, or has the room and is in doubt only for a reason that no setting cures."""
@@ -89,7 +102,7 @@ class Search:
         try:
             self._peak(strategy)
             self._check_zero_init(strategy)
-            if config and config.document:
+            if config and config.document and not self._start.fsdp:
                 # NVMe lacks only its folder, which is the user's to name.
                 in_ram = {key: True if value == NVME else value for key, value in strategy.items()}
                 estimate = replace(self.present.estimate, changes=in_ram, scenario=self._job_with(in_ram))
@@ -108,6 +121,8 @@ class Search:
 
     @cached_property
     def _batches(self) -> list[Changes]:
+        if self._fixed.keys() & {"micro_batch", config_keys.ACCUMULATION}:
+            return [{}]
         return list(filter(self._is_allowed, choices.batches(self._now)))
 
     def _fastest_that_fits(self, strategy: Changes) -> Candidate | None:
@@ -158,7 +173,11 @@ class Search:
 
     def _unpinned_if_needed(self, changes: Changes) -> Changes:
         """Turns pin_memory off if the host has no room, since torch rounds pinned buffers up."""
-        if self._host_has_room(changes) or not self._job_with(changes).known_value("pin_memory"):
+        if (
+            "pin_memory" in self._fixed
+            or self._host_has_room(changes)
+            or not self._job_with(changes).known_value("pin_memory")
+        ):
             return changes
         return changes | {"pin_memory": False}
 
@@ -169,6 +188,8 @@ class Search:
         return is_offered and self._is_allowed({"expandable_segments": True})
 
     def _is_allowed(self, changes: Changes) -> bool:
+        if not self._keeps_fixed(changes):
+            return False
         try:
             self._predictor.check(changes)
         except TracekitError as error:
@@ -190,7 +211,7 @@ class Search:
         return self._peaks[key]
 
     def _job_with(self, changes: Changes) -> Scenario:
-        return changed_scenario(self._now, changes)
+        return self._predictor.job_with(changes)
 
     def _cost(self, changes: Changes) -> float:
         job = self._job_with(changes)

@@ -1,0 +1,85 @@
+"""Works out an operator's results as fake tensors, which have a shape, a type and a storage, and no data."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+CPU = torch.device("cpu")
+_META = torch.device("meta")
+
+
+def tensors_in(items: Iterable[Any]) -> Iterator[Any]:
+    """Yields the tensors among an operator's arguments or results, which nest only in lists."""
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from tensors_in(item)
+
+
+class _Result(NamedTuple):
+    shape: Any
+    strides: tuple[int, ...]
+    offset: int
+    dtype: Any
+    is_view: bool  # It shares the first argument's storage.
+
+
+class Fakes:
+    """torch's fake mode, behind a cache of its answers.
+
+    Layers repeat, so nearly every call has been seen. torch's own cache allows for symbolic shapes, and doubles the
+    time of a dry run.
+    """
+
+    def __init__(self) -> None:
+        # A fallback would run the real kernel, on zeros of the full size.
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._results: dict[Hashable, _Result] = {}
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        key = operator, _key(args), _key(kwargs.items())
+        if known := self._results.get(key):
+            return self._made_like(known, args)
+        with self.mode:
+            result = operator(*args, **kwargs)
+        if isinstance(result, FakeTensor) and not operator._schema.is_mutable and _is_plain(result):
+            storage = result.untyped_storage()
+            is_view = any(storage is tensor.untyped_storage() for tensor in tensors_in(args[:1]))
+            if is_view or not (result.storage_offset() or operator._schema.returns[0].alias_info):
+                self._results[key] = _Result(
+                    result.shape, result.stride(), result.storage_offset(), result.dtype, is_view
+                )
+        return result
+
+    def _made_like(self, known: _Result, args: Any) -> Any:
+        if not known.is_view:
+            meta = torch.empty_strided(known.shape, known.strides, dtype=known.dtype, device=_META)
+        else:
+            meta = torch.empty(0, dtype=known.dtype, device=_META)
+            meta.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
+        return FakeTensor(self.mode, meta, CPU)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Tells whether its shape, strides and type say all there is to it."""
+    return bool(
+        tensor.layout == torch.strided and tensor.constant is None and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _key(items: Iterable[Any]) -> tuple[Hashable, ...]:
+    """Describes arguments by all that can bear on a result's shape and type. So 1, 1.0 and True differ."""
+    key: list[Any] = []
+    for item in items:
+        if isinstance(item, torch.Tensor):
+            key.append((type(item), item.shape, item.stride(), item.storage_offset(), item.dtype))
+        elif isinstance(item, list | tuple):
+            key.append(_key(item))
+        else:
+            key.append((type(item), item))
+    return tuple(key)
