@@ -16,3 +16,6 @@ LOG_ENDED = "[tracekit] The job ended with exit status"
 TRACE_CUT = "tracekit: the trace ends inside a step"
 # The files of an earlier attempt are moved to a subfolder of this name, and a number.
 ATTEMPT_FOLDER = "attempt"
+
+# A stored model config has an infinity as transformers 5 writes one, {"__float__": "Infinity"}, since JSON has none.
+SPECIAL_FLOAT = "__float__"

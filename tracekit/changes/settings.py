@@ -76,6 +76,8 @@ def _inferred(device: Device, configured: bool) -> dict[str, ConfigValue | None]
     """Returns the settings that the captures show. Where both runs have a config, most are left to that."""
     facts, footprint, buckets = device.facts, device.footprint, device.buckets
     found: dict[str, ConfigValue | None] = {"checkpointing": facts.checkpointing, "world_size": facts.world_size}
+    if facts.simulation:
+        found |= {key: value for key, value in facts.simulation.settings.items() if key not in found}
     if configured:
         return found
     # A trace without stacks or offload shows no sign of ZeRO-1/2, so no sign does not mean "none".

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,8 +34,8 @@ class MadeUpBatch:
     is_padded: bool
 
     @cached_property
-    def _arguments(self) -> set[str]:
-        return set(inspect.signature(self.model.forward).parameters)
+    def _arguments(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.model.forward).parameters
 
     @property
     def _head(self) -> str:
@@ -46,6 +47,14 @@ class MadeUpBatch:
         main = self.model.main_input_name
         takes_text = "input_ids" in self._arguments and not self.model.config.is_encoder_decoder
         return "input_ids" if takes_text else main if isinstance(main, str) else main[0]
+
+    @property
+    def _takes_images(self) -> bool:
+        """Whether it must be given images, or pairs them with text for its loss."""
+        images = self._arguments.get("pixel_values")
+        if images is None or self._source == "pixel_values":
+            return images is not None
+        return images.default is images.empty or "return_loss" in self._arguments
 
     @cached_property
     def length(self) -> int | None:
@@ -62,8 +71,8 @@ class MadeUpBatch:
         notes = []
         if self.length and not self.wanted_length:
             notes.append(f"No sequence_length was given, so it is taken to be {self.length:,}.")
-        if self._source == "pixel_values":
-            notes.append(f"A sample is taken to be {list(self._image_shape)}. The config's image_size sets that.")
+        if self._takes_images:
+            notes.append(f"An image is taken to be {list(self._image_shape)}. The config's image_size sets that.")
         if self._source == "input_values":
             notes.append(f"The sequence_length counts frames of audio, of {self._samples_per_frame} samples each.")
         return [Assumption(note) for note in notes]
@@ -79,8 +88,10 @@ class MadeUpBatch:
             remedy = "Give the module and example inputs to tracekit.plan()"
             raise DryRunError(f"{self._head} takes {self._source}, which cannot be made up from its config", remedy)
         batch = {self._source: makers[self._source]()} | self._targets()
-        if "return_loss" in self._arguments and "pixel_values" in self._arguments:  # It pairs text with images.
-            batch |= {"pixel_values": self._images(), "return_loss": True}
+        if self._takes_images and "pixel_values" not in batch:
+            batch["pixel_values"] = self._images()
+        if "return_loss" in self._arguments:
+            batch["return_loss"] = True
         if self._source == "input_ids" and "attention_mask" in self._arguments:
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])
             if self.is_padded:

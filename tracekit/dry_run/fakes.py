@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 CPU = torch.device("cpu")
 _META = torch.device("meta")
@@ -38,23 +39,30 @@ class Fakes:
 
     def __init__(self) -> None:
         # A fallback would run the real kernel, on zeros of the full size.
-        self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.mode = FakeTensorMode(allow_fallback_kernels=False)
         self._results: dict[Hashable, _Result] = {}
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         key = operator, _key(args), _key(kwargs.items())
         if known := self._results.get(key):
             return self._made_like(known, args)
+        # Given only real tensors, the mode would really compute some operators, however large the result.
+        fake_args, fake_kwargs = tree_map_only(_is_real, self._stand_in, (args, kwargs))
         with self.mode:
-            result = operator(*args, **kwargs)
+            result = operator(*fake_args, **fake_kwargs)
         if isinstance(result, FakeTensor) and not operator._schema.is_mutable and _is_plain(result):
             storage = result.untyped_storage()
-            is_view = any(storage is tensor.untyped_storage() for tensor in tensors_in(args[:1]))
+            is_view = any(storage is tensor.untyped_storage() for tensor in tensors_in(fake_args[:1]))
+            if is_view and _is_real(args[0]):
+                return result
             if is_view or not (result.storage_offset() or operator._schema.returns[0].alias_info):
                 self._results[key] = _Result(
                     result.shape, result.stride(), result.storage_offset(), result.dtype, is_view
                 )
         return result
+
+    def _stand_in(self, tensor: Any) -> Any:
+        return self._made_like(_Result(tensor.shape, tensor.stride(), 0, tensor.dtype, is_view=False), ())
 
     def _made_like(self, known: _Result, args: Any) -> Any:
         if not known.is_view:
@@ -63,6 +71,10 @@ class Fakes:
             meta = torch.empty(0, dtype=known.dtype, device=_META)
             meta.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
         return FakeTensor(self.mode, meta, CPU)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
 
 
 def _is_plain(tensor: Any) -> bool:

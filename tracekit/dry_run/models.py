@@ -13,11 +13,14 @@ from unittest import mock
 import huggingface_hub.constants
 import torch
 import transformers
+from transformers.integrations import hub_kernels
 from transformers.models.auto import modeling_auto
 
 from tracekit.dry_run.fakes import CPU
 from tracekit.dry_run.tensors import DryRunError, is_small
 from tracekit.evidence.plan import Assumption
+from tracekit.formats import SPECIAL_FLOAT
+from tracekit.settings import EAGER
 
 # A key like these can name code on the Hub, or says how a checkpoint is stored. None shapes the model.
 _IGNORED_KEY = re.compile(r"_.*|.*_implementation|auto_map|trust_remote_code|quantization_config|use_kernels")
@@ -53,18 +56,36 @@ def from_config(document: dict[str, Any], dtype: Any, attention: str | None, ass
     if "quantization_config" in document:
         text = "The checkpoint is quantised. The plan takes its weights to be as `precision` and `quantization` say."
         assumptions.append(Assumption(text))
-    # Some configs would fetch a backbone's config, or a kernel.
-    with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True), _limited_modules(), torch.device("meta"):
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_ignored_keys(document))
+    with _limited_modules(), torch.device("meta"):
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(_for_building(document))
+        text_config = config.get_text_config()
+        if type(text_config) is head.config_class:  # A head for text alone takes that part of a larger config.
+            config = text_config
+        # Left to itself, a model without fused attention may ask the Hub for a kernel.
+        attention = attention or (None if head._supports_sdpa else EAGER)
         return head._from_config(config, dtype=dtype, **({"attn_implementation": attention} if attention else {}))
 
 
-def _without_ignored_keys(document: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_ignored_keys(value) if isinstance(value, dict) else copy.deepcopy(value)
-        for key, value in document.items()
-        if not _IGNORED_KEY.fullmatch(key)
-    }
+def _for_building(value: Any) -> Any:
+    """Returns a copy of a config without the keys to ignore, and with the floats that JSON has no number for."""
+    if isinstance(value, list):
+        return list(map(_for_building, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {SPECIAL_FLOAT}:
+        return float(value[SPECIAL_FLOAT])
+    return {key: _for_building(item) for key, item in value.items() if not _IGNORED_KEY.fullmatch(key)}
+
+
+@contextmanager
+def without_the_hub() -> Iterator[None]:
+    """Keeps transformers from fetching a backbone's config, and from loading a kernel, which would be remote code."""
+    with (
+        mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+        mock.patch.object(hub_kernels, "is_kernels_available", lambda: False, create=True),
+        mock.patch.object(hub_kernels, "_kernels_available", False, create=True),  # Earlier releases ask this.
+    ):
+        yield
 
 
 def _head(document: dict[str, Any], assumptions: list[Assumption]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ def dry_run(source: Model, job: Scenario, has_flash_attention: bool) -> Plan:
     """
     ledger = Ledger()
     try:
-        with _undisturbed():
+        with _undisturbed(), models.without_the_hub():
             return _run(source, job, ledger, KernelMemory(ledger, has_flash_attention))
     except DryRunError as error:
         raise TracekitError(source.name, *error.args) from None
@@ -66,8 +67,8 @@ def dry_run(source: Model, job: Scenario, has_flash_attention: bool) -> Plan:
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Keeps the libraries quiet, and the caller's random numbers, autograd mode and compiler out of the run."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    disabled = logging.root.manager.disable
+    logging.disable()
     try:
         with (
             warnings.catch_warnings(),
@@ -79,7 +80,7 @@ def _undisturbed() -> Iterator[None]:
             torch.default_generator.manual_seed(0)
             yield
     finally:
-        transformers.logging.set_verbosity(verbosity)
+        logging.disable(disabled)
 
 
 def _run(source: Model, job: Scenario, ledger: Ledger, kernels: KernelMemory) -> Plan:
@@ -164,6 +165,10 @@ def _set_up_as_the_trainer_does(model: Any, job: Scenario) -> dict[str, bool | i
     """Turns the cache off and checkpointing on, and returns the settings that the model then has."""
     for config in (model.config, model.config.get_text_config()):
         config.use_cache = False
+        # A script takes these from its tokenizer where the config has none.
+        for token in ("pad_token_id", "decoder_start_token_id"):
+            if getattr(config, token, None) is None:
+                setattr(config, token, 0)
     if job.attention and model.config._attn_implementation != job.attention:
         model.set_attn_implementation(job.attention)
     elif model.config._attn_implementation not in (SDPA, EAGER):

@@ -85,6 +85,8 @@ class DryTensors(TorchDispatchMode):
             return operator(*args, **kwargs)
         if operator is aten.embedding.default and self.is_known(args[1]):
             _check_lookup(*args[:2])
+        if operator.overloadpacket is aten._ctc_loss_backward:  # torch has no fake form of it.
+            return self._fakes.run(aten.empty_like.default, (args[1],), {})
         are_known = all(map(self.is_known, operands))
         try:
             result = self._fakes.run(operator, args, kwargs)
@@ -128,6 +130,8 @@ class DryTensors(TorchDispatchMode):
         if operator.overloadpacket in values.READING:
             self._assume(values.VALUE_READ)
             return values.read(operator, args[0], self._last_operator)
+        if operator.overloadpacket is aten._ctc_loss and all(map(self.is_known, tensors_in(args[2:]))):
+            return values.ctc_loss(args, self._fakes.run)
         if operator.overloadpacket not in values.SELECTING:
             cause = f"at {self._ledger.site()} a shape depends on the data ({operator._schema.name})"
             raise DryRunError(cause, "Record a short run of the job instead")
@@ -138,7 +142,7 @@ class DryTensors(TorchDispatchMode):
             self._assume(values.ALL_SELECTED)
             return int(mask.numel())
 
-        return values.selected(operator, args, count_selected, self._fakes.mode)
+        return values.selected(operator, args, count_selected, self._fakes.run)
 
     def _assume(self, assumption: Assumption) -> None:
         if assumption.text not in self.assumptions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from tracekit.evidence.plan import Assumption
 
 aten = torch.ops.aten
+# It takes an operator, its arguments and its keyword arguments, and returns fake results.
+RunFake = Callable[[Any, Any, dict[str, Any]], Any]
 
 # These operators hand a value to Python.
 READING = (aten._local_scalar_dense, aten.equal, aten.allclose)
@@ -44,7 +47,7 @@ def read(operator: Any, tensor: Any, made_by: Any) -> bool | int | float:
     if operator.overloadpacket is not aten._local_scalar_dense:
         return True
     if tensor.dtype == torch.bool:
-        return made_by is not None and made_by.overloadpacket is aten.all
+        return made_by is not None and made_by.overloadpacket in (aten.all, aten._is_all_true)
     return 1.0 if tensor.is_floating_point() else 1
 
 
@@ -57,25 +60,29 @@ def even_choices(operator: Any, args: Any, indices: Any) -> Any:
     return (torch.arange(indices.numel()) % candidates).reshape(indices.shape)
 
 
-def selected(operator: Any, args: Any, count_selected: Callable[[Any], int], fake_mode: Any) -> Any:
+def selected(operator: Any, args: Any, count_selected: Callable[[Any], int], run_fake: RunFake) -> Any:
     """Returns the fake result of one of `SELECTING`. `count_selected` says how many elements a mask selects."""
     source = args[0]
     if operator.overloadpacket is aten.nonzero:
-        count = count_selected(source)
-        with fake_mode:
-            return torch.empty(count, source.dim(), dtype=torch.long)
+        return _empty(run_fake, [count_selected(source), source.dim()], torch.long)
     if operator.overloadpacket is aten.masked_select:
-        count = count_selected(args[1].expand(torch.broadcast_shapes(source.shape, args[1].shape)))
-        with fake_mode:
-            return torch.empty(count, dtype=source.dtype)
+        count = count_selected(args[1]) * math.prod(torch.broadcast_shapes(source.shape, args[1].shape))
+        return _empty(run_fake, [count // max(1, args[1].numel())], source.dtype)
     # Indexing with a mask is indexing with the positions that it selects, one list for each of its dimensions.
     indices = []
     for index in args[1]:
         if index is None or index.dtype not in (torch.bool, torch.uint8):
             indices.append(index)
-            continue
-        count = count_selected(index)
-        with fake_mode:
-            indices += [torch.empty(count, dtype=torch.long)] * index.dim()
-    with fake_mode:
-        return operator(source, indices)
+        else:
+            indices += [_empty(run_fake, [count_selected(index)], torch.long)] * index.dim()
+    return run_fake(operator, (source, indices), {})
+
+
+def ctc_loss(args: Any, run_fake: RunFake) -> tuple[Any, Any]:
+    """Returns the losses, and the table over frames and the longest target that backward reads."""
+    (frames, batch, _), longest = args[0].shape, int(max(args[3]))
+    return _empty(run_fake, [batch], args[0].dtype), _empty(run_fake, [batch, frames, 2 * longest + 1], args[0].dtype)
+
+
+def _empty(run_fake: RunFake, shape: list[int], dtype: Any) -> Any:
+    return run_fake(aten.empty.memory_format, (shape,), {"dtype": dtype})

@@ -52,7 +52,7 @@ def price_settings(predictor: Predictor, device: MeasuredDevice) -> RankedFixes:
     return RankedFixes(unchanged, tuple(hopeful[:_MOST_FIXES_SHOWN]), largest, predictor.failed_pass_scale)
 
 
-def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
+def largest_micro_batch(predictor: Predictor, changes: Changes, despite_unknowns: bool = False) -> int | None:
     """Returns the largest micro-batch that is sure to fit after `changes`, or 0 if none is.
 
     A smaller one is tried with the accumulation that keeps the global batch. The result is None where the present
@@ -64,7 +64,7 @@ def largest_micro_batch(predictor: Predictor, changes: Changes) -> int | None:
 
     def fits(batch: int) -> bool:
         steps = predictor.now.gradient_accumulation_steps * math.ceil(present / batch)
-        return predictor.is_sure_to_fit({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch})
+        return predictor.fits({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}, despite_unknowns)
 
     # A plan's batch is often just the default, and says nothing of what the job could take.
     most = max(_MOST_BATCH_GROWTH * present, _MOST_PLANNED_BATCH if predictor.now.is_simulated else 0)

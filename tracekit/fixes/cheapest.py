@@ -37,10 +37,12 @@ def verdict_on_plan(device: MeasuredDevice, memory: Memory) -> RankedFixes:
 def cheapest_changes(predictor: Predictor, device: MeasuredDevice) -> tuple[PredictedFix, ...]:
     """Returns a few ways to make the job fit, cheapest first, or nothing if it fits or its room is unknown."""
     unchanged = predictor.unchanged
-    if unchanged.room is None or unchanged.fits or (unchanged.is_unprovable and _has_room(predictor, ())):
+    if unchanged.room is None or unchanged.has_room:
         return ()
     has_gathered = categories.PARAMETER_GATHERED in unchanged.by_category
-    fixes = candidates.to_price(device.facts, predictor.now, largest_micro_batch(predictor, {}), has_gathered)
+    fixes = candidates.to_price(
+        device.facts, predictor.now, largest_micro_batch(predictor, {}, despite_unknowns=True), has_gathered
+    )
     fixes = [fix for fix in fixes if fix.applies_to(device.facts) and "world_size" not in fix.changes]
     ways = _Search(predictor, list(filter(_is_mild, fixes))).ways([fix for fix in fixes if not _is_mild(fix)])
     return tuple(filter(None, (predict_with(predictor, device, parts) for parts in ways)))
@@ -59,16 +61,10 @@ def _has_room(predictor: Predictor, parts: Parts) -> bool:
     """Tells whether the job fits with these fixes, or is in doubt only for a reason that no room would cure."""
     changes = _changes_of(parts)
     try:
-        room = predictor.room.of(predictor.check(changes))
-        if room is None or predictor.peak_of(changes) > room.least:
-            return False
-        estimate = predictor.predict(changes)
+        return predictor.fits(changes, despite_unknowns=True)
     except TracekitError as error:
         logger.debug("%s is not offered: %s", changes, error.cause)
         return False
-    if estimate.fits is None and estimate.is_unprovable:
-        return estimate.high <= room.least and not (estimate.host and estimate.host.shortage)
-    return estimate.fits is True
 
 
 class _Search:

@@ -30,11 +30,12 @@ class ExpectedState:
 
 def expected_state(facts: JobFacts, footprint: Footprint | None) -> ExpectedState | None:
     """Works out one rank's model state under DeepSpeed, if the size of the model is known."""
-    if facts.strategy != DEEPSPEED or facts.zero_stage is None or not facts.parameters:
+    # A plan's state is worked out from its settings in the first place.
+    if facts.strategy != DEEPSPEED or facts.zero_stage is None or not facts.parameters or facts.simulation:
         return None
     job, measured = stated_scenario(facts, footprint), {}
     if footprint:
-        job = replace(job, frozen_bytes=job.frozen_bytes or _frozen_bytes(job, footprint))
+        job = replace(job, frozen_bytes=_frozen_bytes(job, footprint))
         measured = _measured_state(job, footprint)
     estimate = sizing.deepspeeds_estimate(job, job.largest_weight_bytes // job.weight_bytes)
     return ExpectedState(job, measured, estimate, tuple(_assumptions(facts)))

@@ -9,6 +9,7 @@ from typing import Any
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.model import ModelConfig
+from tracekit.formats import SPECIAL_FLOAT
 from tracekit.parsers.deepspeed_config import without_fences
 from tracekit.privacy import without_secrets
 
@@ -39,7 +40,9 @@ def read_model_config(name: str, text: str) -> ModelConfig:
     """Reads text that the user gave as a model's config."""
     remedy = "Give the config.json that transformers saves with a model"
     try:
-        return model_config_of(name, json.loads(without_fences(text)))
+        return model_config_of(
+            name, json.loads(without_fences(text), parse_constant=lambda name: {SPECIAL_FLOAT: name})
+        )
     except (ValueError, RecursionError) as error:
         raise TracekitError(name, f"not valid JSON ({error})", remedy) from error
 

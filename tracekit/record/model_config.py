@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tracekit.formats import SPECIAL_FLOAT
 from tracekit.privacy import without_secrets
 
 
@@ -22,7 +23,7 @@ def describe_model(root: torch.nn.Module) -> dict[str, Any] | None:
     model = next((part for part in root.modules() if model_class and isinstance(part, model_class)), None)
     if model is None:
         return None
-    config = json.loads(model.config.to_json_string(use_diff=False))
+    config = json.loads(model.config.to_json_string(use_diff=False), parse_constant=lambda name: {SPECIAL_FLOAT: name})
     config.pop("_name_or_path", None)
     # FSDP and the job's own code make subclasses, whose names transformers does not know.
     config["architectures"] = [next(one.__name__ for one in type(model).__mro__ if _is_of_transformers(one))]

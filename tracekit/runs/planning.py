@@ -12,6 +12,7 @@ import msgspec
 from tracekit.errors import TracekitError
 from tracekit.evidence.model import Model
 from tracekit.evidence.plan import Plan
+from tracekit.fixes.by_settings import largest_micro_batch
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.inputs.workspace import Workspace
 from tracekit.runs.load import load_run
@@ -31,7 +32,10 @@ _LENGTH_STEP, _LONGEST_SEARCHED = 128, 1 << 17
 class PlanAnswer:
     plan: Plan
     prediction: WhatIfAnswer
-    longest_sequence: int | None  # It is sure to fit at the planned micro-batch. It is 0 if none is.
+    # Each of these has room with the other as planned, and is 0 if none has. Where the prediction `is_unprovable`,
+    # they hold only if its assumptions do.
+    largest_micro_batch: int | None
+    longest_sequence: int | None
 
 
 def plan_job(
@@ -47,7 +51,10 @@ def plan_job(
     run = _run_without_gpu(plan, model.name)
     target = prediction_target(run, capacity, host_ram, model)
     prediction = predict_with(run, target, {}, capacity)
-    return PlanAnswer(plan, prediction, _longest_sequence(job, plan, target.predictor))
+    batch = prediction.largest_micro_batch
+    if prediction.after.is_unprovable:
+        batch = largest_micro_batch(target.predictor, {}, despite_unknowns=True)
+    return PlanAnswer(plan, prediction, batch, _longest_sequence(job, plan, target.predictor))
 
 
 def run_of(plan: Plan, name: str) -> Run:
@@ -63,16 +70,16 @@ def _run_without_gpu(plan: Plan, name: str) -> Run:
 
 
 def _longest_sequence(job: PlannedJob, plan: Plan, predictor: Predictor) -> int | None:
-    """Returns the longest sequence that is sure to fit, or None if there is no GPU or no length.
+    """Returns the longest sequence that has room, or None if there is no GPU or no length.
 
     A model may do more from some length on, as when it needs a mask for its window. So a length is only ever judged by
     shrinking a dry run that was at least as long.
     """
     planned, room = predictor.now.sequence_length, predictor.unchanged.room
-    if planned is None or room is None or predictor.unchanged.is_unprovable:
+    if planned is None or room is None:
         return None
     limit = plan.job.sizes.longest_sequence or _LONGEST_SEARCHED
-    if not predictor.unchanged.fits or planned >= limit:
+    if not predictor.unchanged.has_room or planned >= limit:
         return _longest_within(predictor, planned)
 
     def may_fit(length: int) -> bool:
@@ -91,7 +98,7 @@ def _longest_sequence(job: PlannedJob, plan: Plan, predictor: Predictor) -> int 
 
 
 def _longest_within(predictor: Predictor, planned: int) -> int:
-    return _highest(0, planned, lambda length: predictor.is_sure_to_fit({"sequence_length": length}))
+    return _highest(0, planned, lambda length: predictor.fits({"sequence_length": length}, despite_unknowns=True))
 
 
 def _highest(low: int, high: int, holds: Callable[[int], bool]) -> int:

@@ -38,6 +38,7 @@ class PeakEstimate:
     fits_gpu: bool | None = None  # This is the verdict on the GPU alone, whatever the host needs.
     # No amount of room would make it sure to fit, because something that matters is unknown or not modelled.
     is_unprovable: bool = False
+    has_room: bool = False  # It is sure to fit, or would be but for that.
 
     def range(self) -> str:
         """Returns the range as text, such as "7.5 to 8.2 GiB"."""

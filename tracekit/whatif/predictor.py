@@ -152,8 +152,12 @@ class Predictor:
         step, room, host = self._step.changed(after, changes), self.room.of(after), self.host.of(after)
         reserved, fits = self._reserved_and_fit(step.history, after, step.peak, step.high_without_unknowns, room)
         deciding: list[str] = []
+        is_placed = bool(fits)
         if room:
             fits, deciding = self._verdict_despite_unknowns(fits, step, after, changes, room)
+        has_room = bool(fits) and not host.shortage
+        if step.unbounded_unknowns and is_placed:
+            fits, deciding = None, step.unbounded_unknowns
         omissions, may_decide = left_out(self._device, changes)
         if fits and (may_decide or (room and self._peak_outside_training(after) > room.least)):
             fits = None
@@ -179,34 +183,37 @@ class Predictor:
             host=host,
             notes=tuple(notes),
             fits_gpu=fits_gpu,
+            has_room=has_room,
             is_unprovable=may_decide or bool(step.unbounded_unknowns),
         )
 
     def _verdict_despite_unknowns(
         self, fits: bool | None, step: ChangedStep, after: Scenario, changes: Changes, room: Room
     ) -> tuple[bool | None, list[str]]:
-        """Returns the verdict if it holds whatever the unknowns are, and else None with those that decide."""
+        """Returns the verdict if it holds whatever the bounded unknowns are, and else None with those that decide."""
         if fits is False and not (step.least_history and self._runs_within(step.least_history, after, room.most)):
             return False, []
         if not step.saves_memory and self._fails_again(after, room):
             return False, []
         if fits is False:
             return None, [UNKNOWN_OPTIMIZER_STATE]
-        if fits and step.unbounded_unknowns:
-            return None, step.unbounded_unknowns
         if fits and not self._is_within_least_room(step.high, room):
             return None, self._step.unknowns_that_add(after, changes, step.peak)
         if fits and step.padding_bytes and not self._runs_within(step.history, after, room.least - step.padding_bytes):
             return None, [UNKNOWN_PADDING]
         return fits, []
 
-    def is_sure_to_fit(self, changes: Changes) -> bool:
-        """Tells whether the changed job fits. One whose peak alone rules that out takes no whole prediction."""
+    def fits(self, changes: Changes, despite_unknowns: bool = False) -> bool:
+        """Tells whether the changed job is sure to fit. One whose peak alone rules that out takes no whole prediction.
+
+        With `despite_unknowns`, it is enough that nothing but an unknown without a bound stands against it.
+        """
         after = self.check(changes)
         room = self.room.of(after)
         if room is None or self._step.likely(after).peak_bytes() > room.least:
             return False
-        return self.predict(changes).fits is True
+        estimate = self.predict(changes)
+        return estimate.has_room if despite_unknowns else estimate.fits is True
 
     def peak_of(self, changes: Changes) -> int:
         """Returns the peak alone, which takes a fraction of the time of a whole prediction."""

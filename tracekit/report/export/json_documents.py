@@ -97,6 +97,7 @@ def _device(device: Device) -> schema.Device:
         optimizer_steps=footprint.optimizer_steps if footprint else None,
         buckets=_buckets(device.buckets) if device.buckets else None,
         model_state=_model_state(device.expected_state) if device.expected_state else None,
+        simulated=device.facts.simulation is not None,
     )
 
 

@@ -28,14 +28,14 @@ def whatif_document(answer: WhatIfAnswer) -> dict[str, Any]:
 
 
 def plan_document(answer: PlanAnswer) -> dict[str, Any]:
-    sizes = answer.plan.job.sizes
+    sizes, is_unproven = answer.plan.job.sizes, answer.prediction.after.is_unprovable
     return schema.to_dict(
         schema.Plan(
             **msgspec.structs.asdict(_prediction(answer.prediction)),
             model=sizes.name,
             parameters=sizes.all_parameters,
             trained_parameters=sizes.parameters,
-            largest_sequence_length=answer.longest_sequence,
+            largest_sequence_length=0 if is_unproven and answer.longest_sequence else answer.longest_sequence,
         )
     )
 

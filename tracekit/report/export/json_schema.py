@@ -42,6 +42,7 @@ class Device(Struct):
     optimizer_steps: int | None
     buckets: Buckets | None
     model_state: ModelState | None
+    simulated: bool
 
 
 class Peak(Struct):

@@ -48,6 +48,9 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
     elif memory:
         opening = _memory_line(memory)
     summary = comparison.trade[0].upper() + comparison.trade[1:]
+    simulated = [side for side, run in zip("AB", comparison.runs, strict=True) if run.devices[0].facts.simulation]
+    if simulated:
+        opening += f" ({' and '.join(simulated)} simulated)"
     if first:
         # A title that begins with an acronym, such as GPU, keeps its capital.
         cause = first.title if first.title[1:2].isupper() else first.title[0].lower() + first.title[1:]

@@ -79,8 +79,8 @@ def _settings(job: Scenario) -> Iterator[str]:
 
 
 def _limits(answer: PlanAnswer) -> Iterator[str]:
-    batch, length = answer.prediction.largest_micro_batch, answer.longest_sequence
-    if answer.prediction.after.is_unprovable or batch is None:
+    batch, length = answer.largest_micro_batch, answer.longest_sequence
+    if batch is None:
         return
     if not batch and not length:
         yield "no micro-batch or length is sure to fit"
@@ -89,4 +89,5 @@ def _limits(answer: PlanAnswer) -> Iterator[str]:
     if length:
         is_models_own = length == answer.plan.job.sizes.longest_sequence
         limits.append(f"up to {length:,} tokens" + (", the model's longest" if is_models_own else ""))
-    yield f"sure to fit: {', or '.join(limits)}"
+    opening = "room, if the notes' assumptions hold" if answer.prediction.after.is_unprovable else "sure to fit"
+    yield f"{opening}: {', or '.join(limits)}"
