@@ -81,10 +81,13 @@ class KernelMemory:
         """Takes flash attention if it can, else the memory-efficient kernel, and else writes the scores out."""
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.where(attn_mask, query.new_zeros(()), query.new_full((), -torch.inf))
-        if self._can_use_flash(query, value, attn_mask):
+        # No fused kernel broadcasts the keys over the batch or the heads, though flash attention can be told to share.
+        is_alike = query.dim() == key.dim() == 4 and query.shape[0] == key.shape[0]
+        has_own_keys = is_alike and query.shape[1] == key.shape[1]
+        if (has_own_keys or (is_alike and enable_gqa)) and self._can_use_flash(query, value, attn_mask):
             self._count_unmasked(query, key, value)
             return aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
-        if _can_use_efficient(query, key, value):
+        if has_own_keys and _can_use_efficient(query, value):
             if attn_mask is None:
                 self._count_unmasked(query, key, value)
             else:
@@ -99,7 +102,7 @@ class KernelMemory:
     def _can_use_flash(self, query: Any, value: Any, mask: Any) -> bool:
         if not self._has_flash_attention or mask is not None or query.element_size() >= _FP32_BYTES:
             return False
-        return bool(query.dim() == 4 and query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD)
+        return bool(query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD)
 
     def _count_unmasked(self, query: Any, key: Any, value: Any) -> None:
         if self._ledger.phase != phases.FORWARD:
@@ -111,10 +114,9 @@ class KernelMemory:
         self.masks = Masks(so_far.calls + 1, max(so_far.repeated_bytes, repeated), max(so_far.mask_bytes, mask))
 
 
-def _can_use_efficient(query: Any, key: Any, value: Any) -> bool:
-    """It cannot share keys between heads, which sends a 32-bit Llama to the kernel that writes the scores out."""
+def _can_use_efficient(query: Any, value: Any) -> bool:
     is_aligned = all(one.shape[-1] * one.element_size() % _EFFICIENT_ALIGNMENT_BYTES == 0 for one in (query, value))
-    return bool(query.dim() == 4 and is_aligned and query.shape[1] == key.shape[1] and query.dtype != torch.float64)
+    return bool(is_aligned and query.dtype != torch.float64)
 
 
 def _aligned(mask: Any) -> Any:

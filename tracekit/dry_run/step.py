@@ -16,6 +16,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tracekit.collector import collector_paused
 from tracekit.dry_run import adapters, autocast, models
 from tracekit.dry_run.batches import MadeUpBatch
 from tracekit.dry_run.gpu_kernels import KernelMemory
@@ -75,6 +76,7 @@ def _undisturbed() -> Iterator[None]:
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
             torch.compiler.set_stance("force_eager"),
+            collector_paused(),  # When it runs is chance, and a tensor in a cycle would be freed by chance.
         ):
             warnings.simplefilter("ignore")
             torch.default_generator.manual_seed(0)
@@ -246,6 +248,9 @@ class TrainingLoop:
             weight.register_post_accumulate_grad_hook(self._note_gradient)
         # The Trainer asks for the fused step. Left to itself on a GPU, torch takes the multi-tensor one.
         self._optimizer = torch.optim.AdamW(trained, **{"fused" if self.uses_trainer else "foreach": True})
+        # Each step asks the GPU whether a graph is being captured, which would make a context on it.
+        for check in ("_cuda_graph_capture_health_check", "_accelerator_graph_capture_health_check"):
+            setattr(self._optimizer, check, lambda: None)
         start = ledger.now
         self._pass()
         backward_end = ledger.now

@@ -39,7 +39,9 @@ from tracekit.vocabulary.note import NoteKind
 
 DEVICE = "cuda:0"
 
-SIMULATED = NoteKind("This is simulated: {model} was run on tensors without data, and no GPU has run it.")
+SIMULATED = NoteKind(
+    "This is simulated: {model}<, as transformers {version} has it,> was run on tensors without data, and on no GPU."
+)
 _ASSUMED = NoteKind("{text}")
 
 
@@ -61,6 +63,7 @@ def capture_of(path: Path, plan: Plan) -> Capture:
     columns = zip(*map(msgspec.structs.astuple, plan.blocks), strict=True)
     blocks = dict(zip(PlannedBlock.__struct_fields__, map(list, columns), strict=True))
     stacks, numbers = _stacks(plan)
+    version = clean(job.versions.get("transformers", "")) or None if job.uses_trainer else None
     events = _events(plan, blocks, numbers)
     names = {name: clean(name) for name in {*blocks["module"], *blocks["dtype"]} if name is not None}
     tensors = table_of(
@@ -87,7 +90,10 @@ def capture_of(path: Path, plan: Plan) -> Capture:
         rank=0,
         capacities={DEVICE: job.capacity} if job.capacity else {},
         gpu_model=clean(job.gpu) if job.gpu else None,
-        notes=(SIMULATED(model=clean(job.sizes.name)), *(_ASSUMED(text=clean(one.text)) for one in job.assumptions)),
+        notes=(
+            SIMULATED(model=clean(job.sizes.name), version=version),
+            *(_ASSUMED(text=clean(one.text)) for one in job.assumptions),
+        ),
     )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from tracekit.collector import collector_paused
 from tracekit.errors import TracekitError
 from tracekit.evidence.model import Model
 from tracekit.evidence.plan import Plan
@@ -38,6 +39,7 @@ class PlanAnswer:
     longest_sequence: int | None
 
 
+@collector_paused()  # Otherwise it scans all of torch's objects again and again.
 def plan_job(
     model: Model,
     config: DeepSpeedConfig | None,

@@ -60,7 +60,7 @@ def simulate(model: Model, job: Scenario, gpu: str | None, subject: str) -> DryS
         raise TracekitError(subject, f"this takes a dry run, and {missing[0]} is not installed", INSTALL_THE_EXTRA)
     try:
         from tracekit.dry_run.step import dry_run
-    except ImportError as error:
+    except Exception as error:  # Releases that do not go together raise all kinds.
         raise TracekitError(subject, f"a dry run cannot start ({error})", INSTALL_THE_EXTRA) from error
 
     plan = dry_run(model, job, has_flash_attention(gpu))

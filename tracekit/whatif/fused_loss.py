@@ -5,6 +5,7 @@ That takes the tokens a chunk at a time, and works out the output layer's gradie
 
 from __future__ import annotations
 
+from dataclasses import replace
 from math import inf
 
 import polars as pl
@@ -13,7 +14,19 @@ from tracekit.errors import TracekitError
 from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import DATA, FIXED, PART, SMALL_BLOCK, START, TICK, BlockHistory, MicroStep, new_blocks
+from tracekit.whatif.blocks import (
+    DATA,
+    END,
+    FIXED,
+    GRADIENT,
+    PART,
+    SMALL_BLOCK,
+    START,
+    TICK,
+    BlockHistory,
+    MicroStep,
+    new_blocks,
+)
 from tracekit.whatif.completion import hidden_state_bytes
 
 # Liger Kernel 0.8 puts its loss into these models. For any other, use_liger_kernel does nothing.
@@ -106,4 +119,15 @@ def _fuse_pass(history: BlockHistory, micro_step: MicroStep, logits_bytes: int, 
         heads = history.blocks.filter(START.is_between(micro_step.backward, used), job.largest_weight_bytes == SIZE)
         until = min(heads["start"], default=used)
         new.append(new_blocks(FIXED, [(start, until, job.largest_weight_bytes, categories.GRADIENT)]))
+        history = _with_sum_in_place(history, micro_step, heads)
     return history.replacing(is_logits, new)
+
+
+def _with_sum_in_place(history: BlockHistory, micro_step: MicroStep, heads: pl.DataFrame) -> BlockHistory:
+    """Ends a tied output layer's gradient where its sum with the embedding's begins.
+
+    A linear layer's gradient is a transposed view, which autograd cannot add into. Liger's is not.
+    """
+    summed, size = micro_step.gradients[-1] if micro_step.gradients else (0, 0)
+    waits = pl.col("row").is_in(heads["row"].implode()) & (PART != GRADIENT) & (size == SIZE) & (summed < END)
+    return replace(history, blocks=history.blocks.with_columns(end=pl.when(waits).then(summed).otherwise(END)))

@@ -204,13 +204,13 @@ class Predictor:
         return fits, []
 
     def fits(self, changes: Changes, despite_unknowns: bool = False) -> bool:
-        """Tells whether the changed job is sure to fit. One whose peak alone rules that out takes no whole prediction.
+        """Tells whether the changed job is sure to fit. One whose range rules that out takes no whole prediction.
 
         With `despite_unknowns`, it is enough that nothing but an unknown without a bound stands against it.
         """
         after = self.check(changes)
         room = self.room.of(after)
-        if room is None or self._step.likely(after).peak_bytes() > room.least:
+        if room is None or not self._is_within_least_room(self._step.changed(after, changes).high, room):
             return False
         estimate = self.predict(changes)
         return estimate.has_room if despite_unknowns else estimate.fits is True
