@@ -5,8 +5,8 @@ BIOME := npx --yes @biomejs/biome@2.6.11
 
 # A file's tests share costly fixtures, so each file stays on one worker. The slowest files come early in the alphabet.
 PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-# These folders need torch, DeepSpeed or a browser throughout, and even collecting them is slow.
-SLOW_FOLDERS := tests/applied tests/record tests/report/page
+# These folders need torch, transformers, DeepSpeed or a browser throughout, and even collecting them is slow.
+SLOW_FOLDERS := tests/applied tests/dry_run tests/record tests/report/page
 
 .PHONY: demo quick test test-applied lint check bench docs
 
@@ -40,9 +40,11 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.logs
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.whatif
+	$(BIN)/python -m benchmarks.plan accuracy
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python -m benchmarks.diff
 	$(BIN)/python -m benchmarks.walk
+	$(BIN)/python -m benchmarks.plan speed
 	$(BIN)/python -m benchmarks.speed
 
 $(BIN)/python:

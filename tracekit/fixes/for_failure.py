@@ -60,7 +60,10 @@ def fixes_for(device: MeasuredDevice, verdict: Verdict, priced: RankedFixes | No
     )
     is_model_state = verdict.cause == causes.MODEL_STATE and (not culprit or culprit.name == culprits.OPTIMIZER_SCRATCH)
     if is_model_state and _trains_on_one_gpu(device, verdict):
-        fixes = _with_one_gpu_fixes(fixes, _one_gpu_fixes(device, verdict))
+        rough = _one_gpu_fixes(device, verdict)
+        if priced and priced.need:  # The predictor has priced the optimizers, which a rough sum must not overrule.
+            rough = [fix for fix in rough if fix.kind not in (for_room.EIGHT_BIT_OPTIMIZER, for_room.ADAFACTOR)]
+        fixes = _with_one_gpu_fixes(fixes, rough)
     if not culprit and not verdict.request and _may_be_inference(device, verdict):
         # no_grad() would stop a trained model from learning, so it never comes first. It comes second where there are
         # several models, since one of them is often frozen.

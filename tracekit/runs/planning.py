@@ -25,8 +25,9 @@ from tracekit.whatif.planning.job import PlannedJob, planned_job
 from tracekit.whatif.predictor import Predictor
 
 PLAN_FILE = "plan.json"
-# Lengths are searched in steps of this, and without a limit in the config up to the next. Both are chosen.
-_LENGTH_STEP, _LONGEST_SEARCHED = 128, 1 << 17
+# Lengths are searched in steps of 128, or of 3 to 6% if that is more. These are chosen.
+_LENGTH_STEP, _SIGNIFICANT_BITS = 128, 5
+_LONGEST_SEARCHED = 1 << 17  # The search also stops at the model's own limit.
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,12 +81,14 @@ def _longest_sequence(job: PlannedJob, plan: Plan, predictor: Predictor) -> int 
     planned, room = predictor.now.sequence_length, predictor.unchanged.room
     if planned is None or room is None:
         return None
-    limit = plan.job.sizes.longest_sequence or _LONGEST_SEARCHED
+    limit = min(plan.job.sizes.longest_sequence or _LONGEST_SEARCHED, _LONGEST_SEARCHED)
     if not predictor.unchanged.has_room or planned >= limit:
-        return _longest_within(predictor, planned)
+        return _longest_within(predictor, 0, planned)
+
+    margin = predictor.unchanged.high / predictor.unchanged.peak
 
     def may_fit(length: int) -> bool:
-        return predictor.peak_of({"sequence_length": length}) <= room.least
+        return predictor.peak_of({"sequence_length": length}) * margin <= room.least
 
     guess = _highest(planned, limit, may_fit)
     if guess == planned:
@@ -96,17 +99,22 @@ def _longest_sequence(job: PlannedJob, plan: Plan, predictor: Predictor) -> int 
     except TracekitError:  # The model may not run at that length at all.
         return planned
     run = _run_without_gpu(simulated.plan(), job.model.name)
-    return max(planned, _longest_within(prediction_target(run, job.capacity, job.host_ram).predictor, guess))
+    return _longest_within(prediction_target(run, job.capacity, job.host_ram).predictor, planned, guess)
 
 
-def _longest_within(predictor: Predictor, planned: int) -> int:
-    return _highest(0, planned, lambda length: predictor.fits({"sequence_length": length}, despite_unknowns=True))
+def _longest_within(predictor: Predictor, low: int, high: int) -> int:
+    return _highest(low, high, lambda length: predictor.fits({"sequence_length": length}, despite_unknowns=True))
 
 
 def _highest(low: int, high: int, holds: Callable[[int], bool]) -> int:
     """Returns `high` if the test holds for it, else the highest round length between for which it does, else `low`."""
     if holds(high):
         return high
-    lengths = range(low - low % _LENGTH_STEP + _LENGTH_STEP, high, _LENGTH_STEP)
+    lengths = [length for length in range(_LENGTH_STEP, high, _LENGTH_STEP) if low < length and _is_round(length)]
     count = bisect_left(lengths, True, key=lambda length: not holds(length))
     return lengths[count - 1] if count else low
+
+
+def _is_round(length: int) -> bool:
+    """Tells whether a length has only so many significant bits, as 20,480 has and 20,096 has not."""
+    return length % (1 << max(0, length.bit_length() - _SIGNIFICANT_BITS)) == 0
