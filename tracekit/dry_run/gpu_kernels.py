@@ -11,6 +11,7 @@ from tracekit.allocator.sizes import CUBLAS_WORKSPACES
 from tracekit.dry_run.ledger import Ledger
 from tracekit.dry_run.overrides import Override
 from tracekit.evidence.plan import Masks
+from tracekit.units import MIB
 from tracekit.vocabulary import phases, simulated
 
 aten = torch.ops.aten
@@ -28,6 +29,9 @@ _ATTENTION_BACKWARD = (
 )
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 _FP32_BYTES = 4
+# A sum over at least so many rows stages so many bytes for each element, up to a limit. They were read from snapshots
+# of an H200.
+_LEAST_STAGED_ROWS, _STAGED_BYTES, _MOST_STAGED_BYTES = 1024, 8, 132 * MIB
 
 
 def _bytes_of(tensor: Any) -> int:
@@ -52,7 +56,7 @@ class KernelMemory:
         for operator, kernel in kernels.items():
             yield Override(operator, _KEY, kernel, operator.decompose)
 
-    def add_own_memory(self, operator: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+    def add_own_memory(self, operator: Any, args: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
         """Adds what a kernel allocates inside itself, which no operator's result shows."""
         kind, ledger = operator.overloadpacket, self._ledger
         if kind in _MATRIX_PRODUCTS and ledger.phase not in self._phases_with_workspace:
@@ -61,6 +65,8 @@ class KernelMemory:
             ledger.open(operator, max(CUBLAS_WORKSPACES), simulated.WORKSPACE)
         elif kind in _ATTENTION_BACKWARD:
             ledger.free(ledger.open(operator, _attention_scratch(*operands[1:3]), simulated.SCRATCH))
+        elif kind in (aten.sum, aten.mean) and (size := _reduction_scratch(args, results[0])):
+            ledger.free(ledger.open(operator, size, simulated.SCRATCH))
         elif kind in _CONVOLUTIONS and operands[0].element_size() < _FP32_BYTES:
             # cuDNN's 16-bit kernels work with the channels last, on copies of the input and the output.
             size = _bytes_of(operands[0]) + _bytes_of(results[0] if kind is aten.convolution else operands[1])
@@ -131,6 +137,21 @@ def _attention_scratch(query: Any, key: Any) -> int:
     """Backward sums the query's gradient in 32 bits, and those of shared keys and values once for each head."""
     for_each_head = 2 * _bytes_of(key) * (query.shape[1] // key.shape[1]) if query.shape[1] > key.shape[1] else 0
     return int(_FP32_BYTES * query.numel() + for_each_head)
+
+
+def _reduction_scratch(args: Any, result: Any) -> int:
+    """Summing many rows, as for a bias's gradient, stages the partial sums of the GPU's blocks in memory."""
+    tensor, dimensions = args[0], args[1] if len(args) > 1 else None
+    if (
+        not dimensions
+        or not tensor.dim()
+        or not result.numel()
+        or any(one % tensor.dim() == tensor.dim() - 1 for one in dimensions)
+    ):
+        return 0
+    if tensor.numel() // result.numel() < _LEAST_STAGED_ROWS:
+        return 0
+    return min(int(_STAGED_BYTES * tensor.numel()), _MOST_STAGED_BYTES)
 
 
 def _dropout(tensor: Any, probability: float, train: bool) -> Any:

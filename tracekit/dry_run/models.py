@@ -151,6 +151,13 @@ def detached_copy(tensor: Any) -> Any:
     return tensor.detach().to(CPU, copy=True)
 
 
+def allocated(tensor: Any) -> Any:
+    """Returns a tensor like this one that the ledger has seen being made."""
+    if not tensor.is_meta:
+        return tensor.clone()
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+
 def layers_of(model: Any) -> list[Any]:
     """Returns the repeated layers: those that transformers never splits, or else the items of the outermost lists."""
     names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}

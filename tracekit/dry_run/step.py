@@ -16,9 +16,10 @@ from tracekit.collector import collector_paused
 from tracekit.dry_run import autocast, models
 from tracekit.dry_run.gpu_kernels import KernelMemory
 from tracekit.dry_run.ledger import Ledger
+from tracekit.dry_run.loop import TrainingLoop
 from tracekit.dry_run.overrides import overriding
 from tracekit.dry_run.repeats import second_step
-from tracekit.dry_run.setup import prepared
+from tracekit.dry_run.setup import Setup
 from tracekit.dry_run.sizes import model_sizes
 from tracekit.dry_run.tensors import DryRunError, DryTensors
 from tracekit.errors import TracekitError
@@ -75,15 +76,16 @@ def _undisturbed() -> Iterator[None]:
 
 
 def _run(source: Model, job: Scenario, ledger: Ledger, kernels: KernelMemory) -> Plan:
-    loop = prepared(source, job, ledger)
-    layers = models.layers_of(loop.model)
-    config = loop.model.config.get_text_config() if loop.uses_trainer else None
-    sizes = model_sizes(type(loop.model).__name__, loop.model, layers, config)
+    setup = Setup(source, job)
+    loop = TrainingLoop(setup, ledger)
+    layers = models.layers_of(setup.model)
+    config = setup.model.config.get_text_config() if setup.uses_trainer else None
+    sizes = model_sizes(type(setup.model).__name__, setup.model, layers, config)
     if (
-        job.framework == DEEPSPEED and loop.settings["precision"] != FP32
+        job.framework == DEEPSPEED and setup.settings["precision"] != FP32
     ):  # Its buffers have 16 bits, whatever it trains.
         sizes = msgspec.structs.replace(sizes, weight_bytes=torch.bfloat16.itemsize)
-    ledger.follow(loop.model, layers)
+    ledger.follow(setup.model, layers)
     tensors = DryTensors(ledger, kernels)
     with overriding(chain(kernels.overrides(), autocast.overrides())), tensors:
         first = loop.first_step()
@@ -95,11 +97,11 @@ def _run(source: Model, job: Scenario, ledger: Ledger, kernels: KernelMemory) ->
             ledger.blocks += list(second_step(ledger.blocks, first, passes))
         ledger.close()
     simulation = Simulation(
-        settings=loop.settings | {"gradient_accumulation_steps": job.gradient_accumulation_steps},
+        settings=setup.settings | {"gradient_accumulation_steps": job.gradient_accumulation_steps},
         sizes=sizes,
         masks=masks,
-        assumptions=(*loop.assumptions, *tensors.assumptions.values()),
-        uses_trainer=loop.uses_trainer,
+        assumptions=(*setup.assumptions, *tensors.assumptions.values()),
+        uses_trainer=setup.uses_trainer,
         model_config=source.document if isinstance(source, ModelConfig) else None,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
     )

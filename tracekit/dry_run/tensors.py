@@ -72,7 +72,7 @@ class DryTensors(TorchDispatchMode):
             results = list(tensors_in([result]))
             for tensor in results:
                 self._ledger.note_result(operator, operands, tensor)
-            self._kernels.add_own_memory(operator, operands, results)
+            self._kernels.add_own_memory(operator, args, operands, results)
         return result
 
     def is_known(self, tensor: Any) -> bool:

@@ -44,7 +44,9 @@ CHUNK_LOSS_IF_LOGITS = FixKind(
     "chunk-loss-if-logits", "if they are logits, compute the loss in chunks or with a fused cross-entropy"
 )
 FUSED_LOSS = FixKind(
-    "fused-loss", "compute the loss with Liger Kernel's fused linear cross-entropy, which keeps no logits"
+    "fused-loss",
+    "compute the loss with Liger Kernel's fused linear cross-entropy, which keeps no logits",
+    cost="another library",
 )
 CHECK_THE_SHAPE = FixKind(
     "check-the-shape", "check the shape of the tensor made there; build it in pieces, or keep it on the host"

@@ -68,11 +68,11 @@ def _check_combination(after: Scenario, changes: Changes) -> None:
 
 def _check_changes(now: Scenario, after: Scenario, changes: Changes) -> None:
     """Raises an error for changes that contradict each other, or that need what the input does not show."""
-    _check_combination(after, changes)
     if "pin_memory" in changes and after.known_value("pin_memory") is None:
         raise TracekitError("pin_memory", "DeepSpeed offloads nothing in this job", "Add offload_optimizer=cpu")
     for key in changes:
         _check_setting(key, now, after)
+    _check_combination(after, changes)
     if (
         not (now.state_model.can_be_rebuilt or after.state_model.can_be_rebuilt)
         and "world_size" in changes

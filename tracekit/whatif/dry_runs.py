@@ -35,9 +35,16 @@ USUAL_RANK = 16
 def key_that_needs_a_dry_run(now: Scenario, after: Scenario) -> str | None:
     changed = (key for key in _MODEL_KEYS if after.value(key) != now.value(key))
     turned_off = (key for key in _ONE_WAY_KEYS if now.value(key) and not after.value(key))
-    # ZeRO-3 makes frozen layers save more.
-    moves_adapters = now.is_simulated and after.lora_rank and (now.zero_stage == 3) != (after.zero_stage == 3)
-    return next(chain(changed, turned_off), "zero_stage" if moves_adapters else None)
+    if key := next(chain(changed, turned_off), None):
+        return key
+    if after.fsdp and not now.fsdp and not now.layer_bytes and not now.is_simulated:  # Its units are unknown.
+        return "fsdp"
+    return "zero_stage" if now.is_simulated and moves_adapters(now, after) else None
+
+
+def moves_adapters(now: Scenario, after: Scenario) -> bool:
+    """Tells whether a job with adapters enters or leaves ZeRO-3, under which its frozen layers save their inputs."""
+    return after.lora_rank != 0 and (now.zero_stage == 3) != (after.zero_stage == 3)
 
 
 @dataclass(frozen=True, eq=False)

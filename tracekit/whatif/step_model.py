@@ -13,12 +13,13 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAMW, NF4, Changes
 from tracekit.units import format_bytes
+from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import TRAINER
 from tracekit.vocabulary.note import Note, NoteKind
 from tracekit.whatif.anchor import Anchor, anchor_between
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
-from tracekit.whatif.dry_runs import DryRuns, key_that_needs_a_dry_run
+from tracekit.whatif.dry_runs import DryRuns, key_that_needs_a_dry_run, moves_adapters
 from tracekit.whatif.fused_loss import PATCHED_MODELS
 from tracekit.whatif.rewrite import Rewriter, has_room_to_flatten
 from tracekit.whatif.room import GpuRoom
@@ -32,6 +33,8 @@ _RANGE_IF_REMADE = 0.95, 1.08  # Some blocks were made anew.
 _RANGE_IF_UNSEEN = 0.9, 1.12  # The job failed before the capture showed a whole step.
 # A config whose weights differ from the job's by more than this share is another model's. It is chosen.
 _MOST_WEIGHTS_APART = 0.25
+# ZeRO-3 added 37% to the activations of a Llama with LoRA on all its linear layers.
+_MOST_SAVED_BY_ZERO_3 = 0.5
 # These name unknowns in a note.
 UNKNOWN_OPTIMIZER_STATE = "what the optimizer keeps"
 UNKNOWN_PADDING = "whether batches are padded (padding=false says that they are not)"
@@ -119,7 +122,7 @@ class StepModel:
             by_category=by_category,
             phase=phase,
             low=max(low, floor),
-            high=high + padding_bytes,
+            high=high + padding_bytes + self._saved_by_zero_3(after, by_category),
             high_without_unknowns=high_without_unknowns,
             saves_memory=saves_memory,
             unbounded_unknowns=self._unbounded_unknowns(after, changes),
@@ -259,6 +262,12 @@ class StepModel:
     def _simulation_for(self, after: Scenario) -> Simulation | None:
         """Returns the dry run that the changed job's passes come from, if they do."""
         return self.dry_runs.of(after).plan.job if self._takes_dry_run(after) else self.device.facts.simulation
+
+    def _saved_by_zero_3(self, after: Scenario, by_category: dict[str, int]) -> int:
+        """Returns the most that frozen layers may save under ZeRO-3, beyond what the capture shows them to."""
+        if after.zero_stage < 3 or not moves_adapters(self.now, after) or self._takes_dry_run(after):
+            return 0
+        return round(_MOST_SAVED_BY_ZERO_3 * by_category.get(categories.ACTIVATION, 0))
 
     def _padding_bytes(self, after: Scenario) -> int:
         """Returns what masks would add, where neither a setting nor a measurement says whether batches are padded."""
