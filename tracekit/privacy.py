@@ -75,16 +75,21 @@ _PATH_IN_TEXT = re.compile(
 )
 
 
-def without_secrets(document: Any) -> Any:
-    """Returns a copy of a JSON value in which each text is masked, and wholly so if its key names a secret."""
+def without_secrets(document: Any, is_secret: bool = False) -> Any:
+    """Returns a copy of a JSON value in which each text is masked, and wholly so under a key that names a secret."""
     if isinstance(document, dict):
-        return {
-            key: MASK if isinstance(value, str) and is_secret_name(str(key)) else without_secrets(value)
-            for key, value in document.items()
-        }
+        return {key: without_secrets(value, is_secret or is_secret_name(str(key))) for key, value in document.items()}
     if isinstance(document, list | tuple):
-        return [without_secrets(item) for item in document]
-    return masked(document) if isinstance(document, str) else document
+        return [without_secrets(item, is_secret) for item in document]
+    if not isinstance(document, str):
+        return document
+    return MASK if is_secret else masked(document)
+
+
+def without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns a transformers config without the folders that it and its parts were loaded from."""
+    kept = ((key, value) for key, value in config.items() if key != "_name_or_path")
+    return {key: without_origin(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def masked(text: str) -> str:
@@ -98,7 +103,7 @@ def masked(text: str) -> str:
 
 def is_secret_name(name: str) -> bool:
     """Tells whether a setting of this name holds a credential."""
-    return bool(re.search(rf"{_SECRET_NAME}$", name, re.IGNORECASE))
+    return bool(re.search(rf"(?:{_SECRET_NAME}|(?:api|access)[-_]?keys|secrets|passwords)$", name, re.IGNORECASE))
 
 
 def shareable(text: str) -> str:

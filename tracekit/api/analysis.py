@@ -121,7 +121,7 @@ class Analysis:
         from tracekit.runs.predict import capacity_of, host_ram_of, predict_run
 
         with self._run.workspace.naming():
-            return Prediction(predict_run(self._run, settings, capacity_of(capacity, gpu), host_ram_of(host_ram)))
+            return Prediction(predict_run(self._run, settings, capacity_of(capacity, gpu), host_ram_of(host_ram), gpu))
 
     def tune(
         self,
@@ -140,7 +140,7 @@ class Analysis:
         from tracekit.runs.tuning import tune_run
 
         with self._run.workspace.naming():
-            return Tuning(tune_run(self._run, capacity_of(capacity, gpu), host_ram_of(host_ram), settings))
+            return Tuning(tune_run(self._run, capacity_of(capacity, gpu), host_ram_of(host_ram), settings, gpu))
 
     def live_at(self, instant: Instant, *, rank: int | None = None, device: str | None = None) -> pl.DataFrame:
         """The rows of `allocations` that held memory at an instant, largest first.

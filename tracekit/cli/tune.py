@@ -58,7 +58,7 @@ def tune(
     page = Pictures(html, plot=None)
     page.check([*paths, *reading["rules"]])
     run = load(paths, **reading)
-    answer = tune_run(run, size, ram, settings)
+    answer = tune_run(run, size, ram, settings, gpu)
     if config_path:
         config = config_of_the_best(answer, str(config_path))
         notes = write_config(config, answer.device.facts, config_path, [*run.files, *reading["rules"]])

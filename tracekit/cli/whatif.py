@@ -66,11 +66,11 @@ def whatif(
     settings, size, ram = settings_in(assignments), capacity_of(capacity, gpu), host_ram_of(host_ram)
     parse_changes(settings)  # A mistake is refused before the captures are read, which can take a while.
     run = load(paths, **reading)
-    answer = predict_run(run, settings, size, ram)
+    answer = predict_run(run, settings, size, ram, gpu)
     if write_config:
         inputs = [*run.files, *reading["rules"]]
         answer = with_config_written(
-            answer, write_config, inputs, lambda more: predict_run(run, {**settings, **more}, size)
+            answer, write_config, inputs, lambda more: predict_run(run, {**settings, **more}, size, ram, gpu)
         )
     if as_json:
         echo(to_json(json_predictions.whatif_document(answer)))

@@ -1,4 +1,4 @@
-"""Makes up a micro-batch for a transformers model, from the arguments that its forward takes and from its config."""
+"""A dry run's micro-batch: the user's example, or one made up from a transformers model's arguments and config."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tracekit.dry_run.models import detached_copy
 from tracekit.dry_run.sizes import longest_sequence, positive_setting
-from tracekit.dry_run.tensors import DryRunError
+from tracekit.dry_run.tensors import DryRunError, is_small
 from tracekit.evidence.plan import Assumption
 
 # Without a sequence_length, a plan takes this or the model's longest, whichever is less.
@@ -24,6 +26,31 @@ _SAMPLES_PER_FRAME = 320
 # A transcript has at most one letter for this many frames of speech.
 _FRAMES_PER_LETTER = 4
 _ONE_LABEL_HEADS = ("SequenceClassification", "ImageClassification", "AudioClassification", "VideoClassification")
+
+
+def example_batch(inputs: Any, wanted_size: int | None) -> tuple[Any, int]:
+    """Returns a copy of the user's inputs with as many samples as are wanted, and their number."""
+    # What a tokenizer returns is a mapping, and no dict.
+    examples = tree_map_only(torch.Tensor, detached_copy, dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    sizes = [
+        leaf.shape[0] for leaf in tree_leaves(examples) if isinstance(leaf, torch.Tensor) and leaf.numel() * leaf.dim()
+    ]
+    if not sizes:
+        raise DryRunError("the example inputs hold no tensor", "Give tensors, alone or in a tuple or a dict")
+    size = sizes[0]
+    if wanted_size in (None, size):
+        return examples, size
+    if not set(sizes) <= {size, 1}:  # A graph's nodes and edges would each need a factor of their own.
+        cause = "the example inputs differ in their first dimension, so micro_batch cannot resize them"
+        raise DryRunError(cause, "Leave it out, and give inputs of that size")
+
+    def resized(tensor: Any) -> Any:
+        if not tensor.dim() or tensor.shape[0] != size:
+            return tensor
+        empty = torch.empty(wanted_size, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+        return tensor[torch.arange(wanted_size) % size] if is_small(empty) and not tensor.is_meta else empty
+
+    return tree_map_only(torch.Tensor, resized, examples), wanted_size or size
 
 
 @dataclass(frozen=True)
@@ -54,7 +81,7 @@ class MadeUpBatch:
         images = self._arguments.get("pixel_values")
         if images is None or self._source == "pixel_values":
             return images is not None
-        return images.default is images.empty or "return_loss" in self._arguments
+        return images.default is images.empty or self.is_contrastive
 
     @cached_property
     def length(self) -> int | None:
@@ -62,6 +89,16 @@ class MadeUpBatch:
         if self._source == "pixel_values" and not self.model.config.is_encoder_decoder:
             return None
         return self.wanted_length or min(_USUAL_LENGTH, longest_sequence(self._text_config) or _USUAL_LENGTH)
+
+    @property
+    def follows_length(self) -> bool:
+        """Whether the length sizes every input. Whisper's audio and CLIP's images stay as they are."""
+        return self._source in ("input_ids", "input_values") and not self._takes_images
+
+    @property
+    def is_contrastive(self) -> bool:
+        """Whether the loss compares each sample with every other, as CLIP's does."""
+        return "return_loss" in self._arguments
 
     @cached_property
     def _text_config(self) -> Any:
@@ -90,7 +127,7 @@ class MadeUpBatch:
         batch = {self._source: makers[self._source]()} | self._targets()
         if self._takes_images and "pixel_values" not in batch:
             batch["pixel_values"] = self._images()
-        if "return_loss" in self._arguments:
+        if self.is_contrastive:
             batch["return_loss"] = True
         if self._source == "input_ids" and "attention_mask" in self._arguments:
             batch["attention_mask"] = torch.ones_like(batch["input_ids"])

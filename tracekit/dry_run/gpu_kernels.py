@@ -106,7 +106,8 @@ class KernelMemory:
         )[0]
 
     def _can_use_flash(self, query: Any, value: Any, mask: Any) -> bool:
-        if not self._has_flash_attention or mask is not None or query.element_size() >= _FP32_BYTES:
+        is_allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+        if not (self._has_flash_attention and is_allowed) or mask is not None or query.element_size() >= _FP32_BYTES:
             return False
         return bool(query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD)
 
@@ -122,7 +123,7 @@ class KernelMemory:
 
 def _can_use_efficient(query: Any, value: Any) -> bool:
     is_aligned = all(one.shape[-1] * one.element_size() % _EFFICIENT_ALIGNMENT_BYTES == 0 for one in (query, value))
-    return bool(is_aligned and query.dtype != torch.float64)
+    return bool(is_aligned and query.dtype != torch.float64 and torch.backends.cuda.mem_efficient_sdp_enabled())
 
 
 def _aligned(mask: Any) -> Any:

@@ -111,6 +111,11 @@ class Ledger:
         if self._may_be_in_place(operator, operands, size):
             self._written_over = operands[0].untyped_storage()._cdata, key
 
+    def note_outside(self, operator: Any, tensor: Any) -> None:
+        """Opens a block for a tensor that is older than the run, and that a real job would keep on the GPU."""
+        self.note_result(operator, (), tensor)
+        self.blocks[-1].rule = (simulated.WEIGHT if isinstance(tensor, torch.nn.Parameter) else simulated.INPUT).rule
+
     def _may_be_in_place(self, operator: Any, operands: Sequence[Any], size: int) -> bool:
         """Tells whether autograd would write this result over its first operand, if it then lets go of that.
 

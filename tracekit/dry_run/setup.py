@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tracekit.dry_run import adapters, models
-from tracekit.dry_run.batches import MadeUpBatch
+from tracekit.dry_run.batches import MadeUpBatch, example_batch
 from tracekit.dry_run.sizes import bytes_of
 from tracekit.dry_run.tensors import DryRunError
 from tracekit.evidence.model import Model, ModelConfig, OwnModule
@@ -49,6 +49,7 @@ class Setup:
         if any(isinstance(module, torch.nn.RNNBase) for module in self.model.modules()):
             self.assumptions.append(_RECURRENT)
         self.loss_of = source.loss if isinstance(source, OwnModule) else None
+        self.follows_length = self.follows_batch = False  # Nothing says how example inputs are used.
         has_examples = isinstance(source, OwnModule) and source.inputs is not None
         self.make_batch = self._example_batch(source) if has_examples else self._made_up_batch()
 
@@ -102,6 +103,7 @@ class Setup:
             raise DryRunError("only a transformers model's inputs can be made up", "Give example inputs: inputs=...")
         batch = MadeUpBatch(self.model, job.micro_batch or 1, job.sequence_length, bool(job.padding))
         self.assumptions += batch.assumptions()
+        self.follows_length, self.follows_batch = batch.follows_length, not batch.is_contrastive
         self.settings["micro_batch"] = batch.size
         if batch.length:
             self.settings["sequence_length"] = batch.length
@@ -113,11 +115,7 @@ class Setup:
         return lambda: tree_map_only(torch.Tensor, self._cast, batch.tensors())
 
     def _example_batch(self, source: Any) -> Callable[[], Any]:
-        examples = tree_map_only(torch.Tensor, models.detached_copy, source.inputs)
-        first = next((leaf for leaf in tree_leaves(examples) if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
-        if first is None:
-            raise DryRunError("the example inputs hold no tensor", "Give tensors, alone or in a tuple or a dict")
-        self.settings["micro_batch"] = first.shape[0]
+        examples, self.settings["micro_batch"] = example_batch(source.inputs, self._job.micro_batch)
         if self._changes_types:
             examples = tree_map_only(torch.Tensor, self._cast, examples)
         return lambda: tree_map_only(torch.Tensor, models.allocated, examples)

@@ -52,6 +52,8 @@ def dry_run(source: Model, job: Scenario, has_flash_attention: bool) -> Plan:
     except Exception as error:  # The model's own code may raise anything.
         what = f"{type(error).__name__}: {' '.join(str(error).split())[:_ERROR_CHARACTERS].rstrip('.')}"
         remedy = "Check the config and the settings. If a real run works, record that instead"
+        if "CUDA" in what:
+            remedy = "A dry run has no GPU. Have the model make its tensors on its input's device"
         raise TracekitError(source.name, f"the dry run stopped ({what})", remedy) from error
 
 
@@ -86,7 +88,7 @@ def _run(source: Model, job: Scenario, ledger: Ledger, kernels: KernelMemory) ->
     ):  # Its buffers have 16 bits, whatever it trains.
         sizes = msgspec.structs.replace(sizes, weight_bytes=torch.bfloat16.itemsize)
     ledger.follow(setup.model, layers)
-    tensors = DryTensors(ledger, kernels)
+    tensors = DryTensors(ledger, kernels, may_reach_outside=not isinstance(source, ModelConfig))
     with overriding(chain(kernels.overrides(), autocast.overrides())), tensors:
         first = loop.first_step()
         masks, passes = kernels.masks, min(2, job.gradient_accumulation_steps)
@@ -102,6 +104,8 @@ def _run(source: Model, job: Scenario, ledger: Ledger, kernels: KernelMemory) ->
         masks=masks,
         assumptions=(*setup.assumptions, *tensors.assumptions.values()),
         uses_trainer=setup.uses_trainer,
+        follows_length=setup.follows_length,
+        follows_batch=setup.follows_batch,
         model_config=source.document if isinstance(source, ModelConfig) else None,
         versions={"torch": str(torch.__version__), "transformers": transformers.__version__},
     )

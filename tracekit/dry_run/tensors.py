@@ -18,6 +18,7 @@ from tracekit.dry_run.fakes import CPU, Fakes, tensors_in
 from tracekit.dry_run.gpu_kernels import KernelMemory
 from tracekit.dry_run.ledger import Ledger
 from tracekit.evidence.plan import Assumption
+from tracekit.vocabulary import phases
 
 aten = torch.ops.aten
 
@@ -41,14 +42,16 @@ def is_small(tensor: Any) -> bool:
 class DryTensors(TorchDispatchMode):
     """While this is active, every operator's results are fake or small, and go into the ledger."""
 
-    def __init__(self, ledger: Ledger, kernels: KernelMemory) -> None:
+    def __init__(self, ledger: Ledger, kernels: KernelMemory, may_reach_outside: bool) -> None:
         super().__init__()
+        self._may_reach_outside = may_reach_outside  # The user's code can use tensors that the model does not hold.
         self.assumptions: dict[str, Assumption] = {}  # There is one of each kind, with the first line that needed it.
         self._ledger, self._kernels = ledger, kernels
         self._fakes = Fakes()
         self._operators = 0
         # These real storages have been written to with values that are not known.
         self._overwritten: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._outside: weakref.WeakSet[Any] = weakref.WeakSet()
         self._last_operator: Any = None
 
     @classmethod
@@ -66,6 +69,8 @@ class DryTensors(TorchDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": CPU}
         operands = list(tensors_in((*args, *kwargs.values())))
+        if self._may_reach_outside and self._ledger.phase == phases.FORWARD and operator is not aten.lift_fresh.default:
+            self._take_in_outside_tensors(operator, operands)
         result = self._run(operator, args, kwargs, operands)
         self._last_operator = operator
         if not operator.is_view or operator is aten.lift_fresh.default:
@@ -74,6 +79,20 @@ class DryTensors(TorchDispatchMode):
                 self._ledger.note_result(operator, operands, tensor)
             self._kernels.add_own_memory(operator, args, operands, results)
         return result
+
+    def _take_in_outside_tensors(self, operator: Any, operands: list[Any]) -> None:
+        """Counts tensors that the run has not made, such as a loss's targets, and keeps it from changing them."""
+        for tensor in operands:
+            if isinstance(tensor, FakeTensor) or not tensor.numel():
+                continue
+            if self._ledger.block_of(tensor) is None:
+                if tensor.requires_grad:
+                    cause = f"at {self._ledger.site()} it uses a weight that is not one of the module's parameters"
+                    raise DryRunError(cause, "Register that layer in the module, or give a module that holds both")
+                self._ledger.note_outside(operator, tensor)
+                self._outside.add(tensor.untyped_storage())
+            if operator._schema.is_mutable and tensor.untyped_storage() in self._outside:
+                self._overwritten.add(tensor.untyped_storage())  # A fake then stands in for it.
 
     def is_known(self, tensor: Any) -> bool:
         if isinstance(tensor, FakeTensor) or tensor.device != CPU:

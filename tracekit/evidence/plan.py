@@ -59,6 +59,18 @@ class Simulation(Struct, frozen=True):
     capacity: Count | None = None
     host_ram: Count | None = None
     versions: dict[str, str] = {}
+    # These say that all of a pass is known to grow with the length, and no faster than the batch.
+    follows_length: bool = True
+    follows_batch: bool = True
+
+    def can_be_resized(self, key: str, factor: float) -> bool:
+        """Tells whether its blocks, resized for so many times the micro-batch or the length, are at least enough.
+
+        Any model may do more from some length on, as when it needs a mask for its window.
+        """
+        if key == "micro_batch":
+            return factor <= 1 or self.follows_batch
+        return factor == 1 or (factor < 1 and self.follows_length)
 
 
 class PlannedBlock(Struct, array_like=True, gc=False):

@@ -69,9 +69,9 @@ def largest_micro_batch(predictor: Predictor, changes: Changes, despite_unknowns
     # A plan's batch is often just the default, and says nothing of what the job could take.
     most = max(_MOST_BATCH_GROWTH * present, _MOST_PLANNED_BATCH if predictor.now.is_simulated else 0)
     low, high = 0, present
-    while high < most and fits(high):
+    while high <= most and fits(high):
         low, high = high, 2 * high
-    while high - low > 1:
+    while high <= most and high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low

@@ -11,7 +11,7 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.model import ModelConfig
 from tracekit.formats import SPECIAL_FLOAT
 from tracekit.parsers.deepspeed_config import without_fences
-from tracekit.privacy import without_secrets
+from tracekit.privacy import without_origin, without_secrets
 
 # A classifier's config lists its labels, and 21,843 of them take 1.8 MB.
 MAX_MODEL_CONFIG_BYTES = 8 << 20
@@ -55,7 +55,7 @@ def model_config_of(name: str, document: Any) -> ModelConfig:
         remedy = "Give the config.json that transformers saves with a model. DeepSpeed's config comes second"
         raise TracekitError(name, "it has no model_type, so it is not a transformers config", remedy)
     _check_layers(name, document)
-    return ModelConfig(name, without_secrets(document))
+    return ModelConfig(name, without_secrets(without_origin(document)))
 
 
 def _check_layers(name: str, block: dict[str, Any]) -> None:

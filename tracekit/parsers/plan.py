@@ -32,7 +32,7 @@ from tracekit.parsers.deepspeed_config import settings_of
 from tracekit.parsers.model_config import model_config_of
 from tracekit.parsers.sidecar import decode_versioned
 from tracekit.parsers.text import clean
-from tracekit.settings import ADAMW, parse_changes
+from tracekit.settings import ADAMW, Times, parse_changes
 from tracekit.vocabulary.frames import Frame, Kind
 from tracekit.vocabulary.frameworks import ACCELERATE, DDP, DEEPSPEED, FSDP, PEFT, TRAINER, TRANSFORMERS
 from tracekit.vocabulary.note import NoteKind
@@ -60,6 +60,8 @@ def read_plan(path: Path, text: str) -> Capture:
 
 def capture_of(path: Path, plan: Plan) -> Capture:
     job = plan.job
+    if not plan.blocks:
+        raise ValueError("it has no blocks")
     columns = zip(*map(msgspec.structs.astuple, plan.blocks), strict=True)
     blocks = dict(zip(PlannedBlock.__struct_fields__, map(list, columns), strict=True))
     stacks, numbers = _stacks(plan)
@@ -142,6 +144,8 @@ def _events(plan: Plan, blocks: dict[str, list[object]], stack_numbers: pl.Serie
 def planned_facts(path: Path, job: Simulation) -> JobFacts:
     """Returns the facts that a simulated job states."""
     settings, config = parse_changes(job.settings), None
+    if any(isinstance(value, Times) for value in settings.values()):
+        raise ValueError("a setting is a multiple")
     if job.deepspeed_config is not None:
         config = DeepSpeedConfig(path, settings_of(job.deepspeed_config), document=job.deepspeed_config)
         config = config.completed(None, MODELLED_RELEASE, job.sizes.hidden_size)

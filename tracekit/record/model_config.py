@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tracekit.formats import SPECIAL_FLOAT
-from tracekit.privacy import without_secrets
+from tracekit.privacy import without_origin, without_secrets
 
 
 def describe_model(root: torch.nn.Module) -> dict[str, Any] | None:
@@ -24,7 +24,6 @@ def describe_model(root: torch.nn.Module) -> dict[str, Any] | None:
     if model is None:
         return None
     config = json.loads(model.config.to_json_string(use_diff=False), parse_constant=lambda name: {SPECIAL_FLOAT: name})
-    config.pop("_name_or_path", None)
     # FSDP and the job's own code make subclasses, whose names transformers does not know.
     config["architectures"] = [next(one.__name__ for one in type(model).__mro__ if _is_of_transformers(one))]
     elements_by_width: Counter[int] = Counter()
@@ -33,7 +32,7 @@ def describe_model(root: torch.nn.Module) -> dict[str, Any] | None:
             elements_by_width[weight.element_size()] += getattr(weight, "ds_numel", weight.numel())
     ranks = [getattr(one, "r", 0) for one in vars(model).get("peft_config", {}).values()]
     return {
-        "config": without_secrets(config),
+        "config": without_secrets(without_origin(config)),
         "attention": str(model.config._attn_implementation),
         "lora_rank": max((rank for rank in ranks if isinstance(rank, int)), default=0),
         "weight_bytes": max(elements_by_width, key=elements_by_width.__getitem__, default=None),

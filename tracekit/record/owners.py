@@ -93,12 +93,15 @@ def find_owners() -> Owners:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     stepped = {id(parameter) for group in groups for parameter in group["params"]}
     names: dict[int, str] = {}
-    main_model = None
+    main_model, most = None, 0
     for root in (module for module in modules if id(module) not in children):
         trained = _add_model(owners, root, names)
         is_trained = isinstance(root, engine_type) or any(id(parameter) in stepped for parameter in root.parameters())
-        if is_trained and trained > owners.trained_parameters:
-            owners.trained_parameters, main_model = trained, root
+        if is_trained:
+            owners.trained_parameters = max(owners.trained_parameters, trained)
+        # When a short job ends, its optimizer may be gone while its model is still there.
+        if (is_trained or not stepped) and trained > most:
+            main_model, most = root, trained
     if main_model is not None:
         with warn_on_failure("store the model's config"):
             owners.model = describe_model(main_model)

@@ -70,10 +70,10 @@ class PredictionTarget(NamedTuple):
 
 
 def predict_run(
-    run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None
+    run: Run, settings: Mapping[str, Written], capacity: int | None, host_ram: int | None = None, gpu: str | None = None
 ) -> WhatIfAnswer:
     """Predicts the run with the `settings` as a user wrote them, on a GPU and a host of the given bytes if any."""
-    return predict_with(run, prediction_target(run, capacity, host_ram), parse_changes(settings), capacity)
+    return predict_with(run, prediction_target(run, capacity, host_ram, gpu), parse_changes(settings), capacity)
 
 
 def predict_with(run: Run, target: PredictionTarget, changes: Changes, capacity: int | None) -> WhatIfAnswer:
@@ -108,7 +108,12 @@ def predict_with(run: Run, target: PredictionTarget, changes: Changes, capacity:
 
 
 def prediction_target(
-    run: Run, capacity: int | None, host_ram: int | None, model: Model | None = None, may_dry_run: bool = True
+    run: Run,
+    capacity: int | None,
+    host_ram: int | None,
+    gpu: str | None = None,
+    model: Model | None = None,
+    may_dry_run: bool = True,
 ) -> PredictionTarget:
     """Picks the run's first device with a history of allocations, and builds its predictors.
 
@@ -120,7 +125,7 @@ def prediction_target(
         remedy = "Give a memory snapshot, or a trace made with profile_memory=True"
         raise TracekitError(run.name, "there is no history of allocations to predict from", remedy)
     dry_model = (model or device.facts.model_config) if may_dry_run else None
-    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram, dry_model)
+    predictor = Predictor(device, tables.memory.built_in, capacity, host_ram, dry_model, gpu)
     step_time = step_time_predictor(device, tables.trace, predictor.now)
     notes = [*predictor.allocator_notes()]
     if isinstance(step_time, Note):

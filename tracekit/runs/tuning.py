@@ -54,12 +54,17 @@ class TuneAnswer:
 
 
 def tune_run(
-    run: Run, capacity: int | None, host_ram: int | None, settings: Mapping[str, Written], may_dry_run: bool = True
+    run: Run,
+    capacity: int | None,
+    host_ram: int | None,
+    settings: Mapping[str, Written],
+    gpu: str | None = None,
+    may_dry_run: bool = True,
 ) -> TuneAnswer:
     """Ranks the run's configurations that have the `settings`."""
     fixed = parse_changes(settings)
     _check_settings_can_help(run, capacity)
-    target = prediction_target(run, capacity, host_ram, may_dry_run=may_dry_run)
+    target = prediction_target(run, capacity, host_ram, gpu, may_dry_run=may_dry_run)
     device, predictor, step_time, target_notes = target
     if predictor.unchanged.room is None:
         remedy = "Name the GPU, such as --gpu H100, or give its --capacity"

@@ -10,7 +10,7 @@ import polars as pl
 from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import DATA, FIXED, PART, START, BlockHistory, new_blocks
+from tracekit.whatif.blocks import DATA, FIXED, PART, BlockHistory, new_blocks
 
 # A dry run that is further than this from the measured peak is of another job, and can promise nothing. It is chosen.
 _MOST_GAP_SHARE = 0.15
@@ -24,7 +24,9 @@ class Anchor:
     measured: int
     simulated: int
     category: str  # The measurement exceeds the dry run most in this.
-    simulated_data: int  # This much of the dry run's peak follows the batch.
+    # These are the most that each holds in blocks that follow the batch.
+    measured_data: int
+    simulated_data: int
 
     @property
     def is_close(self) -> bool:
@@ -35,7 +37,9 @@ class Anchor:
         gap = self.measured - self.simulated
         if gap >= 0:
             return self._with_missing(history, after, gap)
-        share = max(0, 1 + gap / max(1, self.simulated_data))
+        # What was extra in the model's state says nothing of the changed job's, and is not taken off.
+        extra = max(0, min(-gap, self.simulated_data - self.measured_data))
+        share = 1 - extra / max(1, self.simulated_data)
         size = pl.when(PART == DATA).then((SIZE * share).round().cast(pl.Int64)).otherwise(SIZE)
         return replace(history, blocks=history.blocks.with_columns(size=size))
 
@@ -52,7 +56,7 @@ class Anchor:
 
 
 def anchor_between(measured: BlockHistory, simulated: BlockHistory) -> Anchor:
-    (_, real), (instant, dry) = measured.peak(), simulated.peak()
+    (_, real), (_, dry) = measured.peak(), simulated.peak()
     category = max(real, key=lambda name: real[name] - dry.get(name, 0))
-    data = simulated.blocks.filter(PART == DATA, instant >= START, pl.col("end") > instant)["size"].sum()
-    return Anchor(sum(real.values()), sum(dry.values()), category, int(data))
+    data = (history.replacing(PART != DATA, []).peak_bytes() for history in (measured, simulated))
+    return Anchor(sum(real.values()), sum(dry.values()), category, *data)

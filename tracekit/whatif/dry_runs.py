@@ -17,7 +17,7 @@ from tracekit.memory.labelled import Memory, build_memory
 from tracekit.memory.model_state import stated_scenario, with_sizes
 from tracekit.parsers.plan import DEVICE, capture_of
 from tracekit.scenario import Scenario
-from tracekit.settings import Affects, keys_that_affect
+from tracekit.settings import BF16, MIXED, Affects, keys_that_affect
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.recorded_blocks import block_history
@@ -39,7 +39,15 @@ def key_that_needs_a_dry_run(now: Scenario, after: Scenario) -> str | None:
         return key
     if after.fsdp and not now.fsdp and not now.layer_bytes and not now.is_simulated:  # Its units are unknown.
         return "fsdp"
-    return "zero_stage" if now.is_simulated and moves_adapters(now, after) else None
+    if now.is_simulated and (moves_adapters(now, after) or _casts_weights(now) != _casts_weights(after)):
+        return "zero_stage" if after.fsdp == now.fsdp else "fsdp"
+    return None
+
+
+def _casts_weights(job: Scenario) -> bool:
+    """Tells whether DeepSpeed or FSDP gives the passes 16-bit weights, where without it they would have 32-bit ones."""
+    has_wide_weights = job.precision == MIXED or (job.precision == BF16 and bool(job.lora_rank))
+    return has_wide_weights and (job.framework == DEEPSPEED or job.fsdp)
 
 
 def moves_adapters(now: Scenario, after: Scenario) -> bool:
@@ -93,7 +101,8 @@ class DryRuns:
         now, key = self.now, key_that_needs_a_dry_run(self.now, job) or "plan"
         if self.model is None:
             cause = "this takes a dry run of the model, which needs its transformers config and the plan extra"
-            raise TracekitError(key, cause, "Put the config.json beside the capture, or use tracekit record")
+            remedy = "Put the config.json beside the capture, or use tracekit record"
+            raise TracekitError(key, cause, "Plan the job again with this setting" if now.is_simulated else remedy)
         if now.micro_batch is None or (now.sequence_length is None and now.vocabulary_bytes and not now.is_simulated):
             cause = "this takes a dry run of the model, and the input does not show the micro-batch and its length"
             raise TracekitError(key, cause, "Give the model's config.json and those settings to tracekit plan")

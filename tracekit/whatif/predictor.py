@@ -65,7 +65,8 @@ _NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show:
 class Predictor:
     """Answers any number of questions about one device's capture.
 
-    `capacity` and `host_ram` are the bytes of another GPU and of another machine's RAM, where the user names them.
+    `capacity` and `host_ram` are the bytes of another GPU and of another machine's RAM, where the user names them,
+    and `gpu` is that card's name.
     A change that takes a dry run is refused unless it is given the `model`, and so never imports torch without one.
     """
 
@@ -76,6 +77,7 @@ class Predictor:
         capacity: int | None = None,
         host_ram: int | None = None,
         model: Model | None = None,
+        gpu: str | None = None,
     ) -> None:
         memory = training_of(memory)
         self._device, self._memory, self._name = device, memory, memory.capture.path
@@ -98,7 +100,7 @@ class Predictor:
         self.host = HostRoom(device, self.now, host_ram, has_stepped)
         self._completed = self._complete_failed_step()
         self._dry_runs, stacks = DryRuns(model, self.now, device.gpu_model), memory.capture.stacks
-        self._step = StepModel(device, self.now, self._history, self._completed, self.room, stacks, self._dry_runs)
+        self._step = StepModel(device, self.now, self._history, self._completed, self.room, stacks, self._dry_runs, gpu)
         if self._completed and device.oom:
             held = device.oom.moment
             if not self._completed.whole_step_seen and held.of(categories.BEFORE_CAPTURE) > _MAX_UNNAMED * held.size:
@@ -241,6 +243,8 @@ class Predictor:
         """Raises an error if the capture does not show enough for this change to be predicted."""
         changed = {key for key in changes if after.value(key) != self.now.value(key)}
         check_covered(self._device, changed)
+        if self.now.is_simulated and self.now.sequence_length is None and after.length_factor != 1:
+            raise TracekitError("sequence_length", "the planned job has no length", "Plan it with other inputs")
         if changed & _ALLOCATOR_KEYS and not self.can_replay:
             raise TracekitError(self._name, "a trace cannot drive the allocator's model", "Give a memory snapshot")
         with_new_allocator = replace(self.now, **{key: getattr(after, key) for key in _ALLOCATOR_KEYS})

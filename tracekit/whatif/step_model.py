@@ -9,9 +9,10 @@ from functools import cached_property
 from tracekit.errors import TracekitError
 from tracekit.evidence.plan import Simulation
 from tracekit.evidence.stacks import Stacks
+from tracekit.gpus import has_flash_attention
 from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
-from tracekit.settings import ADAMW, NF4, Changes
+from tracekit.settings import ADAMW, EAGER, FP32, NF4, SDPA, Changes
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import TRAINER
@@ -33,7 +34,7 @@ _RANGE_IF_REMADE = 0.95, 1.08  # Some blocks were made anew.
 _RANGE_IF_UNSEEN = 0.9, 1.12  # The job failed before the capture showed a whole step.
 # A config whose weights differ from the job's by more than this share is another model's. It is chosen.
 _MOST_WEIGHTS_APART = 0.25
-# ZeRO-3 added 37% to the activations of a Llama with LoRA on all its linear layers.
+# ZeRO-3 added 43% to the activations of a Llama with LoRA on all its linear layers.
 _MOST_SAVED_BY_ZERO_3 = 0.5
 # These name unknowns in a note.
 UNKNOWN_OPTIMIZER_STATE = "what the optimizer keeps"
@@ -88,6 +89,7 @@ class StepModel:
     room: GpuRoom
     stacks: Stacks
     dry_runs: DryRuns
+    other_gpu: str | None  # The user has named this card.
 
     @property
     def whole(self) -> BlockHistory:
@@ -207,16 +209,28 @@ class StepModel:
             names.append(UNKNOWN_OPTIMIZER_STATE)
         if self.completed and self.completed.loss_is_unknown:
             names.append("the size of the logits")
+        if self._loses_flash_attention(after):
+            names.append(f"what attention takes on the {self.other_gpu}, which has no flash attention")
         return [*names, *self._unknowns_of_dry_run(after)]
+
+    def _loses_flash_attention(self, after: Scenario) -> bool:
+        if has_flash_attention(self.other_gpu) or not has_flash_attention(self.device.gpu_model):
+            return False
+        has_attention = after.attention == SDPA or self.recorded.blocks["attention"].any()
+        return has_attention and after.attention != EAGER and after.precision != FP32
 
     def _unknowns_of_dry_run(self, after: Scenario) -> Iterator[str]:
         simulation, anchor = self._simulation_for(after), self._anchor_for(after)
-        if simulation and any(one.rules_out_a_fit for one in simulation.assumptions):
+        planned = self.device.facts.simulation
+        if any(one.rules_out_a_fit for each in (simulation, planned) if each for one in each.assumptions):
             yield "what the dry run had to assume"
         if anchor and not anchor.is_close:
             yield "why the job's peak is so far from its dry run's"
-        if after.is_simulated and after.length_factor > 1 and not self._takes_dry_run(after):
-            yield "what the model does with longer sequences, which `tracekit plan` at that length would"
+        length_factor = 1 if self._takes_dry_run(after) else after.length_factor
+        if planned and not planned.can_be_resized("sequence_length", length_factor):
+            yield "what the model does at that length, which `tracekit plan` with it would"
+        if planned and not planned.can_be_resized("micro_batch", after.batch_factor):
+            yield "what the model does with that batch, which `tracekit plan` with it would"
         if simulation and after.quantization == NF4 and after.sharding_stage == 3:
             yield "whether the 4-bit weights are sharded, which takes bnb_4bit_quant_storage"
 

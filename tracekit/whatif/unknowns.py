@@ -24,6 +24,8 @@ from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
 
 # A limit of ZeRO-3's that the input does not give may be so many times DeepSpeed's default. It is chosen.
 _RAISED_LIMIT = 2
+# Weights of up to so many elements may stay gathered without adding up to much. Configs seldom go higher.
+_MOST_PERSISTENT_ELEMENTS = 1_000_000
 # ZeRO-1 holds all gradients at once. A job that never held this share of them is at stage 2.
 _ALL_GRADIENTS = 0.9
 # These are the fields of a scenario that hold ZeRO-3's sizes, with their keys in a config.
@@ -80,11 +82,23 @@ class Unknowns:
             and self._may_replicate()
         ):
             yield "how many of the ranks hold copies of each other's shards"
+        if state_is_remade or now.is_simulated:
+            yield from self._unmodelled_in_deepspeed(after)
         has_frozen = self.device.footprint is not None and has_frozen_weights(facts, self.device.footprint)
         if has_frozen and not now.frozen_bytes and now.offload_param > after.offload_param:
             yield "the size of the frozen weights"
         if facts.checkpointing is None and changes.get("checkpointing") is False:
             yield "whether activations are recomputed now"
+
+    def _unmodelled_in_deepspeed(self, after: Scenario) -> Iterator[str]:
+        """Yields what the job's config makes DeepSpeed keep, at the changed job's stage, that has no model here."""
+        config = self.device.facts.config
+        if config is None:
+            return
+        if after.zero_stage == 3 and (config.count(config_keys.PERSISTENCE) or 0) > _MOST_PERSISTENT_ELEMENTS:
+            yield "the weights that stay gathered under so high a stage3_param_persistence_threshold"
+        if after.zero_stage == 1 and after.fp32_gradients and not after.offload_optimizer:
+            yield "the whole 32-bit gradients that ZeRO-1 keeps under this grad_accum_dtype"
 
     def has_unfamiliar_optimizer(self) -> bool:
         """Tells whether the optimizer is known to be none of the common ones, so that Adam's state is no bound."""

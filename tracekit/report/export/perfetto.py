@@ -152,7 +152,8 @@ def _microseconds(nanoseconds: pl.Expr) -> pl.Expr:
 
 def _counters(history: MemoryTimeline, rows: pl.DataFrame, pid: int) -> Iterator[bytes]:
     """Yields events with commas between them. A counter is written only where it changes, and at both ends."""
-    yield _process_name(pid, f"Memory on {history.device.label()}")
+    kind = "Simulated memory" if history.device.facts.simulation else "Memory"
+    yield _process_name(pid, f"{kind} on {history.device.label()}")
     rows = rows.with_columns(pl.col("time_ns").cum_max().clip(0))
     time, size = pl.col("time_ns"), pl.col("size")
     microseconds = _microseconds(time)

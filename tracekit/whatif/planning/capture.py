@@ -72,11 +72,9 @@ class Simulated:
         self.scenario = stated_scenario(stated_facts(planned_facts(Path(job.model.name), self.simulation)), None)
         _, outside = usual_outside_torch(self.scenario.framework is not None, self.scenario.world_size)
         self._room = job.capacity - outside if job.capacity else None
-        # Example inputs have their own batch, which the one that was asked for is a multiple of.
-        factor = (self.scenario.micro_batch or 1) / (self._dry.rewriter.job.micro_batch or 1)
         optimizer = chosen_optimizer(self.scenario, self.simulation.uses_trainer).likely
         flattens = has_room_to_flatten(self.scenario, job.capacity)
-        self.history = self._dry.blocks_of(replace(self.scenario, batch_factor=factor), optimizer, flattens)
+        self.history = self._dry.blocks_of(self.scenario, optimizer, flattens)
 
     def plan(self) -> Plan:
         """Returns the blocks as the allocator would place them: within the GPU if it can, and else with no limit."""
@@ -103,6 +101,8 @@ class Simulated:
 def _simulation(job: PlannedJob, dry: DryStep) -> Simulation:
     ran = dry.plan.job
     given = {key: value for key, value in written(job.settings).items() if isinstance(value, bool | int | str)}
+    if "sequence_length" not in ran.settings:  # An image model has ignored it.
+        given.pop("sequence_length", None)
     return msgspec.structs.replace(
         ran,
         settings=ran.settings | given,

@@ -14,24 +14,10 @@ from tracekit.scenario import Scenario
 from tracekit.settings import ADAMW, BF16, FP32, NVME, SETTINGS, Changes, Times
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.changed_job import changed_scenario
+from tracekit.whatif.planning.config_coverage import unmodelled_keys
 
 _OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
-# The predictor has no model of what these do to memory. Each is listed with the value that turns it off.
-_UNMODELLED = {
-    "zero_optimization.zero_hpz_partition_size": 1,
-    "zero_optimization.mics_shard_size": -1,
-    "zero_optimization.zero_quantized_weights": False,
-    "zero_optimization.offload_optimizer.ratio": 1,
-    "zero_optimization.contiguous_gradients": True,
-    "tensor_parallel.autotp_size": 0,
-    "sequence_parallel_size": 1,
-    "pipeline.stages": 1,
-    "torch_autocast.enabled": False,
-    "compile.deepcompile": False,
-    "amp.enabled": False,
-}
 _HALF_BYTES = 2
-_MODELLED_OPTIMIZERS = ("adam", "adamw", "fusedadam")
 
 
 @dataclass(frozen=True)
@@ -73,7 +59,8 @@ def planned_job(
     left_to_model: Changes = dict.fromkeys(("micro_batch", "sequence_length", "precision", "attention"))
     scenario = checked.with_values(left_to_model | settings)
     document = _with_settings(config, settings) if scenario.framework == DEEPSPEED else None
-    return PlannedJob(model, settings, scenario, document, _unmodelled_keys(config), gpu, capacity, host_ram)
+    unmodelled = unmodelled_keys(config) if config else ()
+    return PlannedJob(model, settings, scenario, document, unmodelled, gpu, capacity, host_ram)
 
 
 def _settings_in(config: DeepSpeedConfig, changes: Changes) -> Changes:
@@ -93,9 +80,9 @@ def _settings_in(config: DeepSpeedConfig, changes: Changes) -> Changes:
 
 def _accumulation(config: DeepSpeedConfig, settings: Changes) -> Changes:
     """Returns the batch's settings that follow from the config's global batch, as DeepSpeed works them out."""
-    total, steps = config.count(config_keys.GLOBAL_BATCH), config.accumulation
+    total, steps = config.count(config_keys.GLOBAL_BATCH), settings.get(config_keys.ACCUMULATION, config.accumulation)
     ranks, batch = settings.get("world_size", 1), settings.get("micro_batch")
-    if not total or not isinstance(ranks, int):
+    if not total or not isinstance(ranks, int) or not isinstance(steps, int | None):
         return {config_keys.ACCUMULATION: steps or 1}
     if isinstance(batch, int):
         return {config_keys.ACCUMULATION: steps or max(1, total // (batch * ranks))}
@@ -132,12 +119,3 @@ def _put(block: dict[str, Any], names: list[str], value: Any) -> None:
             block[name] = {}
         block = block[name]
     block[last] = value
-
-
-def _unmodelled_keys(config: DeepSpeedConfig | None) -> tuple[str, ...]:
-    if config is None:
-        return ()
-    keys = [key for key, off in _UNMODELLED.items() if config.given.get(key, off) not in (off, config_keys.AUTO)]
-    if str(config.given.get("optimizer.type", "adam")).lower() not in _MODELLED_OPTIMIZERS:
-        keys.append("optimizer.type")
-    return tuple(keys)
