@@ -60,12 +60,12 @@ def plan_job(
     prediction = predict_with(run, target, {}, capacity)
     predictor, batch, length = target.predictor, prediction.largest_micro_batch, None
     now, has_gpu = predictor.now, predictor.unchanged.room is not None
-    if has_gpu and now.micro_batch and not plan.job.follows_batch:
+    if has_gpu and now.micro_batch and not plan.job.follows_batch and not prediction.after.is_unprovable:
         limit = _Limit("micro_batch", 1, job, plan.job, predictor)
         batch = limit.largest(now.micro_batch, _MOST_BATCH_GROWTH * now.micro_batch)
-        prediction = replace(prediction, largest_micro_batch=None if prediction.after.is_unprovable else batch)
+        prediction = replace(prediction, largest_micro_batch=batch)
     elif prediction.after.is_unprovable:
-        batch = largest_micro_batch(predictor, {}, despite_unknowns=True)
+        batch = largest_micro_batch(predictor, {}, despite_unknowns=True) if plan.job.follows_batch else None
     if has_gpu and now.sequence_length:
         longest = min(plan.job.sizes.longest_sequence or _LONGEST_SEARCHED, _LONGEST_SEARCHED)
         length = _Limit("sequence_length", _LENGTH_STEP, job, plan.job, predictor).largest(now.sequence_length, longest)

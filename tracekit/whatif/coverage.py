@@ -13,6 +13,7 @@ from tracekit.frameworks.predicates import during
 from tracekit.lifetimes.steps.intervals import INTERVALS
 from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.labelled import Memory
+from tracekit.memory.models import ModelRole
 from tracekit.scenario import Scenario
 from tracekit.settings import Affects, Changes, keys_that_affect
 from tracekit.vocabulary import culprits, phases
@@ -113,9 +114,10 @@ def left_out(device: MeasuredDevice, changed: Collection[str]) -> tuple[list[Not
     if Activity.GENERATION in peaks:
         notes.append(_GENERATION_VARIES())
         may_decide = True
-    if len(models) > 1 and not keys_that_affect(Affects.PLACEMENT, Affects.OPTIMIZER, Affects.MODEL).isdisjoint(
-        changed
-    ):
+    # Adapters are built by a call of their own, and make one model with the frozen weights under them.
+    is_adapted = device.facts.adapters and [model.role for model in models] == [ModelRole.UNKNOWN, ModelRole.TRAINED]
+    changes_models = not keys_that_affect(Affects.PLACEMENT, Affects.OPTIMIZER, Affects.MODEL).isdisjoint(changed)
+    if len(models) > 1 and changes_models and not is_adapted:
         notes.append(_SEVERAL_MODELS(count=len(models)))
         may_decide = True
     return notes, may_decide
