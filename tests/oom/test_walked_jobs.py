@@ -16,7 +16,7 @@ CASES = {
     "notebook-trials": ("Out[*].model.parameters()[*]", "%reset -f out"),
     "resident-dataset": ("spectrograms", "keep spectrograms on the host"),
     "distillation": ("teacher.parameters()[*]", "freeze teacher"),
-    "adam-state": ("model.parameters()[*]", "Adafactor"),
+    "adam-state": ("model.parameters()[*]", "LoRA"),
     "eval-mode": ("model.parameters()[*]", "model.train()"),
     "int8-adapters": ("model.buffers()[*]", "activation checkpointing"),
     "broadcast": ("features", "reshape prediction to [65536]"),
@@ -44,9 +44,16 @@ def test_the_holder_and_the_first_fix(name):
 @pytest.mark.slow
 def test_the_cheap_cures_come_before_deepspeed_and_promise_nothing():
     fixes = Failure(tracekit.analyze(FIXTURES / "walked-adam-state")).oom["fixes"]
-    words = ("Adafactor", "LoRA", "DeepSpeed")
+    words = ("LoRA", "DeepSpeed")
     positions = [next(index for index, fix in enumerate(fixes) if word in fix["fix"]) for word in words]
     assert positions == sorted(positions)
-    assert [fixes[position]["fits"] for position in positions[:2]] == [None, None]
-    # The weights, their gradients and two more bytes for each are 8.6 GiB, and the cap is 8.
-    assert not [fix for fix in fixes if "8-bit" in fix["fix"]]
+    assert fixes[positions[0]]["fits"] is None
+    assert not [fix for fix in fixes if "8-bit" in fix["fix"] or "Adafactor" in fix["fix"]]
+
+
+# These are the peaks of the same model, trained with each on an H200. The failed job's cap is 8 GiB.
+@pytest.mark.parametrize(("optimizer", "measured"), [("adafactor", 9_983_421_274), ("adamw_8bit", 11_705_997_854)])
+def test_a_smaller_optimizer_that_would_fail_too_is_predicted_to(optimizer, measured):
+    prediction = tracekit.analyze(FIXTURES / "walked-adam-state").whatif(optimizer=optimizer)
+    assert prediction.peak_bytes == pytest.approx(measured, rel=0.03)
+    assert prediction.fits is False

@@ -24,7 +24,8 @@ def test_8_bit_adam_keeps_less_than_adam_and_more_than_adafactor(plain):
     def state(optimizer):
         return plain.whatif(optimizer=optimizer).to_dict()["by_category"].get("optimizer_state", 0)
 
-    assert state("adamw") > state("adamw_8bit") > 10 * state("adafactor") > state("sgd") == 0
+    assert state("adamw") > state("adamw_8bit") > 10 * state("adafactor")
+    assert state("sgd") == 0
 
 
 def test_a_fused_loss_saves_at_least_the_32_bit_logits():
@@ -61,3 +62,7 @@ def test_twice_the_ranks_halve_fsdps_optimizer_state():
 def test_lora_says_what_it_needs(plain):
     with pytest.raises(tracekit.TracekitError, match=r"config\.json beside the capture"):
         plain.whatif(lora_rank=8)
+
+
+def test_weights_under_autocast_are_known_to_have_32_bits(plain):
+    assert plain.whatif().to_dict()["present"]["precision"] == "mixed"

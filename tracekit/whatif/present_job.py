@@ -67,15 +67,12 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
     if not facts.config:
         job = replace(job, stage3_max_reuse_distance=_reuse_distance(device, job))
     split = device.allocator_settings.get("max_split_size_mb")
-    frozen = frozen if frozen > _LEAST_FROZEN_SHARE * all_weights else 0
-    # A model that is built in 32 bits and then cast shows its matrices at twice the size that they have in training.
-    narrowing = 2 if round(shape.total_bytes / max(1, trained + frozen)) == 2 else 1
     return replace(
         with_model_settings(job, facts, memory),
-        frozen_bytes=frozen,
+        frozen_bytes=frozen if frozen > _LEAST_FROZEN_SHARE * all_weights else 0,
         embedding_bytes=shape.embedding_bytes,
-        vocabulary_bytes=shape.vocabulary_bytes // narrowing if shape.opens_with_a_vocabulary else 0,
-        layer_bytes=tuple(size // narrowing for size in shape.layer_bytes),
+        vocabulary_bytes=shape.vocabulary_bytes if shape.opens_with_a_vocabulary else 0,
+        layer_bytes=shape.layer_bytes,
         largest_weight_bytes=job.largest_weight_bytes or shape.embedding_bytes,
         pin_memory=job.pin_memory and not _copies_are_pageable(device, job),
         reduce_bucket_size=device.buckets.elements if device.buckets else job.reduce_bucket_size,

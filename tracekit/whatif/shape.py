@@ -64,8 +64,9 @@ class ModelShape:
 
 
 def model_shape(memory: Memory) -> ModelShape:
+    # Under autocast a trace shows 16-bit operators, though the weights have 32 bits. So casts are asked first.
     element_bytes = (
-        _element_bytes_by_precision(memory) or _element_bytes_by_casts(memory) or width_by_squares(memory.table)
+        _element_bytes_by_casts(memory) or _element_bytes_by_precision(memory) or width_by_squares(memory.table)
     )
     built = memory.table.filter(has_role(Role.BUILT_WEIGHT) & RECORDED)
     # A tied output layer's own weight is dropped at once, and a weight that is cast leaves its first copy.
