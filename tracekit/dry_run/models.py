@@ -63,7 +63,9 @@ def from_config(document: dict[str, Any], dtype: Any, attention: str | None, ass
             config = text_config
         # Left to itself, a model without fused attention may ask the Hub for a kernel.
         attention = attention or (None if head._supports_sdpa else EAGER)
-        return head._from_config(config, dtype=dtype, **({"attn_implementation": attention} if attention else {}))
+        model = head._from_config(config, dtype=dtype, **({"attn_implementation": attention} if attention else {}))
+    model.tie_weights()  # On the meta device, transformers 5.0 leaves that until the weights are loaded.
+    return model
 
 
 def _for_building(value: Any) -> Any:
