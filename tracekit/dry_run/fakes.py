@@ -41,6 +41,7 @@ class Fakes:
         # A fallback would run the real kernel, on zeros of the full size.
         self.mode = FakeTensorMode(allow_fallback_kernels=False)
         self._results: dict[Hashable, _Result] = {}
+        self._attributes = vars(FakeTensor(self.mode, torch.empty(0, device=_META), CPU))
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         key = operator, _key(args), _key(kwargs.items())
@@ -70,7 +71,11 @@ class Fakes:
         else:
             meta = torch.empty(0, dtype=known.dtype, device=_META)
             meta.set_(args[0].untyped_storage(), known.offset, known.shape, known.strides)
-        return FakeTensor(self.mode, meta, CPU)
+        # This is what FakeTensor's constructor comes to. Its checks would take a fifth of a dry run's time.
+        fake = torch.Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=CPU)
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes)
+        return fake
 
 
 def _is_real(value: Any) -> bool:

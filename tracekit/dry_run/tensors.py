@@ -27,6 +27,7 @@ _MOST_KNOWN_INTEGERS, _MOST_KNOWN_FLOATS = 1 << 22, 1 << 16
 # A dry run takes about a minute for this many. One pass of a 70B Llama has 25,000.
 _MOST_OPERATORS = 400_000
 _WITHOUT_VALUES = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
+_GROUPED_PRODUCT = getattr(getattr(aten, "_grouped_mm", None), "default", None)  # torch has it from 2.8.
 # These take only a type or a shape from their first operand.
 _FILLED = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones, aten.new_full)
 
@@ -106,6 +107,8 @@ class DryTensors(TorchDispatchMode):
             _check_lookup(*args[:2])
         if operator.overloadpacket is aten._ctc_loss_backward:  # torch has no fake form of it.
             return self._fakes.run(aten.empty_like.default, (args[1],), {})
+        if operator is _GROUPED_PRODUCT and args[0].dtype != torch.bfloat16:
+            return values.grouped_product(args, self._fakes.run)
         are_known = all(map(self.is_known, operands))
         try:
             result = self._fakes.run(operator, args, kwargs)

@@ -84,5 +84,12 @@ def ctc_loss(args: Any, run_fake: RunFake) -> tuple[Any, Any]:
     return _empty(run_fake, [batch], args[0].dtype), _empty(run_fake, [batch, frames, 2 * longest + 1], args[0].dtype)
 
 
+def grouped_product(args: Any, run_fake: RunFake) -> Any:
+    """Returns the experts' matrix products. A GPU makes them in any type, and torch's fake form only in bf16."""
+    left, right = args[:2]
+    groups = [] if left.dim() != right.dim() else [len(left) if left.dim() == 3 else len(args[2])]
+    return _empty(run_fake, [*groups, left.shape[-2], right.shape[-1]], left.dtype)
+
+
 def _empty(run_fake: RunFake, shape: list[int], dtype: Any) -> Any:
     return run_fake(aten.empty.memory_format, (shape,), {"dtype": dtype})

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 
 from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
@@ -62,19 +63,25 @@ def largest_micro_batch(predictor: Predictor, changes: Changes, despite_unknowns
     if present is None or predictor.unchanged.room is None:
         return None
 
-    def fits(batch: int) -> bool:
+    def at(batch: int) -> Changes:
         steps = predictor.now.gradient_accumulation_steps * math.ceil(present / batch)
-        return predictor.fits({config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}, despite_unknowns)
+        return {config_keys.ACCUMULATION: steps} | changes | {"micro_batch": batch}
 
     # A plan's batch is often just the default, and says nothing of what the job could take.
     most = max(_MOST_BATCH_GROWTH * present, _MOST_PLANNED_BATCH if predictor.now.is_simulated else 0)
-    low, high = 0, present
-    while high <= most and fits(high):
-        low, high = high, 2 * high
-    while high <= most and high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+    bound = present
+    while bound < most and predictor.range_fits(at(bound)):
+        bound *= 2
+    # The range is quick to test, and the allocator's replay seldom lowers what it allows.
+    bound = _last_that_holds(bound, lambda batch: predictor.range_fits(at(batch)))
+    return _last_that_holds(bound, lambda batch: predictor.fits(at(batch), despite_unknowns))
+
+
+def _last_that_holds(most: int, holds: Callable[[int], bool]) -> int:
+    """Returns the highest count up to `most` for which the test holds, or 0."""
+    if not most or holds(most):
+        return most
+    return bisect_left(range(1, most), True, key=lambda count: not holds(count))
 
 
 def _predict_each_alone(predictor: Predictor, device: MeasuredDevice, largest: int | None) -> Iterator[PredictedFix]:

@@ -210,12 +210,16 @@ class Predictor:
 
         With `despite_unknowns`, it is enough that nothing but an unknown without a bound stands against it.
         """
-        after = self.check(changes)
-        room = self.room.of(after)
-        if room is None or not self._is_within_least_room(self._step.changed(after, changes).high, room):
+        if not self.range_fits(changes):
             return False
         estimate = self.predict(changes)
         return estimate.has_room if despite_unknowns else estimate.fits is True
+
+    def range_fits(self, changes: Changes) -> bool:
+        """Tells whether the top of the range is within the least room. That takes no replay of the allocator."""
+        after = self.check(changes)
+        room = self.room.of(after)
+        return room is not None and self._is_within_least_room(self._step.changed(after, changes).high, room)
 
     def peak_of(self, changes: Changes) -> int:
         """Returns the peak alone, which takes a fraction of the time of a whole prediction."""
