@@ -7,6 +7,8 @@ import re
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+# These are the bytes of one element. bf16 and fp16 are both half precision.
+HALF_BYTES, FP32_BYTES, FP64_BYTES = 2, 4, 8
 
 _UNITS = {
     "": 1,

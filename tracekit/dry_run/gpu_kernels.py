@@ -11,7 +11,7 @@ from tracekit.allocator.sizes import CUBLAS_WORKSPACES
 from tracekit.dry_run.ledger import Ledger
 from tracekit.dry_run.overrides import Override
 from tracekit.evidence.plan import Masks
-from tracekit.units import MIB
+from tracekit.units import FP32_BYTES, MIB
 from tracekit.vocabulary import phases, simulated
 
 aten = torch.ops.aten
@@ -28,14 +28,9 @@ _ATTENTION_BACKWARD = (
     aten._scaled_dot_product_efficient_attention_backward,
 )
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
-_FP32_BYTES = 4
 # A sum over at least so many rows stages so many bytes for each element, up to a limit. They were read from snapshots
 # of an H200.
 _LEAST_STAGED_ROWS, _STAGED_BYTES, _MOST_STAGED_BYTES = 1024, 8, 132 * MIB
-
-
-def _bytes_of(tensor: Any) -> int:
-    return int(tensor.numel() * tensor.element_size())
 
 
 class KernelMemory:
@@ -67,9 +62,9 @@ class KernelMemory:
             ledger.free(ledger.open(operator, _attention_scratch(*operands[1:3]), simulated.SCRATCH))
         elif kind in (aten.sum, aten.mean) and (size := _reduction_scratch(args, results[0])):
             ledger.free(ledger.open(operator, size, simulated.SCRATCH))
-        elif kind in _CONVOLUTIONS and operands[0].element_size() < _FP32_BYTES:
+        elif kind in _CONVOLUTIONS and operands[0].element_size() < FP32_BYTES:
             # cuDNN's 16-bit kernels work with the channels last, on copies of the input and the output.
-            size = _bytes_of(operands[0]) + _bytes_of(results[0] if kind is aten.convolution else operands[1])
+            size = operands[0].nbytes + (results[0] if kind is aten.convolution else operands[1]).nbytes
             ledger.free(ledger.open(operator, size, simulated.SCRATCH))
 
     def _attention(
@@ -107,7 +102,7 @@ class KernelMemory:
 
     def _can_use_flash(self, query: Any, value: Any, mask: Any) -> bool:
         is_allowed = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
-        if not (self._has_flash_attention and is_allowed) or mask is not None or query.element_size() >= _FP32_BYTES:
+        if not (self._has_flash_attention and is_allowed) or mask is not None or query.element_size() >= FP32_BYTES:
             return False
         return bool(query.shape[-1] == value.shape[-1] <= _WIDEST_FLASH_HEAD)
 
@@ -115,7 +110,7 @@ class KernelMemory:
         if self._ledger.phase != phases.FORWARD:
             return
         batch, heads, length, _ = query.shape
-        repeated = (heads // key.shape[1] - 1) * (_bytes_of(key) + _bytes_of(value))
+        repeated = (heads // key.shape[1] - 1) * (key.nbytes + value.nbytes)
         mask = batch * length * key.shape[2] * query.element_size()
         so_far = self.masks
         self.masks = Masks(so_far.calls + 1, max(so_far.repeated_bytes, repeated), max(so_far.mask_bytes, mask))
@@ -136,8 +131,8 @@ def _aligned(mask: Any) -> Any:
 
 def _attention_scratch(query: Any, key: Any) -> int:
     """Backward sums the query's gradient in 32 bits, and those of shared keys and values once for each head."""
-    for_each_head = 2 * _bytes_of(key) * (query.shape[1] // key.shape[1]) if query.shape[1] > key.shape[1] else 0
-    return int(_FP32_BYTES * query.numel() + for_each_head)
+    for_each_head = 2 * key.nbytes * (query.shape[1] // key.shape[1]) if query.shape[1] > key.shape[1] else 0
+    return int(FP32_BYTES * query.numel() + for_each_head)
 
 
 def _reduction_scratch(args: Any, result: Any) -> int:

@@ -13,7 +13,7 @@ from tracekit.dry_run import adapters, models
 from tracekit.dry_run.batches import MadeUpBatch, example_batch
 from tracekit.dry_run.sizes import bytes_of
 from tracekit.dry_run.tensors import DryRunError
-from tracekit.evidence.model import Model, ModelConfig, OwnModule
+from tracekit.evidence.model import Model, ModelConfig, OwnModule, has_example_inputs
 from tracekit.evidence.plan import Assumption
 from tracekit.scenario import Scenario
 from tracekit.settings import BF16, EAGER, FP32, MIXED, NF4, SDPA
@@ -50,8 +50,7 @@ class Setup:
             self.assumptions.append(_RECURRENT)
         self.loss_of = source.loss if isinstance(source, OwnModule) else None
         self.follows_length = self.follows_batch = False  # Nothing says how example inputs are used.
-        has_examples = isinstance(source, OwnModule) and source.inputs is not None
-        self.make_batch = self._example_batch(source) if has_examples else self._made_up_batch()
+        self.make_batch = self._example_batch(source) if has_example_inputs(source) else self._made_up_batch()
 
     @property
     def _changes_types(self) -> bool:

@@ -13,7 +13,7 @@ from tracekit.evidence.plan import ModelSizes
 
 
 def bytes_of(tensors: Iterable[Any]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def model_sizes(name: str, model: Any, layers: Sequence[Any], config: Any) -> ModelSizes:
@@ -25,7 +25,7 @@ def model_sizes(name: str, model: Any, layers: Sequence[Any], config: Any) -> Mo
         elements_by_width[weight.element_size()] += weight.numel()
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     projections = {module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)}
-    largest_table = max((bytes_of([table]) for table in tables), default=0)
+    largest_table = max((table.nbytes for table in tables), default=0)
     # Each byte of a 4-bit layer holds two weights.
     packed = sum(module.weight.numel() for module in model.modules() if isinstance(module, FourBitLinear))
     return ModelSizes(
@@ -36,7 +36,7 @@ def model_sizes(name: str, model: Any, layers: Sequence[Any], config: Any) -> Mo
         frozen_bytes=bytes_of(weight for weight in weights if not weight.requires_grad),
         embedding_bytes=largest_table if tables.isdisjoint(projections) else 0,
         vocabulary_bytes=bytes_of(tables),
-        largest_weight_bytes=max(bytes_of([weight]) for weight in trained),
+        largest_weight_bytes=max(weight.nbytes for weight in trained),
         layer_bytes=tuple(bytes_of(layer.parameters()) for layer in layers),
         factored_bytes=sum(map(_factored_bytes, trained)),
         hidden_size=positive_setting(config, "hidden_size"),

@@ -29,3 +29,7 @@ class OwnModule:
 
 
 Model = ModelConfig | OwnModule
+
+
+def has_example_inputs(model: Model) -> bool:
+    return isinstance(model, OwnModule) and model.inputs is not None

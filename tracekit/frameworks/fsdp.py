@@ -8,6 +8,7 @@ from tracekit.frameworks.framework import Framework, Patterns, Signature
 from tracekit.frameworks.predicates import ENTERS_STEP, IN_SETUP, INTERRUPTED, OUTLIVES_PHASE, OWN_OPERATOR
 from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.scenario import HostBuffer, Scenario, StateModel, many_blocks
+from tracekit.units import FP32_BYTES
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import FSDP
 from tracekit.vocabulary.labels import Role, Scaling
@@ -15,7 +16,6 @@ from tracekit.vocabulary.labels import Role, Scaling
 _FILES = r"torch/distributed/(fsdp|_composable/fsdp)/"
 ANNOTATIONS = r"FSDP::.*|FullyShardedDataParallel\._.*"
 _REDUCTION = r"FSDP::post_backward_reduce.*|FullyShardedDataParallel\._post_backward_hook"
-_FP32_BYTES = 4
 
 
 def _gathered(evidence: Evidence) -> pl.Expr:
@@ -70,7 +70,7 @@ _RULES = (
 
 def shard_bytes(job: Scenario) -> int:
     """Returns the bytes of one rank's shard of the trained weights, which are also those of its gradients."""
-    return job.parameters * (_FP32_BYTES if job.fp32_shards else job.weight_bytes) // job.world_size
+    return job.parameters * (FP32_BYTES if job.fp32_shards else job.weight_bytes) // job.world_size
 
 
 def _host_buffers(job: Scenario) -> list[HostBuffer]:

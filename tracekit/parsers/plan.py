@@ -42,7 +42,7 @@ DEVICE = "cuda:0"
 SIMULATED = NoteKind(
     "This is simulated: {model}<, as transformers {version} has it,> was run on tensors without data, and on no GPU."
 )
-_ASSUMED = NoteKind("{text}")
+ASSUMED = NoteKind("{text}")
 
 
 def is_plan(opening: str) -> bool:
@@ -94,7 +94,7 @@ def capture_of(path: Path, plan: Plan) -> Capture:
         gpu_model=clean(job.gpu) if job.gpu else None,
         notes=(
             SIMULATED(model=clean(job.sizes.name), version=version),
-            *(_ASSUMED(text=clean(one.text)) for one in job.assumptions),
+            *(ASSUMED(text=clean(one.text)) for one in job.assumptions),
         ),
     )
 

@@ -29,7 +29,7 @@ PLAN_FILE = "plan.json"
 _ROUND_VALUES = sorted({digits << shift for digits in range(1, 32) for shift in range(32)})
 _LENGTH_STEP = 128
 _LONGEST_SEARCHED = 1 << 17  # The search also stops at the model's own limit.
-_MOST_BATCH_GROWTH = 1024
+_MOST_RERUN_GROWTH = 1024  # A batch that must be run again is at most so many times the planned one.
 # A search runs the model again at most so often, and stops once it is sure of this share of its last guess.
 _MOST_DRY_RUNS, _CLOSE_ENOUGH = 3, 0.8
 
@@ -62,7 +62,7 @@ def plan_job(
     now, has_gpu = predictor.now, predictor.unchanged.room is not None
     if has_gpu and now.micro_batch and not plan.job.follows_batch and not prediction.after.is_unprovable:
         limit = _Limit("micro_batch", 1, job, plan.job, predictor)
-        batch = limit.largest(now.micro_batch, _MOST_BATCH_GROWTH * now.micro_batch)
+        batch = limit.largest(now.micro_batch, _MOST_RERUN_GROWTH * now.micro_batch)
         prediction = replace(prediction, largest_micro_batch=batch)
     elif prediction.after.is_unprovable:
         batch = largest_micro_batch(predictor, {}, despite_unknowns=True) if plan.job.follows_batch else None

@@ -37,6 +37,5 @@ STAGING = Label("simulated.staging", categories.COMM_BUFFER)
 SETUP_SCRATCH = Label("simulated.setup-scratch", categories.TEMPORARY, Role.WRAPPER_SCRATCH, Scaling.FIXED)
 STEP_SCRATCH = Label("simulated.step-scratch", categories.TEMPORARY, Role.OPTIMIZER_SCRATCH, Scaling.SHARD)
 SAVED = Label("simulated.saved", categories.ACTIVATION, Role.SAVED)
-FLOWING = Label("simulated.flowing", categories.ACTIVATION_GRADIENT)
 
 LABELS = tuple(value for value in list(globals().values()) if isinstance(value, Label))

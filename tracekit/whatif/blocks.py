@@ -23,10 +23,6 @@ TICK = 0.01
 # A block that lives this long is gone before the next recorded event.
 BRIEFLY = 0.5
 
-# These are the bytes of one element.
-HALF_BYTES, FP32_BYTES, FP64_BYTES = 2, 4, 8
-
-
 # Each block belongs to one of these parts, which decides how a change of settings affects its size and lifetime.
 DATA = "data"  # what grows with the batch: inputs, activations and their gradients
 RESIDENT = "resident"  # model state that stays

@@ -9,8 +9,7 @@ from tracekit.frameworks import fsdp
 from tracekit.frameworks.deepspeed import definition as deepspeed
 from tracekit.scenario import PLAIN_PYTORCH, Scenario
 from tracekit.settings import ADAMW, NF4, NVME, SETTINGS, SGD, Affects, Changes, Times
-
-_FP32_BYTES = 4
+from tracekit.units import FP32_BYTES
 
 
 def changed_scenario(now: Scenario, changes: Changes) -> Scenario:
@@ -42,7 +41,7 @@ def _with_strategy(now: Scenario, changes: Changes) -> Scenario:
     return replace(
         now.with_values({"zero_stage": 0, "offload_optimizer": False, "offload_param": False}),
         state_model=fsdp.STATE_MODEL,
-        fp32_shards=now.weight_bytes < _FP32_BYTES,
+        fp32_shards=now.weight_bytes < FP32_BYTES,
         accumulates_unsharded=True,
     )
 

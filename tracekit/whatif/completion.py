@@ -13,14 +13,12 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.forward_passes import batch_ratio
 from tracekit.memory.labelled import Memory
 from tracekit.scenario import Scenario
-from tracekit.units import MIB
+from tracekit.units import FP32_BYTES, HALF_BYTES, MIB
 from tracekit.vocabulary import categories
 from tracekit.whatif.blocks import (
     DATA,
     END,
     FIXED,
-    FP32_BYTES,
-    HALF_BYTES,
     PART,
     SMALL_BLOCK,
     START,

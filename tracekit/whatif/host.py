@@ -137,7 +137,7 @@ class HostRoom:
     def notes(self, after: Scenario, host: HostMemory) -> list[Note]:
         notes = []
         if (self.device.facts.zero_init or (after.is_simulated and after.zero_stage)) and after.zero_stage < 3:
-            notes.append(_LOADS_WHOLE_MODEL(size=after.parameters * after.weight_bytes + after.frozen_bytes))
+            notes.append(_LOADS_WHOLE_MODEL(size=after.all_weights_bytes))
         if not host.offloaded and self.ram is None:
             return notes
         if not host.is_measured:

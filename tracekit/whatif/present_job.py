@@ -56,8 +56,8 @@ def present_scenario(device: MeasuredDevice, memory: Memory, shape: ModelShape) 
     all_weights = _held_after_backward(device, categories.PARAMETER) * (job.world_size if facts.shards_weights else 1)
     if facts.offload_param and device.footprint and has_frozen_weights(facts, device.footprint):
         all_weights = shape.total_bytes
-    frozen = all_weights - job.parameters * job.weight_bytes
     trained = job.parameters * job.weight_bytes
+    frozen = all_weights - trained
     if job.fsdp and job.weight_bytes == _WIDTHS[0] and abs(frozen - trained) < _WIDTH_SLACK * trained:
         job, frozen = replace(job, fp32_shards=True), 0
     inferred = {key for key in ("micro_batch", "sequence_length", "world_size") if facts.is_estimated(key)}

@@ -13,9 +13,9 @@ from tracekit.frameworks.predicates import has_role
 from tracekit.memory.labelled import Memory
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAFACTOR, ADAMW, BF16, EAGER, FP32, MIXED, SDPA, SGD, UNQUANTISED
+from tracekit.units import FP32_BYTES
 from tracekit.vocabulary.labels import Role
 
-_FP32_BYTES = 4
 # bitsandbytes gives its 8-bit and 32-bit optimizers the same marks, so neither is recognised.
 _OPTIMIZERS = {"(fused|(deepspeed)?cpu)?adamw?": ADAMW, "adafactor": ADAFACTOR, "sgd": SGD}
 _EAGER_ATTENTION = r"transformers/.*:eager_attention_forward$"
@@ -40,7 +40,7 @@ def _precision(job: Scenario, facts: JobFacts, memory: Memory) -> str | None:
     width = facts.base_weight_bytes or (None if facts.adapters else facts.weight_bytes)
     if width is None:
         return BF16 if facts.adapters else None
-    if width < _FP32_BYTES or job.weight_bytes < _FP32_BYTES:
+    if width < FP32_BYTES or job.weight_bytes < FP32_BYTES:
         return BF16
     casts = memory.table.filter(has_role(Role.WEIGHT_CAST)).select(pl.len()).item()
     return MIXED if casts or memory.capture.half_precision else FP32

@@ -11,6 +11,7 @@ from tracekit.evidence.plan import Simulation
 from tracekit.evidence.stacks import Stacks
 from tracekit.gpus import has_flash_attention
 from tracekit.measured_device import MeasuredDevice
+from tracekit.parsers.plan import ASSUMED
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAMW, EAGER, FP32, NF4, SDPA, Changes
 from tracekit.units import format_bytes
@@ -50,7 +51,6 @@ _ANCHORED = NoteKind(
     "This rests on a dry run of the model. For the job as it is that gives {simulated:bytes}, against {measured:bytes} "
     "from the capture, and the difference is carried over."
 )
-_ASSUMED_IN_DRY_RUN = NoteKind("{text}")
 _NOT_PATCHED = NoteKind(
     "Liger 0.8 does not put its loss into {model}, so use_liger_kernel would do nothing. The figures are for calling "
     "LigerFusedLinearCrossEntropyLoss in your own code."
@@ -256,7 +256,7 @@ class StepModel:
         if self._takes_dry_run(after):
             stated = self.device.facts.simulation.assumptions if self.device.facts.simulation else ()
             assumed = self.dry_runs.of(after).plan.job.assumptions
-            yield from (_ASSUMED_IN_DRY_RUN(text=one.text) for one in assumed if one not in stated)
+            yield from (ASSUMED(text=one.text) for one in assumed if one not in stated)
 
     def _optimizer_of(self, now: Scenario) -> OptimizerRange:
         return optimizer_range(self.recorded, now, self.device.facts, self.stacks)

@@ -16,9 +16,10 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.memory.size_facts import has_frozen_weights
 from tracekit.scenario import Scenario
 from tracekit.settings import Changes, zero_sizes
+from tracekit.units import FP32_BYTES
 from tracekit.vocabulary import optimizers
 from tracekit.vocabulary.frameworks import DEEPSPEED
-from tracekit.whatif.blocks import FP32_BYTES, BlockHistory
+from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.host import GPUS_OF_A_MACHINE
 from tracekit.whatif.state.reducing import STAGE_2_UPLOADS
 

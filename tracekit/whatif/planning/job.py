@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracekit.errors import TracekitError
-from tracekit.evidence.model import Model, OwnModule
+from tracekit.evidence.model import Model, has_example_inputs
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.privacy import without_secrets
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAMW, BF16, FP32, NVME, SETTINGS, Changes, Times
+from tracekit.units import HALF_BYTES
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.planning.config_coverage import unmodelled_keys
 
 _OFFLOAD_KEYS = ("offload_optimizer", "offload_param")
-_HALF_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,7 @@ def planned_job(
     """Decides the job's settings, or raises TracekitError if they exclude each other."""
     if multiple := next((key for key, value in changes.items() if isinstance(value, Times)), None):
         raise TracekitError(multiple, "a plan has no present value to multiply", "Give a count")
-    has_examples = isinstance(model, OwnModule) and model.inputs is not None
-    if has_examples and (decided := [key for key in ("sequence_length", "padding") if key in changes]):
+    if has_example_inputs(model) and (decided := [key for key in ("sequence_length", "padding") if key in changes]):
         raise TracekitError(decided[0], "the example inputs decide this", "Leave it out, and give inputs of that kind")
     if changes.get("fsdp") and (config or "zero_stage" in changes):
         raise TracekitError("fsdp", "a job uses either FSDP or DeepSpeed", "Leave out one of them")
@@ -73,7 +72,7 @@ def _settings_in(config: DeepSpeedConfig, changes: Changes) -> Changes:
         if getattr(config, key):  # The lower stages keep an optimizer in RAM, whatever its device.
             settings[key] = NVME if device == NVME and changes.get("zero_stage", config.stage) == 3 else True
     if config.weight_bytes:
-        settings["precision"] = BF16 if config.weight_bytes == _HALF_BYTES else FP32
+        settings["precision"] = BF16 if config.weight_bytes == HALF_BYTES else FP32
     settings = {key: value for key, value in settings.items() if value is not None}
     return settings | _accumulation(config, settings | changes)
 
@@ -99,7 +98,7 @@ def _with_settings(config: DeepSpeedConfig | None, settings: Changes) -> dict[st
     if settings.get("optimizer", ADAMW) != ADAMW:
         document.pop("optimizer", None)  # It would overrule the script's choice.
     is_wide = settings.get("precision") == FP32
-    if is_wide or not (config and config.weight_bytes == _HALF_BYTES):
+    if is_wide or not (config and config.weight_bytes == HALF_BYTES):
         document = {key: value for key, value in document.items() if key not in ("bfloat16", "fp16")}
         document["bf16"] = {"enabled": not is_wide}
     values = {SETTINGS[key].spellings.get(DEEPSPEED): SETTINGS[key].written(value) for key, value in settings.items()}

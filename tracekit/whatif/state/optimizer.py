@@ -10,10 +10,11 @@ from tracekit.frameworks import fsdp
 from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAFACTOR, ADAMW, ADAMW_8BIT
+from tracekit.units import FP32_BYTES
 from tracekit.vocabulary import categories, optimizers
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.optimizers import Copies
-from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, START, BlockHistory
+from tracekit.whatif.blocks import PART, RESIDENT, START, BlockHistory
 
 # Observed state is rounded to quarters of a copy, which is what one 8-bit moment takes.
 _QUARTERS = 4

@@ -7,15 +7,13 @@ from math import inf
 
 from tracekit.frameworks.predicates import SIZE
 from tracekit.scenario import Scenario
+from tracekit.units import FP32_BYTES, FP64_BYTES, HALF_BYTES
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.whatif.blocks import (
     BRIEFLY,
     BUCKET,
     END,
-    FP32_BYTES,
-    FP64_BYTES,
-    HALF_BYTES,
     PART,
     SMALL_BLOCK,
     START,

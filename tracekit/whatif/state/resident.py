@@ -7,8 +7,9 @@ from math import inf
 
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.scenario import Scenario
+from tracekit.units import FP32_BYTES
 from tracekit.vocabulary import categories
-from tracekit.whatif.blocks import FP32_BYTES, PART, RESIDENT, TICK, BlockHistory, BlockRow
+from tracekit.whatif.blocks import PART, RESIDENT, TICK, BlockHistory, BlockRow
 from tracekit.whatif.state.optimizer import OptimizerMemory, stepped_bytes
 
 # DeepSpeed's own requests come this many ticks after `end_of_setup`. Their order decides which reuse a segment.

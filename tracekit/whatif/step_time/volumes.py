@@ -21,7 +21,7 @@ def gathers(job: Scenario) -> float:
         return 2 * job.gradient_accumulation_steps
     if job.zero_stage != 3:
         return 0
-    elements = _model_bytes(job) / job.weight_bytes
+    elements = job.all_weights_bytes / job.weight_bytes
     kept = min(1, job.stage3_max_reuse_distance / elements) if elements else 1
     return (2 - kept) * job.gradient_accumulation_steps
 
@@ -45,7 +45,7 @@ def bytes_to_gpu(job: Scenario) -> float:
 
 def bytes_fetched(job: Scenario) -> float:
     """Returns the bytes of offloaded weights that a step brings to the GPU to gather them."""
-    return gathers(job) * _model_bytes(job) / job.world_size if job.offload_param else 0
+    return gathers(job) * job.all_weights_bytes / job.world_size if job.offload_param else 0
 
 
 def bytes_on_disk(job: Scenario) -> float:
@@ -60,7 +60,7 @@ def bytes_on_the_bus(job: Scenario) -> float:
     """Returns what a rank sends in a step's collectives. An all-reduce sends its bytes twice."""
     trained = job.parameters * job.weight_bytes
     scatters = job.sharding_stage == 3
-    sent = reductions(job) * trained * (1 if scatters else 2) + gathers(job) * _model_bytes(job)
+    sent = reductions(job) * trained * (1 if scatters else 2) + gathers(job) * job.all_weights_bytes
     if job.zero_stage in (1, 2):
         sent += trained  # The stepped shards are gathered.
     return sent * (job.world_size - 1) / job.world_size
@@ -76,7 +76,3 @@ def buckets(job: Scenario) -> float:
 def overlaps(job: Scenario) -> bool:
     """Tells whether collectives run beside the passes, as DDP's and FSDP's always do."""
     return job.state_model.always_overlaps or (job.overlap_comm and job.zero_stage > 0)
-
-
-def _model_bytes(job: Scenario) -> int:
-    return job.parameters * job.weight_bytes + job.frozen_bytes
