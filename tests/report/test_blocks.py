@@ -1,5 +1,6 @@
 """Blocks, as each renderer draws them."""
 
+from tracekit.fixes.instructions import Instruction
 from tracekit.report import html, markdown, terminal
 from tracekit.report.blocks import Advice, Headline, Notes, Row, Table
 
@@ -30,7 +31,7 @@ def test_every_field_of_every_block_stays_text_in_html():
     blocks = [
         Headline(name, "error", [name], name),
         Table([Row(name, [name], name)], [name], name),
-        Advice([(name, name)]),
+        Advice([Instruction(name)], [name]),
         Notes([name]),
     ]
     markup = html.for_notebook(blocks)

@@ -11,6 +11,7 @@ from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
 from tracekit.device import Device
 from tracekit.findings.needs import HISTORY, TRACE, Need
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.fixes.instructions import Instruction, instructions
 from tracekit.fixes.priced import PredictedFix, fix_lines
 from tracekit.units import format_ms
 
@@ -89,6 +90,10 @@ class Finding:
             outcome = f" (wins back up to {format_ms(gain)} a step)" if isinstance(gain, int | float) else ""
             lines += [line + outcome for line in fix_lines([fix], self.device.facts)]
         return lines
+
+    @cached_property
+    def instructions(self) -> list[Instruction]:
+        return instructions(self.claim.fixes, self.device.facts)
 
     @property
     def rank(self) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tracekit.findings.finding import Finding
+from tracekit.fixes.instructions import Instruction
 from tracekit.units import GIB, KIB, MIB
 
 # These are step times in milliseconds, chosen so that the parts of a step keep about three digits.
@@ -23,6 +24,7 @@ class Headline:
     severity: str
     lines: Sequence[str] = ()
     code: str | None = None
+    doubts: Sequence[str] = ()  # These are the assumptions that could overturn it.
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Row:
     cells: Sequence[str]
     remark: str = ""
     strong: bool = False
+    category: str | None = None  # A page gives the row this category's colour.
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,15 @@ class Table:
 
 @dataclass(frozen=True)
 class Advice:
-    """What to do. Each line is a label ("Do", "Or" or "Won't help") and its text."""
+    """What to do, best first, and what users try in vain."""
 
-    lines: Sequence[tuple[str, str]]
+    fixes: Sequence[Instruction]
+    wont_help: Sequence[str] = ()
+    first_label: str = "Do"
+
+    @property
+    def labelled(self) -> list[tuple[str, Instruction]]:
+        return [("Or" if index else self.first_label, fix) for index, fix in enumerate(self.fixes)]
 
 
 @dataclass(frozen=True)
@@ -70,12 +79,20 @@ class Notes:
 Block = Headline | Table | Advice | Notes
 
 
+@dataclass(frozen=True)
+class Screen:
+    """All that a command has to say, with what matters most first."""
+
+    answer: Sequence[Block]  # It opens with a `Headline`, and holds the evidence for that and the advice.
+    details: Sequence[Block] = ()
+    notes: Sequence[str] = ()  # The most important comes first.
+
+    def everything(self) -> list[Block]:
+        return [*self.answer, *self.details, Notes(self.notes)]
+
+
 def advice_of(finding: Finding, first_label: str = "Do") -> Advice:
-    """Returns a finding's fixes, the first of them labelled `first_label`, and then what will not help."""
-    lines = [("Or" if index else first_label, fix) for index, fix in enumerate(finding.fixes)]
-    if finding.claim.wont_help:
-        lines.append(("Won't help", "; ".join(finding.claim.wont_help)))
-    return Advice(lines)
+    return Advice([Instruction(text) for text in finding.fixes], finding.claim.wont_help, first_label)
 
 
 def title_of(blocks: Iterable[Block]) -> str:

@@ -33,7 +33,9 @@ def _lines(block: Block) -> Iterator[str]:
             yield f"### {_escaped(block.title)}"
         yield from (f"- {_escaped(line)}" for line in block.lines)
     elif isinstance(block, Advice):
-        yield from (f"- **{label}:** {_escaped(text)}" for label, text in block.lines)
+        yield from (f"- **{label}:** {_escaped(fix.claim)}" for label, fix in block.labelled)
+        if block.wont_help:
+            yield f"- **Won't help:** {_escaped('; '.join(block.wont_help))}"
     elif isinstance(block, Notes):
         yield from (f"> {_escaped(line)}  " for line in block.lines)
     elif block.rows:

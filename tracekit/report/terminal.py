@@ -41,7 +41,7 @@ def _lines(block: Block) -> Iterator[str]:
         yield f"{title}  [{block.code}]" if block.code else title
         yield from (line for text in block.lines for line in _wrapped(text, "  ", "    "))
     elif isinstance(block, Advice):
-        for index, (label, text) in enumerate(block.lines):
+        for index, (label, text) in enumerate(_advice(block)):
             lines = _wrapped(text, f"  {label:<{_ADVICE_LABEL_WIDTH}}  ", f"  {'':<{_ADVICE_LABEL_WIDTH}}  ")
             yield from (click.style(line, fg="green") if index == 0 else line for line in lines)
     elif isinstance(block, Notes):
@@ -77,3 +77,8 @@ def _wrapped(text: str, first: str, later: str) -> list[str]:
     """Wraps text, with `first` before its first line and `later` before the others. Paths and flags stay whole."""
     wrapper = textwrap.TextWrapper(_WIDTH, first, later, break_on_hyphens=False, break_long_words=False)
     return wrapper.wrap(printable(text))
+
+
+def _advice(advice: Advice) -> list[tuple[str, str]]:
+    lines = [(label, fix.claim) for label, fix in advice.labelled]
+    return [*lines, ("Won't help", "; ".join(advice.wont_help))] if advice.wont_help else lines

@@ -57,3 +57,28 @@ STACKING_ORDER = (
     TEMPORARY,
     UNKNOWN,
 )
+
+# Screens, plots and pages use these words. The JSON and the tables keep the names.
+_WORDS = {
+    PARAMETER: "weights",
+    PARAMETER_GATHERED: "gathered weights",
+    MASTER_WEIGHT: "master weights",
+    OPTIMIZER_STATE: "optimizer state",
+    GRADIENT: "gradients",
+    COMM_BUFFER: "communication buffers",
+    ACTIVATION: "activations",
+    ACTIVATION_GRADIENT: "activation gradients",
+    TEMPORARY: "temporaries",
+    INPUT: "the batch",
+    KV_CACHE: "KV cache",
+    CHECKPOINT: "loaded checkpoint",
+    WORKSPACE: "library workspaces",
+    USER: "your own tensors",
+    BEFORE_CAPTURE: "older than the capture",
+    UNKNOWN: "not identified",
+}
+
+
+def in_words(category: str) -> str:
+    """Returns a built-in category in words. A user's own keeps the name that they gave it."""
+    return _WORDS.get(category, category)

@@ -19,3 +19,24 @@ CPU_OPERATOR = "cpu_operator"  # The host computes on tensors of its own.
 UNEXPLAINED = "unexplained"
 UNDIVIDED = "undivided"  # A log timed it, and cannot tell the GPU's work from its idle time.
 CAUSES = (LAUNCH, SYNC, DISK, CPU_OPERATOR, UNEXPLAINED, UNDIVIDED)
+
+# Screens, plots and pages use these words. The JSON and the tables keep the names.
+_WORDS = {
+    COMPUTE: "GPU compute",
+    TO_DEVICE: "copies to the GPU",
+    TO_HOST: "copies to the host",
+    CPU_OPTIMIZER: "optimizer on the CPU",
+    ALLOCATOR: "allocator calls",
+    DATA_LOADING: "data loading",
+    OTHER: "GPU idle",
+    LAUNCH: "launching kernels",
+    SYNC: "reading results back",
+    DISK: "the disk",
+    CPU_OPERATOR: "operators on the CPU",
+    UNDIVIDED: "not divided",
+}
+
+
+def in_words(part: str) -> str:
+    """Returns a part of a step, or a cause of idle time, in words."""
+    return _WORDS.get(part, part)

@@ -12,6 +12,7 @@ from tracekit.evidence.walk import Walk
 from tracekit.findings import host_bound
 from tracekit.findings.finding import Finding
 from tracekit.fixes.for_failure import fixes_for
+from tracekit.fixes.instructions import instructions
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.memory.holders import Holder
 from tracekit.memory.labelled import Moment
@@ -85,6 +86,7 @@ def _finding(finding: Finding) -> schema.Finding:
         device=finding.device.name,
         evidence="\n".join(claim.evidence),
         fix="\n".join(finding.fixes),
+        fixes=[fix_entry(one) for one in finding.instructions],
         wont_help="\n".join(claim.wont_help),
     )
 
@@ -160,7 +162,7 @@ def _oom(device: Device, verdict: Verdict) -> schema.Oom:
         account=_account(verdict.account),
         need=schema.Need(need.peak, [need.low, need.high]) if need else None,
         largest_micro_batch=ranked.largest_micro_batch if ranked else None,
-        fixes=[fix_entry(fix, device.facts) for fix in fixes_for(device, verdict, ranked)],
+        fixes=[fix_entry(one) for one in instructions(fixes_for(device, verdict, ranked), device.facts)],
     )
 
 

@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tracekit.evidence.job import JobFacts
-from tracekit.fix_catalogue.fix import Fix
-from tracekit.fix_catalogue.wording import fix_text
-from tracekit.fixes.priced import PredictedFix, cost_of, instructions_for
+from tracekit.fixes.instructions import Instruction, instructions
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.report.export import json_schema as schema
 from tracekit.settings import written
@@ -56,7 +53,7 @@ def _prediction(answer: WhatIfAnswer) -> schema.Prediction:
         by_category=dict(after.by_category),
         phase=after.phase,
         present=written(answer.now.known_values()),
-        fixes=[fix_entry(fix, answer.device.facts) for fix in answer.fixes],
+        fixes=[fix_entry(one) for one in instructions(answer.fixes, answer.device.facts)],
         notes=[str(note) for note in answer.notes],
         simulated=answer.now.is_simulated,
     )
@@ -76,17 +73,20 @@ def tune_document(answer: TuneAnswer) -> dict[str, Any]:
     )
 
 
-def fix_entry(fix: Fix | PredictedFix, facts: JobFacts) -> schema.Fix:
-    if isinstance(fix, Fix):
-        return schema.Fix(fix=fix_text(fix, facts), set={}, cost=fix.kind.cost)
-    estimate = fix.estimate
+def fix_entry(fix: Instruction) -> schema.Fix:
     return schema.Fix(
-        fix=instructions_for(fix, facts),
-        set=written(estimate.changes),
-        cost=cost_of(fix),
-        saves_bytes=fix.saving,
-        peak_bytes=estimate.peak,
-        fits=estimate.fits,
+        fix=fix.text,
+        claim=fix.claim,
+        gain=fix.gain,
+        cost=fix.cost,
+        edits=[schema.Edit(edit.place.value, edit.code, edit.detail or None) for edit in fix.edits],
+        source=fix.source,
+        caveats=list(fix.caveats),
+        set=written(fix.changes),
+        saves_bytes=fix.saves_bytes,
+        saves_ms=fix.saves_ms,
+        peak_bytes=fix.peak,
+        fits=fix.fits,
     )
 
 
@@ -100,6 +100,7 @@ def _candidate(candidate: Candidate) -> schema.Candidate:
         reserved_bytes=estimate.reserved,
         **_host_and_step(estimate.host, candidate.step),
         short_bytes=schema.Shortage(gpu=candidate.gpu_shortage, host=candidate.host_shortage),
+        fix=None,
     )
 
 

@@ -134,12 +134,24 @@ class Need(Struct):
 
 class Fix(Struct):
     fix: str
-    set: dict[str, Value]
+    claim: str
+    gain: str | None
     cost: str | None
+    edits: list[Edit]
+    source: str | None
+    caveats: list[str]
+    set: dict[str, Value]
     # These are null for a fix that is not predicted.
-    saves_bytes: int | None = None
-    peak_bytes: int | None = None
-    fits: bool | None = None
+    saves_bytes: int | None
+    saves_ms: float | None
+    peak_bytes: int | None
+    fits: bool | None
+
+
+class Edit(Struct):
+    where: str
+    code: str
+    detail: str | None
 
 
 class Time(Struct):
@@ -215,6 +227,7 @@ class Finding(Struct):
     device: str
     evidence: str
     fix: str
+    fixes: list[Fix]
     wont_help: str
 
 
@@ -368,6 +381,7 @@ class Candidate(Struct):
     step_ms_range: list[float] | None
     step_by_part: dict[str, float] | None
     short_bytes: Shortage
+    fix: Fix | None
 
 
 class Shortage(Struct):

@@ -82,7 +82,9 @@ def assemble(
     """
     cut = max((index + 1 for index, block in enumerate(blocks) if isinstance(block, Advice)), default=len(blocks))
     details = []
-    if any(block.rows if isinstance(block, Table) else block.lines for block in blocks[cut:]):
+    if any(
+        block.rows if isinstance(block, Table) else isinstance(block, Advice) or block.lines for block in blocks[cut:]
+    ):
         details.append(Section("Details", "blocks", blocks[cut:], _details_remark(devices)))
     script = bundled()
     return html.fill(

@@ -12,7 +12,7 @@ from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.privacy import short_path
 from tracekit.prose import signed
-from tracekit.report.blocks import Block, Headline, Notes, Row, Table, advice_of, ms_places, unit_for
+from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Screen, Table, advice_of, ms_places, unit_for
 from tracekit.report.screens.step_time import timer_meaning
 from tracekit.runs.compare import ComparedRuns
 from tracekit.units import format_bytes, format_ms, scientific
@@ -30,6 +30,13 @@ _MEMORY_ROW_DIVISOR = 30
 _OPERATOR_ROW_DIVISOR = 25
 # Copies whose volumes differ by less than this share are worded as one volume at two rates.
 _SAME_VOLUME_SHARE = 0.05
+
+
+def screen(comparison: ComparedRuns) -> Screen:
+    *shown, notes = blocks(comparison)
+    assert isinstance(notes, Notes)
+    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
+    return Screen(shown[:cut], shown[cut:], notes.lines)
 
 
 def blocks(comparison: ComparedRuns) -> Iterator[Block]:

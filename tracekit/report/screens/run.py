@@ -12,7 +12,7 @@ from tracekit.memory.footprint import Footprint
 from tracekit.memory.labelled import Moment
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural
-from tracekit.report.blocks import LEAST_SHOWN, Block, Headline, Notes, Row, Table, advice_of, unit_for
+from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Screen, Table, advice_of, unit_for
 from tracekit.report.screens import logged_job
 from tracekit.report.screens.graph import graph_tables
 from tracekit.report.screens.holders import holders_table
@@ -36,6 +36,13 @@ _SITES_SHOWN = 5
 _NEARLY_ALL = 0.99
 # torch's message rounds each of its figures, which can leave this much unaccounted for.
 _MESSAGE_ROUNDING = 16 * MIB
+
+
+def screen(run: Run) -> Screen:
+    *shown, notes = blocks(run)
+    assert isinstance(notes, Notes)
+    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
+    return Screen(shown[:cut], shown[cut:], notes.lines)
 
 
 def blocks(run: Run) -> Iterator[Block]:

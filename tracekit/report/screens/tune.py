@@ -6,8 +6,9 @@ import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from tracekit.fixes.instructions import Instruction
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Table
+from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Screen, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
 from tracekit.settings import SETTINGS, Times, Value, assignments
 from tracekit.units import GIB, format_bytes, format_ms
@@ -22,6 +23,13 @@ _MANY_TIMES = 1.5
 _LABEL_CHARACTERS = 56
 
 
+def screen(answer: TuneAnswer) -> Screen:
+    *shown, notes = blocks(answer)
+    assert isinstance(notes, Notes)
+    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
+    return Screen(shown[:cut], shown[cut:], notes.lines)
+
+
 def blocks(answer: TuneAnswer) -> Iterator[Block]:
     best = answer.best
     severity = "error" if answer.is_short else VERDICT_SEVERITIES[best.estimate.fits]
@@ -31,9 +39,9 @@ def blocks(answer: TuneAnswer) -> Iterator[Block]:
     rows = [row for one in answer.candidates for row in _rows(one, strong=one is best and not answer.is_short)]
     yield Table(rows, header)
     if answer.is_short:
-        yield Advice([("Do", _advice_when_short(answer))])
+        yield Advice([Instruction(_advice_when_short(answer))])
     elif best.estimate.changes:
-        yield Advice([("Do", f"set {assignments(best.estimate.changes)}")])
+        yield Advice([Instruction(f"set {assignments(best.estimate.changes)}")])
     yield Notes([str(note) for note in answer.notes])
 
 
