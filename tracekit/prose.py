@@ -37,10 +37,15 @@ def fill(template: str, details: Mapping[str, object]) -> str:
     """
 
     def kept(stretch: re.Match[str]) -> str:
-        names = [name for _, name, _, _ in Formatter().parse(stretch[1]) if name]
-        return stretch[1] if all(details.get(name) is not None for name in names) else ""
+        return stretch[1] if can_fill(stretch[1], details) else ""
 
     return _DetailFormatter().vformat(_OPTIONAL_STRETCH.sub(kept, template), (), details)
+
+
+def can_fill(template: str, details: Mapping[str, object]) -> bool:
+    """Tells whether every detail that a template names, outside its optional stretches, is known."""
+    fields = Formatter().parse(_OPTIONAL_STRETCH.sub("", template))
+    return all(details.get(name) is not None for _, name, _, _ in fields if name)
 
 
 _OPTIONAL_STRETCH = re.compile(r"<([^<>]*)>")

@@ -12,7 +12,7 @@ from tracekit.report.export import json_predictions
 from tracekit.report.screens import tune as tune_screen
 from tracekit.report.screens import whatif as whatif_screen
 from tracekit.runs.predict import WhatIfAnswer
-from tracekit.runs.tuning import TuneAnswer
+from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.units import format_bytes
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class Tuning:
     def candidates(self) -> pl.DataFrame:
         """One row for each candidate. Those that fit come first, fastest first."""
         pairs = zip(self._answer.candidates, self.to_dict()["candidates"], strict=True)
-        return pl.DataFrame([{"change": tune_screen.label(one), **figures} for one, figures in pairs], _CANDIDATES)
+        return pl.DataFrame([{"change": label(one), **figures} for one, figures in pairs], _CANDIDATES)
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Each candidate's step time against its peak, on `ax` or on a new figure."""

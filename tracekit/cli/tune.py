@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,8 +70,7 @@ def tune(
     answer = tune_run(run, size, ram, settings, gpu)
     if config_path:
         config = config_of_the_best(answer, str(config_path))
-        notes = write_config(config, answer.device.facts, config_path, [*run.files, *reading["rules"]])
-        answer = replace(answer, notes=[*answer.notes, *notes])
+        answer = write_config(answer, config, config_path, [*run.files, *reading["rules"]])
     if plot:
         check_destination(plot, run.files, PLOT)
         _draw(answer, plot)

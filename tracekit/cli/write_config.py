@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tracekit.errors import TracekitError
 from tracekit.vocabulary.note import NoteKind
 
 if TYPE_CHECKING:
-    from tracekit.evidence.job import JobFacts
     from tracekit.runs.predict import WhatIfAnswer
-    from tracekit.vocabulary.note import Note
+    from tracekit.runs.tuning import TuneAnswer
     from tracekit.whatif.configs.writer import ChangedConfig
 
+_Answer = TypeVar("_Answer", "WhatIfAnswer", "TuneAnswer")
 _WROTE = NoteKind("Wrote {path}.")
 
 
@@ -29,23 +29,25 @@ def with_config_written(
     from tracekit.runs.predict import predicted_config
 
     answer, config = predicted_config(answer, str(path), predict_with)
-    notes = write_config(config, answer.device.facts, path, inputs)
-    return replace(answer, notes=[*answer.notes, *notes])
+    return write_config(answer, config, path, inputs)
 
 
-def write_config(config: ChangedConfig, facts: JobFacts, path: Path, inputs: Sequence[Path]) -> list[Note]:
-    """Writes a changed config, never over an input or the file that the job read, and returns the notes on it."""
+def write_config(answer: _Answer, config: ChangedConfig, path: Path, inputs: Sequence[Path]) -> _Answer:
+    """Writes a changed config, never over an input or the job's own, and returns the answer that uses it."""
     from tracekit.evidence.job import FactSource
     from tracekit.report.files import CONFIG, check_destination, writing
+    from tracekit.runs.making_changes import with_written_config
     from tracekit.whatif.configs.origin import original_file, text_of
 
+    facts = answer.device.facts
     original = original_file(facts.config)
     check_destination(path, [*inputs, original] if original else inputs, CONFIG)
     if facts.sources.get("config") is FactSource.CONFIG:
         _refuse_beside_captures(path, config.source, inputs)
     with writing(path, made_from=config.source) as file:
         file.write(text_of(config.document, config.source).encode())
-    return [_WROTE(path=path), *config.notes]
+    fix = answer.fix and with_written_config(answer.fix, config, path, facts, answer.now)
+    return replace(answer, fix=fix, notes=[*answer.notes, _WROTE(path=path), *config.notes])
 
 
 def _refuse_beside_captures(path: Path, own_config: Path, inputs: Sequence[Path]) -> None:

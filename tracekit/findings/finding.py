@@ -12,12 +12,9 @@ from tracekit.device import Device
 from tracekit.findings.needs import HISTORY, TRACE, Need
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes.instructions import Instruction, instructions
-from tracekit.fixes.priced import PredictedFix, fix_lines
-from tracekit.units import format_ms
+from tracekit.fixes.priced import PredictedFix
 
 Severity = Literal["error", "warning", "info"]
-
-_GAIN = "gain_ms"  # `with_gain` keeps its figure under this key of a fix's details.
 
 
 @dataclass(frozen=True)
@@ -81,18 +78,14 @@ class Finding:
     device: Device
     claim: Claim
 
-    @cached_property
+    @property
     def fixes(self) -> list[str]:
-        """The claim's fixes that hold for this job, in its frameworks' words."""
-        lines = []
-        for fix in self.claim.fixes:
-            gain = fix.details.get(_GAIN) if isinstance(fix, Fix) else None
-            outcome = f" (wins back up to {format_ms(gain)} a step)" if isinstance(gain, int | float) else ""
-            lines += [line + outcome for line in fix_lines([fix], self.device.facts)]
-        return lines
+        """Each of the `instructions` in one line."""
+        return [str(instruction) for instruction in self.instructions]
 
     @cached_property
     def instructions(self) -> list[Instruction]:
+        """The claim's fixes that hold for this job, in its frameworks' words."""
         return instructions(self.claim.fixes, self.device.facts)
 
     @property
@@ -102,4 +95,4 @@ class Finding:
 
 def with_gain(fix: Fix, length: float) -> Fix:
     """Returns the fix with the most milliseconds a step that it can win back, if that is above zero."""
-    return replace(fix, details={**fix.details, _GAIN: length}) if length > 0 else fix
+    return replace(fix, saves_ms=length) if length > 0 else fix

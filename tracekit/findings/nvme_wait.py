@@ -44,7 +44,7 @@ def _fixes(device: Device, time: Timing) -> list[Fix]:
     blocks, config = _on_disk(device) or [config_keys.OFFLOAD_OPTIMIZER], device.facts.config
     waiting = time.other_by_cause[step_parts.DISK]
     fixes = [
-        with_gain(for_speed.OFFLOAD_TO_RAM(keys=" and ".join(f"{block}.device" for block in blocks)), waiting),
+        with_gain(for_speed.OFFLOAD_TO_RAM(blocks=" and ".join(blocks)), waiting),
         for_speed.FASTER_DISK(),
     ]
     if config_keys.OFFLOAD_OPTIMIZER in blocks:

@@ -1,7 +1,7 @@
 """Every fix that tracekit can offer, as data. `fixes/`, `oom/` and `findings/` decide which of them a job gets.
 
 `fix.py` defines an entry, and each `for_*.py` lists the entries for one purpose. `preconditions.py` has the conditions
-under which an entry applies. `wording.py` turns a fix into a sentence for one job, in the words of its framework.
+under which an entry applies. `wording.py` turns a fix into a claim and edits for one job, in its framework's words.
 `wont_help.py` lists the warnings against popular remedies.
 """
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tracekit.evidence.job import JobFacts
 from tracekit.settings import Changes
+from tracekit.vocabulary.edits import Edit, Words
 
 
 @dataclass(frozen=True)
@@ -15,19 +16,21 @@ class Precondition:
 
     description: str  # The debug log gives this as the reason why a fix was dropped.
     is_met: Callable[[JobFacts], bool | None]  # It returns None where the facts do not tell.
-    if_unknown: str = "{}"  # Where the facts do not tell, the fix's text goes into this, as in "under DeepSpeed, {}".
-    extra_edits: Callable[[JobFacts], list[str]] | None = None  # It lists what else the user must change with the fix.
+    if_unknown: str = "{}"  # Where the facts do not tell, the claim goes into this, as in "under DeepSpeed, {}".
+    # It lists what else the user must change with the fix, as edits or else in words.
+    also_needs: Callable[[JobFacts], list[Edit | str]] | None = None
 
 
 @dataclass(frozen=True)
 class FixKind:
-    """One entry of the catalogue. Calling it with the details that its text names makes a fix."""
+    """One entry of the catalogue. Calling it with the details that its words name makes a fix."""
 
-    identity: str  # A framework's `spellings` replace the text under this key.
-    text: str = field(compare=False)  # This is a template for `prose.fill`.
+    identity: str  # A framework's `spellings` replace the words under this key.
+    words: Words = field(compare=False)
     preconditions: tuple[Precondition, ...] = field(default=(), compare=False)
-    cost: str | None = field(default=None, compare=False)  # This says what the user gives up, if anything.
-    sets_environment_variable: bool = field(default=False, compare=False)  # It must then be set on every machine.
+    # These templates say what the user gives up, and what they gain where no predictor says so.
+    cost: str = field(default="", compare=False)
+    gain: str = field(default="", compare=False)
     breaks_resuming: bool = field(default=False, compare=False)  # DeepSpeed then cannot load earlier checkpoints.
 
     def __call__(self, changes: Changes | None = None, /, **details: object) -> Fix:
@@ -36,11 +39,12 @@ class FixKind:
 
 @dataclass(frozen=True)
 class Fix:
-    """An entry of the catalogue, with the details that fill in its text for one job."""
+    """An entry of the catalogue, with the details that fill in its words for one job."""
 
     kind: FixKind
     details: Mapping[str, object]
     changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
+    saves_ms: float | None = None  # It wins back at most so much of a step.
 
     def applies_to(self, facts: JobFacts) -> bool:
         return all(condition.is_met(facts) is not False for condition in self.kind.preconditions)

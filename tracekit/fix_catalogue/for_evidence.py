@@ -2,43 +2,49 @@
 
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
+from tracekit.vocabulary.edits import command, script, worded
+
+_RECORD = command("tracekit record -o run --", "before the job's own command")
 
 PROFILE_MEMORY = FixKind(
-    "profile-memory", "have the profiler record memory: torch.profiler.profile(..., profile_memory=True)"
+    "profile-memory",
+    worded("have the profiler record memory", script("torch.profiler.profile(..., profile_memory=True)")),
 )
-RECORD_HISTORY = FixKind(
-    "record-history",
-    "run the job under `tracekit record -o DIR -- COMMAND`, which records from before the model is built",
-)
+RECORD_HISTORY = FixKind("record-history", worded("record the job from before its model is built", _RECORD))
 RECORD_THE_FAILURE = FixKind(
     "record-the-failure",
-    "run the job under `tracekit record -o DIR -- COMMAND`, which keeps what was alive at the failure",
+    worded("record the job, to see which of your variables hold the memory at the failure", _RECORD),
     (preconditions.ON_CUDA_OR_ROCM,),
 )
 RECORD_FROM_THE_START = FixKind(
-    "record-from-the-start", "to name all of it, run the job under `tracekit record -o DIR -- COMMAND`"
+    "record-from-the-start", worded("to name all of it, record the job from its start", _RECORD)
 )
-RECORD_THE_PEAK = FixKind(
-    "record-the-peak", "to see what it is made of, run the job under `tracekit record -o DIR -- COMMAND`"
-)
+RECORD_THE_PEAK = FixKind("record-the-peak", worded("to see what the peak is made of, record the job", _RECORD))
 READ_IN_THE_LOOP = FixKind(
     "read-in-the-loop",
-    'call see_memory_usage("end of step", force=True) in the training loop: from deepspeed.runtime.utils import '
-    "see_memory_usage",
+    worded(
+        "log the memory in the training loop",
+        script("from deepspeed.runtime.utils import see_memory_usage", "after each step"),
+        script('see_memory_usage("end of step", force=True)', "after each step"),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
-RECORD_SNAPSHOTS = FixKind(
-    "record-snapshots", "run both jobs under `tracekit record`, which records from before the model is built"
-)
+RECORD_SNAPSHOTS = FixKind("record-snapshots", worded("record both jobs from before their models are built", _RECORD))
 RECORD_TRACES = FixKind("record-traces", "record a profiler trace of each run")
 RECORD_MORE_STEPS = FixKind(
     "record-more-steps",
-    "record more steps of each run, on an otherwise idle machine: schedule(wait=2, warmup=1, active=10)",
+    worded(
+        "record more steps of each run, on an otherwise idle machine",
+        script("schedule(wait=2, warmup=1, active=10)", "as the profiler's schedule"),
+    ),
 )
 RUN_LONGER = FixKind("run-longer", "let each job run for more steps, on an otherwise idle machine")
 RECORD_WITHOUT_STACKS = FixKind(
     "record-without-stacks",
-    "record several steps of each run with with_stack=False, which leaves Python at its own speed",
+    worded(
+        "record several steps of each run without stacks, which slow Python down",
+        script("with_stack=False", "in the profiler's arguments"),
+    ),
 )
 RECORD_ALIKE = FixKind(
     "record-alike", "record both runs alike: only B has with_stack=True, which itself slows the host"
@@ -55,7 +61,11 @@ LOOK_IN_NVIDIA_SMI = FixKind(
 )
 LOOK_AT_SITE = FixKind("look-at-site", "look at what is kept from {site}")
 LOOK_AT_NODES = FixKind(
-    "look-at-nodes", "start with the nodes that add the most; `tracekit export --table operators` gives them all"
+    "look-at-nodes",
+    worded(
+        "start with the nodes that add the most",
+        command("tracekit export PROFILE --table operators -o nodes.csv", "to list them all"),
+    ),
 )
 LOOK_AT_CHANGED_NODES = FixKind(
     "look-at-changed-nodes", "look at what changed in the code of those nodes, or in the shapes that reach them"
@@ -74,13 +84,22 @@ LOOK_FOR_HOOKS = FixKind(
     "look-for-hooks",
     "look for new hooks, logging or .item() calls, or record both runs with with_stack=True to see the Python",
 )
-CONFIRM_THE_KILL = FixKind("confirm-the-kill", "confirm it on that machine: dmesg -T | grep -i 'killed process'")
+CONFIRM_THE_KILL = FixKind(
+    "confirm-the-kill",
+    worded("confirm that the kernel killed it", command("dmesg -T | grep -i 'killed process'", "on that machine")),
+)
 TRACE_BOTH_SPEEDS = FixKind(
     "trace-both-speeds",
-    "trace a slow step with `tracekit record --start-step {step} -o DIR -- COMMAND`, and diff it against an early one",
+    worded(
+        "trace a slow step, and diff it against an early one",
+        command("tracekit record --start-step {step} -o slow --", "before the job's own command"),
+    ),
 )
 LOOK_AT_THE_MACHINE = FixKind(
     "look-at-the-machine",
     "look for what changed on the machines at that time: another job, a GPU that throttles (in {monitor}), a slow disk",
 )
-PLAN_THE_JOB = FixKind("plan-the-job", "for the whole account, and what would fit: `tracekit plan {inputs}`")
+PLAN_THE_JOB = FixKind(
+    "plan-the-job",
+    worded("plan the job, to see all that it needs and what would fit", command("tracekit plan {inputs}")),
+)

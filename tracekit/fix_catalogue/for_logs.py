@@ -2,17 +2,23 @@
 
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
+from tracekit.vocabulary.edits import command, config, script, variable, worded
 
 # These are for libraries that allocate by themselves.
 EMPTY_CACHE_FIRST = FixKind(
     "empty-cache-first",
-    "release PyTorch's cache before that call, so that {library} can use it<: torch.{cuda}.empty_cache()>",
+    worded(
+        "release PyTorch's cache, so that {library} can use it",
+        script("torch.{cuda}.empty_cache()", "before that call"),
+    ),
 )
 WARM_UP_COLLECTIVES = FixKind(
     "warm-up-collectives",
     "run one collective of that kind at start-up, so that NCCL makes its buffers while there is room",
 )
-SHORTER_CONTEXT = FixKind("shorter-context", "lower max_model_len< to {held} or less>")
+SHORTER_CONTEXT = FixKind(
+    "shorter-context", worded("lower max_model_len", script("max_model_len={held}", "in vLLM's arguments"))
+)
 RAISE_VLLMS_SHARE = FixKind("raise-vllms-share", "raise gpu_memory_utilization, if nothing else needs that GPU")
 LOWER_VLLMS_SHARE = FixKind("lower-vllms-share", "lower gpu_memory_utilization")
 SPREAD_VLLM = FixKind("spread-vllm", "raise tensor_parallel_size, or load quantised weights", cost="more GPUs")
@@ -21,9 +27,11 @@ OFFLOAD_THE_TRAINER = FixKind(
 )
 ROCM_FUSED_ATTENTION = FixKind(
     "rocm-fused-attention",
-    "if torch warns that its fused kernels are experimental on this GPU, set TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1",
+    worded(
+        "if torch warns that its fused kernels are experimental on this GPU, allow them",
+        variable("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1"),
+    ),
     (preconditions.ON_ROCM,),
-    sets_environment_variable=True,
 )
 SMALLER_INPUTS = FixKind("smaller-inputs", "lower< {batch_size},> the sequence length or the images' size")
 SHARD_WHILE_LOADING = FixKind(
@@ -41,24 +49,32 @@ FEWER_PAIRS = FixKind(
 )
 ROOM_FOR_SAVING = FixKind(
     "room-for-saving",
-    "make room first: optimizer.zero_grad(set_to_none=True) after the step, or "
-    "move the model to the host to take its state_dict()",
+    worded(
+        "make room first, by dropping the gradients",
+        script("optimizer.zero_grad(set_to_none=True)", "after the step"),
+        caveat="or move the model to the host to take its state_dict()",
+    ),
 )
 LIMIT_SPLITTING = FixKind(
     "limit-splitting",
-    "set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512, which keeps larger blocks whole",
+    worded(
+        "have the allocator keep its larger blocks whole", variable("PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512")
+    ),
     (preconditions.ON_CUDA_OR_ROCM, preconditions.LACKS_EXPANDABLE_SEGMENTS),
-    sets_environment_variable=True,
 )
 
 # These are for the host.
 UNPIN_OFFLOAD = FixKind(
     "unpin-offload",
-    "set pin_memory to false under offload_optimizer and offload_param",
+    worded(
+        "stop pinning what is offloaded", config('"pin_memory": false', "under offload_optimizer and offload_param")
+    ),
     (preconditions.USES_DEEPSPEED,),
     cost="slower copies",
 )
-UNPIN = FixKind("unpin", "pass pin_memory=False to the DataLoader, or pin less<, at {line}>", cost="slower copies")
+UNPIN = FixKind(
+    "unpin", worded("pin less<, at {line}>", script("pin_memory=False", "in the DataLoader")), cost="slower copies"
+)
 ALLOW_MORE_PINNING = FixKind(
     "allow-more-pinning", "give the job more RAM, or run it outside WSL 2, which lets little memory be pinned"
 )
@@ -67,7 +83,11 @@ RULE_OUT_A_FULL_GPU = FixKind(
 )
 MORE_SHARED_MEMORY = FixKind(
     "more-shared-memory",
-    "enlarge /dev/shm: docker run --shm-size=16g, or in Kubernetes mount an emptyDir with medium: Memory there",
+    worded(
+        "enlarge /dev/shm",
+        command("--shm-size=16g", "after docker run"),
+        caveat="in Kubernetes, mount an emptyDir with medium: Memory there",
+    ),
 )
 FEWER_WORKERS = FixKind("fewer-workers", "lower the DataLoader's num_workers or prefetch_factor")
 LOOK_AT_THE_HOST = FixKind(
@@ -88,7 +108,10 @@ CHECK_THE_INDEXES = FixKind(
 )
 FIND_THE_KERNEL = FixKind(
     "find-the-kernel",
-    "rerun< with {blocking_launches}, or> on the CPU, so that the traceback shows the call that failed",
+    worded(
+        "rerun with blocking launches, or on the CPU, so that the traceback shows the call that failed",
+        variable("{blocking_launches}"),
+    ),
 )
 TRY_WITH_ROOM = FixKind(
     "try-with-room", "rerun with a much smaller batch on an empty GPU: if that passes, the cause is memory"
@@ -100,8 +123,7 @@ SAME_PATH = FixKind(
 )
 CHECK_EACH_COLLECTIVE = FixKind(
     "check-each-collective",
-    "to have the first such call raise at once, set TORCH_DISTRIBUTED_DEBUG=DETAIL",
-    sets_environment_variable=True,
+    worded("have the first such call raise at once", variable("TORCH_DISTRIBUTED_DEBUG=DETAIL")),
 )
 LOOK_AT_THE_RANK = FixKind(
     "look-at-the-rank", "look for work that only< rank {rank}> does, such as saving or preparing data, and at its host"
@@ -111,6 +133,10 @@ GIVE_THE_WHOLE_LOG = FixKind("give-the-whole-log", "copy the log again, with its
 GIVE_STANDARD_ERROR = FixKind("give-standard-error", "if the job did fail, give its standard error too (2>&1)")
 LOG_THE_FIGURES = FixKind(
     "log-the-figures",
-    'for figures in the log, set "wall_clock_breakdown": true, and from DeepSpeed 0.17.6 "log_level": "INFO"',
+    worded(
+        "have DeepSpeed log its figures",
+        config('"wall_clock_breakdown": true'),
+        config('"log_level": "INFO"', "from DeepSpeed 0.17.6"),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )

@@ -2,19 +2,36 @@
 
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
+from tracekit.frameworks.deepspeed.config_keys import under_zero
+from tracekit.vocabulary.edits import config, script, variable, worded
 
 # Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
-_BUILD_SHARDED = (
-    "build the model under deepspeed.zero.Init(config_dict_or_path=config), after the process group exists (with "
-    "Hugging Face, create TrainingArguments before from_pretrained instead)"
+_ZERO_INIT = script(
+    "with deepspeed.zero.Init(config_dict_or_path=config):",
+    "around the model's constructor, once the process group exists",
+)
+_OR_TRAINING_ARGUMENTS = "with Hugging Face, create TrainingArguments before from_pretrained instead"
+# Older releases do not pin unless they are told to, and their copies are then several times slower.
+_OPTIMIZER_ON_THE_HOST = under_zero('"offload_optimizer": {{"device": "cpu", "pin_memory": true}}')
+_WEIGHTS_ON_THE_HOST = under_zero('"offload_param": {{"device": "cpu", "pin_memory": true}}')
+_WEIGHTS_ON_THE_GPU = under_zero('"device": "none"', "offload_param")
+# Under offload DeepSpeed refuses an optimizer that the script built, and accelerate swaps it for Adam.
+_KEEP_THE_OPTIMIZER = config('"zero_force_ds_cpu_optimizer": false', "to keep {own_optimizer}")
+_OR_CPU_ADAM = "in a new run of Adam, DeepSpeedCPUAdam is faster than {own_optimizer}"
+_GATHERING_LIMITS = (
+    under_zero('"stage3_max_live_parameters": {live:elements}'),
+    under_zero('"stage3_max_reuse_distance": {reuse:elements}'),
 )
 
 # These shrink the tensors that grow with the batch.
+# The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
 CHECKPOINTING = FixKind(
     "checkpointing",
-    # The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
-    "turn on activation checkpointing: from torch.utils.checkpoint import checkpoint, and call each layer as "
-    "checkpoint(layer, x, use_reentrant=False)",
+    worded(
+        "turn on activation checkpointing",
+        script("from torch.utils.checkpoint import checkpoint"),
+        script("checkpoint(layer, x, use_reentrant=False)", "in place of each layer's call"),
+    ),
     (preconditions.is_off("checkpointing"), preconditions.CAN_RECOMPUTE),
     cost="about a third more compute",
 )
@@ -61,7 +78,11 @@ SHRINK_THE_JOB = FixKind(
 # These shrink the model's state.
 FUSED_OPTIMIZER = FixKind(
     "fused-optimizer",
-    "give the optimizer fused=True if it takes that, or else foreach=False<: its scratch is {scratch:bytes}>",
+    worded(
+        "have the optimizer step without a scratch copy of the weights",
+        script("fused=True", "in its arguments, or foreach=False if it does not take that"),
+    ),
+    gain="saves up to {scratch:bytes}",
 )
 EIGHT_BIT_OPTIMIZER = FixKind(
     "eight-bit-optimizer",
@@ -71,7 +92,10 @@ EIGHT_BIT_OPTIMIZER = FixKind(
 )
 ADAFACTOR = FixKind(
     "adafactor",
-    "use an optimizer with next to no state: torch.optim.Adafactor(model.parameters(), foreach=False)",
+    worded(
+        "use an optimizer with next to no state",
+        script("optimizer = torch.optim.Adafactor(model.parameters(), foreach=False)"),
+    ),
     cost="another learning rate",
 )
 TRAIN_ADAPTERS = FixKind(
@@ -82,11 +106,28 @@ TRAIN_ADAPTERS = FixKind(
 )
 LORA = FixKind(
     "lora",
-    "if you are fine-tuning, train LoRA adapters of rank {rank} on all linear layers",
+    worded(
+        "if you are fine-tuning, train LoRA adapters of rank {rank}",
+        script("from peft import LoraConfig, get_peft_model", "once the model is built"),
+        script(
+            'model = get_peft_model(model, LoraConfig(r={rank}, target_modules="all-linear"))',
+            "once the model is built",
+        ),
+    ),
     cost="fewer trained weights",
 )
 FOUR_BIT_WEIGHTS = FixKind(
-    "four-bit-weights", "load the frozen weights in 4 bits, as bitsandbytes' nf4", cost="some precision and speed"
+    "four-bit-weights",
+    worded(
+        "load the frozen weights in 4 bits",
+        script(
+            'quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", '
+            "bnb_4bit_compute_dtype=torch.bfloat16)",
+            "in from_pretrained",
+        ),
+        caveat="it needs bitsandbytes installed",
+    ),
+    cost="some precision and speed",
 )
 QUANTISE_FROZEN = FixKind("quantise-frozen", "quantise the frozen weights", (preconditions.NOT_QUANTISED,))
 SHARD_OR_OFFLOAD = FixKind(
@@ -102,7 +143,7 @@ MORE_GPUS_OR_FSDP_OFFLOAD = FixKind(
 )
 OFFLOAD_OPTIMIZER = FixKind(
     "offload-optimizer",
-    'set zero_optimization.offload_optimizer.device to "cpu"<; {host_optimizer}>',
+    worded("offload the optimizer to the host", _OPTIMIZER_ON_THE_HOST, _KEEP_THE_OPTIMIZER, caveat=_OR_CPU_ADAM),
     (
         preconditions.USES_DEEPSPEED,
         preconditions.is_off("offload_optimizer"),
@@ -112,7 +153,7 @@ OFFLOAD_OPTIMIZER = FixKind(
 )
 OFFLOAD_WEIGHTS = FixKind(
     "offload-weights",
-    'set zero_optimization.offload_param.device to "cpu"',
+    worded("offload the weights to the host", _WEIGHTS_ON_THE_HOST),
     (
         preconditions.USES_DEEPSPEED,
         preconditions.zero_stage(3),
@@ -123,21 +164,29 @@ OFFLOAD_WEIGHTS = FixKind(
 )
 ADOPT_OFFLOAD = FixKind(
     "adopt-offload",
-    'use DeepSpeed ZeRO-2< with reduce_bucket_size {bucket:elements}>, and set offload_optimizer.device to "cpu"'
-    "<; {host_optimizer}>",
+    worded(
+        "use DeepSpeed ZeRO-2, and offload the optimizer to the host",
+        under_zero('"stage": 2'),
+        _OPTIMIZER_ON_THE_HOST,
+        _KEEP_THE_OPTIMIZER,
+        caveat=_OR_CPU_ADAM,
+    ),
     (preconditions.NOT_FSDP,),
     cost="a much slower step",
 )
 ADOPT_FULL_OFFLOAD = FixKind(
     "adopt-full-offload",
-    "use DeepSpeed ZeRO-3 with zero.Init and reduce_bucket_size {bucket:elements}, and offload both optimizer and"
-    " weights<; {host_optimizer}>",
+    "use DeepSpeed ZeRO-3 with zero.Init, and offload both optimizer and weights",
     (preconditions.NOT_FSDP, preconditions.ALLOWS_STAGE_3),
     cost="a much slower step",
 )
 ZERO_STAGE_3 = FixKind(
     "zero-stage-3",
-    "set zero_optimization.stage to 3 and stage3_gather_16bit_weights_on_model_save to true",
+    worded(
+        "shard the weights too, with ZeRO-3",
+        under_zero('"stage": 3'),
+        under_zero('"stage3_gather_16bit_weights_on_model_save": true'),
+    ),
     (
         preconditions.USES_DEEPSPEED,
         preconditions.zero_stage(0, 1, 2),
@@ -154,10 +203,17 @@ SO_MANY_GPUS = FixKind("so-many-gpus", "run on {count} GPUs", cost="more GPUs", 
 ADOPT_SHARDING = FixKind(
     "adopt-sharding", "shard it over {count} GPUs with ZeRO-3 or FSDP", (preconditions.NOT_FSDP,), cost="more GPUs"
 )
-BUILD_SHARDED = FixKind("build-sharded", _BUILD_SHARDED, (preconditions.USES_DEEPSPEED,))
+BUILD_SHARDED = FixKind(
+    "build-sharded",
+    worded("build the model sharded", _ZERO_INIT, caveat=_OR_TRAINING_ARGUMENTS),
+    (preconditions.USES_DEEPSPEED,),
+)
 ONE_LAUNCHER = FixKind(
     "one-launcher",
-    "start every rank from one launcher, and call deepspeed.init_distributed() first",
+    worded(
+        "start every rank from one launcher, and join them before the model is built",
+        script("deepspeed.init_distributed()", "at its start"),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 AVOID_FLATTENING = FixKind(
@@ -183,17 +239,23 @@ SMALLER_PARAMETER_GROUPS = FixKind(
 # These shrink buffers and gathered weights.
 SMALLER_BUCKET = FixKind(
     "smaller-bucket",
-    "lower zero_optimization.reduce_bucket_size< from {present:elements}> to {size:elements} (elements, not bytes)",
+    worded(
+        "shrink the bucket that gradients are reduced in< from {present:elements} elements>",
+        under_zero('"reduce_bucket_size": {size:elements}'),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 ONE_BUCKET = FixKind(
     "one-bucket",
-    "set overlap_comm to false, which drops the second bucket",
+    worded("drop the second bucket", under_zero('"overlap_comm": false')),
     (preconditions.USES_DEEPSPEED, preconditions.config_allows(overlap_comm=False)),
 )
 BUCKET_VIEWS = FixKind(
     "bucket-views",
-    "pass gradient_as_bucket_view=True to DistributedDataParallel, if it is not set",
+    worded(
+        "let the gradients lie in the buckets, if they do not",
+        script("gradient_as_bucket_view=True", "in DistributedDataParallel"),
+    ),
     (preconditions.USES_DDP,),
 )
 SMALLER_UNITS = FixKind(
@@ -208,13 +270,13 @@ UNIT_FOR_EACH_LAYER = FixKind(
 )
 DEFAULT_GATHERING_LIMITS = FixKind(
     "default-gathering-limits",
-    "lower {limits} to the default, 1e9, or less",
+    worded("keep no more weights gathered than DeepSpeed does by default", *_GATHERING_LIMITS),
     (preconditions.USES_DEEPSPEED,),
     cost="more gathers",
 )
 NO_GATHERED_WEIGHTS_KEPT = FixKind(
     "no-gathered-weights-kept",
-    "lower {limits} to 0, which releases each weight as soon as it has been used",
+    worded("release each gathered weight as soon as it has been used", *_GATHERING_LIMITS),
     (preconditions.USES_DEEPSPEED,),
     cost="more gathers",
 )
@@ -233,7 +295,11 @@ SPLIT_LARGEST_MODULE = FixKind(
 # These release what the job's own code keeps.
 EVALUATE_WITHOUT_GRAPHS = FixKind(
     "evaluate-without-graphs",
-    "run evaluation under torch.no_grad(), and keep loss.item(), not the loss, which holds its whole graph",
+    worded(
+        "keep no graph of an evaluation or of a loss",
+        script("with torch.no_grad():", "around evaluation"),
+        script("loss.item()", "in place of each loss that you keep"),
+    ),
 )
 FIND_THE_KEEPER = FixKind(
     "find-the-keeper",
@@ -248,15 +314,20 @@ KEEP_ON_HOST = FixKind("keep-on-host", "keep those tensors on the host, or free 
 # These help the allocator.
 EXPANDABLE_SEGMENTS = FixKind(
     "expandable-segments",
-    "set {expandable_setting}",
+    worded(
+        "let the allocator grow its segments in place",
+        variable("{expandable_setting}"),
+        caveat="add any options that {other_variable} has now",
+    ),
     (preconditions.HAS_EXPANDABLE_SEGMENTS, preconditions.is_off("expandable_segments")),
-    sets_environment_variable=True,
 )
 UPGRADE_FOR_EXPANDABLE_SEGMENTS = FixKind(
     "upgrade-for-expandable-segments",
-    "move to torch 2.1 or later, and set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    worded(
+        "move to torch 2.1 or later, and let the allocator grow its segments in place",
+        variable("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"),
+    ),
     (preconditions.HAS_EXPANDABLE_SEGMENTS,),
-    sets_environment_variable=True,
 )
 STEADY_SHAPES = FixKind(
     "steady-shapes", "keep tensor shapes steady (pad to a few lengths), or run the largest batch first"
@@ -268,15 +339,24 @@ LIFT_CAP = FixKind("lift-cap", "raise or remove the memory cap (set_per_process_
 STOP_OTHERS = FixKind("stop-others", "stop {who}, or choose a free GPU< with {visible_devices}>")
 SET_DEVICE_IF_OWN_RANKS = FixKind(
     "set-device-if-own-ranks",
-    "if they are this job's own ranks, have each choose its GPU before any work<: torch.{cuda}.set_device(local_rank)>",
+    worded(
+        "if they are this job's own ranks, have each choose its GPU",
+        script("torch.{cuda}.set_device(local_rank)", "before any other work"),
+    ),
 )
 SET_DEVICE_FIRST = FixKind(
     "set-device-first",
-    "have each rank choose its GPU before anything else touches one, barriers and pinning included"
-    "<: torch.{cuda}.set_device(local_rank)>",
+    worded(
+        "have each rank choose its GPU before anything else touches one",
+        script("torch.{cuda}.set_device(local_rank)", "before any barrier or pinning"),
+    ),
 )
 KEEP_OFF_OTHER_GPUS = FixKind(
-    "keep-off-other-gpus", 'pass map_location="cpu" to torch.load, and broadcast no CUDA tensors inside Python objects'
+    "keep-off-other-gpus",
+    worded(
+        "load checkpoints to the host, and broadcast no CUDA tensors inside Python objects",
+        script('map_location="cpu"', "in torch.load"),
+    ),
 )
 SAME_COLLECTIVES = FixKind(
     "same-collectives",
@@ -294,34 +374,47 @@ EVEN_BATCHES = FixKind(
 # These make room on the host.
 WEIGHTS_OFF_THE_HOST = FixKind(
     "weights-off-the-host",
-    'keep the weights on the GPU: set offload_param.device to "none"; or offload them to NVMe, with an nvme_path',
+    worded("keep the weights on the GPU", _WEIGHTS_ON_THE_GPU, caveat="or offload them to NVMe, with an nvme_path"),
     (preconditions.USES_DEEPSPEED,),
 )
 OPTIMIZER_OFF_THE_HOST = FixKind(
     "optimizer-off-the-host",
-    "set offload_optimizer.pin_memory to false; or under ZeRO-3 offload to NVMe, with an nvme_path",
+    worded(
+        "stop pinning the optimizer's state",
+        under_zero('"pin_memory": false', "offload_optimizer"),
+        caveat="or under ZeRO-3 offload it to NVMe, with an nvme_path",
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 WEIGHTS_BACK_ON_THE_GPU = FixKind(
     "weights-back-on-the-gpu",
-    'if the GPU has room for its shard of the weights, set offload_param.device to "none" ({outcome})',
+    worded("if the GPU has room for its shard of the weights, keep them there", _WEIGHTS_ON_THE_GPU),
     (preconditions.USES_DEEPSPEED,),
+    gain="{outcome}",
 )
 UNPIN_OFFLOAD = FixKind(
     "unpin-offload-for-room",
-    "set pin_memory to false under each offload block ({outcome}; costs slower copies)",
+    worded("stop pinning what is offloaded", config('"pin_memory": false', "under each offload block")),
     (preconditions.USES_DEEPSPEED,),
+    gain="{outcome}",
+    cost="slower copies",
 )
 OPTIMIZER_ON_NVME = FixKind(
     "optimizer-on-nvme",
-    'under ZeRO-3, set offload_optimizer.device to "nvme" with an nvme_path, and sub_group_size to 1e8 or less'
-    " ({outcome}; costs a far slower step)",
+    worded(
+        "offload the optimizer to an NVMe drive, under ZeRO-3",
+        under_zero('"stage": 3'),
+        under_zero('"offload_optimizer": {{"device": "nvme", "nvme_path": "/your/local/nvme"}}'),
+        under_zero('"sub_group_size": 1e8'),
+    ),
     (preconditions.USES_DEEPSPEED, preconditions.ALLOWS_STAGE_3, preconditions.config_allows(stage=3)),
     breaks_resuming=True,
+    gain="{outcome}",
+    cost="a far slower step",
 )
 LOAD_SHARDED = FixKind(
     "load-sharded",
-    f"if every rank loads the whole model, {_BUILD_SHARDED}",
+    worded("if every rank loads the whole model, build it sharded", _ZERO_INIT, caveat=_OR_TRAINING_ARGUMENTS),
     (preconditions.USES_DEEPSPEED,),
 )
 MORE_RAM = FixKind("more-ram", "give the job more RAM, or run fewer ranks or loader workers on each machine")

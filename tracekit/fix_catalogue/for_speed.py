@@ -2,6 +2,8 @@
 
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
+from tracekit.frameworks.deepspeed.config_keys import under_zero
+from tracekit.vocabulary.edits import config, script, variable, worded
 
 # These concern the allocator.
 NO_EMPTY_CACHE = FixKind(
@@ -13,11 +15,12 @@ LOWER_THE_PEAK = FixKind(
 )
 
 # These concern an optimizer on the host.
-MORE_CORES = FixKind("more-cores", "give each rank more cores: set OMP_NUM_THREADS", sets_environment_variable=True)
+MORE_CORES = FixKind("more-cores", worded("give each rank more cores", variable("OMP_NUM_THREADS=CORES_OF_A_RANK")))
 FEWER_OPTIMIZER_STEPS = FixKind(
     "fewer-optimizer-steps",
-    "raise gradient_accumulation_steps, so that the optimizer runs less often"
-    "< (doubling it wins back {saved:ms} for the samples that a step has now)>",
+    "double gradient_accumulation_steps, so that the optimizer runs half as often",
+    gain="wins back {saved:ms} for the samples that a step has now",
+    cost="twice the global batch",
 )
 OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "if its state fits on the GPU, keep the optimizer there")
 REBUILD_CPU_ADAM = FixKind(
@@ -32,10 +35,18 @@ USE_CPU_ADAM = FixKind(
 )
 
 # These concern copies.
-PIN_OFFLOAD = FixKind("pin-offload", "set pin_memory: true under {blocks}", (preconditions.USES_DEEPSPEED,))
+PIN_OFFLOAD = FixKind(
+    "pin-offload",
+    worded("pin the memory that offload copies through", config('"pin_memory": true', "under {blocks}")),
+    (preconditions.USES_DEEPSPEED,),
+)
 PIN_TENSORS = FixKind(
     "pin-tensors",
-    "pin the host tensors: DataLoader(pin_memory=True) or tensor.pin_memory(), and copy with non_blocking=True",
+    worded(
+        "pin the host's tensors",
+        script("DataLoader(pin_memory=True)", "for batches, or tensor.pin_memory() for others"),
+        script("non_blocking=True", "in each copy"),
+    ),
 )
 COPY_LESS = FixKind(
     "copy-less", "move less in each step: check the offload settings, the batch size, and calls to .cpu() or .to()"
@@ -53,7 +64,7 @@ UPGRADE_FOR_COPIES = FixKind(
 # These concern collectives.
 OVERLAP_COLLECTIVES = FixKind(
     "overlap-collectives",
-    "set zero_optimization.overlap_comm to true",
+    worded("reduce the gradients while backward goes on", under_zero('"overlap_comm": true')),
     (
         preconditions.USES_DEEPSPEED,
         preconditions.is_off("overlap_comm", "{}, if it is not"),
@@ -82,23 +93,38 @@ PREFETCH_FURTHER = FixKind(
 )
 RESTORE_PREFETCH = FixKind(
     "restore-prefetch",
-    "set stage3_prefetch_bucket_size back from {present:elements} to {size:elements}",
+    worded(
+        "prefetch as many weights as before, and not {present:elements}",
+        under_zero('"stage3_prefetch_bucket_size": {size:elements}'),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 TRY_PREFETCH = FixKind(
     "try-prefetch",
-    "try stage3_prefetch_bucket_size at {size:elements}, from {present:elements}",
+    worded(
+        "try prefetching more weights than {present:elements}",
+        under_zero('"stage3_prefetch_bucket_size": {size:elements}'),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 TRY_DEFAULT_PREFETCH = FixKind(
     "try-default-prefetch",
-    "try stage3_prefetch_bucket_size at {size:elements}, and at twice that",
+    worded(
+        "try prefetching this many weights, and twice as many",
+        under_zero('"stage3_prefetch_bucket_size": {size:elements}'),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 HIDE_FETCHES = FixKind("hide-fetches", "raise the micro-batch size, which gives each fetch more compute to hide behind")
 
 # These concern the data loader, the host and the kernels.
-USE_WORKERS = FixKind("use-workers", "set num_workers above 0 (dataloader_num_workers, in the Trainer)")
+USE_WORKERS = FixKind(
+    "use-workers",
+    worded(
+        "load the data in worker processes",
+        script("num_workers=4", "in the DataLoader (dataloader_num_workers, in the Trainer)"),
+    ),
+)
 MORE_WORKERS = FixKind("more-workers", "raise num_workers or prefetch_factor, or preprocess the data once")
 UPGRADE_PAST_SLOW_HOOKS = FixKind(
     "upgrade-past-slow-hooks", "upgrade DeepSpeed from {version} to 0.18.7 or later", (preconditions.USES_DEEPSPEED,)
@@ -119,10 +145,13 @@ SKIP_FEWER_STEPS = FixKind(
 TIME_WITHOUT_PROFILER = FixKind(
     "time-without-profiler", "time a step with no profiler running: if it takes about {length:ms}, the host keeps up"
 )
+# torch.compile(model) would rename the weights, and earlier checkpoints would no longer load.
 FEWER_LAUNCHES = FixKind(
     "fewer-launches",
-    # torch.compile(model) would rename the weights, and earlier checkpoints would no longer load.
-    "launch fewer kernels with torch.compile, as in model.compile(), or with CUDA graphs",
+    worded(
+        "launch fewer kernels, with torch.compile or with CUDA graphs",
+        script("model.compile()", "once the model is built"),
+    ),
     (preconditions.NOT_SHARDED,),
 )
 FEWER_GATHERS = FixKind(
@@ -132,12 +161,18 @@ FEWER_GATHERS = FixKind(
 )
 LARGER_KERNELS = FixKind("larger-kernels", "raise the micro-batch size: the same launches then carry more samples")
 FUSE_THE_OPTIMIZER = FixKind(
-    "fuse-the-optimizer", "give the optimizer fused=True if it takes that, or else foreach=True"
+    "fuse-the-optimizer",
+    worded(
+        "have the optimizer step all the weights in a few kernels",
+        script("fused=True", "in its arguments, or foreach=True if it does not take that"),
+    ),
 )
 READ_ONCE = FixKind(
     "read-once",
-    "keep the values on the GPU, and read them together or every few steps: torch.stack(values).tolist() in place of "
-    "an .item() each",
+    worded(
+        "keep the values on the GPU, and read them together or every few steps",
+        script("torch.stack(values).tolist()", "in place of an .item() for each"),
+    ),
 )
 COPY_WITHOUT_BLOCKING = FixKind(
     "copy-without-blocking", "make those tensors on the GPU, or copy them through pinned memory with non_blocking=True"
@@ -149,13 +184,15 @@ KEEP_SHAPES_FIXED = FixKind(
 NO_SYNCHRONIZE = FixKind("no-synchronize", "remove the calls to synchronize() from the step, timers' included")
 FIND_THE_STOPS = FixKind(
     "find-the-stops",
-    'to find the lines, run a step after torch.cuda.set_sync_debug_mode("warn")',
+    worded("have torch name each line that waits", script('torch.cuda.set_sync_debug_mode("warn")', "before a step")),
     (preconditions.ON_CUDA_OR_ROCM,),
 )
 
 # These concern offload to a disk.
 OFFLOAD_TO_RAM = FixKind(
-    "offload-to-ram", 'if the state fits in host RAM, set {keys} to "cpu"', (preconditions.USES_DEEPSPEED,)
+    "offload-to-ram",
+    worded("if the state fits in the host's RAM, offload it there", config('"device": "cpu"', "under {blocks}")),
+    (preconditions.USES_DEEPSPEED,),
 )
 FASTER_DISK = FixKind(
     "faster-disk",
@@ -164,7 +201,11 @@ FASTER_DISK = FixKind(
 )
 OVERLAP_THE_DISK = FixKind(
     "overlap-the-disk",
-    "set pipeline_read and pipeline_write to true under offload_optimizer",
+    worded(
+        "read and write the disk while the optimizer works",
+        under_zero('"pipeline_read": true', "offload_optimizer"),
+        under_zero('"pipeline_write": true', "offload_optimizer"),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 
@@ -178,11 +219,16 @@ NO_OFFLOAD_WRAPPER = FixKind(
 )
 NO_CPU_CHECKPOINTING = FixKind(
     "no-cpu-checkpointing",
-    "if they fit on the GPU, set activation_checkpointing.cpu_checkpointing to false",
+    worded(
+        "if they fit on the GPU, keep them there",
+        config('"cpu_checkpointing": false', "under activation_checkpointing"),
+    ),
     (preconditions.USES_DEEPSPEED,),
 )
 RECOMPUTE_INSTEAD = FixKind("recompute-instead", "save the memory with activation checkpointing in place of offload")
-PIN_ACTIVATIONS = FixKind("pin-activations", "offload them to pinned memory: save_on_cpu(pin_memory=True)")
+PIN_ACTIVATIONS = FixKind(
+    "pin-activations", worded("offload them to pinned memory", script("with save_on_cpu(pin_memory=True):"))
+)
 OVERLAP_ACTIVATIONS = FixKind("overlap-activations", "copy them on a stream of their own, beside the kernels")
 NO_CHECKPOINTING = FixKind("no-checkpointing", "if the activations fit on the GPU, turn checkpointing off")
 CHECKPOINT_EVERY_OTHER = FixKind("checkpoint-every-other", "checkpoint only half of those layers")
@@ -190,17 +236,29 @@ CHECKPOINT_EVERY_OTHER = FixKind("checkpoint-every-other", "checkpoint only half
 # These concern precision.
 HALF_PRECISION = FixKind(
     "half-precision",
-    'go back to {dtype}, as A has it: in its weights<, with torch.autocast("{cuda}", dtype=torch.{dtype})>, or with '
-    "{short}=True in the Trainer",
+    worded(
+        "go back to {dtype}, as the first run has it, in the weights or by autocast",
+        script('with torch.autocast("{cuda}", dtype=torch.{dtype}):', "around the forward pass"),
+        caveat="in the Trainer, that is {short}=True",
+    ),
 )
-HALF_IN_DEEPSPEED = FixKind("half-in-deepspeed", "set {short}.enabled to true", (preconditions.USES_DEEPSPEED,))
+HALF_IN_DEEPSPEED = FixKind(
+    "half-in-deepspeed",
+    worded("go back to {short}", config('"{short}": {{"enabled": true}}')),
+    (preconditions.USES_DEEPSPEED,),
+)
 HALF_IN_FSDP = FixKind(
     "half-in-fsdp",
-    "set param_dtype=torch.{dtype} in MixedPrecisionPolicy (MixedPrecision, in FSDP 1)",
+    worded(
+        "go back to {dtype}", script("param_dtype=torch.{dtype}", "in MixedPrecisionPolicy (MixedPrecision, in FSDP 1)")
+    ),
     (preconditions.USES_FSDP,),
 )
 ALLOW_TF32 = FixKind(
-    "allow-tf32", 'let 32-bit products use the tensor cores: torch.set_float32_matmul_precision("high")'
+    "allow-tf32",
+    worded(
+        "let 32-bit products use the tensor cores", script('torch.set_float32_matmul_precision("high")', "at its start")
+    ),
 )
 NO_DOUBLES = FixKind("no-doubles", "go back to float32: look for .double(), or inputs that come from NumPy")
 BACK_TO_FLOAT8 = FixKind("back-to-float8", "convert the linear layers to float8 again")

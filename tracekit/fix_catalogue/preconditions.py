@@ -13,8 +13,10 @@ from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Precondition
 from tracekit.frameworks import model_parallel, registry
 from tracekit.frameworks.deepspeed.config import release
+from tracekit.frameworks.deepspeed.config_keys import ZERO, under_zero
 from tracekit.frameworks.deepspeed.requirements import Requirement, ZeroSetup, broken_by
 from tracekit.vocabulary import optimizers
+from tracekit.vocabulary.edits import Edit
 from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP, MEGATRON
 
 
@@ -48,14 +50,14 @@ def _config_allows(change: dict[str, Any], facts: JobFacts) -> bool:
     return all(broken.can_be_removed or broken.is_met_by for broken in _broken_requirements(change, facts))
 
 
-def _config_edits(change: dict[str, Any], facts: JobFacts) -> list[str]:
-    edits = []
+def _config_edits(change: dict[str, Any], facts: JobFacts) -> list[Edit | str]:
+    edits: list[Edit | str] = []
     for broken in _broken_requirements(change, facts):
         if broken.is_met_by:
             key, value = broken.is_met_by
-            edits.append(f"set {key} to {json.dumps(value)}")
+            edits.append(under_zero(f'"{key.removeprefix(ZERO)}": {json.dumps(value)}'))
         else:
-            edits.append(f"remove {broken.key}")
+            edits.append(f"remove {broken.key} from the config")
     return edits
 
 
@@ -63,11 +65,11 @@ def _always(_: JobFacts) -> bool:
     return True
 
 
-def _upgrade_for_recomputing(facts: JobFacts) -> list[str]:
+def _upgrade_for_recomputing(facts: JobFacts) -> list[Edit | str]:
     """Earlier releases of ZeRO-3 let go of a frozen weight while a layer is recomputed, and torch then raises."""
     if facts.zero_stage != 3 or (release(facts.deepspeed_version) or ()) >= (0, 19, 3):
         return []
-    return ["if any weight is frozen use DeepSpeed 0.19.3 or later"]
+    return ["if any weight is frozen, use DeepSpeed 0.19.3 or later"]
 
 
 def _is_off(fact: str, facts: JobFacts) -> bool | None:
@@ -137,7 +139,7 @@ def zero_stage(*stages: int) -> Precondition:
 def config_allows(**change: Any) -> Precondition:
     """Requires that DeepSpeed accepts the rest of the job's config once these fields of `ZeroSetup` have changed."""
     description = f"DeepSpeed accepts the config with {change}"
-    return Precondition(description, partial(_config_allows, change), extra_edits=partial(_config_edits, change))
+    return Precondition(description, partial(_config_allows, change), also_needs=partial(_config_edits, change))
 
 
 USES_DEEPSPEED = uses(DEEPSPEED, "DeepSpeed")
@@ -146,7 +148,7 @@ USES_DDP = uses(DDP, "DistributedDataParallel")
 NOT_FSDP = Precondition("the job does not use FSDP", _is_not_sharded_by_fsdp)
 NOT_SHARDED = Precondition("the job uses neither DeepSpeed nor FSDP", _is_not_sharded)
 # This never drops a fix. It only adds the upgrade that an old ZeRO-3 needs.
-CAN_RECOMPUTE = Precondition("ZeRO-3 can recompute a frozen layer", _always, extra_edits=_upgrade_for_recomputing)
+CAN_RECOMPUTE = Precondition("ZeRO-3 can recompute a frozen layer", _always, also_needs=_upgrade_for_recomputing)
 ALLOWS_STAGE_3 = Precondition("the job has no pipeline or MoE layer, which ZeRO-3 refuses", _allows_stage_3)
 HAS_EXPANDABLE_SEGMENTS = Precondition(
     "the platform has expandable segments", _has_expandable_segments, "on ROCm 7 or later, {}"

@@ -1,40 +1,77 @@
-"""Turns a fix into a sentence for one job, with the names that its framework, launcher and GPU vendor use."""
+"""Puts a fix into words for one job, with the names that its framework, launcher and GPU vendor use."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.frameworks import registry
 from tracekit.frameworks.framework import Framework
-from tracekit.prose import fill
+from tracekit.prose import can_fill, fill
+from tracekit.settings import Value
+from tracekit.vocabulary.edits import Edit, Place, Wording, Words
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-_ON_EVERY_MACHINE = "(on every machine; under DeepSpeed's pdsh launcher, in .deepspeed_env)"
-_NO_RESUMING = "(DeepSpeed will not load earlier checkpoints as they are)"
-# torch reads the first of its allocator's variables that is set, and this one comes first.
-_FIRST_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
-_EXPANDABLE = "expandable_segments:True"
+PRESENT = "PRESENT"  # In an edit, this stands for a value that the input does not show.
+
+_WHAT_PRESENT_IS = f"{PRESENT} stands for the value that it has now"
+_ON_EVERY_MACHINE = "set it on every machine (under DeepSpeed's pdsh launcher, in .deepspeed_env)"
+_NO_RESUMING = "DeepSpeed will not load earlier checkpoints as they are"
+# torch reads the first of its allocator's variables that is set, in this order.
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
-def fix_text(fix: Fix, facts: JobFacts) -> str:
-    """Returns a fix's text for this job, with a qualifier for each precondition that the facts leave open."""
-    framework = framework_that_spells(fix.kind, facts)
-    text = framework.spellings[fix.kind.identity] if framework else fix.kind.text
+class WordedFix(NamedTuple):
+    claim: str
+    edits: list[Edit]
+    caveats: list[str]
+    gain: str | None
+    cost: str | None
+
+
+def word(fix: Fix, facts: JobFacts) -> WordedFix:
+    """Returns a fix's words for this job. Its claim has a qualifier for each precondition that the facts leave open."""
+    framework, details = framework_that_spells(fix.kind, facts), job_details(facts) | dict(fix.details)
+    general = _as_wording(fix.kind.words)
+    wording = _as_wording(framework.spellings[fix.kind.identity]) if framework else general
+
+    def filled(template: str) -> str:
+        return fill(_renamed(template, framework, facts), details) if can_fill(template, details) else ""
+
+    claim = fill(_renamed(wording.claim, framework, facts) or general.claim, details)
+    edits = [
+        replace(edit, code=filled(edit.code), detail=filled(edit.detail))
+        for edit in wording.edits
+        if can_fill(edit.code, details) and can_fill(edit.detail, details)
+    ]
+    caveats = list(filter(None, [filled(wording.caveat)]))
+    for condition in fix.kind.preconditions:
+        needs = condition.also_needs(facts) if condition.also_needs else []
+        edits += [need for need in needs if isinstance(need, Edit)]
+        caveats += [need for need in needs if isinstance(need, str)]
+        if condition.is_met(facts) is None:
+            claim = condition.if_unknown.format(claim)
+    if any(PRESENT in edit.code for edit in edits):
+        caveats.append(_WHAT_PRESENT_IS)
+    if facts.spans_machines and any(edit.place is Place.ENVIRONMENT for edit in edits):
+        caveats.append(_ON_EVERY_MACHINE)
+    if fix.kind.breaks_resuming and facts.strategy == DEEPSPEED:
+        caveats.append(_NO_RESUMING)
+    return WordedFix(claim, edits, caveats, filled(fix.kind.gain) or None, filled(fix.kind.cost) or None)
+
+
+def _as_wording(words: Words) -> Wording:
+    return Wording(words) if isinstance(words, str) else words
+
+
+def _renamed(text: str, framework: Framework | None, facts: JobFacts) -> str:
+    """Returns a framework's words with the names that the job's release of it has."""
     for renaming in framework.renamings if framework else ():
         if (facts.release_of(renaming.library) or ()) >= renaming.since:
             text = text.replace(renaming.old, renaming.new)
-    text = fill(text, job_details(facts) | dict(fix.details))
-    for condition in fix.kind.preconditions:
-        if condition.extra_edits:
-            text = ", and ".join([text, *condition.extra_edits(facts)])
-        if condition.is_met(facts) is None:
-            text = condition.if_unknown.format(text)
-    if fix.kind.sets_environment_variable and facts.spans_machines:
-        text += f" {_ON_EVERY_MACHINE}"
-    if fix.kind.breaks_resuming and facts.strategy == DEEPSPEED:
-        text += f" {_NO_RESUMING}"
     return text
 
 
@@ -76,11 +113,12 @@ _ANY_OTHER_VENDOR = _Vendor("the device's monitor")
 def job_details(facts: JobFacts) -> dict[str, str | None]:
     """Returns the details that any fix's words may use. One that does not apply to the job is None."""
     return {
-        "expandable_setting": _expandable_setting(facts),
+        "expandable_setting": allocator_assignment(facts, {"expandable_segments": True}),
+        "other_variable": _ALLOCATOR_VARIABLES[-1] if facts.allocator_value is None else None,
         "batch_size": None if facts.micro_batch == 1 else "the batch size",
         "length": _only_length(facts),
         "binding": _core_binding_command(facts),
-        "host_optimizer": _host_optimizer_advice(facts),
+        "own_optimizer": None if _config_builds_the_optimizer(facts) else "the script's own optimizer",
         **_VENDORS.get(facts.accelerator or "cuda", _ANY_OTHER_VENDOR)._asdict(),
     }
 
@@ -90,17 +128,15 @@ def _only_length(facts: JobFacts) -> int | None:
     return lengths[0] if len(lengths) == 1 else None
 
 
-def _expandable_setting(facts: JobFacts) -> str:
-    """Returns the assignment that turns expandable segments on, and keeps the allocator's other options.
+def allocator_assignment(facts: JobFacts, options: Mapping[str, Value]) -> str:
+    """Returns the assignment that gives the allocator these options, and keeps its others. None drops an option.
 
     It uses the variable that the job set, because torch reads only one of them.
     """
-    options = (option.strip() for option in (facts.allocator_value or "").split(","))
-    kept = [option for option in options if option and not option.startswith("expandable_segments")]
-    setting = f"{facts.allocator_variable or _FIRST_VARIABLE}={','.join([*kept, _EXPANDABLE])}"
-    if facts.allocator_value is None:
-        return f"{setting}, with any options that PYTORCH_ALLOC_CONF has now"
-    return setting
+    present = (option.strip() for option in (facts.allocator_value or "").split(","))
+    kept = [option for option in present if option and option.partition(":")[0].strip() not in options]
+    changed = [f"{name}:{value}" for name, value in options.items() if value is not None]
+    return f"{facts.allocator_variable or _ALLOCATOR_VARIABLES[0]}={','.join([*kept, *changed])}"
 
 
 def _core_binding_command(facts: JobFacts) -> str | None:
@@ -113,14 +149,5 @@ def _core_binding_command(facts: JobFacts) -> str | None:
     return "deepspeed --bind_cores_to_rank"
 
 
-def _host_optimizer_advice(facts: JobFacts) -> str | None:
-    """Returns what else optimizer offload needs, unless DeepSpeed's config names the optimizer.
-
-    Under offload DeepSpeed refuses an optimizer that the script built, and accelerate swaps it for Adam.
-    """
-    if facts.config is not None and "optimizer.type" in facts.config.given:
-        return None
-    return (
-        "set zero_force_ds_cpu_optimizer to false to keep the script's optimizer, or in a new run of Adam use the "
-        "faster DeepSpeedCPUAdam"
-    )
+def _config_builds_the_optimizer(facts: JobFacts) -> bool:
+    return facts.config is not None and "optimizer.type" in facts.config.given

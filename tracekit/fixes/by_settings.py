@@ -11,6 +11,7 @@ from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import candidates
+from tracekit.fixes.by_edits import fixes_that_make, with_relative_accumulation
 from tracekit.fixes.priced import PredictedFix, RankedFixes
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.measured_device import MeasuredDevice
@@ -106,7 +107,9 @@ def predict_with(predictor: Predictor, device: MeasuredDevice, parts: tuple[Fix,
     # A fix that leaves the peak as it is, such as an allocator setting, saves the idle cache.
     unchanged = predictor.unchanged
     cached = device.oom.account.usable_cache if device.oom else max(0, (unchanged.reserved or 0) - unchanged.peak)
-    return PredictedFix(parts, unchanged.peak - estimate.peak or cached, estimate)
+    changes = with_relative_accumulation(estimate.changes, device, predictor.now)
+    made_by = tuple(fixes_that_make(changes, device.facts, predictor.now))
+    return PredictedFix(parts, unchanged.peak - estimate.peak or cached, estimate, made_by)
 
 
 def _helps(fix: PredictedFix, unchanged: PeakEstimate) -> bool:

@@ -19,7 +19,6 @@ from tracekit.memory.leaks import Growth
 from tracekit.oom.from_holders import growing
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAFACTOR, ADAMW, ADAMW_8BIT, NF4, SETTINGS, Changes, Times
-from tracekit.units import scientific
 from tracekit.vocabulary import categories, causes, optimizers, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frameworks import DDP, DEEPSPEED, FSDP
@@ -38,6 +37,7 @@ _SMALL_BUCKET = 10_000_000
 # A job's facts name these libraries in place of their optimizers.
 _QUANTISED_OPTIMIZERS = ("bitsandbytes", "torchao")
 
+_GATHERING_LIMITS = (config_keys.MAX_LIVE, config_keys.MAX_REUSE)
 _ZERO_STAGE_3 = for_room.ZERO_STAGE_3({"zero_stage": 3})
 _OFFLOAD_OPTIMIZER = for_room.OFFLOAD_OPTIMIZER({"offload_optimizer": True})
 _OFFLOAD_WEIGHTS = for_room.OFFLOAD_WEIGHTS({"offload_param": True})
@@ -190,8 +190,8 @@ def _offloads(now: Scenario) -> list[Fix]:
     bucket = sizing.small_bucket_elements(now.reduce_bucket_size, now.parameters)
     adopted: Changes = {"reduce_bucket_size": bucket, "offload_optimizer": True}
     return [
-        for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}, bucket=bucket),
-        for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}, bucket=bucket),
+        for_room.ADOPT_OFFLOAD({"zero_stage": 2, **adopted}),
+        for_room.ADOPT_FULL_OFFLOAD({"zero_stage": 3, **adopted, "offload_param": True}),
     ]
 
 
@@ -241,18 +241,17 @@ def for_gathered(facts: JobFacts, now: Scenario | None = None) -> list[Fix]:
         return [for_room.UNIT_FOR_EACH_LAYER()]
     if now is not None:
         return _shorter_reuse_distance(now.stage3_max_reuse_distance)
-    raised, above_zero = [], []
-    for key in (config_keys.MAX_LIVE, config_keys.MAX_REUSE):
-        name, present = key.removeprefix(config_keys.ZERO), facts.config.count(key) if facts.config else None
-        if present and present > int(config_keys.DEFAULTS[key]):
-            raised.append(f"{name} from {scientific(present)}")
-        if present != 0:
-            above_zero.append(name)
-    if raised:
-        return [for_room.DEFAULT_GATHERING_LIMITS(limits=" and ".join(raised))]
+    live, reuse = (facts.config.count(key) if facts.config else None for key in _GATHERING_LIMITS)
+    usual_live, usual_reuse = (int(config_keys.DEFAULTS[key]) for key in _GATHERING_LIMITS)
+    raised = {
+        "live": usual_live if live and live > usual_live else None,
+        "reuse": usual_reuse if reuse and reuse > usual_reuse else None,
+    }
+    if any(raised.values()):
+        return [for_room.DEFAULT_GATHERING_LIMITS(**raised)]
     # With a reuse distance of 0 no weights stay gathered, so lowering the limit on live weights would save nothing.
-    if config_keys.MAX_REUSE.removeprefix(config_keys.ZERO) in above_zero:
-        return [for_room.NO_GATHERED_WEIGHTS_KEPT(limits=" and ".join(above_zero))]
+    if reuse != 0:
+        return [for_room.NO_GATHERED_WEIGHTS_KEPT(live=None if live == 0 else 0, reuse=0)]
     if prefetch := facts.config and facts.config.count(config_keys.PREFETCH):
         return [for_room.SMALLER_PREFETCH(present=prefetch), for_room.SPLIT_LARGEST_MODULE()]
     return [for_room.SPLIT_LARGEST_MODULE()]
@@ -262,8 +261,8 @@ def _shorter_reuse_distance(present: int) -> list[Fix]:
     key = "stage3_max_reuse_distance"
     default = SETTINGS[key].default
     if present > default:
-        return [for_room.DEFAULT_GATHERING_LIMITS({key: default}, limits=f"{key} and stage3_max_live_parameters")]
-    return [for_room.NO_GATHERED_WEIGHTS_KEPT({key: 0}, limits=key)] if present else []
+        return [for_room.DEFAULT_GATHERING_LIMITS({key: default})]
+    return [for_room.NO_GATHERED_WEIGHTS_KEPT({key: 0})] if present else []
 
 
 def for_growth(growth: Growth) -> list[Fix]:

@@ -98,7 +98,7 @@ def _for_culprit(device: MeasuredDevice, memory: Memory) -> list[PredictedFix]:
         alone = replace(alone, fits=None)
     saving = culprit.size // 2 if culprit.fix_effect is FixEffect.HALVED else culprit.size
     first = culprit.fixes[0]
-    together = [PredictedFix((first, *fix.parts), saving + fix.saving, fix.estimate) for fix in further]
+    together = [replace(fix, parts=(first, *fix.parts), saving=saving + fix.saving) for fix in further]
     return [fix for fix in together if fix.estimate.fits is not False] or [PredictedFix((first,), saving, alone)]
 
 

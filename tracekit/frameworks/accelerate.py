@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import made_by, script
 from tracekit.vocabulary.frameworks import ACCELERATE
 
 FRAMEWORK = Framework(
@@ -17,4 +18,10 @@ FRAMEWORK = Framework(
         loss_calls=r"accelerate/utils/operations\.py:_convert_to_fp32$",
         batch_movers="send_to_device",
     ),
+    spellings={
+        "set-batch": made_by(
+            script("batch_size={size}", "in the DataLoader"),
+            script("gradient_accumulation_steps={steps}", "in Accelerator, whose accumulate() must enclose each pass"),
+        )
+    },
 )

@@ -1,6 +1,7 @@
 """torch.compile, and the CUDA graphs that it makes."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import script, worded
 from tracekit.vocabulary.frameworks import CUDA_GRAPHS
 
 # The compiler chooses what a pass saves, and its generated code carries the frames of the original source.
@@ -12,9 +13,10 @@ TORCH_COMPILE = Framework(
         compiled_backward_calls=r"torch/_functorch/_aot_autograd/runtime_wrappers\.py:(backward|_backward_impl)$",
     ),
     spellings={
-        "checkpointing": (
-            "let the compiler recompute more: import torch._functorch.config, and before the first pass set "
-            "torch._functorch.config.activation_memory_budget = 0.5"
+        "checkpointing": worded(
+            "let the compiler recompute more",
+            script("import torch._functorch.config", "before the first pass"),
+            script("torch._functorch.config.activation_memory_budget = 0.5", "before the first pass"),
         ),
         "fewer-launches": "launch fewer kernels: remove the compiled model's graph breaks, or use CUDA graphs",
     },
@@ -27,7 +29,10 @@ COMPILED_CUDA_GRAPHS = Framework(
     name=CUDA_GRAPHS,
     signature=Signature(file=r"torch/_inductor/cudagraph_trees\.py"),
     spellings={
-        "fewer-graphs": 'pad the inputs to fewer shapes, or compile with mode="max-autotune-no-cudagraphs"',
+        "fewer-graphs": worded(
+            "pad the inputs to fewer shapes, or compile without CUDA graphs",
+            script('mode="max-autotune-no-cudagraphs"', "in torch.compile"),
+        ),
     },
     # The allocator's model has no private pools.
     unmodelled_keys=("expandable_segments", "max_split_size_mb"),

@@ -9,6 +9,7 @@ from tracekit.frameworks.predicates import LASTS, OUTLIVES_PHASE, OWN_OPERATOR
 from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.scenario import StateModel
 from tracekit.vocabulary.categories import COMM_BUFFER
+from tracekit.vocabulary.edits import script, worded
 from tracekit.vocabulary.frameworks import DDP
 from tracekit.vocabulary.labels import Scaling
 
@@ -59,6 +60,9 @@ FRAMEWORK = Framework(
     patterns=Patterns(forward_annotations=_FORWARD_ANNOTATION),
     rules=_RULES,
     spellings={
-        "fewer-reductions": "accumulate gradients under model.no_sync(), for more compute with each reduction",
+        "fewer-reductions": worded(
+            "accumulate gradients, for more compute with each reduction",
+            script("with model.no_sync():", "around each pass but a step's last"),
+        ),
     },
 )

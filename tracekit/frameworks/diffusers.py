@@ -4,6 +4,7 @@ from tracekit.frameworks.framework import Framework, Patterns, Signature
 from tracekit.frameworks.predicates import LASTS
 from tracekit.frameworks.rule import CategoryRule
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.edits import made_by, script, worded
 from tracekit.vocabulary.labels import Role
 
 FRAMEWORK = Framework(
@@ -25,20 +26,22 @@ FRAMEWORK = Framework(
         ),
     ),
     spellings={
-        "checkpointing": "turn on activation checkpointing: model.enable_gradient_checkpointing()",
-        "smaller-evaluation-batch": (
-            "make fewer or smaller images at once; to decode them in pieces, call vae.enable_slicing() and "
-            "vae.enable_tiling()"
+        "checkpointing": made_by(script("model.enable_gradient_checkpointing()", "once the model is built")),
+        "smaller-evaluation-batch": worded(
+            "make fewer or smaller images at once, or decode them in pieces",
+            script("vae.enable_slicing()"),
+            script("vae.enable_tiling()"),
         ),
         "fuse-library-attention": (
             "leave each model the fused attention that it comes with: drop any call of enable_attention_slicing, "
             "set_default_attn_processor or set_attn_processor"
         ),
-        "load-in-16-bits": (
-            "load the weights in 16 bits: from_pretrained(..., torch_dtype=torch.bfloat16)<, at {line}>"
+        "load-in-16-bits": worded(
+            "load the weights in 16 bits", script("from_pretrained(..., torch_dtype=torch.bfloat16)", "<at {line}>")
         ),
-        "quantise-or-spread": (
-            "if it only generates, keep each model on the host until it runs: pipeline.enable_model_cpu_offload()"
+        "quantise-or-spread": worded(
+            "if it only generates, keep each model on the host until it runs",
+            script("pipeline.enable_model_cpu_offload()", "in place of moving it to the GPU"),
         ),
     },
 )

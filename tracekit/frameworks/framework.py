@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tracekit.frameworks.rule import CategoryRule
 from tracekit.scenario import StateModel
+from tracekit.vocabulary.edits import Words
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,8 @@ class Framework:
     rules: tuple[CategoryRule, ...] = ()
     # These guess by size and order, and are tried once the weights have their labels.
     late_rules: tuple[CategoryRule, ...] = ()
-    # These are its own texts for fixes, keyed by their identities in fix_catalogue/.
-    spellings: Mapping[str, str] = field(default_factory=dict)
+    # These are its own words for fixes, keyed by their identities in fix_catalogue/.
+    spellings: Mapping[str, Words] = field(default_factory=dict)
     renamings: tuple[Renaming, ...] = ()  # They apply to its own spellings only.
     # The predictor has no model of what these `whatif` keys do under it, and refuses them.
     unmodelled_keys: tuple[str, ...] = ()

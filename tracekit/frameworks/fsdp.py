@@ -10,6 +10,7 @@ from tracekit.frameworks.rule import CategoryRule, Evidence
 from tracekit.scenario import HostBuffer, Scenario, StateModel, many_blocks
 from tracekit.units import FP32_BYTES
 from tracekit.vocabulary import categories
+from tracekit.vocabulary.edits import made_by, script, worded
 from tracekit.vocabulary.frameworks import FSDP
 from tracekit.vocabulary.labels import Role, Scaling
 
@@ -106,9 +107,10 @@ FRAMEWORK = Framework(
     ),
     rules=_RULES,
     spellings={
-        "optimizer-on-gpu": "if its state fits on the GPU, drop CPUOffloadPolicy (cpu_offload, in FSDP 1)",
-        "pin-tensors": (
-            "pin the host tensors: CPUOffloadPolicy(pin_memory=True) for offload, and DataLoader(pin_memory=True)"
+        "optimizer-on-gpu": made_by(caveat="drop CPUOffloadPolicy (cpu_offload, in FSDP 1)"),
+        "pin-tensors": made_by(
+            script("CPUOffloadPolicy(pin_memory=True)", "for offload"),
+            script("DataLoader(pin_memory=True)", "for batches"),
         ),
     },
 )
@@ -121,11 +123,12 @@ FSDP_1 = Framework(
         file=_FILES + r"(fully_sharded_data_parallel|_flat_param)\.py", operator=r"FullyShardedDataParallel\..*"
     ),
     spellings={
-        "unit-for-each-layer": (
-            "wrap each layer as its own unit: auto_wrap_policy=ModuleWrapPolicy({{YourLayer}})<, at {line}>"
+        "unit-for-each-layer": worded(
+            "wrap each layer as its own unit",
+            script("auto_wrap_policy=ModuleWrapPolicy({{YourLayer}})", "in FSDP's arguments< at {line}>"),
         ),
-        "gather-to-the-host": (
-            "gather to the host: FullStateDictConfig(offload_to_cpu=True, rank0_only=True)<, at {line}>"
+        "gather-to-the-host": made_by(
+            script("FullStateDictConfig(offload_to_cpu=True, rank0_only=True)", "in state_dict_type< at {line}>")
         ),
     },
 )
@@ -133,8 +136,9 @@ FSDP_2 = Framework(
     name="FSDP 2",
     signature=Signature(file=_FILES + r"_fully_shard/|_composable/fsdp/", operator="FSDP::.*"),
     spellings={
-        "unit-for-each-layer": (
-            "wrap each layer as its own unit: call fully_shard(layer) on each, before the whole model<, at {line}>"
+        "unit-for-each-layer": worded(
+            "wrap each layer as its own unit",
+            script("fully_shard(layer)", "on each layer, before the whole model< at {line}>"),
         ),
     },
 )

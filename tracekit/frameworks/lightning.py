@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import made_by, script
 from tracekit.vocabulary.frameworks import LIGHTNING
 
 FRAMEWORK = Framework(
@@ -22,9 +23,9 @@ FRAMEWORK = Framework(
         "smaller-micro-batch": (
             "lower the DataLoader's batch_size< from {present}>, and raise accumulate_grad_batches to match"
         ),
-        "divide-micro-batch": (
-            "lower the DataLoader's batch_size from {present} to {size}, with {factor}x the accumulate_grad_batches"
+        "set-batch": made_by(
+            script("batch_size={size}", "in the DataLoader"),
+            script("accumulate_grad_batches={steps}", "in the Trainer"),
         ),
-        "halve-micro-batch": "halve the DataLoader's batch_size, and double accumulate_grad_batches",
     },
 )

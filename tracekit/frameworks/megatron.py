@@ -1,6 +1,7 @@
 """Megatron-LM's own training loop, which its command line sets up. Other trainers use only its core."""
 
 from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Signature
+from tracekit.vocabulary.edits import command, made_by, worded
 from tracekit.vocabulary.frameworks import MEGATRON
 
 _SHARD = (
@@ -20,16 +21,20 @@ FRAMEWORK = Framework(
     ),
     spellings={
         # --recompute-activations covers only attention's core, of which flash attention keeps little anyway.
-        "checkpointing": (
-            "recompute activations: --recompute-activations for attention alone, or in its place "
-            "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+        "checkpointing": worded(
+            "recompute activations",
+            command("--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"),
+            caveat="for attention alone, give --recompute-activations in their place",
         ),
         "smaller-micro-batch": "lower --micro-batch-size< from {present}>, and leave --global-batch-size as it is",
-        "divide-micro-batch": "lower --micro-batch-size from {present} to {size}",
-        "halve-micro-batch": "halve --micro-batch-size",
+        "set-batch": made_by(command("--micro-batch-size {size}")),
         "shorter-sequences": "raise --context-parallel-size, or lower --seq-length: the micro-batch is already 1",
-        "chunk-loss": "add --cross-entropy-loss-fusion, or raise --tensor-model-parallel-size, which splits the logits",
-        "fuse-library-attention": "add --attention-backend flash",
+        "chunk-loss": worded(
+            "fuse the loss",
+            command("--cross-entropy-loss-fusion"),
+            caveat="or raise --tensor-model-parallel-size, which splits the logits",
+        ),
+        "fuse-library-attention": made_by(command("--attention-backend flash")),
         "shard-or-offload": _SHARD,
         "quantise-or-spread": "raise --tensor-model-parallel-size or --pipeline-model-parallel-size",
     },

@@ -1,6 +1,7 @@
 """IPython and Jupyter, which keep objects alive that the user's own code has let go of."""
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import made_by, script
 
 FILES = r"(^|/)(IPython|ipykernel)/"
 
@@ -10,9 +11,12 @@ FRAMEWORK = Framework(
     patterns=Patterns(library_files=FILES, plumbing_files=FILES),
     spellings={
         # del and %reset both leave the last results that were shown, in a namespace that IPython hides.
-        "release-trials": (
-            "let go of each trial's model and optimizer before building the next< at {line}>: %xdel model, likewise "
-            "the optimizer, then %reset -f out and gc.collect(), since a notebook keeps whatever a cell has shown"
+        "release-trials": made_by(
+            *(
+                script(line, "in a cell, before the next is built< at {line}>")
+                for line in ("%xdel model", "%reset -f out", "gc.collect()")
+            ),
+            caveat="%xdel the optimizer likewise: a notebook keeps whatever a cell has shown",
         ),
     },
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import script, worded
 from tracekit.vocabulary.frameworks import PEFT
 
 FRAMEWORK = Framework(
@@ -11,9 +12,9 @@ FRAMEWORK = Framework(
     signature=Signature(file=r"(^|/)(peft/|loralib/|lora\.py$)"),
     patterns=Patterns(library_files="^peft/", around_model_files="peft/", weight_loader_files="peft/"),
     spellings={
-        "share-the-base": (
-            "if the frozen model is the trained one's base, drop it, and run the trained one with its adapters off: "
-            "in peft, under model.disable_adapter()"
+        "share-the-base": worded(
+            "if the frozen model is the trained one's base, drop it, and run the trained one with its adapters off",
+            script("with model.disable_adapter():", "around those passes"),
         ),
         "quantise-frozen": "quantise the frozen weights: from_pretrained takes a quantization_config",
     },

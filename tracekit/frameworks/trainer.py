@@ -2,7 +2,13 @@
 
 from tracekit.frameworks import transformers
 from tracekit.frameworks.framework import Framework, Patterns, Signature
+from tracekit.vocabulary.edits import Edit, made_by, script, worded
 from tracekit.vocabulary.frameworks import TRAINER
+
+
+def _argument(code: str) -> Edit:
+    return script(code, "in TrainingArguments")
+
 
 FRAMEWORK = Framework(
     name=TRAINER,
@@ -17,32 +23,42 @@ FRAMEWORK = Framework(
         batch_movers="_prepare_input",
     ),
     spellings={
-        "unit-for-each-layer": (
-            'wrap each layer as its own FSDP unit: TrainingArguments(fsdp="full_shard auto_wrap", '
-            'fsdp_config={{"transformer_layer_cls_to_wrap": "YourLayer"}})'
+        "unit-for-each-layer": worded(
+            "wrap each layer as its own FSDP unit",
+            _argument('fsdp="full_shard auto_wrap"'),
+            _argument('fsdp_config={{"transformer_layer_cls_to_wrap": "YourLayer"}}'),
         ),
         # An encoder-decoder passes a tuple, which begins with the logits.
-        "reduce-collected": (
-            "reduce them first, and let compute_metrics take ids: preprocess_logits_for_metrics=lambda logits, labels: "
-            "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"
+        "reduce-collected": worded(
+            "reduce each batch's logits to ids before they are collected",
+            script(
+                "preprocess_logits_for_metrics=lambda logits, labels: "
+                "(logits[0] if isinstance(logits, tuple) else logits).argmax(-1)",
+                "in Trainer",
+            ),
+            caveat="compute_metrics then gets ids",
         ),
-        "move-collected": "move them to the host: eval_accumulation_steps=1< (needs {each:bytes} of RAM a batch)>",
+        "move-collected": made_by(_argument("eval_accumulation_steps=1")),
         "smaller-evaluation-batch": "lower per_device_eval_batch_size",
-        "checkpointing": (
-            "turn on activation checkpointing: TrainingArguments(gradient_checkpointing=True, "
-            'gradient_checkpointing_kwargs={{"use_reentrant": False}})'
+        "checkpointing": made_by(
+            _argument("gradient_checkpointing=True"),
+            _argument('gradient_checkpointing_kwargs={{"use_reentrant": False}}'),
         ),
+        "no-checkpointing": made_by(_argument("gradient_checkpointing=False")),
         "smaller-micro-batch": (
             "lower per_device_train_batch_size< from {present}>, and raise gradient_accumulation_steps to match"
         ),
-        "divide-micro-batch": (
-            "lower per_device_train_batch_size from {present} to {size}, with {factor}x the gradient_accumulation_steps"
+        "set-batch": made_by(
+            _argument("per_device_train_batch_size={size}"), _argument("gradient_accumulation_steps={steps}")
         ),
-        "halve-micro-batch": "halve per_device_train_batch_size, and double gradient_accumulation_steps",
-        "fused-optimizer": (
-            'for AdamW set optim="adamw_torch_fused", or give your own optimizer foreach=False'
-            "<: its scratch is {scratch:bytes}>"
+        "fused-optimizer": made_by(
+            _argument('optim="adamw_torch_fused"'), caveat="give an optimizer of your own foreach=False"
         ),
+        "eight-bit-optimizer": made_by(_argument('optim="adamw_bnb_8bit"'), caveat="it needs bitsandbytes installed"),
+        "adafactor": made_by(_argument('optim="adafactor"')),
+        "fused-loss": made_by(_argument("use_liger_kernel=True"), caveat="it needs liger-kernel installed"),
+        "use-deepspeed": made_by(_argument('deepspeed="ds_config.json"')),
+        "use-workers": made_by(_argument("dataloader_num_workers=4")),
     },
     renamings=transformers.FRAMEWORK.renamings,
 )

@@ -2,6 +2,7 @@
 
 from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Renaming, Signature
 from tracekit.settings import NF4
+from tracekit.vocabulary.edits import made_by, script, worded
 from tracekit.vocabulary.frameworks import TRANSFORMERS
 
 FRAMEWORK = Framework(
@@ -29,20 +30,26 @@ FRAMEWORK = Framework(
         cache_calls=r"transformers/cache_utils\.py:",
     ),
     spellings={
-        "checkpointing": (
-            'turn on activation checkpointing: model.gradient_checkpointing_enable({{"use_reentrant": False}}), which '
-            "works only after model.train()"
+        "checkpointing": made_by(
+            script('model.gradient_checkpointing_enable({{"use_reentrant": False}})', "once the model is built"),
+            caveat="it works only after model.train()",
         ),
-        "fuse-library-attention": (
-            'load the model with attn_implementation="sdpa" or flash attention, and without output_attentions'
+        "no-checkpointing": made_by(script("model.gradient_checkpointing_disable()")),
+        "fuse-library-attention": worded(
+            "use a fused attention, and no output_attentions",
+            script('attn_implementation="sdpa"', "in from_pretrained, or flash attention"),
         ),
-        "load-in-16-bits": "load the weights in 16 bits: from_pretrained(..., torch_dtype=torch.bfloat16)<, at {line}>",
+        "load-in-16-bits": worded(
+            "load the weights in 16 bits", script("from_pretrained(..., torch_dtype=torch.bfloat16)", "<at {line}>")
+        ),
         "quantise-or-spread": (
             "quantise the weights (quantization_config) unless you train them, or in a job of one process spread them "
             'with device_map="auto"'
         ),
         "shorter-generations": "lower max_new_tokens, or shorten the prompts",
-        "smaller-cache": 'keep the cache on the host: generate(..., cache_implementation="offloaded")',
+        "smaller-cache": worded(
+            "keep the cache on the host", script('generate(..., cache_implementation="offloaded")')
+        ),
         "chunk-loss": "compute the loss in chunks, or with a fused cross-entropy such as Liger Kernel's",
         "fewer-logits": "keep only the logits that you use (logits_to_keep), or take them in chunks",
     },

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from tracekit.device import Device
 from tracekit.findings import no_memory_events
-from tracekit.fix_catalogue.wording import fix_text
 from tracekit.fixes import candidates
+from tracekit.fixes.instructions import instruction_for
 from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.labelled import Memory
@@ -16,20 +16,22 @@ from tracekit.timing.steps import trace_cut_at
 from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.frames import NO_STACK, Kind
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
 _WORTH_A_NOTE = 0.02
 
-NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", shown_in_diff=False)
+NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", Importance.ROUTINE, shown_in_diff=False)
 UNJOINED = NoteKind(
-    "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one."
+    "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one.",
+    Importance.DECISIVE,
 )
 WRAPPED = NoteKind(
     "The history has probably wrapped: {older:bytes} is older than its first entry. `tracekit record` keeps the start."
 )
 OLDER_NOT_COUNTED = NoteKind(
-    "Memory that was allocated before the capture and never freed is not in it, and is not counted."
+    "Memory that was allocated before the capture and never freed is not in it, and is not counted.",
+    Importance.DECISIVE,
 )
 ONLY_STEPS = NoteKind("Only the steps' times and totals of memory were recorded for {device}, with no capture.")
 _OLDER_MEMORY = NoteKind(
@@ -41,13 +43,17 @@ _NO_KERNELS = NoteKind(
 )
 _NO_STEPS = NoteKind("The trace marks no steps, and counts as one. Give the profiler a schedule, and call its step().")
 _UNKNOWN_CAPACITY = NoteKind(
-    "PyTorch could reach {reach:bytes}. If the GPU is much larger, give the log: it names what held the rest."
+    "PyTorch could reach {reach:bytes}. If the GPU is much larger, give the log: it names what held the rest.",
+    Importance.DECISIVE,
 )
 _SPLIT_BY_ASSUMPTION = NoteKind("Older memory is split assuming {assumption}. Give the config to be sure.")
-_NO_STACKS = NoteKind("The history has no stacks: phases and categories are inferred from lifetimes and sizes alone.")
+_NO_STACKS = NoteKind(
+    "The history has no stacks: phases and categories are inferred from lifetimes and sizes alone.", Importance.DECISIVE
+)
 _NO_FORWARD = NoteKind("No forward pass was found in the capture.")
 _MISSING_EVENTS = NoteKind(
-    "Memory events are missing. Totals are the allocator's own, and the categories are approximate."
+    "Memory events are missing. Totals are the allocator's own, and the categories are approximate.",
+    Importance.DECISIVE,
 )
 _ONLY_FUNCTION_LINES = NoteKind(
     "A trace gives the lines where functions start. Give the log too for the failing line and the free memory."
@@ -58,9 +64,12 @@ _NO_LINES = NoteKind(
 STOPPED_EARLY = NoteKind(
     "the recorder stopped its search for holders at its limit on {limit}, after {count:plural object}, so some memory "
     "may have no holder, or not its best one",
+    Importance.DECISIVE,
     shown_in_diff=False,
 )
-_CONFIG_OF_ANOTHER_RUN = NoteKind("The DeepSpeed config seems to be of another run, and was not used: {evidence}.")
+_CONFIG_OF_ANOTHER_RUN = NoteKind(
+    "The DeepSpeed config seems to be of another run, and was not used: {evidence}.", Importance.DECISIVE
+)
 _NO_WHOLE_STEP = NoteKind(
     "The recorder ended the trace before a step was over, so it gives no step time. If it was at its limit of events, "
     "raise `record --max-events`."
@@ -71,7 +80,7 @@ def notes_on(device: Device, tables: DeviceTables) -> Iterator[Note]:
     if device.facts.config_mismatch:
         yield _CONFIG_OF_ANOTHER_RUN(evidence=device.facts.config_mismatch)
     if device.lacks_history:
-        yield NO_HISTORY(fix=fix_text(candidates.for_missing_history(device.contents), device.facts))
+        yield NO_HISTORY(fix=instruction_for(candidates.for_missing_history(device.contents), device.facts).text)
     account = device.oom.account if device.oom else None
     if account and account.capacity is None and account.free is not None and not account.capped:
         yield _UNKNOWN_CAPACITY(reach=account.reserved + account.free)

@@ -12,14 +12,16 @@ from tracekit.memory.job_facts import stated_facts
 from tracekit.memory.labelled import Moment
 from tracekit.timing.step_time import Timing
 from tracekit.vocabulary import categories, step_parts
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 _GRAPH_COUNTS_EVERYTHING = NoteKind("DeepCompile's figures include memory outside PyTorch, and other processes'.")
 _OLDER_THAN_THE_GRAPH = NoteKind("before_capture is what else the process held, such as an optimizer's state.")
 _WEIGHTS_BEFORE_THE_GRAPH = NoteKind(
     "before_capture is all that was held before the first node: weights, inputs and any optimizer's state."
 )
-_GRADIENTS_OF_A_GRAPH = NoteKind("In a backward graph, activation_gradient includes the weights' unreduced gradients.")
+_GRADIENTS_OF_A_GRAPH = NoteKind(
+    "In a backward graph, activation_gradient includes the weights' unreduced gradients.", Importance.ROUTINE
+)
 _OUTSIDE_THE_GRAPH = NoteKind("Another {size:bytes} was in use outside PyTorch.")
 _HIGHEST_GRAPH = NoteKind("{name} goes higher than {others:list}, and was used.")
 

@@ -20,19 +20,25 @@ from tracekit.timing.from_series import timing_of
 from tracekit.timing.step_time import Timing
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.activities import Activity
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 _STEP_NUMBER = re.compile(r"(?i)(step|iter|iteration|batch|epoch)[ =:#_]*\d+")
 
-_SPILLED = NoteKind("PyTorch had allocated more than the GPU holds: the driver probably spilled into host memory.")
+_SPILLED = NoteKind(
+    "PyTorch had allocated more than the GPU holds: the driver probably spilled into host memory.", Importance.DECISIVE
+)
 _FAILURE_NOT_CAPTURED = NoteKind(
-    "The log's out-of-memory error is not in the capture, which ended before it or is of another run."
+    "The log's out-of-memory error is not in the capture, which ended before it or is of another run.",
+    Importance.DECISIVE,
 )
 _MESSAGE_UNUSED = NoteKind("The log's out-of-memory message does not match the capture's failure, and was not used.")
-_PEAK_FROM_LOG = NoteKind("The peak is the log's highest reading. Record a snapshot to see what it is made of.")
-_LOGS_MERGED = NoteKind("The logs {names:list} were read as one run.")
+_PEAK_FROM_LOG = NoteKind(
+    "The peak is the log's highest reading. Record a snapshot to see what it is made of.", Importance.ROUTINE
+)
+_LOGS_MERGED = NoteKind("The logs {names:list} were read as one run.", Importance.ROUTINE)
 _SETUP_READINGS_ONLY = NoteKind(
-    "The log's memory readings all come from set-up, so its peak is only the least that training can have needed."
+    "The log's memory readings all come from set-up, so its peak is only the least that training can have needed.",
+    Importance.ROUTINE,
 )
 _SETUP_WENT_HIGHER = NoteKind("Set-up reached {size:bytes}, which is more than any reading from training.")
 

@@ -35,11 +35,11 @@ from tracekit.timing.measure import measure_steps, timed_devices
 from tracekit.timing.step_time import Timing
 from tracekit.timing.untraced import with_untraced_steps
 from tracekit.units import format_bytes
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 logger = logging.getLogger(__name__)
 
-CAPTURE_NOT_USED = NoteKind("Another capture shows more of the same rank than {names:list}.")
+CAPTURE_NOT_USED = NoteKind("Another capture shows more of the same rank than {names:list}.", Importance.ROUTINE)
 _PREDICTOR_FAILED = NoteKind(
     "The fixes have no figures, because tracekit's predictor failed on this capture ({error}). Please report "
     "that, with the output of -v."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tracekit.device import Device
@@ -13,15 +13,17 @@ from tracekit.errors import TracekitError
 from tracekit.evidence.model import Model
 from tracekit.fixes.by_settings import largest_micro_batch, price_settings
 from tracekit.fixes.cheapest import cheapest_changes
-from tracekit.fixes.priced import PredictedFix, instructions_for
+from tracekit.fixes.instructions import Instruction, as_predicted, instructions
+from tracekit.fixes.priced import PredictedFix
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.gpus import usable_bytes
 from tracekit.parsers.bounds import IMPOSSIBLE_BYTES
+from tracekit.runs.making_changes import by_hand
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
 from tracekit.settings import Changes, Times, Written, parse_changes
 from tracekit.units import GIB, parse_bytes
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.writer import IN_CONFIG, ChangedConfig, changed_config
 from tracekit.whatif.estimate import PeakEstimate, StepEstimate
@@ -35,15 +37,17 @@ _SMALLEST_MEMORY = GIB
 # With no change asked for, a fix is written only if it sets nothing but these. More GPUs are the user's to choose.
 _WRITTEN_UNASKED = IN_CONFIG - {"world_size"}
 
-_HOLDS_FIX = NoteKind("The config is written for this fix: {fix}.")
 _OTHER_GPU = NoteKind("Step time is for the GPU that was traced<, an {model}>.")
 _ALREADY_SET = NoteKind("{key} has that value already.")
-_FAILED_ELSEWHERE = NoteKind("The failure was on {failed}, which has no capture. This is {device}, which ran on.")
-_FULLEST_DEVICE = NoteKind("The prediction is for the fullest device, {device}.")
+_FAILED_ELSEWHERE = NoteKind(
+    "The failure was on {failed}, which has no capture. This is {device}, which ran on.", Importance.DECISIVE
+)
+_FULLEST_DEVICE = NoteKind("The prediction is for the fullest device, {device}.", Importance.ROUTINE)
 _NO_CAPACITY = NoteKind("The GPU's size is not in the input. Give its capacity to learn whether the job fits.")
 VALUE_INFERRED = NoteKind(
     "The present {key}, {value}, is inferred from the sizes of blocks.< If it is wrong, give a multiple: "
-    "{scalable}=2x.>"
+    "{scalable}=2x.>",
+    Importance.DECISIVE,
 )
 
 
@@ -58,6 +62,7 @@ class WhatIfAnswer:
     notes: list[Note]
     step_before: StepEstimate | None = None
     step_after: StepEstimate | None = None
+    fix: Instruction | None = None  # It makes the change that was asked for, or the one that a config was written for.
 
 
 class PredictionTarget(NamedTuple):
@@ -104,7 +109,10 @@ def predict_with(run: Run, target: PredictionTarget, changes: Changes, capacity:
     elif not changes and after.fits_gpu is False:
         fixes = price_settings(predictor, device).ranked
     largest = largest_micro_batch(predictor, others)
-    return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after)
+    fix = None
+    if after.changes:
+        fix = as_predicted(by_hand("make this change", after.changes, device.facts, predictor.now), after)
+    return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after, fix)
 
 
 def prediction_target(
@@ -151,22 +159,24 @@ def predicted_config(
 
     Keeping the global batch may bring in accumulation, which takes memory that the user did not ask about.
     """
-    config = _config_for(answer, name)
+    answer, config = _config_for(answer, name)
     for note in config.notes:
         steps = dict(note.details).get("steps")
         if note.kind == batch.ACCUMULATION_NOT_PREDICTED and isinstance(steps, int):
             with suppress(TracekitError):  # The predictor has no model of a pipeline's, and then the note stands.
-                fuller = with_more({ACCUMULATION: steps})
-                return fuller, _config_for(fuller, name)
+                return _config_for(with_more({ACCUMULATION: steps}), name)
     return answer, config
 
 
-def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
-    """Returns the config with the change asked for, or else with the best fix that a config can hold."""
+def _config_for(answer: WhatIfAnswer, name: str) -> tuple[WhatIfAnswer, ChangedConfig]:
+    """Returns the config with the change asked for, or else with the best fix that a config can hold.
+
+    The answer that comes with it has that as its `fix`.
+    """
     facts = answer.device.facts
     has_config = facts.config is not None and facts.config.document
     if answer.after.changes or not has_config:
-        return changed_config(facts, answer.now, answer.after)
+        return answer, changed_config(facts, answer.now, answer.after)
     refusals = []
     for fix in answer.fixes:
         keys = fix.estimate.changes.keys()  # A fix that lies in the script alone has none.
@@ -178,7 +188,7 @@ def _config_for(answer: WhatIfAnswer, name: str) -> ChangedConfig:
             logger.debug("%s cannot be written: %s", fix.estimate.changes, refusal.cause)
             refusals.append(refusal)
             continue
-        return config._replace(notes=[_HOLDS_FIX(fix=instructions_for(fix, facts)), *config.notes])
+        return replace(answer, fix=instructions([fix], facts)[0]), config
     if refusals:
         raise refusals[0]
     raise TracekitError(name, "no change was chosen, and no fix lies in the config alone", "Choose one with --set")

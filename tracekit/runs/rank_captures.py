@@ -16,13 +16,17 @@ from tracekit.memory.device_tables import DeviceTables
 from tracekit.memory.leaks import find_lasting_growth
 from tracekit.runs import caveats
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 # A peak that is not this many times another is the same one, give or take the scalars that a job collects.
 _CLEARLY_HIGHER = 1.01
 
-_BOTH_ENDS = NoteKind("The history holds the job's first steps and its last, and not those between.")
-_PEAK_NOT_KEPT = NoteKind("torch counted a higher peak, of {size:bytes}, in steps that the history no longer holds.")
+_BOTH_ENDS = NoteKind(
+    "The history holds the job's first steps and its last, and not those between.", Importance.ROUTINE
+)
+_PEAK_NOT_KEPT = NoteKind(
+    "torch counted a higher peak, of {size:bytes}, in steps that the history no longer holds.", Importance.DECISIVE
+)
 
 
 class ChosenCaptures(NamedTuple):

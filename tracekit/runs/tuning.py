@@ -4,35 +4,48 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.fixes import candidates as fixes
+from tracekit.fixes.by_edits import fixes_that_make, with_relative_accumulation
+from tracekit.fixes.instructions import Instruction, as_predicted, usual_costs
+from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
+from tracekit.prose import plural
+from tracekit.runs.making_changes import by_hand
 from tracekit.runs.predict import VALUE_INFERRED, PredictionTarget, prediction_target
 from tracekit.runs.run import Run
 from tracekit.scenario import Scenario
-from tracekit.settings import SETTINGS, Changes, Written, assignments, parse_changes
+from tracekit.settings import SETTINGS, Changes, Times, Value, Written, assignments, parse_changes
+from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary import causes
 from tracekit.vocabulary.activities import Activity
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.configs.writer import ChangedConfig, changed_config
 from tracekit.whatif.coverage import SEE_THE_ANALYSIS, activity_peaks, not_modelled
+from tracekit.whatif.estimate import VERDICTS
 from tracekit.whatif.step_time.predictor import NOT_TIMED, untimed_key
 from tracekit.whatif.tuning.search import Candidate, Search
 
 logger = logging.getLogger(__name__)
 
-_RANKED_BY_USUAL_COSTS = NoteKind("The order follows what each setting usually costs. `tracekit record` gives times.")
-_NOT_TRIED = NoteKind("Some settings were not tried ({what}: {cause}).")
+_RANKED_BY_USUAL_COSTS = NoteKind(
+    "The order follows what each setting usually costs. `tracekit record` gives times.", Importance.DECISIVE
+)
+_NOT_TRIED = NoteKind("Some settings were not tried ({what}: {cause}).", Importance.ROUTINE)
 _SAME_GRADIENTS = NoteKind(
     "Another micro-batch gives the same gradients, unless samples affect each other, as under batch normalisation or"
     " a contrastive loss."
 )
-_LEARNS_OTHERWISE = NoteKind("Nothing else fits, so the candidates set {settings}. That changes what the model learns.")
-_HAS_A_CULPRIT = NoteKind("It failed as {reason}. `tracekit analyze` gives the fix for that, which may cost less.")
+_LEARNS_OTHERWISE = NoteKind(
+    "Nothing else fits, so the candidates set {settings}. That changes what the model learns.", Importance.DECISIVE
+)
+_HAS_A_CULPRIT = NoteKind(
+    "It failed as {reason}. `tracekit analyze` gives the fix for that, which may cost less.", Importance.DECISIVE
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +55,7 @@ class TuneAnswer:
     candidates: list[Candidate]  # The best comes first.
     present: Candidate  # This is the job as it was recorded, and is among the candidates.
     notes: list[Note]
+    fix: Instruction | None = None  # It makes the best candidate, unless that is the job as it is, or lacks room.
 
     @property
     def best(self) -> Candidate:
@@ -51,6 +65,45 @@ class TuneAnswer:
     def is_short(self) -> bool:
         """Tells whether even the best candidate lacks room."""
         return self.best.is_short
+
+    def instruction_for(self, candidate: Candidate) -> Instruction | None:
+        """Returns the edits that make a candidate, and what it gains and costs. The job as it is has none."""
+        estimate, present = candidate.estimate, self.present
+        if not estimate.changes:
+            return None
+        gains, costs = [f"{VERDICTS[estimate.fits]}, with a peak of {format_bytes(estimate.peak)}"], []
+        saves_ms = present.step.ms - candidate.step.ms if present.step and candidate.step else None
+        if saves_ms is not None and saves_ms > 0:
+            gains.insert(0, f"wins back {format_ms(saves_ms)} a step")
+        elif saves_ms:
+            costs.append(f"{format_ms(-saves_ms)} a step")
+        saving = present.estimate.peak - estimate.peak
+        if saving < 0:
+            costs.append(f"{format_bytes(-saving)} more of the GPU")
+        changes = with_relative_accumulation(estimate.changes, self.device, self.now)
+        fix = by_hand(f"run with {label(candidate)}", changes, self.device.facts, self.now)
+        if saves_ms is None:  # Nothing was timed, so the fixes' usual costs are all that is known.
+            costs += usual_costs(fixes_that_make(changes, self.device.facts, self.now), self.device.facts)
+        fix = replace(
+            fix, gain=" and ".join(gains), cost=" and ".join(costs) or None, saves_ms=saves_ms, saves_bytes=saving
+        )
+        return as_predicted(fix, estimate)
+
+
+def label(candidate: Candidate) -> str:
+    """Names a candidate's changes in a few words."""
+    changes, job = candidate.estimate.changes, candidate.estimate.scenario
+    words = [
+        _words(key, value, job.gradient_accumulation_steps) for key, value in changes.items() if key != ACCUMULATION
+    ]
+    return ", ".join(words) or ("as planned" if job.is_simulated else "as recorded")
+
+
+def _words(key: str, value: Value, steps: int) -> str:
+    if key != "micro_batch":
+        return SETTINGS[key].label(value)
+    size = f"a micro-batch {value.factor:g}x as large" if isinstance(value, Times) else f"micro-batch {value}"
+    return f"{size} in {plural(steps, 'pass')}"
 
 
 def tune_run(
@@ -97,7 +150,8 @@ def tune_run(
         notes.append(_SAME_GRADIENTS())
         if "micro_batch" in predictor.now.inferred:
             notes.append(VALUE_INFERRED(key="micro_batch", value=predictor.now.micro_batch))
-    return TuneAnswer(device, predictor.now, candidates, search.present, notes)
+    answer = TuneAnswer(device, predictor.now, candidates, search.present, notes)
+    return answer if answer.is_short else replace(answer, fix=answer.instruction_for(best))
 
 
 def _searched(target: PredictionTarget, fixed: Changes) -> tuple[Search, list[Candidate]]:

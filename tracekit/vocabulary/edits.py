@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
 
 class Place(Enum):
@@ -28,3 +29,33 @@ class Edit:
         """The words that stand above the code."""
         place = f"{'on' if self.place is Place.COMMAND_LINE else 'in'} the {self.place.value}"
         return f"{place}, {self.detail}" if self.detail else place
+
+
+script = partial(Edit, Place.SCRIPT)
+config = partial(Edit, Place.CONFIG)
+command = partial(Edit, Place.COMMAND_LINE)
+
+
+def variable(assignment: str) -> Edit:
+    return Edit(Place.ENVIRONMENT, f"export {assignment}")
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The words of a fix, each a template for `prose.fill`. An edit or a caveat that lacks a detail is left out."""
+
+    claim: str
+    edits: tuple[Edit, ...] = ()
+    caveat: str = ""
+
+
+def worded(claim: str, *edits: Edit, caveat: str = "") -> Wording:
+    return Wording(claim, edits, caveat)
+
+
+def made_by(*edits: Edit, caveat: str = "") -> Wording:
+    """Returns a framework's own edits for a fix whose claim stays as the catalogue has it."""
+    return Wording("", edits, caveat)
+
+
+Words = str | Wording  # A fix that has no code to paste is only its claim.

@@ -18,7 +18,7 @@ from tracekit.scenario import Scenario
 from tracekit.settings import Affects, Changes, keys_that_affect
 from tracekit.vocabulary import culprits, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN, Activity
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 # The predictor would take these for part of the step, and scale or repeat them.
 _NOT_PART_OF_A_STEP = (culprits.STALE_MODEL, culprits.UNUSED_GRAPH, culprits.GRAPH_POOLS, culprits.KEPT_OUTPUTS)
@@ -27,11 +27,17 @@ STATE_KEYS = keys_that_affect(Affects.PLACEMENT, Affects.BUFFERS, Affects.OPTIMI
 
 SEE_THE_ANALYSIS = "`tracekit analyze` gives the fixes for that"
 _FAILURE_LEFT_OUT = NoteKind(
-    "This predicts a training step only, and {gap}. `tracekit analyze` gives the fixes for that."
+    "This predicts a training step only, and {gap}. `tracekit analyze` gives the fixes for that.", Importance.DECISIVE
 )
-_ACTIVITY_LEFT_OUT = NoteKind("This predicts a training step only. The job also peaks at {peak:bytes} {when}.")
-_GENERATION_VARIES = NoteKind("Longer generations than the recorded ones need more, so no fit is promised.")
-_SEVERAL_MODELS = NoteKind("The job holds {count:plural model}, and this treats them as one, so no fit is promised.")
+_ACTIVITY_LEFT_OUT = NoteKind(
+    "This predicts a training step only. The job also peaks at {peak:bytes} {when}.", Importance.DECISIVE
+)
+_GENERATION_VARIES = NoteKind(
+    "Longer generations than the recorded ones need more, so no fit is promised.", Importance.DECISIVE
+)
+_SEVERAL_MODELS = NoteKind(
+    "The job holds {count:plural model}, and this treats them as one, so no fit is promised.", Importance.DECISIVE
+)
 
 
 def not_modelled(device: MeasuredDevice) -> str | None:

@@ -16,7 +16,7 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import LOADING, HostBuffer, Scenario
 from tracekit.units import GIB, MIB
 from tracekit.vocabulary import categories, step_parts
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 # The host's memory has these categories beside the GPU's.
 PROCESS = "process"  # Python, the libraries, the data, and whatever else the script keeps.
@@ -45,16 +45,18 @@ _ACTIVATION_ROUNDING = 0.15
 
 _PROCESS_ASSUMED = NoteKind(
     "The process itself is taken to hold 1.4 to 4 GiB of RAM, without its data and its loader's workers. A recording"
-    " measures it."
+    " measures it.",
+    Importance.ROUTINE,
 )
 _HOST_OF_ALL_RANKS = NoteKind("The number of ranks is unknown, so the offloaded memory is that of all ranks together.")
-_RANKS_ON_A_MACHINE = NoteKind("A machine is taken to run {ranks} of the ranks.")
+_RANKS_ON_A_MACHINE = NoteKind("A machine is taken to run {ranks} of the ranks.", Importance.ROUTINE)
 _LOADS_WHOLE_MODEL = NoteKind(
     "Below stage 3 each rank builds the whole model. If it does so in RAM, that takes {size:bytes} more for a while."
 )
 _NO_HOST_RAM = NoteKind("The machine's RAM is not in the input. Give it to learn whether the host has room.")
 _NEEDS_A_DISK = NoteKind(
-    "NVMe offload needs {size:bytes} for each rank under an nvme_path, and libaio. Neither is checked."
+    "NVMe offload needs {size:bytes} for each rank under an nvme_path, and libaio. Neither is checked.",
+    Importance.DECISIVE,
 )
 
 

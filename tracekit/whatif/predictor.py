@@ -20,7 +20,7 @@ from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.instants import BEFORE
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.completion import CannotCompleteError, CompletedStep, complete_step
@@ -52,14 +52,19 @@ _USUAL_OVERHEAD = 1.1
 _ALLOCATOR_KEYS = keys_that_affect(Affects.ALLOCATOR)
 
 _NO_CONFIG = NoteKind("No DeepSpeed config was given. The present settings are inferred from the capture.")
-_STEP_COMPLETED = NoteKind("The capture stops at the failure. It was extended by {added}.")
-_RESERVED_NOT_PREDICTED = NoteKind("A trace has no streams or requested sizes, so reserved memory is not predicted.")
-_RESERVED_IS_ROUGH = NoteKind("The history does not begin with the job, so reserved memory is a rough estimate.")
+_STEP_COMPLETED = NoteKind("The capture stops at the failure. It was extended by {added}.", Importance.ROUTINE)
+_RESERVED_NOT_PREDICTED = NoteKind(
+    "A trace has no streams or requested sizes, so reserved memory is not predicted.", Importance.ROUTINE
+)
+_RESERVED_IS_ROUGH = NoteKind(
+    "The history does not begin with the job, so reserved memory is a rough estimate.", Importance.ROUTINE
+)
 _ALLOCATOR_DEPARTS = NoteKind(
     "The allocator's model departs from this recording< at event {event:,}>: it reserves {modelled:bytes} where "
-    "the job reserved {recorded:bytes}."
+    "the job reserved {recorded:bytes}.",
+    Importance.DECISIVE,
 )
-_NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show: {gaps:list}.")
+_NOT_PROVEN = NoteKind("Whether it fits depends on what the input does not show: {gaps:list}.", Importance.DECISIVE)
 
 
 class Predictor:

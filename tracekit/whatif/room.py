@@ -10,22 +10,27 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.oom.accounting import failed_far_below_capacity
 from tracekit.scenario import Scenario
 from tracekit.units import GIB
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
-_UNKNOWN_CAP = NoteKind("The memory cap is not in the input, so the room given is the least. The log has it.")
+_UNKNOWN_CAP = NoteKind(
+    "The memory cap is not in the input, so the room given is the least. The log has it.", Importance.DECISIVE
+)
 _ROOM_IS_THE_CAP = NoteKind(
     "The room is the cap that set_per_process_memory_fraction sets. Name the GPU to predict the job without it."
 )
 _CAP_LEFT_OUT = NoteKind(
-    "The job ran under a memory cap of {cap:bytes}. This takes it to be lifted: see set_per_process_memory_fraction."
+    "The job ran under a memory cap of {cap:bytes}. This takes it to be lifted: see set_per_process_memory_fraction.",
+    Importance.DECISIVE,
 )
 _SHARED_GPU = NoteKind(
     "Other processes held {size:bytes} of the GPU, and the least room leaves that to them. Name the GPU to predict"
-    " the job alone on it."
+    " the job alone on it.",
+    Importance.DECISIVE,
 )
 _ROOM_SET_ASIDE = NoteKind(
     "{least:bytes} to {most:bytes} of the GPU is set aside for the CUDA context and libraries such as NCCL, as in"
-    " other jobs of this kind. A recording measures it."
+    " other jobs of this kind. A recording measures it.",
+    Importance.ROUTINE,
 )
 _SIZE_ON_THE_BOX = NoteKind(
     "The least room is for a card sold as {size} GB, which may have only {usable:bytes}. Name the GPU to narrow that."

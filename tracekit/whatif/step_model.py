@@ -17,7 +17,7 @@ from tracekit.settings import ADAMW, EAGER, FP32, NF4, SDPA, Changes
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 from tracekit.vocabulary.frameworks import TRAINER
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.anchor import Anchor, anchor_between
 from tracekit.whatif.blocks import BlockHistory
 from tracekit.whatif.completion import CompletedStep
@@ -44,20 +44,27 @@ UNKNOWN_OPTIMIZER_STATE = "what the optimizer keeps"
 UNKNOWN_PADDING = "whether batches are padded (padding=false says that they are not)"
 
 _LOSS_ASSUMED = NoteKind("The loss is taken to be a cross-entropy over 32-bit logits. A fused one needs less.")
-_WIDTH_ASSUMED = NoteKind("The weights are taken to be 16-bit: the input does not show their type.")
+_WIDTH_ASSUMED = NoteKind(
+    "The weights are taken to be 16-bit: the input does not show their type.", Importance.DECISIVE
+)
 _OPTIMIZER_ASSUMED = NoteKind(
     "The capture does not show the optimizer's state. It is taken to be {copies:g}x the weights that are stepped"
-    "<, as is usual for {name}>."
+    "<, as is usual for {name}>.",
+    Importance.DECISIVE,
 )
 _ANCHORED = NoteKind(
     "This rests on a dry run of the model. For the job as it is that gives {simulated:bytes}, against {measured:bytes} "
-    "from the capture, and the difference is carried over."
+    "from the capture, and the difference is carried over.",
+    Importance.ROUTINE,
 )
 _NOT_PATCHED = NoteKind(
     "Liger 0.8 does not put its loss into {model}, so use_liger_kernel would do nothing. The figures are for calling "
-    "LigerFusedLinearCrossEntropyLoss in your own code."
+    "LigerFusedLinearCrossEntropyLoss in your own code.",
+    Importance.DECISIVE,
 )
-_STILL_GROWING = NoteKind("Memory grows with each pass in this capture, and will go on growing past this prediction.")
+_STILL_GROWING = NoteKind(
+    "Memory grows with each pass in this capture, and will go on growing past this prediction.", Importance.DECISIVE
+)
 
 
 @dataclass(frozen=True, eq=False)

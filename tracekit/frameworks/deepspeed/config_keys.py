@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from tracekit.settings import SETTINGS
+from tracekit.vocabulary.edits import Edit, config
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
 ConfigValue = bool | int | float | str
@@ -71,3 +72,8 @@ KEYS_THAT_MATTER = (
     OFFLOAD_PARAM + ".pin_memory",
     "optimizer.type",
 )
+
+
+def under_zero(code: str, block: str = "") -> Edit:
+    """Returns an edit of the config's ZeRO block, or of a block inside it."""
+    return config(code, f"under {ZERO}{block}".rstrip("."))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from tracekit.frameworks import fsdp
 from tracekit.frameworks.deepspeed import by_function, by_pattern, by_setup_order
+from tracekit.frameworks.deepspeed.config_keys import under_zero
 from tracekit.frameworks.deepspeed.host_buffers import host_buffers
 from tracekit.frameworks.deepspeed.signatures import (
     PARTITIONING,
@@ -16,28 +17,36 @@ from tracekit.frameworks.deepspeed.signatures import (
 from tracekit.frameworks.framework import Framework, ImpliedFact, Patterns, Signature
 from tracekit.scenario import StateModel
 from tracekit.units import GIB
+from tracekit.vocabulary.edits import Words, made_by, script, variable, worded
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-_SPELLINGS = {
-    "gather-to-the-host": (
-        "let DeepSpeed gather layer by layer to the host: set stage3_gather_16bit_weights_on_model_save to true, and "
-        "call engine.save_16bit_model(folder) on every rank"
+_SPELLINGS: dict[str, Words] = {
+    "gather-to-the-host": worded(
+        "let DeepSpeed gather the weights to the host, layer by layer",
+        under_zero('"stage3_gather_16bit_weights_on_model_save": true'),
+        script("engine.save_16bit_model(folder)", "on every rank"),
     ),
-    "save-shards": "save the shards with engine.save_checkpoint(folder), and join them later with zero_to_fp32.py",
+    "save-shards": worded(
+        "save the shards, and join them later with zero_to_fp32.py",
+        script("engine.save_checkpoint(folder)", "on every rank"),
+    ),
     "gather-in-pieces": "give GatheredParameters one module at a time, not the whole model<, at {line}>",
     "smaller-micro-batch": (
         "lower the batch size< from {present}> in your loader and in train_micro_batch_size_per_gpu, and "
         "raise gradient_accumulation_steps to match"
     ),
+    "set-batch": made_by(script("batch_size={size}", "in a DataLoader that it builds")),
     "fewer-streams": "use fewer CUDA streams (overlap_comm): each has a cache of its own",
-    "more-cores": "give each rank more cores: set OMP_NUM_THREADS<, or launch with {binding}>",
-    "equal-cores": "give every rank the same cores: set OMP_NUM_THREADS<, or launch with {binding}>",
-    "optimizer-on-gpu": (
-        'if its state fits on the GPU, set zero_optimization.offload_optimizer.device to "none" (a script '
-        "that builds DeepSpeedCPUAdam must switch to FusedAdam too)"
+    "more-cores": made_by(variable("OMP_NUM_THREADS=CORES_OF_A_RANK"), caveat="or launch with {binding}"),
+    "equal-cores": worded(
+        "give every rank the same cores", variable("OMP_NUM_THREADS=CORES_OF_A_RANK"), caveat="or launch with {binding}"
+    ),
+    "optimizer-on-gpu": made_by(
+        under_zero('"device": "none"', "offload_optimizer"),
+        caveat="a script that builds DeepSpeedCPUAdam must switch to FusedAdam too",
     ),
     "check-the-link": "check the PCIe link< ({link_query})>, and keep ranks on the cores near their GPUs<: {binding}>",
-    "overlap-copies": "copy on a stream of its own with non_blocking=True, and set overlap_comm to true",
+    "overlap-copies": made_by(under_zero('"overlap_comm": true')),
     "skip-fewer-steps": (
         "judge speed and memory by later steps; to skip fewer, lower fp16.initial_scale_power or use bf16"
     ),

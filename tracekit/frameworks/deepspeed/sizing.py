@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracekit.frameworks.deepspeed import config_keys
 from tracekit.scenario import Scenario
 from tracekit.vocabulary import categories
 
@@ -79,3 +80,13 @@ def small_bucket_elements(elements: int | None, parameters: int | None) -> int:
     if parameters:
         limits.append(max(parameters, _SMALLEST_MODEL) // _BUCKET_DIVISOR)
     return max((size for size in _ROUND_SIZES if size <= min(limits)), default=1)
+
+
+def live_parameters_for(now: Scenario, reuse_distance: int) -> int:
+    """Returns the limit on live weights that a prediction takes to go with a new reuse distance.
+
+    It allows that many, and is otherwise no more than usual.
+    """
+    default = int(config_keys.DEFAULTS[config_keys.MAX_LIVE])
+    wanted = min(now.stage3_max_live_parameters, max(reuse_distance, default))
+    return max(wanted, reuse_distance) if reuse_distance > now.stage3_max_reuse_distance else wanted

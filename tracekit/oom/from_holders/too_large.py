@@ -52,7 +52,9 @@ def broadcast(oom: CapturedOom) -> Culprit | None:
     if len(flat.shape) == len(column.shape) or math.prod(flat.shape) != math.prod(column.shape):
         return None
     fixes = (
-        for_holders.MAKE_SHAPES_AGREE(name=column.name, shape=spelled_shape(flat.shape), at=request.broadcast_at),
+        for_holders.MAKE_SHAPES_AGREE(
+            name=column.name, other=flat.name, shape=spelled_shape(flat.shape), at=request.broadcast_at
+        ),
         for_holders.PAIRS_IN_PIECES(),
     )
     reason = _ONE_REQUEST(size=oom.account.request, tensor=request.tensor)
@@ -96,7 +98,7 @@ def _fixes_for(request: Request, oom: CapturedOom) -> list[Fix]:
     is_trained = oom.failure and oom.failure.grad_enabled and oom.failure.backward_follows is not False
     if not request.is_by_rows:  # Pieces of an unknown computation may not add up to it.
         return [for_holders.ASK_FOR_LESS(at=own), for_holders.PIECES_IF_INDEPENDENT()]
-    return [for_holders.CHECKPOINTED_PIECES(at=own) if is_trained else for_culprits.COMPUTE_IN_PIECES(line=own)]
+    return [for_holders.CHECKPOINTED_PIECES(at=own) if is_trained else for_culprits.COMPUTE_IN_PIECES(at=own)]
 
 
 def own_attention(oom: CapturedOom) -> Culprit | None:

@@ -53,7 +53,7 @@ def frozen_model(oom: CapturedOom) -> Culprit | None:
         reason, fixes = _AVERAGED_MODEL, [for_culprits.COPY_ON_THE_HOST(line=model.line)]
     else:
         reason = _FROZEN_MODEL
-        fixes = [for_culprits.DROP_REFERENCE_MODEL(line=model.line), for_culprits.SHRINK_FROZEN_MODEL()]
+        fixes = [for_culprits.DROP_REFERENCE_MODEL(line=model.line), for_culprits.SHRINK_FROZEN_MODEL(line=model.line)]
         if trained and model.is_twin_of(trained):
             evidence.append(_TWINS())
             fixes.insert(1, for_culprits.SHARE_THE_BASE())

@@ -64,7 +64,7 @@ def tune_document(answer: TuneAnswer) -> dict[str, Any]:
     return schema.to_dict(
         schema.Tuning(
             schema=schema.VERSION,
-            candidates=[_candidate(candidate) for candidate in answer.candidates],
+            candidates=[_candidate(candidate, answer) for candidate in answer.candidates],
             available_bytes=room.least if room else None,
             present=written(answer.now.known_values()),
             notes=[str(note) for note in answer.notes],
@@ -90,8 +90,9 @@ def fix_entry(fix: Instruction) -> schema.Fix:
     )
 
 
-def _candidate(candidate: Candidate) -> schema.Candidate:
+def _candidate(candidate: Candidate, answer: TuneAnswer) -> schema.Candidate:
     estimate = candidate.estimate
+    fix = answer.fix if answer.fix and candidate is answer.best else answer.instruction_for(candidate)
     return schema.Candidate(
         set=written(estimate.changes),
         fits=estimate.fits,
@@ -100,7 +101,7 @@ def _candidate(candidate: Candidate) -> schema.Candidate:
         reserved_bytes=estimate.reserved,
         **_host_and_step(estimate.host, candidate.step),
         short_bytes=schema.Shortage(gpu=candidate.gpu_shortage, host=candidate.host_shortage),
-        fix=None,
+        fix=fix_entry(fix) if fix else None,
     )
 
 

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tracekit.fixes.instructions import Instruction
-from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Screen, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
-from tracekit.settings import SETTINGS, Times, Value, assignments
+from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.whatif.estimate import VERDICTS
-
-if TYPE_CHECKING:
-    from tracekit.runs.tuning import TuneAnswer
-    from tracekit.whatif.tuning.search import Candidate
+from tracekit.whatif.tuning.search import Candidate
 
 # A ratio below this is told as a percentage.
 _MANY_TIMES = 1.5
@@ -40,24 +35,9 @@ def blocks(answer: TuneAnswer) -> Iterator[Block]:
     yield Table(rows, header)
     if answer.is_short:
         yield Advice([Instruction(_advice_when_short(answer))])
-    elif best.estimate.changes:
-        yield Advice([Instruction(f"set {assignments(best.estimate.changes)}")])
+    elif answer.fix:
+        yield Advice([answer.fix])
     yield Notes([str(note) for note in answer.notes])
-
-
-def label(candidate: Candidate) -> str:
-    """Names a candidate's changes in a few words."""
-    changes = candidate.estimate.changes
-    steps = candidate.estimate.scenario.gradient_accumulation_steps
-    words = [_words(key, value, steps) for key, value in changes.items() if key != config_keys.ACCUMULATION]
-    return ", ".join(words) or ("as planned" if candidate.estimate.scenario.is_simulated else "as recorded")
-
-
-def _words(key: str, value: Value, steps: int) -> str:
-    if key == "micro_batch":
-        size = f"{value.factor:g} times the size" if isinstance(value, Times) else value
-        return f"micro-batch {size} x {steps}"
-    return SETTINGS[key].label(value)
 
 
 def _verdict(answer: TuneAnswer) -> str:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tracekit.fixes.instructions import Instruction
-from tracekit.fixes.priced import fix_lines
+from tracekit.fixes.instructions import instructions
 from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
 from tracekit.settings import SETTINGS
 from tracekit.units import GIB, format_bytes
@@ -34,7 +33,7 @@ def body(answer: WhatIfAnswer) -> Iterator[Block]:
         yield Table(list(_host_rows(before.host, after.host, compared)), header)
     if answer.step_before and answer.step_after:
         yield Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header)
-    yield Advice([Instruction(line) for line in fix_lines(answer.fixes, answer.device.facts)])
+    yield Advice(instructions(answer.fixes, answer.device.facts))
     yield Notes([str(note) for note in answer.notes])
 
 

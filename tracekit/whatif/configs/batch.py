@@ -11,49 +11,33 @@ import math
 from dataclasses import dataclass
 
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, GLOBAL_BATCH, MICRO_BATCH
-from tracekit.settings import SETTINGS
-from tracekit.vocabulary.frameworks import ACCELERATE, LIGHTNING, TRAINER
-from tracekit.vocabulary.note import NoteKind
+from tracekit.settings import Times
+from tracekit.vocabulary.note import Importance, NoteKind
 from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 BATCH_KEYS = ("micro_batch", "world_size", ACCUMULATION)
 # Multiples such as 0.333x are typed with few digits, so this much of a difference still counts as none. It is chosen.
 _TOLERANCE = 2e-3
 
-_SIZE, _STEPS = SETTINGS["micro_batch"].spellings, SETTINGS["gradient_accumulation_steps"].spellings
-EDIT_TRAINER_BATCH = NoteKind(
-    f"The Trainer's arguments decide the batch: set< {_SIZE[TRAINER]} to {{size}}><{{both}}>"
-    f"< {_STEPS[TRAINER]} to {{steps}}>."
-)
-EDIT_LOADER = NoteKind(
-    "The config does not resize a loader that the script builds: set its batch_size to {size}, or the memory stays "
-    "as it is and the global batch changes."
-)
-_EDIT_UNKNOWN_LOADER = NoteKind(
-    "The config does not resize a loader that the script builds: set its batch_size (in the Trainer, "
-    f"{_SIZE[TRAINER]}) to {{size}}, or the memory stays as it is and the global batch changes."
-)
-EDIT_ACCELERATOR_STEPS = NoteKind(
-    f'The accumulation is "auto": set {_STEPS[ACCELERATE]} to {{steps}} in Accelerator(), or in accelerate launch.'
-)
-EDIT_LIGHTNING_STEPS = NoteKind(
-    f"Lightning's Trainer refuses {ACCUMULATION} in a config: set {_STEPS[LIGHTNING]} to {{steps}}."
-)
-_STEPS_CHANGE = NoteKind("The accumulation changes: scale any limit or schedule that counts micro-batches.")
-_EDIT_UNKNOWN_STEPS = NoteKind(
-    "The accumulation changes to {steps}. If a Trainer runs the job, set that in its arguments too."
+_STEPS_CHANGE = NoteKind(
+    "The accumulation changes: scale any limit or schedule that counts micro-batches.", Importance.TO_DO
 )
 STEPS_MAY_NOT_DIVIDE = NoteKind(
-    "The capture shows an accumulation of {seen}. If that is the job's, no whole number keeps the global batch."
+    "The capture shows an accumulation of {seen}. If that is the job's, no whole number keeps the global batch.",
+    Importance.DECISIVE,
 )
-_LAUNCH_ON = NoteKind("Launch the job on {ranks:plural rank}.")
+_LAUNCH_ON = NoteKind("Launch the job on {ranks:plural rank}.", Importance.TO_DO)
 _RANKS_TAKEN_AS_PRESENT = NoteKind(
-    "The input does not show how many ranks the job ran on. The global batch is kept only if that was {ranks} too."
+    "The input does not show how many ranks the job ran on. The global batch is kept only if that was {ranks} too.",
+    Importance.DECISIVE,
 )
-_RANKS_INFERRED = NoteKind("The global batch is kept only if the job ran on {ranks:plural rank}, which is inferred.")
+_RANKS_INFERRED = NoteKind(
+    "The global batch is kept only if the job ran on {ranks:plural rank}, which is inferred.", Importance.DECISIVE
+)
 ACCUMULATION_NOT_PREDICTED = NoteKind(
     "Keeping the global batch takes accumulation, which holds gradients through the passes, and the prediction "
-    "leaves out an accumulation of {steps}."
+    "leaves out an accumulation of {steps}.",
+    Importance.DECISIVE,
 )
 
 
@@ -80,9 +64,6 @@ class _Scaled:
     def is_whole(self) -> bool:
         return self.exact is None or math.isclose(self.exact, round(self.exact), rel_tol=_TOLERANCE)
 
-    def __str__(self) -> str:
-        return f"{self.factor:.4g}x its present value" if self.value is None else str(self.value)
-
 
 def keep_global_batch(draft: Draft) -> None:
     if not any(key in draft.changes for key in BATCH_KEYS):
@@ -95,7 +76,11 @@ def keep_global_batch(draft: Draft) -> None:
         draft.document[MICRO_BATCH] = size.value
     if steps.changes and steps.value and _config_holds_steps(draft) and not _deepspeed_derives_steps(draft):
         draft.document[ACCUMULATION] = steps.value
-    _say_what_to_edit(draft, size, steps)
+    if size.changes:
+        draft.batch["micro_batch"] = size.value or Times(size.factor)
+    if steps.changes:
+        draft.batch[ACCUMULATION] = steps.value or Times(steps.factor)
+        _note_the_accumulation(draft, steps)
 
 
 def _deepspeed_derives_steps(draft: Draft) -> bool:
@@ -192,28 +177,9 @@ def _config_holds_steps(draft: Draft) -> bool:
     return draft.loop is not TrainingLoop.LIGHTNING
 
 
-def _say_what_to_edit(draft: Draft, size: _Scaled, steps: _Scaled) -> None:
-    notes, loop = draft.notes, draft.loop
-    if loop is TrainingLoop.TRAINER and (size.changes or steps.changes):
-        notes.append(
-            EDIT_TRAINER_BATCH(
-                size=str(size) if size.changes else None,
-                both=" and" if size.changes and steps.changes else None,
-                steps=str(steps) if steps.changes else None,
-            )
-        )
-    elif size.changes:
-        kind = _EDIT_UNKNOWN_LOADER if loop is TrainingLoop.UNKNOWN else EDIT_LOADER
-        notes.append(kind(size=str(size)))
-    if not steps.changes:
-        return
-    if loop is TrainingLoop.LIGHTNING and not _config_holds_steps(draft):
-        notes.append(EDIT_LIGHTNING_STEPS(steps=str(steps)))
-    elif loop is TrainingLoop.ACCELERATE and not _config_holds_steps(draft):
-        notes.append(EDIT_ACCELERATOR_STEPS(steps=str(steps)))
-    elif loop is TrainingLoop.UNKNOWN and not _deepspeed_derives_steps(draft):
-        notes.append(_EDIT_UNKNOWN_STEPS(steps=str(steps)))
-    elif loop in (TrainingLoop.SCRIPT, TrainingLoop.UNKNOWN):
+def _note_the_accumulation(draft: Draft, steps: _Scaled) -> None:
+    notes = draft.notes
+    if draft.loop in (TrainingLoop.SCRIPT, TrainingLoop.UNKNOWN):
         notes.append(_STEPS_CHANGE())
     seen = draft.now.gradient_accumulation_steps
     if steps.present is None and not _Scaled(seen, steps.factor).is_whole:

@@ -53,6 +53,7 @@ class Draft:
     after: Scenario
     changes: Changes
     notes: list[Note] = field(default_factory=list)
+    batch: Changes = field(default_factory=dict)  # This micro-batch and accumulation keep the global batch.
 
     @property
     def settings(self) -> dict[str, ConfigValue]:

@@ -16,7 +16,7 @@ from tracekit.parsers.config_text import with_changes
 from tracekit.parsers.deepspeed_config import MAX_CONFIG_BYTES, read_config, without_fences
 from tracekit.parsers.source import open_source
 from tracekit.parsers.text import decode_text
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 # The Trainer refuses to start unless each of these is "auto" or equals its own argument. So in a job that did start,
@@ -41,25 +41,32 @@ _HOW_TO_PASS_A_FILE = {
 
 _FROM_ORIGINAL = NoteKind("It is made from {path}, which the job read<, and where {key} has been edited since>.")
 _FROM_RECORDED_COPY = NoteKind(
-    "It is made from the recording's copy of {path}, which lacks any key or password that the original has."
+    "It is made from the recording's copy of {path}, which lacks any key or password that the original has.",
+    Importance.TO_DO,
 )
 _ORIGINAL_DIFFERS = NoteKind("The file at that path now has another {key}, so it is not the one that the job ran with.")
 _FROM_RECORDED_DICTIONARY = NoteKind(
     "The script passes its config as a dictionary, not as a file: load this file there, or make the same edits. "
-    "The recording's copy lacks any key or password that the original has."
+    "The recording's copy lacks any key or password that the original has.",
+    Importance.TO_DO,
 )
 _FROM_RECORDED_VALUES = NoteKind(
     'It is made from the values that the job ran with, since the recording lacks your own config. Any "auto" and '
-    "the monitor blocks (wandb, tensorboard and the like) were lost: give your file beside the capture to keep them."
+    "the monitor blocks (wandb, tensorboard and the like) were lost: give your file beside the capture to keep them.",
+    Importance.TO_DO,
 )
 _FROM_LOG = NoteKind(
     'It is made from the config that the log prints, where any "auto" is already filled in: give your file beside '
-    "the capture to have that edited instead."
+    "the capture to have that edited instead.",
+    Importance.TO_DO,
 )
-HAND_IT_OVER = NoteKind("If the job has no config file yet, give it this one: {how}.")
-_AUTO_RESTORED = NoteKind('The values that the Trainer takes from its arguments are set to "auto" again.')
+HAND_IT_OVER = NoteKind("If the job has no config file yet, give it this one: {how}.", Importance.TO_DO)
+_AUTO_RESTORED = NoteKind(
+    'The values that the Trainer takes from its arguments are set to "auto" again.', Importance.ROUTINE
+)
 _RAN_WITH_ANOTHER_VALUE = NoteKind(
-    "The job ran with {key} = {ran}, where your config has {given}. If the script sets it, edit the script too."
+    "The job ran with {key} = {ran}, where your config has {given}. If the script sets it, edit the script too.",
+    Importance.TO_DO,
 )
 
 

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from tracekit.errors import TracekitError
 from tracekit.evidence.job import JobFacts
-from tracekit.fix_catalogue import for_room
-from tracekit.fix_catalogue.wording import fix_text
 from tracekit.scenario import Scenario
-from tracekit.settings import SETTINGS, written
+from tracekit.settings import SETTINGS, Changes
 from tracekit.vocabulary.frameworks import DEEPSPEED
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.configs.batch import BATCH_KEYS, keep_global_batch
-from tracekit.whatif.configs.draft import Draft, training_loop_of
+from tracekit.whatif.configs.draft import Draft, TrainingLoop, training_loop_of
 from tracekit.whatif.configs.origin import restore_own_config
 from tracekit.whatif.configs.zero import edit_optimizer, edit_zero
 from tracekit.whatif.estimate import PeakEstimate
@@ -27,17 +25,18 @@ logger = logging.getLogger(__name__)
 IN_CONFIG = frozenset(BATCH_KEYS) | {key for key, setting in SETTINGS.items() if DEEPSPEED in setting.spellings}
 
 OLD_CHECKPOINTS = NoteKind(
-    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise."
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since they are sharded otherwise.",
+    Importance.TO_DO,
 )
-DO_ELSEWHERE = NoteKind("A DeepSpeed config cannot do this part: {fix}.")
 _OPTIMIZER_REMOVED = NoteKind("The config's optimizer block was removed, since it would overrule the script's choice.")
-SET_ELSEWHERE = NoteKind("A DeepSpeed config cannot hold {settings}: set that in the job.")
 
 
 class ChangedConfig(NamedTuple):
     document: dict[str, Any]
     source: Path  # This is the user's own config if that is at hand, or else the log or the sidecar that holds it.
-    notes: list[Note]  # They say what else was changed in it, and what must be changed elsewhere.
+    notes: list[Note]  # They say what else was changed in it, and what to know before it is used.
+    elsewhere: Changes  # The script or the environment has to make these, or to agree with them.
+    loop: TrainingLoop
 
 
 def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> ChangedConfig:
@@ -59,8 +58,8 @@ def changed_config(facts: JobFacts, now: Scenario, estimate: PeakEstimate) -> Ch
         draft.notes.append(_OPTIMIZER_REMOVED())
     if _changes_checkpoint_layout(draft):
         draft.notes.append(OLD_CHECKPOINTS())
-    _note_changes_outside(draft)
-    return ChangedConfig(draft.document, source, draft.notes)
+    outside = {key: value for key, value in draft.changes.items() if key not in IN_CONFIG}
+    return ChangedConfig(draft.document, source, draft.notes, draft.batch | outside, loop)
 
 
 def _changes_checkpoint_layout(draft: Draft) -> bool:
@@ -69,14 +68,3 @@ def _changes_checkpoint_layout(draft: Draft) -> bool:
     if now.zero_stage != after.zero_stage and {now.zero_stage, after.zero_stage} != {1, 2}:
         return True
     return now.zero_stage > 0 and now.world_size_known and now.world_size != after.world_size
-
-
-def _note_changes_outside(draft: Draft) -> None:
-    outside = {key: value for key, value in draft.changes.items() if key not in IN_CONFIG}
-    if outside.get("checkpointing"):
-        # The config's activation_checkpointing block only tunes calls that the model already makes.
-        fix = for_room.CHECKPOINTING({"checkpointing": outside.pop("checkpointing")})
-        draft.notes.append(DO_ELSEWHERE(fix=fix_text(fix, draft.facts)))
-    if outside:
-        settings = ", ".join(f"{key}={value}" for key, value in written(outside).items())
-        draft.notes.append(SET_ELSEWHERE(settings=settings))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 
-from tracekit.frameworks.deepspeed import config_keys
+from tracekit.frameworks.deepspeed import config_keys, sizing
 from tracekit.frameworks.deepspeed.requirements import REQUIREMENTS, ZeroSetup, broken_by
 from tracekit.scenario import Scenario
 from tracekit.settings import NVME, SETTINGS, Setting
 from tracekit.vocabulary.frameworks import DEEPSPEED
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 from tracekit.whatif.configs.draft import Draft, TrainingLoop
 
 # Each offload block has switches of older releases, which DeepSpeed refuses beside it.
@@ -29,18 +29,22 @@ _DORMANT_OFFLOAD = NoteKind(
     "Removed {block}: it did nothing under stage {present}, and would take effect under stage {stage}."
 )
 _NVME_NEEDS_STAGE_3 = NoteKind('Set offload_optimizer.device to "cpu": only stage 3 offloads to NVMe.')
-_LIVE_PARAMETERS = NoteKind("Set stage3_max_live_parameters to {count:elements}, to go with the reuse distance.")
+_LIVE_PARAMETERS = NoteKind(
+    "Set stage3_max_live_parameters to {count:elements}, to go with the reuse distance.", Importance.ROUTINE
+)
 _ALSO_SET = NoteKind("Set {key} to {value}, which this {by} needs after the change.")
 _GATHERS_ON_SAVE = NoteKind(
     "Added stage3_gather_16bit_weights_on_model_save, without which stage 3 saves no weights. Every rank must call "
-    "{call}: the model's own state_dict() now holds empty tensors."
+    "{call}: the model's own state_dict() now holds empty tensors.",
+    Importance.TO_DO,
 )
 _SAVES_SHARDS = NoteKind(
     "Under stage 3, Lightning saves a checkpoint as shards: join them with "
-    "convert_zero_checkpoint_to_fp32_state_dict. The model's own state_dict() now holds empty tensors."
+    "convert_zero_checkpoint_to_fp32_state_dict. The model's own state_dict() now holds empty tensors.",
+    Importance.TO_DO,
 )
 BREAKS_RESUMING = NoteKind(
-    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since {key} has changed."
+    "DeepSpeed cannot resume from the job's earlier checkpoints as they are, since {key} has changed.", Importance.TO_DO
 )
 
 # The rest are for `edit_optimizer`.
@@ -53,21 +57,26 @@ _THROUGH_ACCELERATE = (TrainingLoop.TRAINER, TrainingLoop.ACCELERATE)
 
 _UNTESTED_OPTIMIZER = NoteKind(
     "Added zero_allow_untested_optimizer, without which ZeRO refuses all but Adam, Adagrad and Lion. ZeRO steps flat "
-    "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor."
+    "slices of the weights, which changes an optimizer that works tensor by tensor, such as LAMB or Adafactor.",
+    Importance.TO_DO,
 )
 NEEDS_CPU_ADAM = NoteKind(
     "The script builds the optimizer, and offload refuses torch's own: build deepspeed.ops.adam.DeepSpeedCPUAdam "
-    "there instead. To keep another kind, or to resume from its state, set zero_force_ds_cpu_optimizer to false."
+    "there instead. To keep another kind, or to resume from its state, set zero_force_ds_cpu_optimizer to false.",
+    Importance.TO_DO,
 )
 KEEPS_ITS_OPTIMIZER = NoteKind(
     "Set zero_force_ds_cpu_optimizer to false, or accelerate would swap any optimizer for DeepSpeedCPUAdam, which "
-    "cannot resume from its state. For a new run of Adam remove the key: that one is faster, as predicted."
+    "cannot resume from its state. For a new run of Adam remove the key: that one is faster, as predicted.",
+    Importance.TO_DO,
 )
 SLOW_HOST_OPTIMIZER = NoteKind(
-    "Because of {key}, the present optimizer now steps on the host. It must be able to, and DeepSpeedCPUAdam is faster."
+    "Because of {key}, the present optimizer must now be able to step on the host. DeepSpeedCPUAdam is faster.",
+    Importance.TO_DO,
 )
 DROP_CPU_ADAM = NoteKind(
-    "If the script builds DeepSpeedCPUAdam, build FusedAdam or torch.optim.AdamW instead: it cannot step on the GPU."
+    "If the script builds DeepSpeedCPUAdam, build FusedAdam or torch.optim.AdamW instead: it cannot step on the GPU.",
+    Importance.TO_DO,
 )
 
 
@@ -123,13 +132,8 @@ def _match_live_parameters(draft: Draft) -> None:
     """Sets stage3_max_live_parameters to what the prediction took it to be for the new reuse distance."""
     distance = draft.after.stage3_max_reuse_distance
     draft.zero.pop("max_reuse_distance", None)
-    # The prediction takes the limit on live weights to allow that many, and otherwise to be no more than usual.
-    default = int(config_keys.DEFAULTS[config_keys.MAX_LIVE])
-    live = draft.now.stage3_max_live_parameters
-    wanted = min(live, max(distance, default))
-    if distance > draft.now.stage3_max_reuse_distance:
-        wanted = max(wanted, distance)
-    if wanted != live:
+    wanted = sizing.live_parameters_for(draft.now, distance)
+    if wanted != draft.now.stage3_max_live_parameters:
         draft.zero.pop("max_live_parameters", None)
         draft.zero["stage3_max_live_parameters"] = wanted
         draft.notes.append(_LIVE_PARAMETERS(count=wanted))

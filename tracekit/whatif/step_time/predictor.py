@@ -11,7 +11,7 @@ from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import Affects, keys_that_affect
 from tracekit.vocabulary import step_parts
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 from tracekit.whatif.estimate import StepEstimate
 from tracekit.whatif.step_time.anchor import anchor_on
 from tracekit.whatif.step_time.profile import StepProfile, step_profile
@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 # The model is said to miss the untraced steps if it is left more than this many times off. It is chosen.
 _WORTH_A_NOTE = 1.1
 
-_NO_TRACE = NoteKind("Step time is not predicted, because the input has no trace of a whole step.")
-_NEVER_RUN = NoteKind("Step time is not predicted for a job that has never run.")
+_NO_TRACE = NoteKind("Step time is not predicted, because the input has no trace of a whole step.", Importance.ROUTINE)
+_NEVER_RUN = NoteKind("Step time is not predicted for a job that has never run.", Importance.ROUTINE)
 NOT_TIMED = NoteKind(
     "Step time is not predicted, because the trace does not show the kernels of another {key} setting."
 )
@@ -36,12 +36,15 @@ HOST_DECIDES = NoteKind(
     " profiler slows it."
 )
 TIMED_HOST_DECIDES = NoteKind(
-    "The GPU would wait for the host to issue its work, so a busier host makes the step longer."
+    "The GPU would wait for the host to issue its work, so a busier host makes the step longer.", Importance.ROUTINE
 )
-ANCHORED = NoteKind("Step time is anchored on untraced steps of {length:ms}, less what the recorder cost them.")
+ANCHORED = NoteKind(
+    "Step time is anchored on untraced steps of {length:ms}, less what the recorder cost them.", Importance.ROUTINE
+)
 UNLIKE_THE_TRACE = NoteKind(
     "Untraced steps took {length:ms}, which the traced ones do not account for. Step time is scaled to them, and its"
-    " range is wide."
+    " range is wide.",
+    Importance.DECISIVE,
 )
 
 
