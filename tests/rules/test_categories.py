@@ -16,6 +16,7 @@ from tests.builders import (
     forward_at,
     stack,
 )
+from tools.write_docs import ROOT, categories_table
 from tracekit.rules.labelling import built_in_rules
 from tracekit.vocabulary.categories import MEANINGS
 
@@ -29,6 +30,10 @@ def deepspeed(place):
 def test_rule_names_are_unique_and_every_category_has_a_rule():
     assert len({rule.name for rule in built_in_rules()}) == len(built_in_rules())
     assert {rule.category for rule in built_in_rules()} == set(MEANINGS)
+
+
+def test_the_manuals_table_of_categories_is_current():
+    assert categories_table() in (ROOT / "docs/memory.md").read_text(encoding="utf-8"), "run `make docs`"
 
 
 def test_one_plain_step(tmp_path):
