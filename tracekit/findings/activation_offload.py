@@ -13,17 +13,18 @@ from tracekit.units import format_ms
 from tracekit.vocabulary import phases, step_parts
 from tracekit.vocabulary.frameworks import FSDP
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 torch's save_on_cpu and offload_wrapper, DeepSpeed's cpu_checkpointing and their kin move saved
 activations to the host. They are known by copies that leave the GPU in forward and return at the same
-size in backward. One run raises this when the GPU waits on them for a tenth of a step, and a diff
-when that wait grew, together with the gaps that blocking copies leave.
+size in backward. One run raises this when the GPU waits on them for {_SHARE_OF_STEP:.0%} of a step, and a diff when
+that wait grew, together with the gaps that blocking copies leave.
 
 Checkpointing frees about as much memory for the price of one more forward pass, which is mostly far
 less than two trips over PCIe. The gain given for it is the wait less that pass."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 # Pinned copies ran at 44 to 49 GB/s on an H100's and an H200's PCIe 5. This is what half of that, PCIe 4, moves.
 _PINNED_BYTES_PER_MS = 23e6
 _DIRECTIONS = (step_parts.TO_HOST, step_parts.TO_DEVICE)

@@ -15,17 +15,18 @@ from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.03
+
+_EXPLANATION = f"""\
 In a steady step the caching allocator never calls the driver. cudaFree waits for the GPU and
 cudaMalloc is slow, so calling them in every step costs time. Either the program calls
 torch.cuda.empty_cache(), or the GPU is so full that the allocator flushes its cache to serve a request.
 
-One run raises this when it frees in every step and those calls leave the GPU idle for 3% of it, or
+One run raises this when it frees in every step and those calls leave the GPU idle for {_SHARE_OF_STEP:.0%} of it, or
 when the log warns of it more than once: DeepSpeed's cache flushes, torchtitan's allocation retries, or
 torch's "memory allocation failed with OOM". The allocator recovers from these, so none is a failure."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.03
 # From this share of the GPU reserved, the allocator flushes for want of room. It is chosen.
 _NEARLY_FULL = 0.9
 # Calls are means per step, and fewer than this would be shown as none.

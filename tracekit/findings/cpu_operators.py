@@ -12,15 +12,16 @@ from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.vocabulary.step_parts import CPU_OPERATOR, OTHER
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 An operator runs where its tensors are, and a tensor that is made without a device is on the CPU. One
 that takes a quarter of a millisecond or more and makes no call to the GPU counts as such work. One run
-raises this when the GPU is idle during them for a tenth of a step, and a diff when that time grew.
+raises this when the GPU is idle during them for {_SHARE_OF_STEP:.0%} of a step, and a diff when that time grew.
 
 An optimizer on the host and a DataLoader have findings of their own."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 _OPERATORS_NAMED = 3
 
 

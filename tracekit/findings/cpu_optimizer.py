@@ -13,19 +13,19 @@ from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
-With offload_optimizer the step runs on the host: Adam itself, and the casts, scaling and zeroing
-around it. The GPU has nothing to do meanwhile. One run raises this when that work is 30% of a step.
-A diff raises it when the work is new, together with the gradient and weight copies that offload
-brings, or when the same work has become slower. FSDP's CPU offload moves the weights as well, and
-the wait for them is counted here.
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.3
+
+_EXPLANATION = f"""\
+With offload_optimizer the step runs on the host: Adam itself, and the casts, scaling and zeroing around
+it. The GPU has nothing to do meanwhile. One run raises this when that work is {_SHARE_OF_STEP:.0%} of a step. A diff
+raises it when the work is new, together with the gradient and weight copies that offload brings, or
+when the same work has become slower. FSDP's CPU offload moves the weights as well, and the wait for
+them is counted here.
 
 It is bound by the host's cores and memory bandwidth. A trace does not hold the thread count, so a
 slowdown of all its operations alike is put down to threads as an inference. torchrun sets
 OMP_NUM_THREADS to 1 unless it is set already."""
-
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.3
 
 
 def _faster_build(device: Device, time: Timing) -> list[Fix]:

@@ -12,13 +12,13 @@ from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
-Time inside a DataLoader's __next__ in which the GPU has nothing to run. One run raises this when it is
-a tenth of a step. The trace shows whether the loader has worker processes. Loading that does not go
-through torch's DataLoader is not marked in a trace, and counts as `other`."""
-
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
+# The finding is raised from this share of a step. It is chosen.
 _SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
+Time inside a DataLoader's __next__ in which the GPU has nothing to run. One run raises this when it is
+{_SHARE_OF_STEP:.0%} of a step. The trace shows whether the loader has worker processes. Loading that does not go
+through torch's DataLoader is not marked in a trace, and counts as `other`."""
 
 
 def _advice(time: Timing) -> tuple[str, Fix]:

@@ -15,21 +15,22 @@ from tracekit.timing.step_time import ACTIVATIONS, GRADIENTS, UPDATE, Timing, Tr
 from tracekit.units import format_ms
 from tracekit.vocabulary import collectives, phases, step_parts
 
-_EXPLANATION = """\
-Time in which a collective runs and no kernel does, leaving aside the gathering of weights, which has
-a finding of its own. One run raises this when it is a quarter of a step.
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.25
+# A fix is offered if it can remove this share of the wait. It is chosen.
+WORTH_HIDING = 0.25
+
+_EXPLANATION = f"""\
+Time in which a collective runs and no kernel does, leaving aside the gathering of weights, which has a
+finding of its own. One run raises this when it is {_SHARE_OF_STEP:.0%} of a step.
 
 The advice follows the kind of collective. Overlap and accumulation help only the reduction of
-gradients, and overlap is advised only where backward has the compute to hide a quarter of the wait.
+gradients, and overlap is advised only where backward has the compute to hide {WORTH_HIDING:.0%} of the wait.
 
 A collective also lasts until the slowest rank joins it, so one rank's trace cannot tell a slow
 network from a straggler. Give the traces of all ranks for that: a diff then leaves the waiting out.
 Where the same collectives only take longer than before, it first advises looking for the reason."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.25
-# A fix is offered if it can remove this share of the wait. It is chosen, and the explanation states it.
-WORTH_HIDING = 0.25
 # These are chosen. A message of this many bytes is bound by bandwidth and not by latency, and even PCIe 3 or a
 # 25 Gbit/s network carries more than this rate.
 _LARGE_MESSAGE = 1e6

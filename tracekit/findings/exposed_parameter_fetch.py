@@ -16,18 +16,19 @@ from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.frameworks import FSDP
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 Under ZeRO-3 and FSDP each layer's weights are gathered from other ranks, or fetched from the host,
 before it runs. That costs nothing while it overlaps the layer before. This finding counts the
 all-gathers and pinned uploads of forward and backward during which no kernel ran. One run raises it
-when they are a tenth of a step.
+when they are {_SHARE_OF_STEP:.0%} of a step.
 
 ZeRO-3 overlaps them only with overlap_comm, and only as far ahead as stage3_prefetch_bucket_size
 allows. Too large a value hurts as well: a layer waits for everything queued on the fetching stream,
 weights for later layers included. A slower rank also shows as a long all-gather on the others."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 # These are chosen too. A prefetch this many times the default is too large, and is not doubled again.
 _FAR_ABOVE_DEFAULT = 4
 # Fetching has become slower from this ratio.

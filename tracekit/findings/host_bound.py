@@ -16,19 +16,21 @@ from tracekit.vocabulary import step_parts
 HOST, PROFILER = "host", "profiler"
 
 _TITLE = "The GPU waits for the host to launch kernels"
-_EXPLANATION = """\
-Each kernel is followed back to its launch. Where the GPU has nothing queued while the host is busy
-with operators, or with the Python between them, the step waits for the host. One run raises this when
-that is 30% of a step of at least 20 kernels. A faster GPU would not help; fewer and larger kernels do.
+# The finding is raised from this share of a step and this many kernels. Both are chosen.
+_SHARE_OF_STEP = 0.3
+_LEAST_KERNELS = 20
+
+_EXPLANATION = f"""\
+Each kernel is followed back to its launch. Where the GPU has nothing queued while the host is busy with
+operators, or with the Python between them, the step waits for the host. One run raises this when that
+is {_SHARE_OF_STEP:.0%} of a step of at least {_LEAST_KERNELS} kernels. A faster GPU would not help; fewer and larger
+kernels do.
 
 The profiler itself slows the host: by about 7 microseconds an operator with shapes and memory, and
 by far more with stacks. `tracekit record` times the untraced steps too, and what the traced ones take
 longer is not counted. Without such steps, where the profiler could account for the gaps, the finding
 is only a remark, and first asks for a step timed without the profiler."""
 
-# The finding is raised from this share of a step and this many kernels. Both are chosen, and in the explanation.
-_SHARE_OF_STEP = 0.3
-_LEAST_KERNELS = 20
 # The profiler's cost is mentioned, and a fused optimizer advised, from this share of the gaps. It is chosen.
 _WORTH_NAMING = 0.15
 

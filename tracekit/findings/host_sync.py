@@ -15,17 +15,18 @@ from tracekit.timing.step_time import SyncPoint, Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 .item(), .cpu(), an `if` on a tensor, nonzero() and torch.cuda.synchronize() all wait until the GPU has
-finished everything before them. The GPU then idles until the host has launched something again. One
-run raises this when those gaps are a tenth of a step. A diff raises it when the host stops more often,
-and the gaps grew. Waits for copies of a mebibyte or more belong to the findings on copies.
+finished everything before them. The GPU then idles until the host has launched something again. One run
+raises this when those gaps are {_SHARE_OF_STEP:.0%} of a step. A diff raises it when the host stops more often, and
+the gaps grew. Waits for copies of a mebibyte or more belong to the findings on copies.
 
 A stop also costs the host its lead over the GPU. So the gain of a fix includes the later gaps for
 want of launches, as far as the time that the host was blocked would have covered them."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 # Counts of calls are means per step, and this many more would be shown as one.
 _ONE_MORE = 0.5
 _SYNC_POINTS_NAMED = 2

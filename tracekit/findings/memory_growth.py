@@ -9,16 +9,17 @@ from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import candidates
-from tracekit.memory.leaks import Growth
+from tracekit.memory.holders import LEAST_PASSES
+from tracekit.memory.leaks import LEAST_BYTES_PER_PASS, Growth
 from tracekit.oom.from_holders import growing
 from tracekit.prose import plural
 from tracekit.units import format_bytes
 from tracekit.vocabulary import causes
 
-_EXPLANATION = """\
-Blocks from one place in the code are alive from three or more forward passes at once, they add at
-least 256 KiB a pass, and the level at which passes start is still rising. Left alone, the job runs
-out of memory.
+_EXPLANATION = f"""\
+Blocks from one place in the code are alive from {LEAST_PASSES} or more forward passes at once, they add at least
+{format_bytes(LEAST_BYTES_PER_PASS)} a pass, and the level at which passes start is still rising. Left alone, the job
+runs out of memory.
 
 The usual causes are outputs or losses appended to a list, a metric that stores its inputs, and
 evaluation without torch.no_grad(). A recording names the variable that keeps the tensors, and the line

@@ -7,12 +7,10 @@ from dataclasses import dataclass, replace
 
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
+from tracekit.memory.holders import LEAST_PASSES
 from tracekit.parsers.trace import reader
 from tracekit.vocabulary.frameworks import DEEPSPEED
 from tracekit.vocabulary.note import NoteKind
-
-# Growth is told from a loop's own variables only over this many passes.
-_PASSES_FOR_GROWTH = 3
 
 
 @dataclass(frozen=True)
@@ -79,9 +77,9 @@ RESERVED = replace(
 )
 SEVERAL_PASSES = replace(
     HISTORY,
-    what=f"the allocations of {_PASSES_FOR_GROWTH} forward passes",
+    what=f"the allocations of {LEAST_PASSES} forward passes",
     remedy="Record more steps",
-    met_by=lambda device: device.footprint and device.footprint.micro_steps >= _PASSES_FOR_GROWTH,
+    met_by=lambda device: device.footprint and device.footprint.micro_steps >= LEAST_PASSES,
 )
 BUCKETS = replace(
     HISTORY, what="its reduction buckets", remedy="Give a snapshot, or the DeepSpeed config", met_by=_shows_buckets

@@ -13,17 +13,18 @@ from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 With an offload device of "nvme", DeepSpeed reads the optimizer's state or the weights from disk and
 writes them back in every step. No operator marks that. It shows as time in which the GPU is idle and
 the host runs nothing, so only the job's config, or a trace with stacks, can say that it is the disk.
-One run raises this when it is a tenth of a step, and a diff when it grew.
+One run raises this when it is {_SHARE_OF_STEP:.0%} of a step, and a diff when it grew.
 
 Host RAM is many times faster. If the state must stay on disk, check that nvme_path is a local NVMe
 drive, tune the aio block with ds_nvme_tune, and let reads and writes overlap the optimizer."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 _BLOCKS = (config_keys.OFFLOAD_OPTIMIZER, config_keys.OFFLOAD_PARAM)
 
 

@@ -11,8 +11,11 @@ from tracekit.frameworks.deepspeed.config import release
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories, phases
 
-_EXPLANATION = """\
-Raised by `tracekit diff` when a third or more of a rise in the peak is tensors that the user's code
+# The finding is raised from this share of the peak's rise. It is chosen.
+_SHARE_OF_RISE = 1 / 3
+
+_EXPLANATION = f"""\
+Raised by `tracekit diff` when {_SHARE_OF_RISE:.0%} or more of a rise in the peak is tensors that the user's code
 keeps, such as an averaged copy of the weights, or scratch in the optimizer's step. It names the lines.
 
 torch's foreach optimizers take scratch as large as the weights. Before DeepSpeed 0.17.0, ZeRO-1/2
@@ -38,7 +41,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     kept = 0 if newly_leaks else memory.growth(categories.USER)
     scratch = memory.growth(categories.TEMPORARY) if memory.after.phase == phases.OPTIMIZER else 0
     rise = max(kept, scratch)
-    if not memory.matters(rise) or rise < memory.delta / 3:
+    if not memory.matters(rise) or rise < _SHARE_OF_RISE * memory.delta:
         return None
     if kept >= scratch:
         category, title = categories.USER, f"The job's own code keeps {format_bytes(rise)} more"

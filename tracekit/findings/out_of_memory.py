@@ -11,22 +11,35 @@ from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import LARGE_BATCH_RATIO, fixes_for
 from tracekit.fixes.wont_help import wont_help
-from tracekit.oom.accounting import failed_far_below_capacity
+from tracekit.memory.composition import CAUSE_FACTORS, MAX_HUGE
+from tracekit.memory.holders import LEAST_PASSES
+from tracekit.oom.accounting import FRAGMENTATION_SHARE, failed_far_below_capacity
+from tracekit.oom.from_figures.cause import SETTLED_STEPS
+from tracekit.oom.from_holders.too_large import OUTSIZED_RATIO
+from tracekit.oom.from_log import EARLY_OTHERS_SHARE
 from tracekit.oom.from_stacks import caches
 from tracekit.oom.request import Request, spelled_shape
-from tracekit.oom.verdict import SiteAge, Verdict
+from tracekit.oom.search import CLEARLY_LARGER, CULPRIT_SHARE
+from tracekit.oom.verdict import (
+    LEAK_SHARE,
+    OTHER_PROCESS_SHARE,
+    PROVEN_FRAGMENTATION_SHARE,
+    SPARE_SHARE,
+    SiteAge,
+    Verdict,
+)
 from tracekit.prose import plural
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.note import NoteKind
 
-_EXPLANATION = """\
+_EXPLANATION = f"""\
 The allocator could not serve a request. The verdict comes from the memory that was alive at that
 request, not from the peak and not from the dump, which may come after the stack has unwound.
 
-It names what the job was doing and, where one thing explains 15% of the memory or more, that thing.
-Of two, the earlier below wins unless the later explains twice as much.
+It names what the job was doing and, where one thing explains {CULPRIT_SHARE:.0%} of the memory or more, that thing.
+Of two, the earlier below wins unless the later explains over {CLEARLY_LARGER} times as much.
 
 A recording says which variable holds each block and which statement failed. These kinds follow, and
 their fixes name your variable and line:
@@ -35,9 +48,9 @@ their fixes name your variable and line:
   a caught error        Its traceback keeps the variables of the calls that it ended.
   a broadcast           Two tensors with the same elements in different shapes make every pair.
   a needless graph      No backward follows, or no optimizer steps the weights behind it.
-  a variable that grows It gains tensors, views, graphs or models over three or more passes.
+  a variable that grows It gains tensors, views, graphs or models over {LEAST_PASSES} or more passes.
   idle checkpointing    It is switched on, and the model is in eval mode.
-  an outsized batch     It is twice the largest before it, or more.
+  an outsized batch     It is {OUTSIZED_RATIO} times the largest before it, or more.
   an unused variable    The source never reads it again.
   one tensor            A weight, a request or your own data is half of the memory.
   float64               Half of the memory is in it.
@@ -58,28 +71,30 @@ traceback. The verdict then says so, and promises no fit.
 
   stale_model           The model and optimizer of an earlier trial, fold or notebook cell.
   unused_graph          Activations that no backward pass uses.
-  kept_outputs          Results from three or more batches. Stacks prove it where cat joins them.
+  kept_outputs          Results from {LEAST_PASSES} or more batches. Stacks prove it where cat joins them.
   frozen_model          A second model that gets no gradients: a reference, a teacher or an average.
 
 The cause is the first of these that fits:
 
-  other_process        Other processes hold a tenth of the device or more, and more than was missing.
+  other_process        Other processes hold {OTHER_PROCESS_SHARE:.0%} of the device or more, and more than was missing.
                        Only torch's message shows them, so give the log beside the capture. From a log
-                       alone it takes a quarter, unless the job had made three steps.
-  leak                 Earlier passes left behind 15% or more of the memory, and it was still growing.
+                       alone it takes {EARLY_OTHERS_SHARE:.0%}, unless the job had made {SETTLED_STEPS} steps.
+  leak                 Earlier passes left behind {LEAK_SHARE:.0%} or more of the memory, and it was still growing.
   kv_cache             Generation's cache is the culprit.
   private_pools        CUDA graphs' pools are the culprit.
-  fragmentation        Idle cache is 10% of the reserved bytes, and would have covered the request with
-                       5% of them to spare. If an earlier step got through with as much allocated,
-                       2% and no margin are enough. In a job's first forward pass the spare bytes must
-                       also match its activations so far. It is never the cause beside something that grows.
+  fragmentation        Idle cache is {FRAGMENTATION_SHARE:.0%} of the reserved bytes, and would have covered the request
+                       with {SPARE_SHARE:.0%} of them to spare. If an earlier step got through with as much
+                       allocated, {PROVEN_FRAGMENTATION_SHARE:.0%} and no margin are enough. In a job's first forward
+                       pass the spare bytes must also match its activations so far. It is never the cause
+                       beside something that grows.
 
 Otherwise it is the largest of these, with bytes that are cheaper to give up counted more heavily:
 
-  comm_buffers         Reduction buckets and staging buffers (x 2.5).
-  gathered_parameters  Full weights that ZeRO-3 or FSDP keeps (x 2).
-  large_allocation     Up to six tensors that tower over the rest, such as logits (x 2).
-  activations          One step's activations and their gradients (x 2).
+  comm_buffers         Reduction buckets and staging buffers (x {CAUSE_FACTORS[causes.COMM_BUFFERS]}).
+  gathered_parameters  Full weights that ZeRO-3 or FSDP keeps (x {CAUSE_FACTORS[causes.GATHERED_PARAMETERS]}).
+  large_allocation     Up to {MAX_HUGE} tensors that tower over the rest, such as
+                       logits (x {CAUSE_FACTORS[causes.LARGE_ALLOCATION]}).
+  activations          One step's activations and their gradients (x {CAUSE_FACTORS[causes.ACTIVATIONS]}).
   model_state          Weights, masters, gradients and optimizer state. Always the cause when they
                        alone, with what the first step has yet to allocate, cannot fit.
   undetermined         The cause is not proven. The finding shows where the memory was made, when, and

@@ -12,21 +12,22 @@ from tracekit.fixes import candidates
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import categories
 
-_EXPLANATION = """\
+# These are chosen.
+_SMALLEST = 128 * MIB
+_SHARE_IF_NEVER_FULL = 0.1
+_SHARE_IN_ANY_CASE = 1 / 3
+
+_EXPLANATION = f"""\
 DeepSpeed makes its reduction bucket at the full reduce_bucket_size, however small the model. The
 setting counts elements: the default of 5e8 is 0.93 GiB in 16 bits and 1.86 GiB in 32. ZeRO-1/2 makes
 two with overlap_comm, and ZeRO-3 keeps one for the whole run. For a small model they can outweigh all
 that sharding or offload saves.
 
-One run raises this when the buckets take 128 MiB or more, and either one of them could hold all of the
-model's gradients and they are a tenth of the peak, or they are a third of the peak. With only a log,
-the sizes come from the config that it prints. A diff raises it when the buffers grew, and either
-raised the peak or cancelled a saving. Buckets that are not alive at the peak get no advice."""
-
-# These are chosen, and the explanation states them.
-_SMALLEST = 128 * MIB
-_SHARE_IF_NEVER_FULL = 0.1
-_SHARE_IN_ANY_CASE = 1 / 3
+One run raises this when the buckets take {format_bytes(_SMALLEST)} or more, and either one of them could hold all of
+the model's gradients and they are {_SHARE_IF_NEVER_FULL:.0%} of the peak, or they are {_SHARE_IN_ANY_CASE:.0%} of
+the peak. With only a log, the sizes come from the config that it prints. A diff raises it when the
+buffers grew, and either raised the peak or cancelled a saving. Buckets that are not alive at the peak
+get no advice."""
 
 
 def _gradient_bytes(device: Device) -> tuple[int, str] | None:

@@ -14,18 +14,19 @@ from tracekit.timing.step_time import Timing, Traffic
 from tracekit.vocabulary import step_parts
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
-_EXPLANATION = """\
-A copy through pageable host memory is staged by the driver. It is several times slower than one
-through pinned memory, and holds up the thread that asked for it. One run raises this when the GPU
-waits on such copies for a tenth of a step. Offloaded activations, and weights that a device_map keeps
-on the host, have findings of their own.
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
+A copy through pageable host memory is staged by the driver. It is several times slower than one through
+pinned memory, and holds up the thread that asked for it. One run raises this when the GPU waits on such
+copies for {_SHARE_OF_STEP:.0%} of a step. Offloaded activations, and weights that a device_map keeps on the host,
+have findings of their own.
 
 DeepSpeed's pin_memory defaults to false before 0.19.5 and to true from then on, so one config can
 behave both ways. The old cpu_offload_use_pin_memory has no effect. torch rounds pinned blocks up to
 a power of two, so pinning takes more host memory."""
 
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 # These are chosen too. A direction is named from this share of the waiting, and its earlier rate from the next share
 # of the volume.
 _NAMED_SHARE = 0.05

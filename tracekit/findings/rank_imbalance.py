@@ -15,18 +15,20 @@ from tracekit.prose import plural
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import categories
 
-_EXPLANATION = """\
+# These are chosen. A site is named from the last share of the excess.
+_SHARE_OF_PEAK = 0.08
+_SMALLEST = 32 * MIB
+_SITE_SHARE = 0.2
+
+_EXPLANATION = f"""\
 A job runs out of memory on its fullest rank. This is raised when that rank's peak is above the median
-of the others by 8%, by 32 MiB and by more than the spread between steps, and names what it alone holds.
+of the others by {_SHARE_OF_PEAK:.0%}, by {format_bytes(_SMALLEST)} and by more than the spread between steps, and
+names what it alone holds.
 
 The usual causes are work that only rank 0 does (an averaged copy of the weights, evaluation,
 generation), and longer batches on one rank. A pipeline's stages differ by design, and never raise it.
 A trace cannot name memory that is older than itself; snapshots can."""
 
-# These are chosen, and the explanation states the first two. A site is named from the last share of the excess.
-_SHARE_OF_PEAK = 0.08
-_SMALLEST = 32 * MIB
-_SITE_SHARE = 0.2
 _FIXES = {
     categories.USER: for_room.SHARE_AMONG_RANKS(),
     categories.BEFORE_CAPTURE: for_evidence.LOOK_AT_SETUP(),

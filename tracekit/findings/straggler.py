@@ -17,24 +17,24 @@ from tracekit.prose import listed, plural
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
+# The finding is raised from these shares of a step. They are chosen.
+_SHARE_OF_STEP = 0.1
+_SHARE_WITHOUT_A_CAUSE = 0.25
+
+_EXPLANATION = f"""\
 Collectives keep ranks in step, so a slow rank's step is no longer than the others'. It shows as the
 rank that waits least in them. Each step is judged by itself: a rank is late if its own work, all but
-communication, exceeds the median of the others by a tenth of the step, and they wait for most of that
-difference. Where it lies in `other`, it must also exceed 10 ms, since gaps differ by chance.
-Steps are matched by their numbers and only lengths are compared, so the ranks' clocks need
-not agree.
+communication, exceeds the median of the others by {_SHARE_OF_STEP:.0%} of the step, and they wait for most of that
+difference. Where it lies in `other`, it must also exceed 10 ms, since gaps differ by chance. Steps are
+matched by their numbers and only lengths are compared, so the ranks' clocks need not agree.
 
-This is raised when the lateness comes to a tenth of the mean step, whether one rank is always late or
-the ranks take turns. Lateness that comes and goes with no one cause must reach a quarter. The others'
-waiting is then not reported as exposed communication.
+This is raised when the lateness comes to {_SHARE_OF_STEP:.0%} of the mean step, whether one rank is always late or
+the ranks take turns. Lateness that comes and goes with no one cause must reach {_SHARE_WITHOUT_A_CAUSE:.0%}. The
+others' waiting is then not reported as exposed communication.
 
 A diff raises it when the lateness grew by enough to be a cause of the regression, however small a
 share of the step that is."""
 
-# The finding is raised from these shares of a step. They are chosen, and the explanation states them.
-_SHARE_OF_STEP = 0.1
-_SHARE_WITHOUT_A_CAUSE = 0.25
 # An operator is named from this share of the lateness. It is chosen.
 _NAMED_SHARE = 0.05
 _FIXES = {

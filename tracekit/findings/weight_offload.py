@@ -12,18 +12,18 @@ from tracekit.timing.step_time import WEIGHTS, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
 
-_EXPLANATION = """\
+# The finding is raised from this share of a step. It is chosen.
+_SHARE_OF_STEP = 0.1
+
+_EXPLANATION = f"""\
 A device_map with "cpu" or "disk" in it, accelerate's cpu_offload and diffusers' CPU offload keep
 weights off the GPU, and upload them for each forward pass. One run raises this when the GPU waits on
-those copies for a tenth of a step, and a diff when that wait grew, together with the gaps around them.
+those copies for {_SHARE_OF_STEP:.0%} of a step, and a diff when that wait grew, together with the gaps around them.
 Pinning the batch does not shorten them.
 
 They are known by uploads that have the shape of a layer's weight, or that come before each of four or
 more layers in a row. A model that is moved whole shows only in a trace with shapes. The fetches of
 ZeRO-3 and FSDP have a finding of their own."""
-
-# The finding is raised from this share of a step. It is chosen, and the explanation states it.
-_SHARE_OF_STEP = 0.1
 
 
 def _copies(time: Timing) -> Traffic:

@@ -28,7 +28,7 @@ from tracekit.vocabulary.labels import Role, Scaling
 # A huge tensor takes this share of memory, and is this many times the next one. Only so many can be huge.
 _HUGE_SHARE = 0.08
 _HUGE_RATIO = 3
-_MAX_HUGE = 6
+MAX_HUGE = 6
 # A request above this share of all that is held and wanted is too large to be an optimizer's.
 _MOST_OPTIMIZER_SHARE = 0.9
 # A forward pass that holds more activations than this is saving them for backward.
@@ -36,7 +36,7 @@ _MAX_BLOCKS_OF_INFERENCE = 20
 
 # Bytes count for more the cheaper they are to give up: a bucket is one setting, weights need more GPUs.
 # The factors are chosen, not measured.
-_CAUSE_FACTORS = {
+CAUSE_FACTORS = {
     causes.COMM_BUFFERS: 2.5,
     causes.GATHERED_PARAMETERS: 2,
     causes.LARGE_ALLOCATION: 2,
@@ -63,7 +63,7 @@ class Composition:
 
     def heaviest(self) -> str:
         """Returns the cause with the most bytes, once each is weighted by how cheap it is to give up."""
-        return max(self.groups, key=lambda group: self.groups[group] * _CAUSE_FACTORS[group])
+        return max(self.groups, key=lambda group: self.groups[group] * CAUSE_FACTORS[group])
 
 
 def compose(memory: Memory, instant: int) -> Composition:
@@ -98,7 +98,7 @@ def compose(memory: Memory, instant: int) -> Composition:
         .then(pl.lit(causes.LARGE_ALLOCATION))
         .otherwise("group")
     )
-    groups = dict.fromkeys(_CAUSE_FACTORS, 0) | dict(rows.group_by("group").agg(SIZE.sum()).iter_rows())
+    groups = dict.fromkeys(CAUSE_FACTORS, 0) | dict(rows.group_by("group").agg(SIZE.sum()).iter_rows())
     if memory.steps.at(instant)[0] == phases.OPTIMIZER:
         # Activations are gone by now, so what predates the capture and is still here is the model.
         older = bytes_of(rows.filter(labelled(categories.BEFORE_CAPTURE)))
@@ -118,10 +118,10 @@ def _huge(rows: pl.DataFrame) -> pl.DataFrame:
         # What the user's code has kept since set-up is no part of a step, and does not shrink with the batch.
         pl.col("failed") | ~(IN_SETUP & labelled(categories.USER)),
     )
-    sizes = [*candidates["size"].head(_MAX_HUGE + 1), 0]
+    sizes = [*candidates["size"].head(MAX_HUGE + 1), 0]
     counts = [
         count
-        for count in range(1, min(_MAX_HUGE, candidates.height) + 1)
+        for count in range(1, min(MAX_HUGE, candidates.height) + 1)
         if sizes[count - 1] >= max(_HUGE_SHARE * total, _HUGE_RATIO * sizes[count])
     ]
     return candidates.head(max(counts, default=0))

@@ -30,7 +30,7 @@ from tracekit.vocabulary.labels import Role
 
 # All of these thresholds are chosen, not measured.
 # A list of loss scalars grows too, and harms nobody.
-_MIN_BYTES_PER_PASS = MIB // 4
+LEAST_BYTES_PER_PASS = MIB // 4
 _MADE_ONCE = (
     categories.CHECKPOINT,
     categories.PARAMETER,
@@ -78,7 +78,7 @@ def find_growth(memory: Memory, instant: int) -> Growth | None:
     starts = intervals.filter(pl.col("phase") == phases.FORWARD)["start"]
     levels = [memory.lifetimes.allocated_at(start - 1) for start in starts]
     seen = bytes_of(earlier.filter(RECORDED))
-    if kept < passes * _MIN_BYTES_PER_PASS or len(levels) < (LEAST_PASSES if seen == kept else 1):
+    if kept < passes * LEAST_BYTES_PER_PASS or len(levels) < (LEAST_PASSES if seen == kept else 1):
         return None
     if levels[-1] - levels[max(0, len(levels) // 2 - 1)] < seen / _STILL_RISING_DIVISOR:
         return None
@@ -133,7 +133,7 @@ def _has_settled(memory: Memory) -> bool:
         return False
     firsts = memory.steps.intervals.filter(phase=phases.FORWARD).unique("step", keep="first", maintain_order=True)
     levels = [memory.lifetimes.allocated_at(start - 1) for start in firsts["start"][1:]]
-    return len(levels) > 1 and max(levels) - levels[0] < _MIN_BYTES_PER_PASS
+    return len(levels) > 1 and max(levels) - levels[0] < LEAST_BYTES_PER_PASS
 
 
 def _growth_that_was_freed(memory: Memory, peak: int, starts: list[int]) -> Growth | None:

@@ -43,7 +43,7 @@ _COPY_RATIO = 2
 # After a job has settled, a request of this `Traceback.request_share` points to the batch. It is chosen.
 _BATCH_SHARE = 0.02
 # Before that, other processes are the cause only from this share of the device. It is chosen.
-_OTHERS_SHARE = 0.25
+EARLY_OTHERS_SHARE = 0.25
 
 _ALL_RANKS_LOAD_HERE = NoteKind("probably every rank is loading the checkpoint onto this one GPU")
 _STEPS_BEFORE = NoteKind("the log shows {count:plural step} before it: a longer batch came, or something is piling up")
@@ -105,7 +105,7 @@ def _is_only_the_last_straw(cause: str, traceback: Traceback) -> bool:
     if has_settled(traceback):
         return False
     if cause == causes.OTHER_PROCESS:
-        return (account.other_processes or 0) < _OTHERS_SHARE * (account.capacity or 0)
+        return (account.other_processes or 0) < EARLY_OTHERS_SHARE * (account.capacity or 0)
     # A step is fullest from its loss into backward.
     is_near_peak = traceback.phase in (None, phases.BACKWARD) or traceback.has_call(registry.patterns().loss_calls)
     return cause == causes.FRAGMENTATION and not is_near_peak and account.spare < account.request

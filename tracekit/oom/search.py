@@ -86,9 +86,9 @@ _IN_TRACEBACK = (
 )
 
 # Both are chosen, not measured. A culprit must explain this share of the live bytes and the failed request together.
-_LEAST_SHARE = 0.15
+CULPRIT_SHARE = 0.15
 # A later culprit replaces an earlier one if it explains more than this many times as much.
-_CLEARLY_LARGER = 2
+CLEARLY_LARGER = 2
 
 FROM_TRACEBACK = NoteKind("this is inferred from the log")
 _IS_A_GUESS = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
@@ -102,7 +102,7 @@ def culprit_in_capture(oom: CapturedOom) -> Culprit | None:
             continue
         size = _explained_bytes(culprit)
         logger.debug("%s explains %s of %s", culprit.reason, format_bytes(size), format_bytes(total))
-        if size >= _LEAST_SHARE * total and (chosen is None or size > _CLEARLY_LARGER * _explained_bytes(chosen)):
+        if size >= CULPRIT_SHARE * total and (chosen is None or size > CLEARLY_LARGER * _explained_bytes(chosen)):
             chosen = culprit
     if chosen and chosen.is_inferred and not oom.walk:
         return replace(chosen, evidence=(*chosen.evidence, _IS_A_GUESS()))

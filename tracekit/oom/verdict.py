@@ -37,15 +37,15 @@ from tracekit.vocabulary.note import Note
 
 # Something counts as the cause from these shares. They are chosen, and tested on the failures among the fixtures.
 # Other processes must hold this share of the device.
-_OTHER_PROCESS_SHARE = 0.10
+OTHER_PROCESS_SHARE = 0.10
 # What earlier passes left behind must be this share of what PyTorch held and wanted.
-_LEAK_SHARE = 0.15
+LEAK_SHARE = 0.15
 # With only a message to go by, one request must be this share of the device or of its cap.
 _LARGE_REQUEST_SHARE = 0.5
 # Where an earlier step allocated as much, this share of the reserved bytes lying idle proves fragmentation.
-_PROVEN_FRAGMENTATION_SHARE = 0.02
+PROVEN_FRAGMENTATION_SHARE = 0.02
 # Where none did, this share must be left over after the request. The second applies to a message without a capture.
-_SPARE_SHARE = 0.05
+SPARE_SHARE = 0.05
 _LEAST_SPARE_SHARE = 0.01
 # A request this many times all that is held is itself the cause, whatever it was for. The figure is chosen.
 _HUGE_REQUEST_RATIO = 2
@@ -152,10 +152,10 @@ def judge_cause(
     shortfall = account.request - (account.headroom or 0)
     others, device = account.other_processes or 0, account.capacity or account.reserved
     cap_refused = account.cap is not None and (account.free or 0) >= account.request
-    if others >= max(shortfall, _OTHER_PROCESS_SHARE * device, 1) and not cap_refused:
+    if others >= max(shortfall, OTHER_PROCESS_SHARE * device, 1) and not cap_refused:
         return causes.OTHER_PROCESS
     held = composition.total if composition else account.allocated or _UNKNOWN_TOTAL
-    if growth and growth.kept >= _LEAK_SHARE * held:
+    if growth and growth.kept >= LEAK_SHARE * held:
         return causes.LEAK
     if failed_far_below_capacity(account):
         return causes.UNDETERMINED
@@ -180,13 +180,13 @@ def _is_fragmented(account: Account, composition: Composition | None, survived_l
     if not account.usable_cache or spare < 0:
         return False
     if (account.allocated or 0) - account.rounding + account.request <= survived_level:
-        return account.usable_cache >= _PROVEN_FRAGMENTATION_SHARE * account.reserved
+        return account.usable_cache >= PROVEN_FRAGMENTATION_SHARE * account.reserved
     # No earlier step got this far, so the failed request is seldom the last that the step will make.
     to_come = composition.state_to_come if composition and composition.heaviest() == causes.MODEL_STATE else 0
     if composition and composition.is_first_forward:
         # The rest of the pass, and backward after it, are taken to need as much again.
         to_come += composition.groups[causes.ACTIVATIONS] + composition.groups[causes.LARGE_ALLOCATION]
-    margin = (_SPARE_SHARE if composition else _LEAST_SPARE_SHARE) * account.reserved
+    margin = (SPARE_SHARE if composition else _LEAST_SPARE_SHARE) * account.reserved
     return spare >= to_come + margin and account.usable_cache >= FRAGMENTATION_SHARE * account.reserved
 
 

@@ -27,7 +27,7 @@ _MOST_TEMPORARIES = 6
 # A square with sides this long has an entry for each pair of items. A smaller one may be an image. It is chosen.
 _LEAST_PAIRED = 8192
 # Both are chosen. A batch is outsized at this many times the largest before it, of which there must be so many.
-_OUTSIZED_RATIO = 2
+OUTSIZED_RATIO = 2
 _LEAST_EARLIER_PASSES = 2
 
 _ATTENTION_CODE = re.compile(r"\bq\w* @ k|(matmul|bmm)\(q|einsum\(.*\bq\w*, k|softmax\(")
@@ -160,7 +160,7 @@ def outsized_batch(oom: CapturedOom) -> Culprit | None:
     """Finds a batch far larger than any before it. Stacks show that, so this finder also runs without a recording."""
     now = oom.memory.steps.at(oom.instant)[1]
     ratio = batch_ratio(oom.history, now, pl.col("micro_step") < now, _LEAST_EARLIER_PASSES)
-    if ratio is None or ratio < _OUTSIZED_RATIO:
+    if ratio is None or ratio < OUTSIZED_RATIO:
         return None
     fixes = for_holders.LIMIT_THE_LONGEST(), for_holders.BATCH_BY_SIZE()
     culprit = Culprit(None, _OUTSIZED_BATCH(ratio=ratio), fixes, cause=causes.ACTIVATIONS)
