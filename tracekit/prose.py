@@ -64,3 +64,9 @@ class _DetailFormatter(Formatter):
         if format_spec.startswith("plural "):
             return plural(value, format_spec.removeprefix("plural "))
         return format(value, format_spec)
+
+
+def capitalised(text: str) -> str:
+    """Returns text with a capital first letter, unless it begins with a name from code, whose case matters."""
+    first_word = text.partition(" ")[0].rstrip(",:")
+    return text[0].upper() + text[1:] if first_word.isalpha() else text

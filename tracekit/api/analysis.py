@@ -32,7 +32,7 @@ Instant = int | Literal["peak", "oom"]
 
 
 class Analysis:
-    """What `analyze` found. `print()` it for the command's report. Tables are made on first use.
+    """What `analyze` found. `print()` it for the command's report, as `--all` gives it. Tables are made on first use.
 
     A method about one device takes `rank` and `device`, such as "cuda:1". By default it is about the one
     that ran out of memory, or else the fullest. A `plot_` method draws on `ax`, or on a new figure, and
@@ -246,12 +246,12 @@ class Analysis:
         return json_documents.run_document(self._run)
 
     def __str__(self) -> str:
-        return terminal.render(run_screen.blocks(self._run))
+        return terminal.render(run_screen.screen(self._run).everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(run_screen.blocks(self._run))
+        return html.for_notebook(run_screen.screen(self._run).everything())
 
     def __repr__(self) -> str:
         titles = [finding.claim.title for finding in self._run.findings]

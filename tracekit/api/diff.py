@@ -88,12 +88,12 @@ class Diff:
         return json_documents.diff_document(self._comparison)
 
     def __str__(self) -> str:
-        return terminal.render(diff_screen.blocks(self._comparison))
+        return terminal.render(diff_screen.screen(self._comparison).everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(diff_screen.blocks(self._comparison))
+        return html.for_notebook(diff_screen.screen(self._comparison).everything())
 
     def __repr__(self) -> str:
         return f"<Diff {self._comparison.trade!r}>"

@@ -22,7 +22,7 @@ from tracekit.units import format_bytes
 
 
 class Plan(Prediction):
-    """What `plan` expects of a job that has never run. `print()` it for the command's report."""
+    """What `plan` expects of a job that has never run. `print()` it for the command's report, as `--all` gives it."""
 
     def __init__(self, answer: PlanAnswer) -> None:
         super().__init__(answer.prediction)
@@ -42,12 +42,12 @@ class Plan(Prediction):
         return json_predictions.plan_document(self._planned)
 
     def __str__(self) -> str:
-        return terminal.render(plan_screen.blocks(self._planned))
+        return terminal.render(plan_screen.screen(self._planned).everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(plan_screen.blocks(self._planned))
+        return html.for_notebook(plan_screen.screen(self._planned).everything())
 
     def __repr__(self) -> str:
         return f"<Plan {format_bytes(self.peak_bytes)}, fits={self.fits}, simulated>"

@@ -32,7 +32,7 @@ _CANDIDATES = pl.Schema(
 
 
 class Prediction:
-    """What `Analysis.whatif` expects of the job after a change. `print()` it for the command's report."""
+    """What `Analysis.whatif` expects after a change. `print()` it for the command's report, as `--all` gives it."""
 
     def __init__(self, answer: WhatIfAnswer) -> None:
         self._answer = answer
@@ -66,19 +66,19 @@ class Prediction:
         return json_predictions.whatif_document(self._answer)
 
     def __str__(self) -> str:
-        return terminal.render(whatif_screen.blocks(self._answer))
+        return terminal.render(whatif_screen.screen(self._answer).everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(whatif_screen.blocks(self._answer))
+        return html.for_notebook(whatif_screen.screen(self._answer).everything())
 
     def __repr__(self) -> str:
         return f"<Prediction {format_bytes(self.peak_bytes)}, fits={self.fits}>"
 
 
 class Tuning:
-    """What `tune` found. `print()` it for the command's report."""
+    """What `tune` found. `print()` it for the command's report, as `--all` gives it."""
 
     def __init__(self, answer: TuneAnswer) -> None:
         self._answer = answer
@@ -107,12 +107,12 @@ class Tuning:
         return json_predictions.tune_document(self._answer)
 
     def __str__(self) -> str:
-        return terminal.render(tune_screen.blocks(self._answer))
+        return terminal.render(tune_screen.screen(self._answer).everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(tune_screen.blocks(self._answer))
+        return html.for_notebook(tune_screen.screen(self._answer).everything())
 
     def __repr__(self) -> str:
         return f"<Tuning {self.best}>"

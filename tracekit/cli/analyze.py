@@ -8,7 +8,15 @@ from typing import Any
 
 import click
 
-from tracekit.cli.common import begin_reading, json_option, load, paths_argument, reading_options, verbose_option
+from tracekit.cli.common import (
+    all_option,
+    begin_reading,
+    json_option,
+    load,
+    paths_argument,
+    reading_options,
+    verbose_option,
+)
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
 from tracekit.inputs.sources import PathOrUrl
@@ -18,12 +26,14 @@ _DEMO = Path(__file__).parent.parent / "demo"
 
 @click.command()
 @paths_argument
+@all_option
 @json_option
 @gate_options("peak=70GiB or step-time=800ms")
 @picture_options
 @reading_options
 def analyze(
     paths: Sequence[PathOrUrl],
+    show_all: bool,
     as_json: bool,
     markdown: bool,
     gates: Sequence[str],
@@ -37,16 +47,17 @@ def analyze(
     them. It may be an s3://, gs:// or https:// URL, and - is standard input.
     """
     begin_reading(paths)
-    _show(paths, Output(as_json, markdown), gates, Pictures(html, plot), reading)
+    _show(paths, Output(as_json, markdown, show_all), gates, Pictures(html, plot), reading)
 
 
 @click.command()
+@all_option
 @json_option
 @picture_options
 @verbose_option
-def demo(as_json: bool, html: Path | None, plot: Path | None) -> None:
+def demo(show_all: bool, as_json: bool, html: Path | None, plot: Path | None) -> None:
     """Analyse a real ZeRO-3 out-of-memory error that ships with tracekit."""
-    _show([_DEMO], Output(as_json), (), Pictures(html, plot), {})
+    _show([_DEMO], Output(as_json, show_all=show_all), (), Pictures(html, plot), {})
 
 
 def _show(
@@ -62,4 +73,4 @@ def _show(
     run = load(paths, **reading)
     pictures.write_run(run)
     outcomes = [judge_run(gate, run) for gate in gates]
-    output.finish(run, run_screen.blocks(run), f"Run: {run.name}.", outcomes)
+    output.finish(run, run_screen.screen(run), f"Run: {run.name}.", outcomes)

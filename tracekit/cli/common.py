@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from tracekit.prose import printable
 
 if TYPE_CHECKING:
     from tracekit.inputs.workspace import Workspace
-    from tracekit.report.blocks import Block
+    from tracekit.report.blocks import Block, Screen
     from tracekit.runs.run import Run
 
 # click's context keeps the command's `Workspace`, its folder of temporary files, under this key.
@@ -50,6 +50,7 @@ PATH = _PathType(local_path)
 INPUT = _PathType(path_or_url)
 paths_argument = click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=INPUT)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+all_option = click.option("--all", "show_all", is_flag=True, help="Show every finding, table and note.")
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -169,10 +170,12 @@ class Refusal(click.ClickException):
             _discard(sys.stderr)
 
 
-def for_terminal(blocks: Iterable[Block]) -> str:
-    """Returns the blocks as text, in colour if standard output is a terminal that wants it."""
+def for_terminal(screen: Screen, show_all: bool, ending: Sequence[Block] = ()) -> str:
+    """Returns a screen as text, in colour if standard output is a terminal that wants it."""
+    from tracekit.report.first_screen import first_screen
     from tracekit.report.terminal import render
 
+    blocks = [*screen.everything(), *ending] if show_all else first_screen(screen, ending)
     on_terminal = sys.stdout is not None and sys.stdout.isatty()
     return render(blocks, on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tracekit.cli.common import INPUT, json_option, load, reading_options
+from tracekit.cli.common import INPUT, all_option, json_option, load, reading_options
 from tracekit.cli.gating import Output, gate_options
 from tracekit.cli.pictures import Pictures, picture_options
 from tracekit.inputs.sources import PathOrUrl
@@ -17,6 +17,7 @@ from tracekit.inputs.sources import PathOrUrl
 @click.command()
 @click.argument("a", type=INPUT)
 @click.argument("b", type=INPUT)
+@all_option
 @json_option
 @gate_options("regression, peak=5%, peak=500MiB or step-time=10%")
 @picture_options
@@ -24,6 +25,7 @@ from tracekit.inputs.sources import PathOrUrl
 def diff(
     a: PathOrUrl,
     b: PathOrUrl,
+    show_all: bool,
     as_json: bool,
     markdown: bool,
     gates: Sequence[str],
@@ -38,7 +40,7 @@ def diff(
     from tracekit.report.screens import diff as diff_screen
     from tracekit.runs.compare import compare
 
-    output, parsed_gates = Output(as_json, markdown), [gate_for_diff(text) for text in gates]
+    output, parsed_gates = Output(as_json, markdown, show_all), [gate_for_diff(text) for text in gates]
     refuse_standard_input_twice(a, b)
     pictures = Pictures(html, plot)
     pictures.check([a, b, *reading["rules"]])
@@ -47,5 +49,5 @@ def diff(
     comparison = compare(before, after)
     pictures.write_diff(comparison)
     outcomes = [judge_diff(gate, comparison) for gate in parsed_gates]
-    screen, names = diff_screen.blocks(comparison), diff_screen.run_names(comparison)
+    screen, names = diff_screen.screen(comparison), diff_screen.run_names(comparison)
     output.finish(comparison, screen, names, outcomes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,7 +14,7 @@ from tracekit.prose import printable
 
 if TYPE_CHECKING:
     from tracekit.gates.gate import Outcome
-    from tracekit.report.blocks import Block
+    from tracekit.report.blocks import Screen
     from tracekit.runs.compare import ComparedRuns
     from tracekit.runs.run import Run
 
@@ -43,13 +43,14 @@ class Output:
 
     as_json: bool
     markdown: bool = False
+    show_all: bool = False
 
     def __post_init__(self) -> None:
         if self.as_json and self.markdown:
             raise click.UsageError("--json and --markdown exclude each other.")
 
     def finish(
-        self, subject: Run | ComparedRuns, screen: Iterable[Block], input_names: str, outcomes: Sequence[Outcome]
+        self, subject: Run | ComparedRuns, screen: Screen, input_names: str, outcomes: Sequence[Outcome]
     ) -> None:
         """Prints the report, and exits with 1 if a gate failed. `input_names` is the last line of a Markdown report.
 
@@ -70,14 +71,17 @@ class Output:
         if failed:
             click.get_current_context().exit(_TRIPPED)
 
-    def _text(self, screen: Iterable[Block], input_names: str, outcomes: Sequence[Outcome]) -> str:
+    def _text(self, screen: Screen, input_names: str, outcomes: Sequence[Outcome]) -> str:
         from tracekit.report import markdown
         from tracekit.report.blocks import Notes
         from tracekit.report.screens import gates
 
+        judged = list(gates.blocks(outcomes))
+        if self.markdown and self.show_all:
+            return markdown.render([*judged, *screen.everything(), Notes([input_names])])
         if self.markdown:
-            return markdown.render([*gates.blocks(outcomes), *screen, Notes([input_names])])
-        return for_terminal([*screen, *gates.blocks(outcomes)])
+            return markdown.render_folded(screen, judged, input_names)
+        return for_terminal(screen, self.show_all, judged)
 
 
 def _json(subject: Run | ComparedRuns, outcomes: Sequence[Outcome]) -> str:

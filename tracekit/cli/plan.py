@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from tracekit.cli.common import PATH, echo, for_terminal, json_option, verbose_option
+from tracekit.cli.common import PATH, all_option, echo, for_terminal, json_option, verbose_option
 from tracekit.cli.whatif import KEYS, room_options, set_option, settings_in
 from tracekit.settings import parse_changes
 
@@ -18,6 +18,7 @@ from tracekit.settings import parse_changes
 @set_option("A setting of the job.")
 @room_options
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="Save the plan here, for the other commands to read.")
+@all_option
 @json_option
 @verbose_option
 def plan(
@@ -28,6 +29,7 @@ def plan(
     gpu: str | None,
     host_ram: str | None,
     output: Path | None,
+    show_all: bool,
     as_json: bool,
 ) -> None:
     """Predict a job that has never run. It needs no GPU and no weights.
@@ -51,4 +53,4 @@ def plan(
     if as_json:
         echo(to_json(json_predictions.plan_document(answer)))
     else:
-        echo(for_terminal(plan_screen.blocks(answer)))
+        echo(for_terminal(plan_screen.screen(answer), show_all))

@@ -10,6 +10,7 @@ import click
 
 from tracekit.cli.common import (
     PATH,
+    all_option,
     begin_reading,
     echo,
     for_terminal,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 )
 @click.option("--plot", type=PATH, metavar="FILE", help="Also draw step time against memory, as a .png or .svg file.")
 @click.option("--html", type=PATH, metavar="FILE", help="Also write the run's page, with these candidates on it.")
+@all_option
 @json_option
 @reading_options
 def tune(
@@ -49,6 +51,7 @@ def tune(
     config_path: Path | None,
     plot: Path | None,
     html: Path | None,
+    show_all: bool,
     as_json: bool,
     **reading: Any,
 ) -> None:
@@ -78,11 +81,11 @@ def tune(
     if as_json:
         echo(to_json(json_predictions.tune_document(answer)))
     else:
-        echo(for_terminal(tune_screen.blocks(answer)))
+        echo(for_terminal(tune_screen.screen(answer), show_all))
 
 
 def _draw(answer: TuneAnswer, path: Path) -> None:
     from tracekit.report.plots import figure
     from tracekit.report.screens import tune as tune_screen
 
-    figure.write([figure.of_tuning(answer)], tune_screen.blocks(answer), path)
+    figure.write([figure.of_tuning(answer)], tune_screen.screen(answer).answer, path)

@@ -9,7 +9,17 @@ from typing import Any, TypeVar
 import click
 
 from tracekit.cli import completion
-from tracekit.cli.common import PATH, Refusal, echo, for_terminal, json_option, load, paths_argument, reading_options
+from tracekit.cli.common import (
+    PATH,
+    Refusal,
+    all_option,
+    echo,
+    for_terminal,
+    json_option,
+    load,
+    paths_argument,
+    reading_options,
+)
 from tracekit.cli.write_config import with_config_written
 from tracekit.gpus import GPU_NAMES
 from tracekit.inputs.sources import PathOrUrl
@@ -45,6 +55,7 @@ def set_option(help_text: str) -> Callable[[_Command], _Command]:
 @set_option("A setting to change.")
 @room_options
 @click.option("--write-config", type=PATH, metavar="FILE", help="Write the DeepSpeed config with the change.")
+@all_option
 @json_option
 @reading_options
 def whatif(
@@ -54,6 +65,7 @@ def whatif(
     gpu: str | None,
     host_ram: str | None,
     write_config: Path | None,
+    show_all: bool,
     as_json: bool,
     **reading: Any,
 ) -> None:
@@ -75,7 +87,7 @@ def whatif(
     if as_json:
         echo(to_json(json_predictions.whatif_document(answer)))
     else:
-        echo(for_terminal(whatif_screen.blocks(answer)))
+        echo(for_terminal(whatif_screen.screen(answer), show_all))
 
 
 def settings_in(assignments: Sequence[str]) -> dict[str, str]:

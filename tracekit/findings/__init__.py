@@ -14,13 +14,14 @@ from pkgutil import iter_modules
 
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
-from tracekit.findings import not_proven
+from tracekit.findings import memory_growth, no_memory_events, not_proven, out_of_memory, peak_memory
 from tracekit.findings.finding import Check, Claim, Finding
+from tracekit.units import format_bytes, format_ms
 
 logger = logging.getLogger(__name__)
 
 _SEVERITIES = ("error", "warning", "info")
-# A share between these two is called "all". They are chosen so that the first would round to 100%.
+# From the first share a cause is called "all" of a change, since that would round to 100%. The second is chosen.
 _NEARLY_ALL, _MORE_THAN_ALL = 0.995, 1.1
 
 
@@ -52,6 +53,23 @@ def raise_findings(devices: Sequence[Device]) -> list[Finding]:
         return _precedence(finding), order[id(finding.device)], -_share(finding)
 
     return sorted((finding for finding in raised if not _is_a_symptom(finding, raised)), key=importance)
+
+
+def leading(findings: Sequence[Finding]) -> Finding | None:
+    """Returns what matters most in a run: the failure, else the largest loss of time, else a leak, else the peak.
+
+    The `findings` are in the order of `raise_findings`. A run with none of those leads with its worst other finding,
+    unless its step time says more.
+    """
+    problems = [finding for finding in findings if finding.claim.severity != "info"]
+    failures = [one for one in problems if one.claim.severity == "error" or one.code == out_of_memory.CHECK.code]
+    losses = sorted((one for one in problems if one.claim.ms), key=lambda one: (_precedence(one), -_share(one)))
+    leaks = [one for one in problems if one.code == memory_growth.CHECK.code]
+    peaks = [one for one in findings if one.code == peak_memory.CHECK.code and one.device.footprint]
+    others = [one for one in problems if one.code != no_memory_events.CHECK.code]
+    readings = [one for one in findings if one.code == peak_memory.CHECK.code]
+    rest = [one for one in findings if one.claim.ms or not one.device.steady_time]
+    return next(iter([*failures, *losses, *leaks, *peaks, *others, *readings, *rest]), None)
 
 
 def _precedence(finding: Finding) -> tuple[int, bool]:
@@ -102,11 +120,13 @@ def _causes(change: DevicePair) -> Iterator[Finding]:
 
 
 def _with_share(claim: Claim, share: float) -> Claim:
-    """Adds a cause's share of the change to its title. Where something else fell, that can be more than all."""
-    how_much = f"{share:.0%} of"
-    if share >= _NEARLY_ALL:
-        how_much = "all of" if share < _MORE_THAN_ALL else "more than all of"
-    return replace(claim, title=f"{claim.title} ({how_much} the change)")
+    """Adds a cause's share of the change to its title. Where something else fell, the evidence says so."""
+    how_much = "all" if share >= _NEARLY_ALL else f"{share:.0%}"
+    evidence = claim.evidence
+    if share >= _MORE_THAN_ALL:
+        amount = format_ms(claim.ms) if claim.ms else format_bytes(claim.size)
+        evidence = (*evidence, f"that adds {amount}, and savings elsewhere make up for part of it")
+    return replace(claim, title=f"{claim.title} ({how_much} of the change)", evidence=evidence)
 
 
 def _share(finding: Finding) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import wording
-from tracekit.findings.finding import Check, Claim, with_gain
+from tracekit.findings.finding import Check, Claim, undoing, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.timing.step_time import ACTIVATIONS, Timing, Traffic
@@ -40,7 +40,7 @@ def _evidence(time: Timing) -> list[str]:
     return [
         f"{wording.volume(out)} a step go to the host in forward at {wording.rate(out)}, "
         f"and return in backward at {wording.rate(back)}{memory}",
-        f"no kernel runs for {format_ms(_copies(time).exposed)} of the {format_ms(_copies(time).busy)} that they take",
+        f"the copies take {format_ms(_copies(time).busy)}, and the GPU waits for {format_ms(_copies(time).exposed)}",
     ]
 
 
@@ -84,7 +84,8 @@ def _on_time_change(time: TimeChange) -> Claim | None:
         if (gaps := min(time.rise(step_parts.OTHER, step_parts.ALLOCATOR), time.delta - rise)) > time.floor:
             rise += gaps
             evidence.append(f"the gaps between kernels grew by {format_ms(gaps)}")
-    return Claim("warning", title, evidence, _fixes(time.b, time.after, min(rise, time.delta)), ms=rise)
+    keep, *others = _fixes(time.b, time.after, min(rise, time.delta))
+    return Claim("warning", title, evidence, [keep if before.count else undoing(keep, time), *others], ms=rise)
 
 
 CHECK = Check(

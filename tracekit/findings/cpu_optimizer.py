@@ -6,9 +6,10 @@ from tracekit.changes.deltas import TimeChange
 from tracekit.device import Device
 from tracekit.findings import exposed_copies, wording
 from tracekit.findings.exposed_parameter_fetch import uploads_of_new_offload
-from tracekit.findings.finding import Check, Claim, with_gain
+from tracekit.findings.finding import Check, Claim, undoing, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.frameworks.deepspeed import sizing
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
@@ -37,6 +38,15 @@ def _faster_build(device: Device, time: Timing) -> list[Fix]:
     return []
 
 
+def _state_may_fit(device: Device) -> bool:
+    """Tells whether the GPU has room for what is offloaded, on top of the present peak."""
+    if not (device.expected_state and device.peak and device.capacity):
+        return False
+    offloaded = sum(sizing.on_host(device.expected_state.scenario).values())
+    room = min(device.capacity - device.held_by_others, device.facts.memory_cap or device.capacity)
+    return (device.peak_reserved or device.peak.size) + offloaded < room
+
+
 def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
     if not time or not device.is_gpu or time.of(step_parts.CPU_OPTIMIZER) < _SHARE_OF_STEP * time.step or not time.step:
@@ -45,16 +55,17 @@ def _on_device(device: Device) -> Claim | None:
     evidence = [wording.lengths(time.operators_of(step_parts.CPU_OPTIMIZER))]
     if device.facts.threads:
         evidence.append(f"the host ran with {device.facts.threads} threads")
+    on_the_gpu = with_gain(for_speed.OPTIMIZER_ON_GPU(), length)
+    on_the_host = [
+        *_faster_build(device, time),
+        for_speed.MORE_CORES(),
+        for_speed.FEWER_OPTIMIZER_STEPS(saved=length / 2),
+    ]
     return Claim(
         "warning",
         f"The GPU waits for the optimizer on the host: {wording.of_step(length, time)}",
         evidence,
-        (
-            *_faster_build(device, time),
-            for_speed.MORE_CORES(),
-            for_speed.FEWER_OPTIMIZER_STEPS(saved=length / 2),
-            with_gain(for_speed.OPTIMIZER_ON_GPU(), length),
-        ),
+        [on_the_gpu, *on_the_host] if _state_may_fit(device) else [*on_the_host, on_the_gpu],
         ms=length,
     )
 
@@ -73,7 +84,7 @@ def _on_time_change(time: TimeChange) -> Claim | None:
         total = min(rise + copying + uploads, time.delta) if uploads else rise + copying
         fixes = (
             *_faster_build(time.b, after),
-            with_gain(for_speed.OPTIMIZER_ON_GPU(), min(total, time.delta)),
+            with_gain(undoing(for_speed.OPTIMIZER_ON_GPU(), time), min(total, time.delta)),
             for_speed.FEWER_OPTIMIZER_STEPS(saved=rise / 2),
             for_speed.MORE_CORES(),
         )
@@ -88,7 +99,7 @@ def _on_time_change(time: TimeChange) -> Claim | None:
         evidence.append(f"each rank steps a larger shard: there are {ranks[1]}, against {ranks[0]}")
     elif not after.from_log:
         evidence.append(
-            "the same operations take longer: fewer or busier cores, by inference (traces hold no thread count)"
+            "the same operations take longer, probably on fewer or busier cores: a trace does not count the threads"
         )
     title = (
         "The optimizer on the host takes "

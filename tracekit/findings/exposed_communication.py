@@ -11,6 +11,7 @@ from tracekit.findings import wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_evidence, for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.prose import plural
 from tracekit.timing.step_time import ACTIVATIONS, GRADIENTS, UPDATE, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import collectives, phases, step_parts
@@ -119,7 +120,8 @@ def _evidence(time: Timing) -> list[str]:
     if not traffic.busy:
         return []
     hidden = max(0, 1 - traffic.exposed / traffic.busy)
-    lines = [f"{traffic.count:.0f} collectives take {format_ms(traffic.busy)} a step; {hidden:.0%} overlaps other work"]
+    count = plural(round(traffic.count), "collective")
+    lines = [f"a step spends {format_ms(traffic.busy)} in {count}, and {hidden:.0%} of that overlaps other work"]
     if (longest := _longest(time)) and longest.bus_gb_per_second:
         rate = f"{longest.bus_gb_per_second:.2f} GB/s on the bus"
         lines.append(f"{longest.collective} moves {wording.volume(longest)} a step at {rate}, waiting included")

@@ -48,7 +48,7 @@ def _on_time_change(time: TimeChange) -> Claim | None:
     for part in _DIRECTIONS:
         was, now = time.before.plain_copies(part, pinned=True), time.after.plain_copies(part, pinned=True)
         if now.exposed - was.exposed > _NAMED_SHARE * rise:
-            evidence.append(f"{part}: {_describe(now)}; before: {_describe(was)}")
+            evidence.append(f"{step_parts.in_words(part)}: {_describe(now)}; before: {_describe(was)}")
     was, now = (one.plain_copies(*_DIRECTIONS, pinned=True) for one in (time.before, time.after))
     if now.size > _CHANGED * was.size:
         fix = for_speed.COPY_LESS()

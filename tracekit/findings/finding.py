@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Literal
 
 from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
+from tracekit.changes.settings import other_gpu
+from tracekit.changes.throughput import samples_ratio
 from tracekit.device import Device
 from tracekit.findings.needs import HISTORY, TRACE, Need
 from tracekit.fix_catalogue.fix import Fix
@@ -31,6 +33,8 @@ class Claim:
     size: int = 0
     rank: int | None = None  # This is the rank to name, where that is not the device's own.
     symptoms: tuple[str, ...] = ()  # These add to `Check.symptoms`, for this claim alone.
+    doubts: tuple[str, ...] = ()  # These lines of the evidence are assumptions that could overturn it.
+    is_over_the_run: bool = False  # Its `ms` are of some of the run's steps, which no one trace shows.
     is_only_for_gates: bool = False  # Another finding says it already, so reports leave this one out.
 
 
@@ -96,3 +100,11 @@ class Finding:
 def with_gain(fix: Fix, length: float) -> Fix:
     """Returns the fix with the most milliseconds a step that it can win back, if that is above zero."""
     return replace(fix, saves_ms=length) if length > 0 else fix
+
+
+def undoing(fix: Fix, time: TimeChange) -> Fix:
+    """Returns a fix that takes B back to what A does. A shows that this fits, unless B's job or GPU is another."""
+    a, b = time.a, time.b
+    needs_more = a.peak is not None and b.peak is not None and b.peak.size > a.peak.size
+    is_alike = not other_gpu(a, b) and (samples_ratio(time) or 1) <= 1 and a.facts.world_size == b.facts.world_size
+    return replace(fix, is_known_to_fit=is_alike and not needs_more and not a.failed)

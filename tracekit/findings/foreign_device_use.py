@@ -111,7 +111,7 @@ def _in_message(device: Device) -> tuple[Device, Claim] | None:
     ):
         return None
     title = f"{len(alike)} other processes each hold about {format_bytes(usual)} of {device.name}"
-    evidence = f"{format_bytes(sum(alike))} in all; equal amounts suggest this job's other ranks, by inference"
+    evidence = f"{format_bytes(sum(alike))} in all; by their equal sizes, they are probably this job's other ranks"
     return device, Claim("warning", title, (evidence,), _FIXES)
 
 

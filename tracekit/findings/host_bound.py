@@ -83,18 +83,21 @@ def _on_device(device: Device) -> Claim | None:
             return None
         title = f"{_TITLE}: about {format_ms(divided.own)} of a {format_ms(divided.own_step)} step"
         evidence.append(
-            f"untraced steps confirm it. Of {format_ms(gaps)} in the trace, {format_ms(divided.profiler)} is the "
-            f"profiler's, and about {format_ms(divided.stacks)} the recorder's"
+            f"steps timed outside the trace confirm it. The trace shows {format_ms(gaps)}, of which the profiler adds "
+            f"{format_ms(divided.profiler)} and the recorder about {format_ms(divided.stacks)}"
         )
         return Claim("warning", title, evidence, _fixes(time, gaps, divided.own, device.facts), ms=gaps)
-    evidence += filter(None, [_profilers_part(time, gaps)])
+    doubts = tuple(filter(None, [_profilers_part(time, gaps)]))
+    evidence += doubts
     title = f"{_TITLE}: {wording.of_step(gaps, time)}"
     fixes = _fixes(time, gaps, 0 if time.with_stacks else max(0, gaps - time.profiler_cost), device.facts)
     if time.with_stacks or gaps - time.profiler_cost <= _SHARE_OF_STEP * (time.step - time.profiler_cost):
         check = for_speed.TIME_WITHOUT_PROFILER(length=time.step - gaps)
-        return Claim("info", f"{title}, perhaps only under the profiler", evidence, (check, *fixes), ms=gaps)
+        return Claim(
+            "info", f"{title}, perhaps only under the profiler", evidence, (check, *fixes), ms=gaps, doubts=doubts
+        )
     # A trace without steps may be mostly warm-up.
-    return Claim("warning" if time.marked else "info", title, evidence, fixes, ms=gaps)
+    return Claim("warning" if time.marked else "info", title, evidence, fixes, ms=gaps, doubts=doubts)
 
 
 CHECK = Check("host-bound", _TITLE, _EXPLANATION, on_device=_on_device, needs=needs.TRACE)

@@ -14,6 +14,7 @@ from tracekit.fixes import candidates
 from tracekit.fixes.for_host import OffloadedJob, offloaded_job
 from tracekit.prose import plural
 from tracekit.units import format_bytes
+from tracekit.whatif import host
 from tracekit.whatif.host import HostMemory
 
 _EXPLANATION = """\
@@ -81,7 +82,7 @@ def _account(need: HostMemory) -> list[str]:
         total += f", which is {format_bytes(need.machine_peak - need.ram)} more than the machine has"
     elif need.fits:
         total += ", so something else filled the machine: loading the model, a checkpoint, or the data"
-    parts = (f"{name} {format_bytes(need.ranks * size)}" for name, size in need.by_category.items())
+    parts = (f"{host.in_words(name)} {format_bytes(need.ranks * size)}" for name, size in need.by_category.items())
     return [total, ", ".join(parts)]
 
 

@@ -59,7 +59,8 @@ def _totals(time: Timing) -> SyncPoint:
 def _describe(point: SyncPoint) -> str:
     what = f"{_AS_WRITTEN[point.operator]} ({point.operator})" if point.operator in _AS_WRITTEN else point.operator
     where = f" in {point.place}" if point.place else ""
-    return f"{what}{where}: {round(point.count, 1):,g} a step, leaving {format_ms(point.gap)} of gaps"
+    how_often = "once" if round(point.count, 1) == 1 else f"{round(point.count, 1):,g} times"
+    return f"{what}{where}: {how_often} a step, leaving the GPU idle for {format_ms(point.gap)}"
 
 
 def _fixes(point: SyncPoint, time: Timing, gain: float) -> list[Fix]:
@@ -80,7 +81,7 @@ def _on_device(device: Device) -> Claim | None:
         return None
     reads = _reads(time)
     gain = total.gap + min(total.blocked, time.other_by_cause[step_parts.LAUNCH])
-    title = f"The host stops to read from the GPU, which then idles: {wording.of_step(total.gap, time)}"
+    title = f"The host waits to read results back, and the GPU then idles: {wording.of_step(total.gap, time)}"
     evidence = [_describe(point) for point in reads[:_SYNC_POINTS_NAMED]]
     severity: Severity = "warning" if time.marked and not time.with_stacks else "info"
     return Claim(severity, title, evidence, _fixes(reads[0], time, gain), ms=total.gap)

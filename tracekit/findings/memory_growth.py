@@ -14,7 +14,7 @@ from tracekit.memory.leaks import LEAST_BYTES_PER_PASS, Growth
 from tracekit.oom.from_holders import growing
 from tracekit.prose import plural
 from tracekit.units import format_bytes
-from tracekit.vocabulary import causes
+from tracekit.vocabulary import categories, causes
 
 _EXPLANATION = f"""\
 Blocks from one place in the code are alive from {LEAST_PASSES} or more forward passes at once, they add at least
@@ -40,7 +40,10 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
 
 def _claim(growth: Growth) -> Claim:
     evidence = [f"{plural(growth.passes, growth.unit)} left {format_bytes(growth.kept)} behind"]
-    evidence += [f"{format_bytes(site.size)} of {site.category} from {site.place}" for site in growth.sites[:2]]
+    evidence += [
+        f"{format_bytes(site.size)} of {categories.in_words(site.category)} from {site.place}"
+        for site in growth.sites[:2]
+    ]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"
     if growth.kept_by:
         title += f": {growing.reason(growth.kept_by)}"

@@ -23,7 +23,9 @@ def where(changes: Sequence[NodeChange]) -> str:
 
 def evidence(pairs: Sequence[NodePair], changes: Sequence[NodeChange], spell: Callable[[float], str]) -> list[str]:
     """Returns a line for each of the largest changes, one for the rest, and one on the nodes that came or went."""
-    lines = [f"{change.label}: {spell(change.before)} -> {spell(change.after)}" for change in changes[:_NODES_LISTED]]
+    lines = [
+        f"{change.label}: from {spell(change.before)} to {spell(change.after)}" for change in changes[:_NODES_LISTED]
+    ]
     if rest := changes[_NODES_LISTED:]:
         lines.append(f"{plural(len(rest), 'more node')}: {signed(spell(sum(change.delta for change in rest)))}")
     lines += [f"only {side} has a {phase} pass" for side, phase in _passes_of_one(pairs)]

@@ -52,7 +52,7 @@ def _time(time: TimeChange, explained: float, obstacle: str | None) -> Claim | N
     overall = time.overall
     if overall.delta <= overall.floor:
         return None
-    largest = f"largest differences: {wording.lengths(time.breakdown, 3, change=True)}"
+    largest = f"largest differences: {wording.parts(time.breakdown, 3, change=True)}"
     if time.after.only_untraced:
         largest = f"the recorder timed {time.before.count:,} and {time.after.count:,} steps, and no traces divide them"
     if not overall.worse:
@@ -85,7 +85,10 @@ def _beyond_the_traces(time: TimeChange, obstacle: str | None) -> Claim:
 
 
 def _memory(memory: MemoryChange, rest: int, obstacle: str | None) -> Claim:
-    largest = [f"{name} {signed(format_bytes(delta))}" for name, delta in list(memory.by_category.items())[:3]]
+    largest = [
+        f"{categories.in_words(name)} {signed(format_bytes(delta))}"
+        for name, delta in list(memory.by_category.items())[:3]
+    ]
     evidence = [f"largest differences: {', '.join(largest)}"]
     evidence += [f"{signed(format_bytes(site.delta))} from {site.site}" for site in memory.sites[:2] if site.site]
     unnamed = (

@@ -58,7 +58,7 @@ def _in_training(device: Device) -> Claim | None:
             and not mixed_with_frozen
         ):
             evidence = (
-                f"it holds {format_bytes(held)} of {category}, "
+                f"it holds {format_bytes(held)} of {categories.in_words(category)}, "
                 f"where {ranks} ranks would hold {format_bytes(shared[category])} each"
             )
             fixes = (

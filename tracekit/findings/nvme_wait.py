@@ -60,7 +60,7 @@ def _on_device(device: Device) -> Claim | None:
     time = device.steady_time
     if not time or (waiting := time.other_by_cause[step_parts.DISK]) <= _SHARE_OF_STEP * time.step:
         return None
-    title = f"The step waits for NVMe: {wording.of_step(waiting, time)}"
+    title = f"The step waits for the NVMe disk: {wording.of_step(waiting, time)}"
     return Claim("warning", title, _evidence(device, time), _fixes(device, time), ms=waiting)
 
 

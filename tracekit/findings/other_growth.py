@@ -49,7 +49,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     else:
         category, title = categories.TEMPORARY, f"The optimizer's step takes {format_bytes(rise)} more scratch"
         fix = _scratch_fix(memory)
-    total = f"{format_bytes(memory.after.of(category))} of {category} at the peak"
+    total = f"{format_bytes(memory.after.of(category))} of {categories.in_words(category)} at the peak"
     evidence = f"{total}, against {format_bytes(memory.before.of(category))}", *wording.grown_sites(memory, category)
     if category == categories.USER and memory.holders and memory.holders[0].delta > memory.noise:
         evidence += (f"{memory.holders[0].path} holds {format_bytes(memory.holders[0].delta)} more",)

@@ -6,7 +6,7 @@ from textwrap import shorten
 
 from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
-from tracekit.findings import needs
+from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import LARGE_BATCH_RATIO, fixes_for
@@ -32,7 +32,7 @@ from tracekit.prose import plural
 from tracekit.units import MIB, format_bytes
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 _EXPLANATION = f"""\
 The allocator could not serve a request. The verdict comes from the memory that was alive at that
@@ -124,6 +124,7 @@ def _on_device(device: Device) -> Claim | None:
         filter(None, ["Out of memory", verdict.moment.place(), "(caught)" if verdict.survived else None])
     )
     fixes = fixes_for(device, verdict, device.ranked_fixes)
+    notes = (*(verdict.culprit.evidence if verdict.culprit else ()), *verdict.evidence)
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
@@ -133,6 +134,7 @@ def _on_device(device: Device) -> Claim | None:
             *map(str, for_message.proof(device, verdict)),
         ),
         fixes=fixes,
+        doubts=tuple(str(note) for note in notes if note.importance is Importance.DECISIVE),
         wont_help=tuple(wont_help(device, verdict, device.ranked_fixes, fixes)) if device.is_gpu else (),
     )
 
@@ -179,7 +181,7 @@ def _evidence(verdict: Verdict) -> list[str]:
         wanted += "" if for_message.is_not_the_gpu(verdict) else ", as under a memory cap"
     elif account.free is not None:
         wanted += f", {format_bytes(account.free)} free"
-    lines = [f"{wanted}, at {verdict.moment.site}" if verdict.moment.site else wanted]
+    lines = [f"{wanted}, at {wording.site(verdict.moment.site)}" if verdict.moment.site else wanted]
     lines += _statement(verdict.request) if verdict.request else ()
     lines += (
         [shorten(verdict.statement, _STATEMENT_CHARACTERS)]
@@ -244,7 +246,7 @@ def _memory_needed(device: Device, verdict: Verdict) -> list[str]:
         return []  # The predictor would take one statement's request for a larger batch.
     line = f"the whole step needs an estimated {format_bytes(ranked.need.peak)} ({ranked.need.range()})"
     if ranked.largest_micro_batch and ranked.largest_micro_batch < (ranked.need.scenario.micro_batch or 0):
-        line += f"; a micro-batch of up to {ranked.largest_micro_batch} fits"
+        line += f"; the largest micro-batch that fits is {ranked.largest_micro_batch}"
     if ranked.scale > LARGE_BATCH_RATIO and not verdict.culprit:
         return [line, f"this batch is {ranked.scale:.1f}x the size of the one before"]
     return [line]

@@ -56,7 +56,7 @@ def _pageable(traffic: Traffic, time: Timing) -> str:
     """Words the pageable copies of one direction. The report's tables give all its copies, so a part says of what."""
     part, whole = wording.volume(traffic), wording.volume(time.moved(traffic.part))
     amount = part if part == whole else f"{part} of {whole}"
-    return f"{traffic.part}: {amount} per step is pageable, at {wording.rate(traffic)}"
+    return f"{step_parts.in_words(traffic.part)}: {amount} per step is pageable, at {wording.rate(traffic)}"
 
 
 def _earlier_rate(was: Traffic, pageable: Traffic, whole: Traffic) -> str:

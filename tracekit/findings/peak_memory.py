@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tracekit.device import Device
-from tracekit.findings import needs
+from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
-from tracekit.fix_catalogue import for_evidence, for_room
+from tracekit.fix_catalogue import for_culprits, for_evidence, for_room
+from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import candidates
 from tracekit.memory.composition import Composition
 from tracekit.memory.labelled import Moment
@@ -29,7 +30,13 @@ _NOUNS = {
     causes.KV_CACHE: "generation's keys and values",
     causes.COMM_BUFFERS: "communication buffers",
     causes.GATHERED_PARAMETERS: "gathered weights and their receive buffers",
-    causes.UNDETERMINED: "blocks that are no known part of training",
+}
+# What no group accounts for is named after the largest of these.
+_NOUNS_OF_THE_REST = {
+    categories.UNKNOWN: "tensors that tracekit cannot name",
+    categories.BEFORE_CAPTURE: "tensors older than the capture",
+    categories.USER: "tensors that your own code keeps",
+    categories.WORKSPACE: "library workspaces",
 }
 _NOUNS_WITHOUT_TRAINING = {causes.ACTIVATIONS: "activations", causes.MODEL_STATE: "weights"}
 _CATEGORIES_OF_GROUP = {
@@ -56,13 +63,15 @@ def _without_categories(device: Device, peak: Moment) -> Claim:
     if device.has_only_setup_readings:
         title = f"The log does not show training's peak: it is at least the {format_bytes(peak.size)} of set-up"
         fixes = for_evidence.RECORD_THE_PEAK(), for_evidence.READ_IN_THE_LOOP()
-        return Claim("info", title, (f"the highest reading came {peak.when}",), fixes)
+        return Claim(
+            "info", title, (f"every reading is from before the first step, and the highest is {peak.when}",), fixes
+        )
     title = f"Peak of {format_bytes(peak.size)} {peak.when}"
     if not device.nodes:
         return Claim("info", title, (), (for_evidence.RECORD_THE_PEAK(),))
     category, size = max(peak.by_category.items(), key=lambda part: part[1])
     evidence = f"the graph's {plural(len(device.nodes), 'node')} start from {format_bytes(device.nodes[0].start)}"
-    title += f": {category} is {size / peak.size:.0%} of it"
+    title += f", {size / peak.size:.0%} of it {categories.in_words(category)}"
     return Claim("info", title, (evidence,), (for_evidence.LOOK_AT_NODES(),))
 
 
@@ -70,49 +79,57 @@ def _from_capture(device: Device, peak: Moment, composition: Composition) -> Cla
     group = max(composition.groups, key=composition.groups.__getitem__)
     # A few huge activations are a group of their own, and activations all the same.
     size = max(composition.groups[group], peak.of(*_CATEGORIES_OF_GROUP.get(group, ())))
-    noun = _NOUNS.get(group) or plural(len(composition.huge), "large tensor")
-    if not peak.of(categories.GRADIENT, categories.OPTIMIZER_STATE) and peak.activity in OUTSIDE_TRAINING:
-        noun = _NOUNS_WITHOUT_TRAINING.get(group, noun)
-    verb = "is" if group == causes.LARGE_ALLOCATION and len(composition.huge) == 1 else "are"
-    opening = (
-        f"{format_bytes(peak.size)} at the dump"
-        if device.lacks_history
-        else f"Peak of {format_bytes(peak.size)} {peak.place()}"
+    opening = f"{'Simulated peak' if device.facts.simulation else 'Peak'} of {format_bytes(peak.size)} {peak.place()}"
+    if device.lacks_history:
+        opening = f"{format_bytes(peak.size)} was allocated when the snapshot was taken"
+    title = (
+        f"{opening.strip()}: {_subject(group, size, peak, composition)} {size / max(composition.total, 1):.0%} of it"
     )
-    if device.facts.simulation:
-        opening = f"Simulated peak of {format_bytes(peak.size)} {peak.place()}"
-    evidence = f"{format_bytes(size)} of {format_bytes(peak.size)}"
-    if peak.site:
-        evidence += f"; the peak is at {peak.site}"
-    fixes = [] if device.name == "cpu" else candidates.for_group(group, device, peak)
-    if (
-        peak.phase == phases.SETUP
-        and device.facts.zero_stage in (1, 2)
-        and peak.of(categories.PARAMETER) > _ONLY_WEIGHTS * peak.size
-    ):
-        fixes = [for_room.AVOID_FLATTENING()]
-    elif group == causes.UNDETERMINED and peak.of(categories.WORKSPACE) > size / 2:
-        noun, fixes = "library workspaces", []
-    elif group == causes.UNDETERMINED:
-        fixes = [for_evidence.RECORD_FROM_THE_START()]
+    evidence = [f"the peak is reached at {wording.site(peak.site)}"] if peak.site else []
+    fixes = [] if device.name == "cpu" else _fixes(group, device, peak, composition)
     planned = device.ranked_fixes.need if device.ranked_fixes else None
     if planned:  # If it does not fit, `plan-does-not-fit` has the fixes.
-        evidence, fixes = f"{evidence}; it {VERDICTS[planned.fits]} in the {planned.room} that PyTorch can have", []
+        evidence.append(f"it {VERDICTS[planned.fits]} in the {planned.room} that PyTorch can have")
+        fixes = []
     elif device.has_room:
-        evidence += f"; {_limits(device)}, so there is room"
+        evidence.append(f"{_limits(device)}, so there is room")
         fixes = fixes if group == causes.UNDETERMINED else []
     elif device.capacity and (device.facts.memory_cap or device.held_by_others):
-        evidence += f"; {_limits(device)}"
-    if group in _CATEGORIES_OF_GROUP:
-        scratch = min(size - peak.of(*_CATEGORIES_OF_GROUP[group]), peak.of(categories.TEMPORARY))
-        if scratch > _MUCH_SCRATCH * peak.size:
-            noun += ", with their scratch,"
-    return Claim(
-        "info",
-        f"{opening.strip()}: {noun} {verb} {size / max(composition.total, 1):.0%} of it",
-        (evidence,),
-        fixes,
-    )
+        evidence.append(_limits(device))
+    if fixes and group != causes.UNDETERMINED:
+        evidence.append("nothing failed, and the changes below are for when you need more room")
+    return Claim("info", title, evidence, fixes)
+
+
+def _subject(group: str, size: int, peak: Moment, composition: Composition) -> str:
+    """Names the largest group of the peak, with the verb that follows it."""
+    if group == causes.UNDETERMINED:
+        return f"{_NOUNS_OF_THE_REST[max(_NOUNS_OF_THE_REST, key=peak.of)]} are"
+    if group == causes.LARGE_ALLOCATION:
+        if composition.huge_are_logits:
+            return "the logits and the loss's copies of them are"
+        count, largest = len(composition.huge), format_bytes(max(composition.huge))
+        return f"one tensor of {largest} is" if count == 1 else f"{count} tensors of up to {largest} are"
+    noun = _NOUNS[group]
+    if not peak.of(categories.GRADIENT, categories.OPTIMIZER_STATE) and peak.activity in OUTSIDE_TRAINING:
+        noun = _NOUNS_WITHOUT_TRAINING.get(group, noun)
+    scratch = min(size - peak.of(*_CATEGORIES_OF_GROUP.get(group, ())), peak.of(categories.TEMPORARY))
+    if group in _CATEGORIES_OF_GROUP and scratch > _MUCH_SCRATCH * peak.size:
+        return f"{noun}, with their temporaries, are"
+    return f"{noun} are"
+
+
+def _fixes(group: str, device: Device, peak: Moment, composition: Composition) -> list[Fix]:
+    is_only_weights = peak.of(categories.PARAMETER) > _ONLY_WEIGHTS * peak.size
+    if peak.phase == phases.SETUP and device.facts.zero_stage in (1, 2) and is_only_weights:
+        return [for_room.AVOID_FLATTENING()]
+    if group == causes.UNDETERMINED:
+        is_workspace = peak.of(categories.WORKSPACE) > composition.groups[group] / 2
+        return [] if is_workspace else [for_evidence.RECORD_FROM_THE_START()]
+    fixes = candidates.for_group(group, device, peak)
+    if composition.huge_are_logits:
+        return [for_culprits.CHUNK_LOSS() if fix.kind == for_room.CHUNK_LOSS_IF_LOGITS else fix for fix in fixes]
+    return fixes
 
 
 def _limits(device: Device) -> str:

@@ -64,10 +64,10 @@ def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]
         )
     ]
     evidence += [
-        f"{'only it holds' if not site.before else 'it holds another'} {format_bytes(site.delta)} of {site.category} "
-        f"from {site.site}"
+        f"{'only it holds' if not site.before else 'it holds another'} {format_bytes(site.delta)} of "
+        f"{categories.in_words(site.category)} from {site.site}"
         for site in sites[:3]
-    ] or [f"it holds {format_bytes(size)} more of {category}"]
+    ] or [f"it holds {format_bytes(size)} more of {categories.in_words(category)}"]
     group = categories.ACTIVATION if category in (categories.ACTIVATION_GRADIENT, categories.INPUT) else category
     fix = _FIXES.get(group)
     if fix is None or not fix.applies_to(heavy.facts):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracekit.changes.deltas import TimeChange
 from tracekit.changes.throughput import samples_ratio
-from tracekit.findings.finding import Check, Claim, with_gain
+from tracekit.findings.finding import Check, Claim, undoing, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_ms
@@ -44,7 +44,8 @@ def _on_time_change(time: TimeChange) -> Claim | None:
     ]
     if gaps > time.floor:
         evidence.append(f"launching them adds {format_ms(gaps)} of gaps")
-    fixes = with_gain(for_speed.NO_CHECKPOINTING(), rise), with_gain(for_speed.CHECKPOINT_EVERY_OTHER(), rise / 2)
+    turn_off = for_speed.NO_CHECKPOINTING() if before.recomputed else undoing(for_speed.NO_CHECKPOINTING(), time)
+    fixes = with_gain(turn_off, rise), with_gain(for_speed.CHECKPOINT_EVERY_OTHER(), rise / 2)
     return Claim("warning", "Checkpointing runs forward again in backward", evidence, fixes, ms=rise)
 
 

@@ -46,13 +46,20 @@ def _on_device(device: Device) -> Claim | None:
     change = f"from {format_ms(before)} to {format_ms(after)}, {after / before:.1f}x as long"
     when = f"gradually, from about step {found.first_step:,}" if found.is_gradual else _from_step(found)
     until = "" if found.last_step is None else f", until step {found.last_step:,}"
-    evidence = [f"that has cost {format_duration(found.lost_ms)}, by {series.source}"]
+    evidence = [f"that has cost {format_duration(found.lost_ms)}, according to {series.source}"]
     evidence += [*_parts_that_grew(found, after - before), *_memory(device, found)]
     start = found.after["step"][0]
     fixes = [for_evidence.TRACE_BOTH_SPEEDS(step=start), for_evidence.LOOK_AT_THE_MACHINE()]
     if found.is_gradual:
         fixes = [for_room.FIND_WHAT_GROWS(), fixes[0]]
-    return Claim("warning", f"Steps slowed down {when}{until}: {change}", evidence, fixes, ms=after - before)
+    return Claim(
+        "warning",
+        f"Steps slowed down {when}{until}: {change}",
+        evidence,
+        fixes,
+        ms=after - before,
+        is_over_the_run=True,
+    )
 
 
 def _from_step(found: Slowdown) -> str:

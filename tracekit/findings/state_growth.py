@@ -30,7 +30,9 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     grown = {name: size for name, size in memory.by_category.items() if name in _CATEGORIES and size > memory.noise / 2}
     evidence = []
     if grown:
-        evidence.append(", ".join(f"{name} {signed(format_bytes(size))}" for name, size in grown.items()))
+        evidence.append(
+            ", ".join(f"{categories.in_words(name)} {signed(format_bytes(size))}" for name, size in grown.items())
+        )
     ranks = [device.facts.world_size if device.expected_state else None for device in (memory.a, memory.b)]
     offloaded = any(
         device.facts.offload_optimizer and not device.facts.certain.world_size for device in (memory.a, memory.b)
@@ -40,7 +42,10 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
     if grown.get(categories.PARAMETER_GATHERED, 0) > rise / 2:
         title, fixes = "More full weights stay gathered", candidates.for_gathered(memory.b.facts)
     else:
-        title, fixes = "The GPU holds more model state", candidates.for_model_state(memory.b.facts, memory.after)
+        title, fixes = (
+            "Weights, gradients and optimizer state take more",
+            candidates.for_model_state(memory.b.facts, memory.after),
+        )
     return Claim("warning", title, (*evidence, *wording.grown_sites(memory, *_CATEGORIES, most=1)), fixes, size=rise)
 
 

@@ -87,6 +87,10 @@ def _latest(late: Sequence[LateStep]) -> Device:
     return max(lateness, key=lateness.__getitem__)
 
 
+def _where(part: str) -> str:
+    return "with its GPU idle" if part == step_parts.OTHER else f"on {step_parts.in_words(part)}"
+
+
 def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -> Claim:
     """Names who is late and what it does meanwhile. `how_long` ends the title."""
     rank, takes_turns = _latest(late).rank, len({step.device for step in late}) > 1
@@ -98,7 +102,7 @@ def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -
         when = "late: " + listed([f"rank {step.device.rank} in {step.name}" for step in late])
     doing = f": {wording.lengths(operators, 3, change=True)}" if operators else ""
     evidence = (
-        f"{subject} spends {format_ms(more)} a step more in {part}{doing}",
+        f"{subject} spends {format_ms(more)} a step more {_where(part)}{doing}",
         when,
         f"the others wait {format_ms(sum(step.waiting for step in late) / steps)} a step longer in collectives",
     )

@@ -31,6 +31,9 @@ class FixKind:
     # These templates say what the user gives up, and what they gain where no predictor says so.
     cost: str = field(default="", compare=False)
     gain: str = field(default="", compare=False)
+    only_if: str = field(
+        default="", compare=False
+    )  # The claim begins with this doubt on room, unless a run settles it.
     breaks_resuming: bool = field(default=False, compare=False)  # DeepSpeed then cannot load earlier checkpoints.
 
     def __call__(self, changes: Changes | None = None, /, **details: object) -> Fix:
@@ -45,6 +48,7 @@ class Fix:
     details: Mapping[str, object]
     changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
     saves_ms: float | None = None  # It wins back at most so much of a step.
+    is_known_to_fit: bool = False  # Another run of the job had room without what this undoes.
 
     def applies_to(self, facts: JobFacts) -> bool:
         return all(condition.is_met(facts) is not False for condition in self.kind.preconditions)

@@ -169,10 +169,10 @@ SPARSE_OR_PIECES = FixKind(
 )
 STORE_ON_THE_HOST = FixKind("store-on-the-host", "keep {name} on the host, and move only what a step uses to the GPU")
 SHRINK_THE_LAYER = FixKind(
-    "shrink-the-layer", "make {name} smaller: pool or narrow what goes into it", cost="another model"
+    "shrink-the-layer", "make {name} smaller: pool or narrow what goes into it", cost="a change to the model"
 )
 SHRINK_THE_TABLE = FixKind(
-    "shrink-the-table", "give {name} fewer rows, by hashing rare ids, or fewer columns", cost="another model"
+    "shrink-the-table", "give {name} fewer rows, by hashing rare ids, or fewer columns", cost="a change to the model"
 )
 SPARSE_GRADIENTS = FixKind(
     "sparse-gradients",

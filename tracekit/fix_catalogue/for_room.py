@@ -3,7 +3,7 @@
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 from tracekit.frameworks.deepspeed.config_keys import under_zero
-from tracekit.vocabulary.edits import config, script, variable, worded
+from tracekit.vocabulary.edits import Edit, config, script, variable, worded
 
 # Without the config, zero.Init makes float16 weights, which a job in another type then refuses.
 _ZERO_INIT = script(
@@ -23,6 +23,14 @@ _GATHERING_LIMITS = (
     under_zero('"stage3_max_reuse_distance": {reuse:elements}'),
 )
 
+
+def _adapters(rank: str) -> list[Edit]:
+    wrap = f'model = get_peft_model(model, LoraConfig(r={rank}, target_modules="all-linear"))'
+    return [
+        script(line, "before the optimizer is built") for line in ("from peft import LoraConfig, get_peft_model", wrap)
+    ]
+
+
 # These shrink the tensors that grow with the batch.
 # The reentrant kind gives a layer no gradient if its input needs none, as behind frozen embeddings.
 CHECKPOINTING = FixKind(
@@ -38,15 +46,15 @@ CHECKPOINTING = FixKind(
 SMALLER_MICRO_BATCH = FixKind(
     "smaller-micro-batch",
     "lower the micro-batch< from {present}>, and accumulate gradients to keep the global batch",
-    cost="more micro-steps",
+    cost="more passes in each step",
 )
 DIVIDE_MICRO_BATCH = FixKind(
     "divide-micro-batch",
     "lower the micro-batch from {present} to {size}, with {factor}x the accumulation",
-    cost="more micro-steps",
+    cost="more passes in each step",
 )
 HALVE_MICRO_BATCH = FixKind(
-    "halve-micro-batch", "halve the micro-batch, with 2x the accumulation", cost="more micro-steps"
+    "halve-micro-batch", "halve the micro-batch, with 2x the accumulation", cost="more passes in each step"
 )
 SHORTER_SEQUENCES = FixKind(
     "shorter-sequences", "shorten the sequences, or split them over GPUs: the micro-batch is already 1"
@@ -65,7 +73,7 @@ CHUNK_LOSS_IF_LOGITS = FixKind(
 FUSED_LOSS = FixKind(
     "fused-loss",
     "compute the loss with Liger Kernel's fused linear cross-entropy, which keeps no logits",
-    cost="another library",
+    cost="installing liger-kernel",
 )
 CHECK_THE_SHAPE = FixKind(
     "check-the-shape", "check the shape of the tensor made there; build it in pieces, or keep it on the host"
@@ -88,7 +96,7 @@ EIGHT_BIT_OPTIMIZER = FixKind(
     "eight-bit-optimizer",
     "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight",
     (preconditions.NO_ADAPTERS, preconditions.WIDE_OPTIMIZER_STATE, preconditions.NOT_MEGATRON),
-    cost="slightly other updates",
+    cost="some precision in the updates",
 )
 ADAFACTOR = FixKind(
     "adafactor",
@@ -96,25 +104,18 @@ ADAFACTOR = FixKind(
         "use an optimizer with next to no state",
         script("optimizer = torch.optim.Adafactor(model.parameters(), foreach=False)"),
     ),
-    cost="another learning rate",
+    cost="tuning the learning rate anew",
 )
 TRAIN_ADAPTERS = FixKind(
     "train-adapters",
-    "if you are fine-tuning, train LoRA adapters and freeze the weights, which then need no gradients or state",
+    worded("if you are fine-tuning, train LoRA adapters, and the weights need no gradients or state", *_adapters("16")),
     (preconditions.NO_ADAPTERS, preconditions.NOT_MEGATRON),
-    cost="fewer trained weights",
+    cost="training only the adapters",
 )
 LORA = FixKind(
     "lora",
-    worded(
-        "if you are fine-tuning, train LoRA adapters of rank {rank}",
-        script("from peft import LoraConfig, get_peft_model", "once the model is built"),
-        script(
-            'model = get_peft_model(model, LoraConfig(r={rank}, target_modules="all-linear"))',
-            "once the model is built",
-        ),
-    ),
-    cost="fewer trained weights",
+    worded("if you are fine-tuning, train LoRA adapters of rank {rank}", *_adapters("{rank}")),
+    cost="training only the adapters",
 )
 FOUR_BIT_WEIGHTS = FixKind(
     "four-bit-weights",
@@ -240,7 +241,7 @@ SMALLER_PARAMETER_GROUPS = FixKind(
 SMALLER_BUCKET = FixKind(
     "smaller-bucket",
     worded(
-        "shrink the bucket that gradients are reduced in< from {present:elements} elements>",
+        "shrink DeepSpeed's bucket for gradients<, which holds {present:elements} elements>",
         under_zero('"reduce_bucket_size": {size:elements}'),
     ),
     (preconditions.USES_DEEPSPEED,),

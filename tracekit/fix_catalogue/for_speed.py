@@ -3,7 +3,7 @@
 from tracekit.fix_catalogue import preconditions
 from tracekit.fix_catalogue.fix import FixKind
 from tracekit.frameworks.deepspeed.config_keys import under_zero
-from tracekit.vocabulary.edits import config, script, variable, worded
+from tracekit.vocabulary.edits import command, config, script, variable, worded
 
 # These concern the allocator.
 NO_EMPTY_CACHE = FixKind(
@@ -22,7 +22,7 @@ FEWER_OPTIMIZER_STEPS = FixKind(
     gain="wins back {saved:ms} for the samples that a step has now",
     cost="twice the global batch",
 )
-OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "if its state fits on the GPU, keep the optimizer there")
+OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "keep the optimizer on the GPU", only_if="its state fits")
 REBUILD_CPU_ADAM = FixKind(
     "rebuild-cpu-adam",
     "rebuild DeepSpeed's cpu_adam on this machine: the log says that it has no vector instructions",
@@ -74,7 +74,11 @@ OVERLAP_COLLECTIVES = FixKind(
 FEWER_REDUCTIONS = FixKind("fewer-reductions", "raise the micro-batch size, for more compute with each reduction")
 CHECK_THE_NETWORK = FixKind(
     "check-the-network",
-    "check the links between the ranks< ({topology_query})><, and {collectives_log} for a fall back to sockets>",
+    worded(
+        "check the links between the ranks, and whether NCCL falls back to sockets",
+        command("{topology_query}"),
+        variable("{collectives_log}"),
+    ),
 )
 SHORTEN_ALL_TO_ALL = FixKind(
     "shorten-all-to-all",
@@ -156,7 +160,10 @@ FEWER_LAUNCHES = FixKind(
 )
 FEWER_GATHERS = FixKind(
     "fewer-gathers",
-    "if it fits, use stage 2 or fewer micro-steps, to spare ZeRO-3's work in each layer: `tracekit tune` ranks them",
+    worded(
+        "if it fits, use ZeRO-2 or fewer passes in a step, to spare ZeRO-3's work in each layer",
+        command("tracekit tune RUN", "to rank them"),
+    ),
     (preconditions.USES_DEEPSPEED, preconditions.zero_stage(3)),
 )
 LARGER_KERNELS = FixKind("larger-kernels", "raise the micro-batch size: the same launches then carry more samples")
@@ -212,25 +219,34 @@ OVERLAP_THE_DISK = FixKind(
 # These concern activations that are offloaded or recomputed.
 NO_SAVE_ON_CPU = FixKind(
     "no-save-on-cpu",
-    "if they fit on the GPU, drop torch.autograd.graph.save_on_cpu, or the setting that offloads activations",
+    worded(
+        "keep the activations on the GPU",
+        caveat="drop torch.autograd.graph.save_on_cpu, or the setting that offloads them",
+    ),
+    only_if="they fit",
 )
 NO_OFFLOAD_WRAPPER = FixKind(
-    "no-offload-wrapper", "if they fit on the GPU, drop offload_wrapper or save_on_cpu", (preconditions.USES_FSDP,)
+    "no-offload-wrapper",
+    worded("keep the activations on the GPU", caveat="drop offload_wrapper or save_on_cpu"),
+    (preconditions.USES_FSDP,),
+    only_if="they fit",
 )
 NO_CPU_CHECKPOINTING = FixKind(
     "no-cpu-checkpointing",
-    worded(
-        "if they fit on the GPU, keep them there",
-        config('"cpu_checkpointing": false', "under activation_checkpointing"),
-    ),
+    worded("keep the activations on the GPU", config('"cpu_checkpointing": false', "under activation_checkpointing")),
     (preconditions.USES_DEEPSPEED,),
+    only_if="they fit",
 )
 RECOMPUTE_INSTEAD = FixKind("recompute-instead", "save the memory with activation checkpointing in place of offload")
 PIN_ACTIVATIONS = FixKind(
     "pin-activations", worded("offload them to pinned memory", script("with save_on_cpu(pin_memory=True):"))
 )
 OVERLAP_ACTIVATIONS = FixKind("overlap-activations", "copy them on a stream of their own, beside the kernels")
-NO_CHECKPOINTING = FixKind("no-checkpointing", "if the activations fit on the GPU, turn checkpointing off")
+NO_CHECKPOINTING = FixKind(
+    "no-checkpointing",
+    worded("run without checkpointing", caveat="call each layer directly, not through checkpoint"),
+    only_if="the activations fit on the GPU",
+)
 CHECKPOINT_EVERY_OTHER = FixKind("checkpoint-every-other", "checkpoint only half of those layers")
 
 # These concern precision.
@@ -270,7 +286,9 @@ PAUSE_TOGETHER = FixKind(
     "move that work off the training thread, or have all ranks do it in the same step (as with gc.collect())",
 )
 EVEN_WORK = FixKind("even-work", "even out the batches, and check that GPU's clocks and temperature in {monitor}")
-CHECK_ITS_DATA = FixKind("check-its-data", "check that rank's data shard and storage, and raise num_workers")
+CHECK_ITS_DATA = FixKind(
+    "check-its-data", "check the late rank's data and the storage that it reads, and raise num_workers"
+)
 EQUAL_CORES = FixKind("equal-cores", "give every rank the same cores, with OMP_NUM_THREADS or numactl")
 LOWER_ITS_PEAK = FixKind("lower-its-peak", "lower that rank's peak: its allocator is flushing its cache")
 

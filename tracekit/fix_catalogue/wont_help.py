@@ -5,7 +5,7 @@ from __future__ import annotations
 from tracekit.fix_catalogue import for_culprits, for_logs, for_room
 from tracekit.vocabulary.note import NoteKind
 
-PILE_STILL_GROWS = NoteKind("expandable_segments, or a smaller evaluation batch (the pile still grows)")
+PILE_STILL_GROWS = NoteKind("expandable_segments, or a smaller evaluation batch (what is kept still grows)")
 ONLY_DELAYS = NoteKind("a smaller batch, offload or allocator settings (they only delay the failure)")
 CACHE_STILL_GROWS = NoteKind(
     "expandable_segments alone (the cache leaves holes as it is regrown, but it goes on growing)"
@@ -17,10 +17,10 @@ NOT_THE_TRAINING_STEP = NoteKind("the training step's batch or checkpointing (it
 NOT_MORE_GPUS = NoteKind("more GPUs (each would gather the whole model)")
 POOLS_ARE_PRIVATE = NoteKind("empty_cache() (a pool lives as long as its graph)")
 ALREADY_RELEASED = NoteKind("empty_cache() at the failure (the allocator had already released all that it could)")
-LITTLE_CACHED = NoteKind("expandable_segments ({size:bytes} cached)")
-LITTLE_STATE = NoteKind("offload ({size:bytes} at most)")
-LITTLE_TO_RECOMPUTE = NoteKind("checkpointing ({size:bytes} at most)")
-FEW_ACTIVATIONS = NoteKind("a smaller batch or checkpointing ({size:bytes} of activations)")
+LITTLE_CACHED = NoteKind("expandable_segments (only {size:bytes} is cached)")
+LITTLE_STATE = NoteKind("offload (it saves {size:bytes} at most)")
+LITTLE_TO_RECOMPUTE = NoteKind("checkpointing (it saves {size:bytes} at most)")
+FEW_ACTIVATIONS = NoteKind("a smaller batch or checkpointing (activations are only {size:bytes})")
 CYCLES_OUTLIVE_DEL = NoteKind("del or empty_cache() alone (the objects still refer to each other)")
 
 _TRAINING_BATCH = (for_room.SMALLER_MICRO_BATCH, for_room.DIVIDE_MICRO_BATCH, for_room.HALVE_MICRO_BATCH)

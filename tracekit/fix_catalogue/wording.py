@@ -42,6 +42,8 @@ def word(fix: Fix, facts: JobFacts) -> WordedFix:
         return fill(_renamed(template, framework, facts), details) if can_fill(template, details) else ""
 
     claim = fill(_renamed(wording.claim, framework, facts) or general.claim, details)
+    if fix.kind.only_if:
+        claim = f"{claim}, as the first run does" if fix.is_known_to_fit else f"if {fix.kind.only_if}, {claim}"
     edits = [
         replace(edit, code=filled(edit.code), detail=filled(edit.detail))
         for edit in wording.edits

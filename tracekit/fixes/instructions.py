@@ -44,7 +44,7 @@ class Instruction:
     @property
     def outcome(self) -> str:
         """The gain and the cost in one line, which is empty if neither is known."""
-        cost = self.cost if self.cost in (None, FREE) else f"costs {self.cost}"
+        cost = self.cost and f"costs {'nothing' if self.cost == FREE else self.cost}"
         return "; ".join(filter(None, [self.gain, cost]))
 
     @property

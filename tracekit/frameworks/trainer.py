@@ -56,7 +56,7 @@ FRAMEWORK = Framework(
         ),
         "eight-bit-optimizer": made_by(_argument('optim="adamw_bnb_8bit"'), caveat="it needs bitsandbytes installed"),
         "adafactor": made_by(_argument('optim="adafactor"')),
-        "fused-loss": made_by(_argument("use_liger_kernel=True"), caveat="it needs liger-kernel installed"),
+        "fused-loss": made_by(_argument("use_liger_kernel=True")),
         "use-deepspeed": made_by(_argument('deepspeed="ds_config.json"')),
         "use-workers": made_by(_argument("dataloader_num_workers=4")),
     },

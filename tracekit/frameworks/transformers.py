@@ -51,6 +51,12 @@ FRAMEWORK = Framework(
             "keep the cache on the host", script('generate(..., cache_implementation="offloaded")')
         ),
         "chunk-loss": "compute the loss in chunks, or with a fused cross-entropy such as Liger Kernel's",
+        "fused-loss": made_by(
+            script(
+                "from liger_kernel.transformers import AutoLigerKernelForCausalLM",
+                "to load the model with, in place of AutoModelForCausalLM",
+            )
+        ),
         "fewer-logits": "keep only the logits that you use (logits_to_keep), or take them in chunks",
     },
     renamings=(

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from tracekit.evidence.stacks import call_test
+from tracekit.frameworks import registry
 from tracekit.frameworks.predicates import (
     AFTER_BACKWARD,
     BETWEEN_STEPS,
     IN_BACKWARD,
     IN_FORWARD,
     IN_SETUP,
+    OWN_OPERATOR,
     RECORDED,
     SIZE,
     has_role,
@@ -33,6 +36,7 @@ MAX_HUGE = 6
 _MOST_OPTIMIZER_SHARE = 0.9
 # A forward pass that holds more activations than this is saving them for backward.
 _MAX_BLOCKS_OF_INFERENCE = 20
+_LOSS_OPERATORS = "^aten::(_?log_softmax|nll_loss|cross_entropy)"
 
 # Bytes count for more the cheaper they are to give up: a bucket is one setting, weights need more GPUs.
 # The factors are chosen, not measured.
@@ -56,6 +60,7 @@ class Composition:
     state_to_come: int  # model state that the first step has yet to allocate, at the least
     # It is the job's first forward pass, which saves for backward, and nothing shows how much of it is left.
     is_first_forward: bool = False
+    huge_are_logits: bool = False  # The loss makes tensors of the size of the largest.
 
     @property
     def total(self) -> int:
@@ -107,7 +112,16 @@ def compose(memory: Memory, instant: int) -> Composition:
     is_training = memory.activities.at(instant) is Activity.TRAINING
     is_first_forward = is_training and memory.steps.at(instant)[:2] == (phases.FORWARD, 0)
     is_first_forward = is_first_forward and bool(memory.steps.starts(phases.SETUP))
-    return Composition(groups, tuple(huge["size"]), _state_to_come(memory, instant, rows), is_first_forward)
+    to_come = _state_to_come(memory, instant, rows)
+    return Composition(groups, tuple(huge["size"]), to_come, is_first_forward, _are_logits(memory, huge))
+
+
+def _are_logits(memory: Memory, huge: pl.DataFrame) -> bool:
+    if huge.is_empty():
+        return False
+    in_loss = pl.col("stack").is_in(memory.capture.stacks.containing(call_test(registry.patterns().loss_calls)))
+    in_loss |= OWN_OPERATOR.cast(pl.String).str.contains(_LOSS_OPERATORS)
+    return not memory.table.filter(huge["size"][0] == SIZE, in_loss).is_empty()
 
 
 def _huge(rows: pl.DataFrame) -> pl.DataFrame:

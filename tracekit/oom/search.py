@@ -22,7 +22,7 @@ from tracekit.oom.from_stacks import (
 )
 from tracekit.oom.tracebacks import Traceback
 from tracekit.units import format_bytes
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 logger = logging.getLogger(__name__)
 
@@ -90,8 +90,12 @@ CULPRIT_SHARE = 0.15
 # A later culprit replaces an earlier one if it explains more than this many times as much.
 CLEARLY_LARGER = 2
 
-FROM_TRACEBACK = NoteKind("this is inferred from the log")
-_IS_A_GUESS = NoteKind("this is a guess from sizes and lifetimes: `tracekit record` would name the holder")
+FROM_TRACEBACK = NoteKind(
+    "this is inferred from the log, which shows only the failing line and the totals", Importance.DECISIVE
+)
+_IS_A_GUESS = NoteKind(
+    "this is a guess from sizes and lifetimes: `tracekit record` would name the holder", Importance.DECISIVE
+)
 
 
 def culprit_in_capture(oom: CapturedOom) -> Culprit | None:

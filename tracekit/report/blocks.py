@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracekit.findings.finding import Finding
 from tracekit.fixes.instructions import Instruction
 from tracekit.units import GIB, KIB, MIB
+from tracekit.vocabulary import categories
+from tracekit.vocabulary.note import Importance, Note
 
 # These are step times in milliseconds, chosen so that the parts of a step keep about three digits.
 _WHOLE_MS_FROM = 200
@@ -71,9 +73,10 @@ class Advice:
 
 @dataclass(frozen=True)
 class Notes:
-    """Remarks on what limits the answer."""
+    """Lines in small print, such as the remarks on what limits the answer."""
 
     lines: Sequence[str]
+    label: str = "Note"
 
 
 Block = Headline | Table | Advice | Notes
@@ -86,13 +89,51 @@ class Screen:
     answer: Sequence[Block]  # It opens with a `Headline`, and holds the evidence for that and the advice.
     details: Sequence[Block] = ()
     notes: Sequence[str] = ()  # The most important comes first.
+    routine_notes: int = 0  # So many of the last notes are not worth a place on the first screen.
+    also: Sequence[str] = ()  # These sum up the details that a reader of the answer alone should hear of.
+    topic: str | None = None  # `tracekit explain` says more of the answer under this name.
 
     def everything(self) -> list[Block]:
         return [*self.answer, *self.details, Notes(self.notes)]
 
+    def with_notes(self, notes: Iterable[Note]) -> Screen:
+        """Returns the screen with each note in its place: beside the answer, under the first fix, or at the end."""
+        by_importance: dict[Importance, list[str]] = {importance: [] for importance in Importance}
+        for note in dict.fromkeys(notes):
+            by_importance[note.importance].append(str(note))
+        headline, *answer = self.answer
+        assert isinstance(headline, Headline)
+        headline = replace(headline, doubts=[*headline.doubts, *by_importance.pop(Importance.DECISIVE)])
+        for position, block in enumerate(answer):
+            if isinstance(block, Advice) and block.fixes:
+                first, *others = block.fixes
+                first = replace(first, caveats=(*first.caveats, *by_importance.pop(Importance.TO_DO)))
+                answer[position] = replace(block, fixes=[first, *others])
+                break
+        rest = [note for notes in by_importance.values() for note in notes]
+        return replace(
+            self, answer=[headline, *answer], notes=rest, routine_notes=len(by_importance[Importance.ROUTINE])
+        )
+
+
+def headline_of(finding: Finding, opening: Sequence[str] = (), with_code: bool = True) -> Headline:
+    """Returns a finding's title and evidence, after the `opening` lines."""
+    claim = finding.claim
+    lines = [*opening, *(line for line in claim.evidence if line not in claim.doubts)]
+    return Headline(claim.title, claim.severity, lines, finding.code if with_code else None, claim.doubts)
+
 
 def advice_of(finding: Finding, first_label: str = "Do") -> Advice:
-    return Advice([Instruction(text) for text in finding.fixes], finding.claim.wont_help, first_label)
+    return Advice(finding.instructions, finding.claim.wont_help, first_label)
+
+
+def is_empty(block: Block) -> bool:
+    """Tells whether a block has nothing to show, and is left out."""
+    if isinstance(block, Table):
+        return not block.rows
+    if isinstance(block, Advice):
+        return not (block.fixes or block.wont_help)
+    return isinstance(block, Notes) and not block.lines
 
 
 def title_of(blocks: Iterable[Block]) -> str:
@@ -115,3 +156,7 @@ def ms_places(step: float) -> int:
     if step >= _TENTHS_OF_MS_FROM:
         return 1
     return 2
+
+
+def category_row(category: str, cells: Sequence[str], remark: str = "") -> Row:
+    return Row(categories.in_words(category), cells, remark, category=category)

@@ -35,7 +35,7 @@ OLDER_NOT_COUNTED = NoteKind(
 )
 ONLY_STEPS = NoteKind("Only the steps' times and totals of memory were recorded for {device}, with no capture.")
 _OLDER_MEMORY = NoteKind(
-    "before_capture is memory older than the recording. To name it, record from before the model is built.",
+    "Some memory is older than the capture, and has no name. To name it, record from before the model is built.",
     shown_in_diff=False,
 )
 _NO_KERNELS = NoteKind(
@@ -91,7 +91,12 @@ def notes_on(device: Device, tables: DeviceTables) -> Iterator[Note]:
     traced = device.time if device.time and device.time.is_traced else None
     if tables.trace and not has_any_work(tables.trace):
         yield no_memory_events.NO_WORK()
-    elif tables.trace and not traced and device.name in timed_devices(tables.trace) and trace_cut_at(tables.trace):
+    elif (
+        tables.trace
+        and not (traced or device.failed)
+        and device.name in timed_devices(tables.trace)
+        and trace_cut_at(tables.trace)
+    ):
         yield _NO_WHOLE_STEP()
     if traced and device.steady_time and tables.trace:
         if device.is_gpu and tables.trace.gpu_work.is_empty():

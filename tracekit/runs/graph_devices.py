@@ -15,12 +15,14 @@ from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.note import Importance, NoteKind
 
 _GRAPH_COUNTS_EVERYTHING = NoteKind("DeepCompile's figures include memory outside PyTorch, and other processes'.")
-_OLDER_THAN_THE_GRAPH = NoteKind("before_capture is what else the process held, such as an optimizer's state.")
+_OLDER_THAN_THE_GRAPH = NoteKind(
+    "'Older than the capture' is what else the process held, such as an optimizer's state."
+)
 _WEIGHTS_BEFORE_THE_GRAPH = NoteKind(
-    "before_capture is all that was held before the first node: weights, inputs and any optimizer's state."
+    "'Older than the capture' is all that was held before the first node: weights, inputs and any optimizer's state."
 )
 _GRADIENTS_OF_A_GRAPH = NoteKind(
-    "In a backward graph, activation_gradient includes the weights' unreduced gradients.", Importance.ROUTINE
+    "In a backward graph, the activation gradients include the weights' unreduced gradients.", Importance.ROUTINE
 )
 _OUTSIDE_THE_GRAPH = NoteKind("Another {size:bytes} was in use outside PyTorch.")
 _HIGHEST_GRAPH = NoteKind("{name} goes higher than {others:list}, and was used.")

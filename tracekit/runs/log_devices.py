@@ -211,7 +211,7 @@ def _with_peak(device: Device, readings: Sequence[Reading]) -> Device:
         inferred=inferred,
         inferred_without_stack=inferred,
         activity=Activity.UNKNOWN if in_training else Activity.SETUP,
-        when=f"by the time of {highest.label}",
+        when=f"in the log (at {highest.label})",
     )
     notes = [_PEAK_FROM_LOG() if in_training else _SETUP_READINGS_ONLY()]
     if (most := max(reading.peak for reading in readings)) > highest.peak:

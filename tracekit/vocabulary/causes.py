@@ -11,3 +11,8 @@ KV_CACHE = "kv_cache"
 PRIVATE_POOLS = "private_pools"
 OTHER_PROCESS = "other_process"
 UNDETERMINED = "undetermined"
+
+
+def in_words(cause: str) -> str:
+    special = {COMM_BUFFERS: "communication buffers", KV_CACHE: "KV cache", UNDETERMINED: "cause not proven"}
+    return special.get(cause, cause.replace("_", " "))

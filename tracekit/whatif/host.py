@@ -241,3 +241,14 @@ def _profilers_bytes(facts: JobFacts) -> int:
 
 def _total(buffers: Sequence[HostBuffer]) -> int:
     return sum(buffer.resident for buffer in buffers)
+
+
+def in_words(name: str) -> str:
+    """Returns a part of the host's memory in words."""
+    own = {
+        PROCESS: "Python and libraries",
+        PINNED_ROUNDING: "rounding by pinning",
+        OTHER_PINNED: "other pinned memory",
+        LOADING: "loading the model",
+    }
+    return own.get(name) or categories.in_words(name)

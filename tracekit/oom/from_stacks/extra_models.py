@@ -18,7 +18,7 @@ from tracekit.oom.tracebacks import Traceback, users_line
 from tracekit.vocabulary import categories, causes, culprits
 from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.frames import Frame
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 _STATE = labelled(categories.MASTER_WEIGHT, categories.OPTIMIZER_STATE, categories.GRADIENT)
 _MORE_THAN_THE_MODEL = 1.3  # This factor is chosen, to allow for the copies that loading makes.
@@ -28,10 +28,12 @@ _AVERAGED_MODEL = NoteKind("a copy of the model, which training never runs, take
 _STALE_MODEL = NoteKind("earlier trials still hold {size:bytes}")
 _HELD_BEFORE = NoteKind("what was loaded before this model fills the GPU")
 _MODEL_IS_SMALLER = NoteKind("this model's weights take at most {most:bytes}, and {held:bytes} is held")
-_MAY_BE_NEEDED = NoteKind("that may be an earlier cell's or trial's model, or another that the job needs")
+_MAY_BE_NEEDED = NoteKind(
+    "that may be an earlier cell's or trial's model, or another that the job needs", Importance.DECISIVE
+)
 _CHECKPOINT_COPY = NoteKind("a loaded checkpoint stays on the GPU")
 _MODEL_BUILT = NoteKind("it was built at {line}<; the trained one, at {other}>")
-_TWINS = NoteKind("the two have the same shapes, so the first is taken for the trained one")
+_TWINS = NoteKind("the two have the same shapes, so the first is taken for the trained one", Importance.DECISIVE)
 _STALE_HELD = NoteKind(
     "that is {count:plural model}< built at {line}>, with {state:bytes} of optimizer state and gradients"
 )

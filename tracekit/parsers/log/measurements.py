@@ -141,7 +141,7 @@ class Measurements:
 
     @_HANDLERS.on("MaxMemAllocated", rf"\bMemAllocated={NUMBER}GB, MaxMemAllocated={NUMBER}GB")
     def _throughput_memory(self, match: re.Match[str]) -> None:
-        self._add_reading(Reading("a throughput report", gibibytes(match[1]), gibibytes(match[2])))
+        self._add_reading(Reading("one of DeepSpeed's progress lines", gibibytes(match[1]), gibibytes(match[2])))
 
     @_HANDLERS.on("SamplesPerSec", rf"\b(?:Curr)?SamplesPerSec={NUMBER}")
     def _samples_per_second(self, match: re.Match[str]) -> None:

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from posixpath import commonpath
 
 from tracekit.changes.deltas import STEP_WITH_PAUSES, MemoryChange, TimeChange, differences
 from tracekit.changes.lateness import added_waiting
-from tracekit.findings import wording
+from tracekit.findings import not_proven, wording
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
 from tracekit.privacy import short_path
-from tracekit.prose import signed
-from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Screen, Table, advice_of, ms_places, unit_for
-from tracekit.report.screens.step_time import timer_meaning
+from tracekit.prose import plural, signed
+from tracekit.report.blocks import (
+    Block,
+    Headline,
+    Row,
+    Screen,
+    Table,
+    advice_of,
+    category_row,
+    headline_of,
+    ms_places,
+    unit_for,
+)
+from tracekit.report.screens.step_time import part_label
 from tracekit.runs.compare import ComparedRuns
 from tracekit.units import format_bytes, format_ms, scientific
 from tracekit.vocabulary import step_parts
@@ -33,39 +45,8 @@ _SAME_VOLUME_SHARE = 0.05
 
 
 def screen(comparison: ComparedRuns) -> Screen:
-    *shown, notes = blocks(comparison)
-    assert isinstance(notes, Notes)
-    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
-    return Screen(shown[:cut], shown[cut:], notes.lines)
-
-
-def blocks(comparison: ComparedRuns) -> Iterator[Block]:
     memory, time, findings = comparison.change.memory, comparison.change.time, comparison.findings
-    first = findings[0].claim if findings else None
-    if time is None or memory is None:
-        time_leads = time is not None
-    elif first:
-        time_leads = bool(first.ms)
-    else:
-        memory_moved = abs(memory.delta) > memory.noise
-        time_leads = time.overall.significant or not memory_moved
-    opening = ""
-    if time and time_leads:
-        opening = _time_line(time)
-    elif memory:
-        opening = _memory_line(memory)
-    summary = comparison.trade[0].upper() + comparison.trade[1:]
-    simulated = [side for side, run in zip("AB", comparison.runs, strict=True) if run.devices[0].facts.simulation]
-    if simulated:
-        opening += f" ({' and '.join(simulated)} simulated)"
-    if first:
-        # A title that begins with an acronym, such as GPU, keeps its capital.
-        cause = first.title if first.title[1:2].isupper() else first.title[0].lower() + first.title[1:]
-        title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
-        yield Headline(title, first.severity, [summary, *first.evidence])
-    else:
-        verdict, severity = _verdict(comparison)
-        yield Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [summary])
+    time_leads = _time_leads(comparison)
     tables = []
     if time:
         tables.append(_time_table(time, titled=not time_leads))
@@ -73,21 +54,53 @@ def blocks(comparison: ComparedRuns) -> Iterator[Block]:
         tables.append(_memory_table(memory, titled=time_leads))
     if not time_leads:
         tables.reverse()
-    yield from tables[:1]
-    if first:
-        yield advice_of(findings[0])
-    yield from tables[1:]
+    answer: list[Block] = [_headline(comparison, time_leads), *tables[:1], *map(advice_of, findings[:1])]
+    details: list[Block] = [*tables[1:]]
     for finding in findings[1:]:
-        yield Headline(finding.claim.title, finding.claim.severity, finding.claim.evidence, finding.code)
-        yield advice_of(finding)
-    yield _settings_table(comparison)
+        details += [headline_of(finding), advice_of(finding)]
+    # Where no cause is found, the settings that differ are the best lead.
+    is_explained = bool(findings) and findings[0].code != not_proven.CHECK.code
+    (details if is_explained else answer).append(_settings_table(comparison))
     if time and abs(time.delta) > time.floor and time.after.is_traced:
-        yield _operators_table(time)
-        yield _kernels_table(time)
+        details += [_operators_table(time), _kernels_table(time)]
     if memory:
-        yield _holders_table(memory)
-        yield _sites_table(memory)
-    yield Notes([str(note) for note in comparison.notes])
+        details += [_holders_table(memory), _sites_table(memory)]
+    also = [*(finding.claim.title for finding in findings[1:]), *(table.title for table in tables[1:])]
+    topic = findings[0].code if findings else None
+    return Screen(answer, details, also=also, topic=topic).with_notes(comparison.notes)
+
+
+def blocks(comparison: ComparedRuns) -> list[Block]:
+    return screen(comparison).everything()
+
+
+def _time_leads(comparison: ComparedRuns) -> bool:
+    memory, time = comparison.change.memory, comparison.change.time
+    if time is None or memory is None:
+        return time is not None
+    if comparison.findings:
+        return bool(comparison.findings[0].claim.ms)
+    return time.overall.significant or abs(memory.delta) <= memory.noise
+
+
+def _headline(comparison: ComparedRuns, time_leads: bool) -> Headline:
+    memory, time = comparison.change.memory, comparison.change.time
+    opening = ""
+    if time and time_leads:
+        opening = _time_line(time)
+    elif memory:
+        opening = _memory_line(memory)
+    simulated = [side for side, run in zip("AB", comparison.runs, strict=True) if run.devices[0].facts.simulation]
+    if simulated:
+        opening += f" ({' and '.join(simulated)} simulated)"
+    if not comparison.findings:
+        verdict, severity = _verdict(comparison)
+        return Headline(f"{opening}: {verdict}" if opening else verdict.capitalize(), severity, [comparison.trade])
+    first = headline_of(comparison.findings[0], [comparison.trade], with_code=False)
+    # A title that begins with an acronym, such as GPU, keeps its capital.
+    cause = first.title if first.title[1:2].isupper() else first.title[0].lower() + first.title[1:]
+    title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
+    return replace(first, title=title)
 
 
 def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
@@ -118,16 +131,20 @@ def run_names(comparison: ComparedRuns) -> str:
 def _time_line(change: TimeChange) -> str:
     time = change.overall
     places = ms_places(max(time.before.step, time.after.step))
-    lengths = f"{time.before.step:.{places}f} -> {time.after.step:.{places}f} ms ({time.delta:+.{places}f})"
-    return f"{time.measured_on.capitalize()} {lengths}"
+    return _went(time.measured_on.capitalize(), time.before.step, time.after.step, places, "ms")
 
 
 def _memory_line(memory: MemoryChange) -> str:
     unit, name = unit_for(max(memory.before.size, memory.after.size))
-    return (
-        f"{'Memory at the dump' if memory.at_dump else 'Peak memory'} {memory.before.size / unit:.2f} -> "
-        f"{memory.after.size / unit:.2f} {name} ({round(memory.delta / unit, 2) + 0.0:+.2f})"
-    )
+    subject = "Memory at the dump" if memory.at_dump else "Peak memory"
+    return _went(subject, memory.before.size / unit, memory.after.size / unit, 2, name)
+
+
+def _went(subject: str, before: float, after: float, places: int, unit: str) -> str:
+    was, now = f"{before:,.{places}f}", f"{after:,.{places}f}"
+    if was == now:
+        return f"{subject} stayed at {now} {unit}"
+    return f"{subject} {'rose' if after > before else 'fell'} from {was} to {now} {unit}"
 
 
 def _cells(before: float, after: float, places: int) -> tuple[str, str, str]:
@@ -136,13 +153,17 @@ def _cells(before: float, after: float, places: int) -> tuple[str, str, str]:
 
 
 def _change_rows(
-    before: Mapping[str, float], after: Mapping[str, float], least: float, places: int, remark: Callable[[str], str]
+    before: Mapping[str, float],
+    after: Mapping[str, float],
+    least: float,
+    places: int,
+    row: Callable[[str, Sequence[str]], Row],
 ) -> list[Row]:
     """Returns a row for each part that changed by `least` or more, and one row for the others."""
     deltas = {name: after.get(name, 0) - before.get(name, 0) for name in (*before, *after)}
     shown = sorted((name for name in deltas if abs(deltas[name]) >= least > 0), key=lambda name: -abs(deltas[name]))
     rest = [sum(size for name, size in side.items() if name not in shown) for side in (before, after)]
-    rows = [Row(name, _cells(before.get(name, 0), after.get(name, 0), places), remark(name)) for name in shown]
+    rows = [row(name, _cells(before.get(name, 0), after.get(name, 0), places)) for name in shown]
     if rows and any(round(size, places) for size in rest):
         rows.append(Row("everything else", _cells(rest[0], rest[1], places)))
     return rows
@@ -153,33 +174,34 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
 
     def remark(part: str) -> str:
         if time.after.from_log:
-            return timer_meaning(time.after, part)
+            return ""
         if part == step_parts.COMMUNICATION and abs(waiting := added_waiting(time)) > time.floor:
             return f"{signed(format_ms(waiting))} of waiting for a later rank"
         if part == step_parts.OTHER and (time.before.idle_by_cause or time.after.idle_by_cause):
-            return wording.lengths(differences(time.before.other_by_cause, time.after.other_by_cause), 2, change=True)
+            return wording.parts(differences(time.before.other_by_cause, time.after.other_by_cause), 2, change=True)
         was, now = time.before.moved(part), time.after.moved(part)
         if part == step_parts.COMMUNICATION or not now.size:
             return ""
         if abs(was.size - now.size) < _SAME_VOLUME_SHARE * now.size:
-            return f"{wording.volume(now)} per step, {was.gb_per_second or 0:.1f} -> {wording.rate(now)}"
-        return f"{wording.volume(was)} -> {wording.volume(now)} per step, at {wording.rate(now)}"
+            return f"{wording.volume(now)} a step at {wording.rate(now)}, against {was.gb_per_second or 0:.1f} before"
+        return f"{wording.volume(now)} a step at {wording.rate(now)}, against {wording.volume(was)} before"
 
     rows = _change_rows(
         time.before.breakdown,
         time.after.breakdown,
         max(time.floor / 2, abs(time.delta) / _TIME_ROW_DIVISOR),
         places,
-        remark,
+        lambda part, cells: Row(part_label(time.after, part), cells, remark(part)),
     )
 
     def total(name: str, change: TimeChange) -> Row:
-        noise = f"noise is {change.noise:.{places}f}, from {change.before.count} and {change.after.count} steps"
+        counts = f"{change.before.count:,} and {plural(change.after.count, 'step')}"
+        noise = f"a change under {change.noise:.{places}f} could be chance, with {counts} timed"
         return Row(name, _cells(change.before.step, change.after.step, places), noise, strong=True)
 
     rows = [] if time.after.only_untraced else [*rows, total("step, in ms", time)]
     if time.untraced:
-        rows.append(total("untraced, in ms", time.untraced))
+        rows.append(total("with no profiler", time.untraced))
     if time.overall.measured_on == STEP_WITH_PAUSES:
         rows.append(total("with pauses", time.overall))
     return Table(rows, _HEADER, _time_line(time) if titled else "")
@@ -191,7 +213,7 @@ def _memory_table(memory: MemoryChange, titled: bool) -> Table:
         {category: size / unit for category, size in side.by_category.items()} for side in (memory.before, memory.after)
     )
     least = max(memory.noise, abs(memory.delta) / _MEMORY_ROW_DIVISOR) / unit
-    rows = _change_rows(before, after, least, 2, lambda _: "")
+    rows = _change_rows(before, after, least, 2, category_row)
     moved = memory.before.phase != memory.after.phase and memory.before.phase and memory.after.phase
     remark = f"the peak moved from {memory.before.phase} to {memory.after.phase}" if moved else ""
     rows.append(
@@ -228,7 +250,7 @@ def _settings_table(comparison: ComparedRuns) -> Table:
 def _operators_table(time: TimeChange) -> Table:
     least = abs(time.delta) / _OPERATOR_ROW_DIVISOR
     largest = [(key, delta) for key, delta in time.by_operator.items() if abs(delta) >= least][:_DETAILS_SHOWN]
-    rows = [Row(part, (f"{delta:+.1f} ms",), operator) for (part, operator), delta in largest]
+    rows = [Row(step_parts.in_words(part), (f"{delta:+.1f} ms",), operator) for (part, operator), delta in largest]
     return Table(rows, title="Largest changes by operator")
 
 
@@ -236,7 +258,7 @@ def _kernels_table(time: TimeChange) -> Table:
     least = abs(time.delta) / _OPERATOR_ROW_DIVISOR
     changed = [(name, was, now) for name, (was, now) in time.by_kernel.items() if abs(now.ms - was.ms) >= least]
     rows = [
-        Row(f"{was.calls:,.0f} -> {now.calls:,.0f} calls", (f"{now.ms - was.ms:+.1f} ms",), name)
+        Row(f"{now.calls:,.0f} calls, from {was.calls:,.0f}", (f"{now.ms - was.ms:+.1f} ms",), name)
         for name, was, now in changed[:_DETAILS_SHOWN]
     ]
     return Table(rows, title="Largest changes by kernel")
@@ -250,5 +272,5 @@ def _holders_table(memory: MemoryChange) -> Table:
 
 def _sites_table(memory: MemoryChange) -> Table:
     largest = [site for site in memory.sites if abs(site.delta) > memory.noise][:_DETAILS_SHOWN]
-    rows = [Row(site.category, (signed(format_bytes(site.delta)),), site.site or NO_SITE) for site in largest]
+    rows = [category_row(site.category, (signed(format_bytes(site.delta)),), site.site or NO_SITE) for site in largest]
     return Table(rows, title="Largest changes by allocation site")

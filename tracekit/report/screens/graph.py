@@ -9,6 +9,7 @@ from tracekit.evidence.graph_profile import Node, without_numbers
 from tracekit.prose import plural
 from tracekit.report.blocks import Row, Table
 from tracekit.units import format_bytes
+from tracekit.vocabulary import categories
 
 _ROWS_SHOWN = 5  # This keeps the report to a screen.
 _MODEL_ITSELF = "(the model itself)"
@@ -68,7 +69,7 @@ def _largest_nodes(nodes: Sequence[Node]) -> Table:
         Row(
             node.name,
             (format_bytes(node.peak_above_start), format_bytes(node.change)),
-            ", ".join(filter(None, [node.origin, node.category])),
+            ", ".join(filter(None, [node.origin, node.category and categories.in_words(node.category)])),
         )
         for node in rising[:_ROWS_SHOWN]
     ]

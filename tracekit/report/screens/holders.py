@@ -21,7 +21,6 @@ _LEAST_SHARE = 0.02
 _SHOWN_WHEN_ASKED = 15
 _LEAST_SHARE_WHEN_ASKED = 0.002
 _NOUNS = {
-    holder_kinds.GRAPH: "saved tensor",
     holder_kinds.WEIGHTS: "weight",
     holder_kinds.BUFFERS: "buffer",
     holder_kinds.GRADIENTS: "gradient",
@@ -70,11 +69,11 @@ def _remark(holder: Holder) -> str:
     if found is None:
         return "" if holder.path else "torch's own, such as workspaces and gradients in flight"
     noun = "view" if holder.used is not None else _NOUNS.get(found.holds, "tensor")
-    what = plural(holder.count, noun)
+    what = plural(holder.count, noun) + (" saved for backward" if found.holds == holder_kinds.GRAPH else "")
     if holder.shape is not None:
         what += f", {spelled_tensor(holder.shape, holder.dtype)}"
     if holder.used is not None:
-        what += f", using {format_bytes(holder.used)}"
+        what += f", which need only {format_bytes(holder.used)}"
     if found.role == holder_kinds.FROZEN:
         what += ", frozen"
     if found.also and 2 * holder.shared > holder.size and found.holds not in holder_kinds.OF_A_MODEL:

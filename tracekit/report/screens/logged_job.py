@@ -42,7 +42,7 @@ def _model(facts: JobFacts, given: Arguments) -> Iterator[str]:
 def _batch(facts: JobFacts, given: Arguments) -> Iterator[str]:
     if facts.micro_batch:
         passes = facts.gradient_accumulation_steps or 1
-        yield f"micro-batch {facts.micro_batch}" + (f" x {passes}" if passes > 1 else "")
+        yield f"micro-batch {facts.micro_batch}" + (f" in {passes} passes" if passes > 1 else "")
     if given.lengths:
         yield f"up to {' or '.join(f'{length:,}' for length in given.lengths)} tokens"
 
@@ -73,4 +73,4 @@ def _memory_rows(series: Series) -> Iterator[Row]:
     for column in MEMORY_COLUMNS:
         if sizes := series.rows[column].drop_nulls().to_list():
             cells = [format_bytes(size) for size in (sizes[0], sizes[-1], max(sizes))]
-            yield Row(column.removesuffix("_bytes"), cells, f"by {series.source}")
+            yield Row(column.removesuffix("_bytes"), cells, f"according to {series.source}")

@@ -9,7 +9,7 @@ from tracekit.fixes.for_host import offloaded_job
 from tracekit.frameworks.deepspeed import sizing
 from tracekit.memory.model_state import ExpectedState
 from tracekit.prose import plural
-from tracekit.report.blocks import Row, Table
+from tracekit.report.blocks import Row, Table, category_row
 from tracekit.units import format_bytes
 from tracekit.vocabulary import categories
 
@@ -27,7 +27,7 @@ def model_state_table(device: Device, state: ExpectedState) -> Table:
     rows = []
     for category in categories.MODEL_STATE:
         cells = [format_bytes(sizes[category]) if sizes[category] else "-" for sizes in columns.values()]
-        rows.append(Row(category, cells, _remark(state, category, gpu[category])))
+        rows.append(category_row(category, cells, _remark(state, category, gpu[category])))
     rows.append(Row("model state", [format_bytes(sum(sizes.values())) for sizes in columns.values()], strong=True))
     if any(host.values()):
         rows += _host_rows(device, blanks=len(columns) - 1)
@@ -70,7 +70,9 @@ def _deepspeed_estimate_rows(device: Device, state: ExpectedState) -> Iterator[R
     left_out = {"frozen weights": state.scenario.frozen_share} if state.scenario.frozen_share else {}
     if device.peak:
         left_out |= {name: size for name, size in device.peak.by_category.items() if name not in categories.MODEL_STATE}
-    omitted = ", ".join(f"{name} {format_bytes(size)}" for name, size in list(left_out.items())[:_OMISSIONS_NAMED])
+    omitted = ", ".join(
+        f"{categories.in_words(name)} {format_bytes(size)}" for name, size in list(left_out.items())[:_OMISSIONS_NAMED]
+    )
     remark = f"leaves out {omitted or 'activations, buckets and workspaces'}"
     yield Row("DeepSpeed estimates", [format_bytes(state.deepspeeds_estimate)], remark)
     if device.peak and state.measured:

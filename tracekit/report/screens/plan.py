@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tracekit.parsers.text import clean
 from tracekit.prose import plural
-from tracekit.report.blocks import Block, Headline
+from tracekit.report.blocks import Headline, Screen
 from tracekit.report.screens import whatif
 from tracekit.scenario import Scenario
 from tracekit.settings import SETTINGS
@@ -30,9 +30,8 @@ _OPTIONAL_KEYS = (
 )
 
 
-def blocks(answer: PlanAnswer) -> Iterator[Block]:
-    yield _headline(answer)
-    yield from whatif.body(answer.prediction)
+def screen(answer: PlanAnswer) -> Screen:
+    return whatif.under(_headline(answer), answer.prediction)
 
 
 def _headline(answer: PlanAnswer) -> Headline:
@@ -41,9 +40,7 @@ def _headline(answer: PlanAnswer) -> Headline:
     outcome = f"{VERDICTS[estimate.fits]}, with {peak}" if estimate.room or estimate.fits is False else peak
     gpu = job.gpu or (f"{format_bytes(job.capacity)}" if job.capacity else None)
     model = f"{clean(job.sizes.name)}, {format_count(job.sizes.all_parameters)} parameters"
-    lines = [", ".join(_settings(estimate.scenario)), f"likely {estimate.range()}, in the {estimate.phase} phase"]
-    if estimate.room:
-        lines[-1] += f"; PyTorch can have {estimate.room}"
+    lines = [", ".join(_settings(estimate.scenario)), whatif.where_it_peaks(estimate)]
     if estimate.fits != estimate.fits_gpu and estimate.host:
         lines.append(f"the GPU is not what lacks room, but the host's {format_bytes(estimate.host.ram or 0)} of RAM")
     lines += [*whatif.fragmentation(estimate), *_limits(answer)]
@@ -62,7 +59,7 @@ def _placement(job: Scenario, gpu: str | None) -> str:
 
 def _settings(job: Scenario) -> Iterator[str]:
     passes = job.gradient_accumulation_steps
-    yield f"micro-batch {job.micro_batch}" + (f" x {passes}" if passes > 1 else "")
+    yield f"micro-batch {job.micro_batch}" + (f" in {passes} passes" if passes > 1 else "")
     if job.sequence_length:
         yield f"{job.sequence_length:,} tokens"
     yield from (str(job.precision), str(job.optimizer))
@@ -82,5 +79,7 @@ def _limits(answer: PlanAnswer) -> Iterator[str]:
     if length:
         is_models_own = length == answer.plan.job.sizes.longest_sequence
         limits.append(f"up to {length:,} tokens" + (", the model's longest" if is_models_own else ""))
-    opening = "room, if the notes' assumptions hold" if answer.prediction.after.is_unprovable else "sure to fit"
+    opening = (
+        "there is room, if the cautions prove needless" if answer.prediction.after.is_unprovable else "sure to fit"
+    )
     yield f"{opening}: {', or '.join(limits)}"

@@ -1,195 +1,170 @@
-"""The report on one run: the verdict, where the memory went, what to do, what will not help, and the details."""
+"""The report on one run. It opens with the failure, else with the largest loss of time, else with the peak."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
 from tracekit.device import Device, shown_devices
+from tracekit.findings import (
+    leading,
+    memory_growth,
+    no_memory_events,
+    out_of_memory,
+    oversized_comm_buffers,
+    peak_memory,
+    rank_imbalance,
+    straggler,
+)
 from tracekit.findings.finding import Finding
-from tracekit.frameworks.deepspeed import config_keys
-from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
-from tracekit.memory.footprint import Footprint
-from tracekit.memory.labelled import Moment
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural
-from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Screen, Table, advice_of, unit_for
-from tracekit.report.screens import logged_job
+from tracekit.report.blocks import Block, Headline, Screen, Table, advice_of, headline_of, is_empty
+from tracekit.report.screens import logged_job, memory, ranks
 from tracekit.report.screens.graph import graph_tables
 from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table, throughput_table
-from tracekit.runs import caveats
 from tracekit.runs.run import Run
-from tracekit.units import MIB, format_bytes, scientific
-from tracekit.vocabulary import categories, causes, step_parts
-from tracekit.vocabulary.activities import OUTSIDE_TRAINING, WHEN
+from tracekit.vocabulary import causes
 
-# One of these findings leads the report, with the table of categories under it.
-_MAIN_CODES = ("out-of-memory", "peak-memory")
-# The least share of the total for which a category, and a site, gets a row. These and the counts keep to a screen.
-_MIN_SHARE = 0.001
-_MIN_SITE_SHARE = 0.02
-_DEVICES_SHOWN = 16
-_CATEGORIES_BY_RANK = 4
-_MODELS_SHOWN = 8
-_SITES_SHOWN = 5
-_NEARLY_ALL = 0.99
-# torch's message rounds each of its figures, which can leave this much unaccounted for.
-_MESSAGE_ROUNDING = 16 * MIB
+# The table of what the memory holds is the evidence for these findings.
+_OF_MEMORY = (out_of_memory.CHECK.code, peak_memory.CHECK.code, memory_growth.CHECK.code)
+_REMARKS_ON_RANKS = {straggler.CHECK.code: "latest", rank_imbalance.CHECK.code: "holds more than the others"}
+
+Group = list[Finding]
 
 
 def screen(run: Run) -> Screen:
-    *shown, notes = blocks(run)
-    assert isinstance(notes, Notes)
-    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
-    return Screen(shown[:cut], shown[cut:], notes.lines)
-
-
-def blocks(run: Run) -> Iterator[Block]:
-    main_device = run.devices[0]
-    main_finding = next(
-        (finding for finding in run.findings if finding.device is main_device and finding.code in _MAIN_CODES), None
-    )
-    devices = shown_devices(run.devices)
-    several, moment = len(devices) > 1, main_device.oom.moment if main_device.oom else main_device.peak
-    groups = _grouped_findings(run.findings, main_finding)
-    urgent = [group for group in groups if group[0].claim.severity == "error" and not main_device.failed]
-    for group in urgent:
-        yield from _finding_blocks(group, several)
+    devices, groups = shown_devices(run.devices), _grouped(run.findings)
+    lead = leading(run.findings)
     timed = next((device for device in devices if device.steady_time), None)
-    # A snapshot without a history says less than a trace's steps do, so its memory comes after them.
-    memory_comes_last = bool(timed and main_device.lacks_history and not main_device.oom)
-    memory: list[Block] = []
-    if main_finding and moment:
-        headline = Headline(
-            main_finding.claim.title,
-            main_finding.claim.severity,
-            _evidence(main_finding, main_device.label() if several else None),
-        )
-        rows = list(_category_rows(main_device, moment))
-        advice = advice_of(main_finding, "For room" if main_finding.claim.severity == "info" else "Do")
-        memory = [headline, Table(rows), advice]
-        if moment.holders:
-            memory = [headline, holders_table(moment.holders), advice, Table(rows, title="By category")]
-    if not memory_comes_last:
-        yield from memory
-    if main_device.oom and not main_device.footprint:
-        yield logged_job.job_table(main_device)
-    if main_device.footprint:
-        yield from _activities_and_models(main_device.footprint)
-    if several:
-        yield _ranks_table(devices)
+    if lead:
+        first = next(group for group in groups if lead in group)
+        groups.remove(first)
+        answer = [*_finding_blocks([lead, *(one for one in first if one is not lead)], run, is_lead=True)]
+    else:
+        answer = _without_a_verdict(run, timed)
+    details = [block for group in groups for block in _finding_blocks(group, run, is_lead=False)]
+    details += [table for table in _tables(run, timed) if not _is_among(table, [*answer, *details])]
+    also = list(_also(run, lead, groups, timed))
+    topic = lead.code if lead and lead.claim.severity != "info" else None
+    return Screen(answer, details, also=also, topic=topic).with_notes(run.notes)
+
+
+def _without_a_verdict(run: Run, timed: Device | None) -> list[Block]:
     if timed:
-        table = step_time_table(timed, several)
-        # A table without rows is not shown, and a step that nothing divides has only its title.
-        yield table if table.rows else Headline(table.title, "info")
-    if not main_device.failed:
-        yield throughput_table(timed or main_device)
-    if main_device.nodes:
-        yield from graph_tables(main_device.nodes)
-    for group in groups:
-        if group not in urgent:
-            yield from _finding_blocks(group, several)
-    if memory_comes_last:
-        yield from memory
-    followed = next((device for device in devices if any(one.has_memory for one in device.series)), None)
-    if followed and not followed.footprint:
+        table = step_time_table(timed, len(shown_devices(run.devices)) > 1)
+        is_traced = timed.steady_time is not None and timed.steady_time.is_traced
+        line = "no known cause of lost time stands out" if is_traced else "only a trace shows what the GPU waits for"
+        return [Headline(table.title, "info", [line]), Table(table.rows)]
+    if followed := _followed(run):
+        title = "The input follows the memory through the run, and shows no step time"
+        return [Headline(title, "info"), logged_job.memory_table(followed)]
+    return [Headline("The input shows neither PyTorch's memory nor step time", "info")]
+
+
+def _is_among(table: Block, shown: Sequence[Block]) -> bool:
+    return isinstance(table, Table) and any(isinstance(one, Table) and one.rows == table.rows for one in shown)
+
+
+def _grouped(findings: Sequence[Finding]) -> list[Group]:
+    """Groups the findings by code, and failures by cause too. Most ranks have the same, and a group is shown once."""
+    groups: dict[tuple[str, str | None], Group] = {}
+    for finding in findings:
+        cause = finding.device.oom.cause if finding.device.oom else None
+        if finding.code == oversized_comm_buffers.CHECK.code and cause == causes.COMM_BUFFERS:
+            continue  # The verdict says it.
+        key = finding.code, cause if finding.code == out_of_memory.CHECK.code else None
+        groups.setdefault(key, []).append(finding)
+    return list(groups.values())
+
+
+def _finding_blocks(group: Group, run: Run, is_lead: bool) -> Iterator[Block]:
+    """Yields the headline of a group's first finding, the table that backs it, and its advice."""
+    first, devices = group[0], shown_devices(run.devices)
+    where = []
+    if len(devices) > 1 and first.code != straggler.CHECK.code:
+        others = f" and {plural(len(group) - 1, 'other device')}" if len(group) > 1 else ""
+        where.append(f"on {first.device.label()}{others}")
+    is_optional = first.code == peak_memory.CHECK.code
+    yield headline_of(first, where, with_code=not is_lead)
+    if is_lead or is_optional:
+        yield from _evidence_for(first, run)
+    yield advice_of(first, "Try" if is_optional else "Do")
+
+
+def _evidence_for(finding: Finding, run: Run) -> Iterator[Table]:
+    device, devices = finding.device, shown_devices(run.devices)
+    moment = device.oom.moment if device.oom else device.peak
+    if finding.code == straggler.CHECK.code:
+        yield ranks.time_by_rank(devices, _remarks_on_ranks(run, straggler.CHECK.code), is_brief=True)
+    elif finding.code in _OF_MEMORY and moment:
+        yield holders_table(moment.holders) if moment.holders else memory.categories_table(device, moment)
+        if device.oom and not device.footprint:
+            yield logged_job.job_table(device)
+    elif finding.claim.ms and device.steady_time and not finding.claim.is_over_the_run:
+        yield step_time_table(device, name_device=False)
+
+
+def _remarks_on_ranks(run: Run, code: str) -> dict[Device, str]:
+    return {finding.device: _REMARKS_ON_RANKS[code] for finding in run.findings if finding.code == code}
+
+
+def _also(run: Run, lead: Finding | None, groups: Sequence[Group], timed: Device | None) -> Iterator[str]:
+    """Yields a line on each other problem, and on whichever of the peak and the step time the answer leaves out."""
+    has_failed = run.ending is not None
+    is_one_of_several = len(shown_devices(run.devices)) > 1
+    for first, *others in groups:
+        claim = first.claim
+        # The steps before a failure are mostly warm-up, and their speed is not the question.
+        if has_failed and claim.severity != "error" and (claim.ms or first.code == no_memory_events.CHECK.code):
+            continue
+        if claim.severity != "info" or claim.ms or first.code == peak_memory.CHECK.code:
+            yield claim.title + (
+                f" (on {first.device.label()})" if is_one_of_several and claim.ms and not others else ""
+            )
+    if timed and lead and not (has_failed or lead.claim.ms):
+        yield step_time_table(timed, len(shown_devices(run.devices)) > 1).title
+
+
+def _followed(run: Run) -> Device | None:
+    """Returns the first device whose memory was read again and again, if no capture shows it better."""
+    followed = next(
+        (one for one in shown_devices(run.devices) if any(series.has_memory for series in one.series)), None
+    )
+    return followed if followed and not followed.footprint else None
+
+
+def _tables(run: Run, timed: Device | None) -> Iterator[Block]:
+    """Yields every table that there is of the run."""
+    device, devices = run.devices[0], shown_devices(run.devices)
+    moment = device.oom.moment if device.oom else device.peak
+    if moment:
+        yield memory.categories_table(device, moment, "Memory by category")
+    if device.footprint:
+        yield from memory.activities_and_models(device.footprint)
+    if len(devices) > 1:
+        yield ranks.memory_by_rank(devices, _remarks_on_ranks(run, rank_imbalance.CHECK.code))
+        yield ranks.time_by_rank(devices, _remarks_on_ranks(run, straggler.CHECK.code))
+    if timed:
+        table = step_time_table(timed, len(devices) > 1)
+        yield table
+        if is_empty(table) and leading(run.findings):  # A step that nothing divides has only its title.
+            yield Headline(table.title, "info")
+    if not device.failed:
+        yield throughput_table(timed or device)
+    if device.nodes:
+        yield from graph_tables(device.nodes)
+    if followed := _followed(run):
         yield logged_job.memory_table(followed)
     if moment:
-        yield _sites_table(main_device, moment)
-    if main_device.expected_state:
-        yield model_state_table(main_device, main_device.expected_state)
-    if not (main_finding or timed or groups or followed):
-        yield Headline("The input shows neither PyTorch's memory nor step time", "info")
-    # The finding about missing history already says what its note would.
-    yield Notes([str(note) for note in run.notes if note.kind != caveats.NO_HISTORY])
+        yield memory.sites_table(device, moment)
+    if device.expected_state:
+        yield model_state_table(device, device.expected_state)
 
 
-def _activities_and_models(footprint: Footprint) -> Iterator[Table]:
-    """Yields the peak of each activity if the job does more than train, and the models if it has several."""
-    if not footprint.activity_peaks.keys().isdisjoint(OUTSIDE_TRAINING) and len(footprint.activity_peaks) > 1:
-        rows = [Row(WHEN[activity], (format_bytes(peak),)) for activity, peak in footprint.activity_peaks.items()]
-        yield Table(rows, title="Peak of each activity")
-    if len(footprint.models) > 1:
-        rows = [Row(model.role.value, (format_bytes(model.size),), model.line or "") for model in footprint.models]
-        yield Table(rows[-_MODELS_SHOWN:], title=f"Weights of {plural(len(rows), 'model')}")
-
-
-def _evidence(finding: Finding, where: str | None) -> Sequence[str]:
-    return [where, *finding.claim.evidence] if where else finding.claim.evidence
-
-
-def _category_rows(device: Device, moment: Moment) -> Iterator[Row]:
-    """Yields the bytes of each category and their total, and then what else was on the device."""
-    if not moment.size:
-        return
-    unit, name = unit_for(moment.size)
-    units = iter([name])  # Only the first row names the unit.
-
-    def row(label: str, size: int, share: bool = False, remark: str = "", strong: bool = False) -> Row:
-        cells = f"{size / unit:.2f} {next(units, ''):<{len(name)}}", f"{size / moment.size:.1%}" if share else ""
-        return Row(label, cells, remark, strong)
-
-    shown = {category: size for category, size in moment.by_category.items() if size >= _MIN_SHARE * moment.size}
-    for category, size in shown.items():
-        yield row(category, size, True, _category_remark(device, moment, category))
-    if (rest := moment.size - sum(shown.values())) >= LEAST_SHOWN * unit:
-        yield row("everything else", rest, True)
-    rounding = device.oom.account.rounding if device.oom else 0
-    if rounding >= LEAST_SHOWN * unit:
-        yield row("rounding", rounding, remark="the allocator's blocks are larger than the tensors")
-    yield row("allocated", moment.size + rounding, strong=True)
-    if device.oom:
-        yield from (
-            row(label, size, remark=remark) for label, size, remark in _rest_of_device_rows(device, device.oom.account)
-        )
-    elif device.peak_reserved is not None:
-        yield row("reserved", device.peak_reserved, remark="at its highest")
-
-
-def _category_remark(device: Device, moment: Moment, category: str) -> str:
-    remarks, buckets, size = [], device.buckets, moment.by_category[category]
-    if category == categories.ACTIVATION and moment.bytes_per_layer:
-        remarks.append(f"{format_bytes(moment.bytes_per_layer)} per layer")
-    if category == categories.COMM_BUFFER and buckets and size >= _NEARLY_ALL * buckets.size / buckets.count:
-        return str(buckets)
-    if category == categories.PARAMETER_GATHERED and device.facts.zero_stage == 3:
-        remarks.append(_what_keeps_weights_gathered(device.facts.config))
-    if inferred := moment.inferred.get(category, 0):
-        remarks.append("inferred" if inferred >= _NEARLY_ALL * size else f"{format_bytes(inferred)} inferred")
-    return ", ".join(remarks)
-
-
-def _what_keeps_weights_gathered(config: DeepSpeedConfig | None) -> str:
-    reuse = config.count(config_keys.MAX_REUSE) if config else None
-    if reuse is None:
-        return "kept by stage3_max_reuse_distance"
-    if reuse == 0:
-        return "in use, or fetched ahead by stage3_prefetch_bucket_size"
-    return f"kept by stage3_max_reuse_distance = {scientific(reuse)} elements"
-
-
-def _rest_of_device_rows(device: Device, account: Account) -> Iterator[tuple[str, int, str]]:
-    """Yields the label, bytes and remark of each row that leads from the allocated bytes to the device's capacity."""
-    if account.cached is not None:
-        remarks = [f"largest hole {format_bytes(account.largest_hole)}"] if account.largest_hole is not None else []
-        remarks += [f"{format_bytes(account.private_idle)} in private pools"] if account.private_idle else []
-        yield "+ cached", account.cached, ", ".join(remarks)
-    if account.outside_torch is not None:
-        is_cuda = device.facts.accelerator in (None, "cuda")
-        yield "+ outside PyTorch", account.outside_torch, "CUDA context, NCCL and other libraries" if is_cuda else ""
-    if account.other_processes:
-        yield "+ other processes", account.other_processes, ", ".join(f"pid {pid}" for pid in account.other_pids[:8])
-    if account.free is not None:
-        why_unused = "beyond the memory cap" if account.cap else "yet refused"
-        yield "+ free", account.free, why_unused if account.capped else ""
-    if account.capacity is not None:
-        rest = account.unaccounted or 0
-        if account.outside_torch is None:
-            yield "+ the rest", rest, "free, or outside PyTorch" if account.free is None else "outside PyTorch"
-        elif rest > _MESSAGE_ROUNDING:
-            yield "+ the rest", rest, "held by the driver"
-        yield "= device", account.capacity, ""
+def blocks(run: Run) -> list[Block]:
+    return screen(run).everything()
 
 
 def account_figures(account: Account) -> dict[str, int]:
@@ -202,63 +177,3 @@ def account_figures(account: Account) -> dict[str, int]:
         "free, beyond the cap" if account.capped else "free": account.free,
     }
     return {name: size for name, size in sizes.items() if size is not None}
-
-
-def _grouped_findings(findings: Sequence[Finding], main_finding: Finding | None) -> list[list[Finding]]:
-    """Groups the findings by code, and failures by cause too, and leaves out the group of the main finding.
-
-    The ranks of a job mostly have the same findings, and a group is shown once.
-    """
-    groups: dict[tuple[str, str | None], list[Finding]] = {}
-    for finding in findings:
-        oom = finding.device.oom
-        said_by_verdict = finding.code == "oversized-comm-buffers" and oom and oom.cause == causes.COMM_BUFFERS
-        if finding.code != "peak-memory" and not said_by_verdict:
-            cause = oom.cause if oom and finding.code in _MAIN_CODES else None
-            groups.setdefault((finding.code, cause), []).append(finding)
-    return [group for group in groups.values() if main_finding not in group]
-
-
-def _finding_blocks(group: list[Finding], name_device: bool) -> Iterator[Block]:
-    """Yields the headline and the advice of a group's first finding."""
-    first = group[0]
-    where = first.device.label() + (f" and {plural(len(group) - 1, 'other device')}" if len(group) > 1 else "")
-    yield Headline(
-        first.claim.title, first.claim.severity, _evidence(first, where if name_device else None), first.code
-    )
-    yield advice_of(first)
-
-
-def _ranks_table(devices: Sequence[Device]) -> Table:
-    shown = sorted(devices[:_DEVICES_SHOWN], key=lambda device: (device.rank or 0, device.name))
-    peaks = [device.peak for device in shown if device.peak]
-    unit, name = unit_for(max((peak.size for peak in peaks), default=0))
-    largest = {category: max(peak.of(category) for peak in peaks) for one in peaks for category in one.by_category}
-    category_names = sorted(largest, key=lambda category: -largest[category])[:_CATEGORIES_BY_RANK]
-    columns = ["peak", *category_names, "rest"] if peaks else []
-    timed = any(device.steady_time for device in shown)
-    rows = []
-    for device in shown:
-        peak, time = device.peak, device.steady_time
-        sizes = [peak.size, *map(peak.of, category_names), peak.size - peak.of(*category_names)] if peak else []
-        cells = [f"{size / unit:.2f}" for size in sizes] or ["-"] * len(columns)
-        if timed:
-            cells += [f"{time.step:.1f}", f"{time.of(step_parts.COMMUNICATION):.1f}"] if time else ["-", "-"]
-        rows.append(Row(device.label(), cells, f"out of memory: {device.oom.cause}" if device.oom else ""))
-    if len(devices) > len(shown):
-        rows.append(Row(f"and {len(devices) - len(shown):,} more", (), "export --table ranks lists them all"))
-    header = [*columns, "step ms", "waiting"] if timed else columns
-    return Table(rows, header, f"By rank, in {name}" if peaks else "By rank")
-
-
-def _sites_table(device: Device, moment: Moment) -> Table:
-    instant = "the dump" if device.lacks_history else "the peak"
-    # Where nothing has a site, the rows would only repeat the categories.
-    sites = [*moment.sites, *moment.siteless] if moment.sites else []
-    largest = sorted(sites, key=lambda site: -site.size)[:_SITES_SHOWN]
-    rows = [
-        Row(site.category, (format_bytes(site.size), plural(site.blocks, "block")), site.place)
-        for site in largest
-        if site.size >= _MIN_SITE_SHARE * moment.size
-    ]
-    return Table(rows, title=f"Largest allocation sites at {'the failure' if device.oom else instant}")

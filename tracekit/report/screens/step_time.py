@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tracekit.device import Device
 from tracekit.findings import host_bound, wording
 from tracekit.prose import plural
@@ -24,7 +26,7 @@ _BASES = {
     COUNTED: "from the trace's shapes",
     ESTIMATED: "estimated from the model's size",
 }
-_TIMERS = {"fwd": "the forward pass", "bwd": "the backward pass", "step": "the optimizer"}
+_TIMERS = {"fwd": "forward", "bwd": "backward", "step": "optimizer"}
 
 
 def step_time_table(device: Device, name_device: bool) -> Table:
@@ -32,7 +34,9 @@ def step_time_table(device: Device, name_device: bool) -> Table:
     assert time
     where = f" on {device.label()}" if name_device else ""
     if time.untraced and time.only_untraced:
-        title = f"Step time {format_ms(time.step)}, untraced ({_spread(time.untraced)}){where}"
+        title = (
+            f"A step takes {format_ms(time.step)} with no profiler running ({_untraced_spread(time.untraced)}){where}"
+        )
         return Table(_untraced_rows(device, time, time.untraced), title=title)
     rows, places, units = [], ms_places(time.step), iter(["ms"])
     for part, length in sorted(time.breakdown.items(), key=lambda entry: -entry[1]):
@@ -40,16 +44,15 @@ def step_time_table(device: Device, name_device: bool) -> Table:
             continue
         if length > _LEAST_SHARE * time.step or time.moved(part).busy > _LEAST_BUSY_SHARE * time.step:
             cells = f"{length:.{places}f} {next(units, '  ')}", f"{length / time.step:.1%}"
-            rows.append(Row(part, cells, _remark(time, part)))
+            rows.append(Row(part_label(time, part), cells, _remark(time, part)))
     for reason in dict.fromkeys(step.reason for step in time.left_out):
         lengths = [step.length for step in time.left_out if step.reason == reason]
         rows.append(Row("left out", (), f"{plural(len(lengths), 'step')} of up to {format_ms(max(lengths))}: {reason}"))
-    spread = f", from {min(time.totals):,.{places}f} to {max(time.totals):,.{places}f}" if len(time.steps) > 1 else ""
-    title = f"Step time {format_ms(time.step)} ({plural(time.count, 'step')}{spread})"
+    title = f"A step takes {format_ms(time.step)} ({_spread(time.count, time.totals, time.step)})"
     if time.from_log:
-        title += f", by {time.source}"
+        title += f", according to {time.source}"
     if time.untraced:
-        title += f"; untraced {format_ms(time.untraced.step)} ({_spread(time.untraced)})"
+        title += f" in the trace, and {format_ms(time.untraced.step)} outside it ({_untraced_spread(time.untraced)})"
         rows += _untraced_rows(device, time, time.untraced)
     if device.nodes:
         title = f"The graph's {plural(len(device.nodes), 'node')} take {format_ms(time.step)}"
@@ -76,18 +79,20 @@ def _rate(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= _LEAST_WHOLE_RATE else f"{rate:.3g}"
 
 
-def _spread(untraced: UntracedSteps) -> str:
-    places, steps = ms_places(untraced.step), plural(untraced.count, "step")
-    if len(untraced.medians) == 1:
-        return steps
-    return f"{steps}, from {min(untraced.medians):,.{places}f} to {max(untraced.medians):,.{places}f}"
+def _spread(count: int, lengths: Sequence[float], usual: float) -> str:
+    shortest, longest = (f"{length:,.{ms_places(usual)}f}" for length in (min(lengths), max(lengths)))
+    return plural(count, "step") + ("" if shortest == longest else f", from {shortest} to {longest}")
+
+
+def _untraced_spread(untraced: UntracedSteps) -> str:
+    return _spread(untraced.count, untraced.medians, untraced.step)
 
 
 def _untraced_rows(device: Device, time: Timing, untraced: UntracedSteps) -> list[Row]:
     """Says what the profiler, the recorder and the job's own pauses add to its step."""
     rows, gaps = [], divide_launch_gaps(time)
     if gaps and gaps.profiler > _LEAST_SHARE * time.step:
-        remark = f"causes {format_ms(gaps.profiler)} of the launch gaps"
+        remark = f"causes {format_ms(gaps.profiler)} of the idle time"
         if host_bound.bound_by(time) == host_bound.PROFILER:
             remark += f"; only about {format_ms(gaps.own)} is the job's own"
         rows.append(Row("profiler", (), remark))
@@ -97,19 +102,23 @@ def _untraced_rows(device: Device, time: Timing, untraced: UntracedSteps) -> lis
         added = f"about {STACKS_SLOWDOWN - 1:.0%}"
         rows.append(Row("recorder", (), f"its stacks of allocations add {added} to a step that waits for the host"))
     if untraced.with_pauses > (1 + _PAUSES_SHARE) * untraced.step:
-        rows.append(Row("with pauses", (), f"an untraced step takes {format_ms(untraced.with_pauses)} on average"))
+        rows.append(
+            Row("with pauses", (), f"a step outside the trace takes {format_ms(untraced.with_pauses)} on average")
+        )
     return rows
 
 
-def timer_meaning(time: Timing, timer: str) -> str:
-    """Says what one of a DeepSpeed log's timers measures."""
-    on_host = ", on the host" if (step_parts.CPU_OPTIMIZER, timer) in time.by_operator else ""
-    return _TIMERS.get(timer, "") + on_host
+def part_label(time: Timing, part: str) -> str:
+    """Returns a part of a step in words. The parts of a log's step are its timers."""
+    if not time.from_log:
+        return step_parts.in_words(part)
+    on_host = " on the CPU" if (step_parts.CPU_OPTIMIZER, part) in time.by_operator else ""
+    return _TIMERS.get(part, part) + on_host
 
 
 def _remark(time: Timing, part: str) -> str:
     if time.from_log:
-        return timer_meaning(time, part)
+        return ""
     return _traffic_remark(time, part) or _idle_causes_remark(time, part) or wording.lengths(time.operators_of(part), 2)
 
 
@@ -118,9 +127,9 @@ def _idle_causes_remark(time: Timing, part: str) -> str:
     if part != step_parts.OTHER or not time.idle_by_cause:
         return ""
     causes = sorted(time.other_by_cause.items(), key=lambda entry: -entry[1])
-    remark = wording.lengths({cause: length for cause, length in causes if length > _LEAST_SHARE * time.step})
+    remark = wording.parts({cause: length for cause, length in causes if length > _LEAST_SHARE * time.step}, 2)
     if causes[0][0] == step_parts.UNEXPLAINED and (where := time.gaps_of(step_parts.UNEXPLAINED)):
-        return f"{remark}; unexplained in {wording.lengths(where, 1)}"
+        return f"{remark}; the host was in {wording.lengths(where, 1)}"
     return remark
 
 

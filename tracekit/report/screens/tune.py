@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from tracekit.fixes.instructions import Instruction
-from tracekit.report.blocks import Advice, Block, Headline, Notes, Row, Screen, Table
+from tracekit.report.blocks import Advice, Block, Headline, Row, Screen, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
 from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.units import GIB, format_bytes, format_ms
@@ -16,35 +16,37 @@ from tracekit.whatif.tuning.search import Candidate
 # A ratio below this is told as a percentage.
 _MANY_TIMES = 1.5
 _LABEL_CHARACTERS = 56
+_CANDIDATES_SHOWN = 4  # The job as it is stands beside them, and the others are details.
+_SAME_SPEED = 0.005  # A smaller change of the step would be told as 0%.
 
 
 def screen(answer: TuneAnswer) -> Screen:
-    *shown, notes = blocks(answer)
-    assert isinstance(notes, Notes)
-    cut = next((index + 1 for index, block in enumerate(shown) if isinstance(block, Advice)), len(shown))
-    return Screen(shown[:cut], shown[cut:], notes.lines)
-
-
-def blocks(answer: TuneAnswer) -> Iterator[Block]:
     best = answer.best
     severity = "error" if answer.is_short else VERDICT_SEVERITIES[best.estimate.fits]
     title = _shortage(best) if answer.is_short else _verdict(answer)
-    yield Headline(title + (" (simulated)" if answer.now.is_simulated else ""), severity, list(_limits(best)))
-    header = ("GPU peak", "host RAM") if best.step is None else ("step", "GPU peak", "host RAM")
-    rows = [row for one in answer.candidates for row in _rows(one, strong=one is best and not answer.is_short)]
-    yield Table(rows, header)
-    if answer.is_short:
-        yield Advice([Instruction(_advice_when_short(answer))])
-    elif answer.fix:
-        yield Advice([answer.fix])
-    yield Notes([str(note) for note in answer.notes])
+    headline = Headline(title + (" (simulated)" if answer.now.is_simulated else ""), severity, list(_limits(best)))
+    fixes = [Instruction(_advice_when_short(answer))] if answer.is_short else filter(None, [answer.fix])
+    first = [one for place, one in enumerate(answer.candidates) if place < _CANDIDATES_SHOWN or one is answer.present]
+    others = [one for one in answer.candidates if one not in first]
+    details = [_table(answer, others, "Other candidates")]
+    return Screen([headline, _table(answer, first), Advice(list(fixes))], details).with_notes(answer.notes)
+
+
+def blocks(answer: TuneAnswer) -> list[Block]:
+    return screen(answer).everything()
+
+
+def _table(answer: TuneAnswer, candidates: Sequence[Candidate], title: str = "") -> Table:
+    header = ("GPU peak", "host RAM") if answer.best.step is None else ("step", "GPU peak", "host RAM")
+    rows = [row for one in candidates for row in _rows(one, strong=one is answer.best and not answer.is_short)]
+    return Table(rows, header, title)
 
 
 def _verdict(answer: TuneAnswer) -> str:
     best, present = answer.best, answer.present
     fits = VERDICTS[best.estimate.fits]
     if best is present:
-        return f"The job {fits} as it is, and nothing faster was found"
+        return f"The job {fits} as it is, and none of the settings that were tried is faster"
     title = f"With {label(best)}, the job {fits}"
     if answer.now.offload_optimizer and not best.estimate.scenario.offload_optimizer:
         title = f"Offload is not needed: the job {fits} on the GPU"
@@ -55,6 +57,8 @@ def _verdict(answer: TuneAnswer) -> str:
         return f"{title}, and runs {ratio:.1f}x as fast"
     if ratio <= 1 / _MANY_TIMES:
         return f"{title}, and a step takes {1 / ratio:.1f}x as long"
+    if abs(1 / ratio - 1) < _SAME_SPEED:
+        return f"{title}, and runs as fast as now"
     return f"{title}, and a step takes {abs(1 / ratio - 1):.0%} {'less time' if ratio >= 1 else 'longer'}"
 
 
@@ -72,7 +76,7 @@ def _limits(best: Candidate) -> Iterator[str]:
         line += f"; the machine has {format_bytes(host.ram)} of RAM"
         line += f" for {host.ranks} ranks" if host.ranks > 1 else ""
     yield line
-    likely = f"estimated; the first is likely to peak at {estimate.range()}"
+    likely = f"these are predictions; the first is likely to peak at {estimate.range()}"
     yield f"{likely}, and to take {format_ms(best.step.low)} to {format_ms(best.step.high)}" if best.step else likely
 
 

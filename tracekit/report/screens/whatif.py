@@ -3,52 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracekit.fixes.instructions import instructions
-from tracekit.report.blocks import LEAST_SHOWN, Advice, Block, Headline, Notes, Row, Table, ms_places, unit_for
-from tracekit.settings import SETTINGS
-from tracekit.units import GIB, format_bytes
+from tracekit.report.blocks import (
+    LEAST_SHOWN,
+    Advice,
+    Headline,
+    Row,
+    Screen,
+    Table,
+    category_row,
+    ms_places,
+    unit_for,
+)
+from tracekit.settings import SETTINGS, Value
+from tracekit.units import GIB, format_bytes, format_ms
+from tracekit.vocabulary import step_parts
+from tracekit.whatif import host
 from tracekit.whatif.estimate import VERDICTS, PeakEstimate, StepEstimate
 from tracekit.whatif.host import HostMemory
 
 if TYPE_CHECKING:
     from tracekit.runs.predict import WhatIfAnswer
 
-_MIN_SHARE = 0.002  # A smaller category is summed with the rest.
+_MIN_SHARE = 0.005  # A smaller category is summed with the rest.
 VERDICT_SEVERITIES = {True: "good", None: "warning", False: "error"}
 
 
-def blocks(answer: WhatIfAnswer) -> Iterator[Block]:
-    yield _headline(answer)
-    yield from body(answer)
+def screen(answer: WhatIfAnswer) -> Screen:
+    return under(_headline(answer), answer)
 
 
-def body(answer: WhatIfAnswer) -> Iterator[Block]:
-    """Yields all that follows the headline."""
+def under(headline: Headline, answer: WhatIfAnswer) -> Screen:
+    """Returns the screen of a prediction, under its headline."""
     before, after, compared = answer.before, answer.after, bool(answer.after.changes)
     header = ("now", "then", "change") if compared else ()
-    yield Table(_gpu_rows(before, after, compared), header)
+    tables = [Table(_gpu_rows(before, after, compared), header)]
+    details: list[Table] = []
     if before.host and after.host:
-        yield Table(list(_host_rows(before.host, after.host, compared)), header)
+        on_host = Table(list(_host_rows(before.host, after.host, compared)), header)
+        (tables if before.host.offloaded or after.host.offloaded or after.host.shortage else details).append(on_host)
     if answer.step_before and answer.step_after:
-        yield Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header)
-    yield Advice(instructions(answer.fixes, answer.device.facts))
-    yield Notes([str(note) for note in answer.notes])
+        details.append(Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header))
+    fixes = instructions(answer.fixes, answer.device.facts)
+    if answer.fix and (answer.fix.edits or answer.fix.caveats):
+        fixes = [answer.fix, *(fix for fix in fixes if fix.changes != answer.fix.changes)]
+    return Screen([headline, *tables, Advice(fixes)], details).with_notes(answer.notes)
 
 
 def _headline(answer: WhatIfAnswer) -> Headline:
     after = answer.after
-    title = f"Predicted peak {format_bytes(after.peak)}"
+    peak = f"a peak of {format_bytes(after.peak)}"
+    title = f"The job would have {peak}"
     if after.fits != after.fits_gpu and after.host:
-        title += f": the job {VERDICTS[after.fits]} in the host's {format_bytes(after.host.ram or 0)} of RAM"
+        ram = format_bytes(after.host.ram or 0)
+        title = f"The job {VERDICTS[after.fits]} in the host's {ram} of RAM, with {peak} on the GPU"
     elif after.room:
-        title += f": the job {VERDICTS[after.fits]} in the {after.room} that PyTorch can have"
-    changed = [
-        f"{key} {_shown(key, answer.now.known_value(key))} -> {_shown(key, value)}"
-        for key, value in after.changes.items()
-    ]
-    lines = [", ".join(changed) or "with no change", f"estimated, likely {after.range()}; in the {after.phase} phase"]
+        title = f"The job {VERDICTS[after.fits]}, with {peak}"
+    changed = [_change(key, answer.now.known_value(key), value) for key, value in after.changes.items()]
+    lines = [f"with {', '.join(changed) or 'no change'}", where_it_peaks(after)]
+    if (before := answer.step_before) and (step := answer.step_after):
+        likely = f"a step takes {format_ms(step.ms)} (likely {format_ms(step.low)} to {format_ms(step.high)})"
+        lines.append(f"{likely}, against {format_ms(before.ms)} now" if changed else likely)
     lines += fragmentation(after)
     if answer.largest_micro_batch is not None:
         lines.append(
@@ -56,7 +73,7 @@ def _headline(answer: WhatIfAnswer) -> Headline:
             if answer.largest_micro_batch
             else "no micro-batch is sure to fit"
         )
-    return Headline(title + (" (simulated)" if answer.now.is_simulated else ""), severity_of(after), lines)
+    return Headline(title + (" (simulated)" if answer.now.is_simulated else " (predicted)"), severity_of(after), lines)
 
 
 def severity_of(estimate: PeakEstimate) -> str:
@@ -70,9 +87,16 @@ def fragmentation(estimate: PeakEstimate) -> list[str]:
     return []
 
 
-def _shown(key: str, value: Any) -> str:
+def where_it_peaks(estimate: PeakEstimate) -> str:
+    line = f"the peak is likely {estimate.range()}, in the {estimate.phase} phase"
+    return f"{line}; PyTorch can have {estimate.room} of the GPU" if estimate.room else line
+
+
+def _change(key: str, present: Value, value: Value) -> str:
+    setting = SETTINGS[key]
     # No limit on splitting is a value, where any other None is a setting that the input does not show.
-    return "?" if value is None and key != "max_split_size_mb" else SETTINGS[key].text(value)
+    is_known = present is not None or key == "max_split_size_mb"
+    return f"{key}={setting.text(value)}" + (f" (now {setting.text(present)})" if is_known else "")
 
 
 def _gpu_rows(before: PeakEstimate, after: PeakEstimate, compared: bool) -> list[Row]:
@@ -87,7 +111,7 @@ def _gpu_rows(before: PeakEstimate, after: PeakEstimate, compared: bool) -> list
     }
     large = {key: pair for key, pair in sizes.items() if max(pair) >= _MIN_SHARE * max(before.peak, after.peak)}
     rest = [total - sum(pair[side] for pair in large.values()) for side, total in enumerate((before.peak, after.peak))]
-    rows = [row(key, *pair) for key, pair in large.items()]
+    rows = [category_row(key, row(key, *pair).cells) for key, pair in large.items()]
     if max(rest) >= LEAST_SHOWN * unit:
         rows.append(row("everything else", rest[0], rest[1]))
     rows.append(row(f"allocated, in {name}", before.peak, after.peak, strong=True))
@@ -100,7 +124,8 @@ def _host_rows(before: HostMemory, after: HostMemory, compared: bool) -> Iterato
     names = after.by_category | before.by_category
     for name in names if len(names) > 1 else ():
         yield Row(
-            name, _cells(before.by_category.get(name, 0) / GIB, after.by_category.get(name, 0) / GIB, 2, compared)
+            host.in_words(name),
+            _cells(before.by_category.get(name, 0) / GIB, after.by_category.get(name, 0) / GIB, 2, compared),
         )
     remark = f"likely {after.low / GIB:.1f} to {after.high / GIB:.1f}"
     if after.ram and after.ranks == 1:
@@ -116,7 +141,7 @@ def _step_rows(before: StepEstimate, after: StepEstimate, compared: bool) -> Ite
     places = ms_places(longer)
     for part, length in after.by_part.items():
         if max(length, before.by_part[part]) >= _MIN_SHARE * longer:
-            yield Row(part, _cells(before.by_part[part], length, places, compared))
+            yield Row(step_parts.in_words(part), _cells(before.by_part[part], length, places, compared))
     remark = f"likely {after.low:.{places}f} to {after.high:.{places}f}, with no profiler"
     yield Row("step, in ms", _cells(before.ms, after.ms, places, compared), remark, strong=True)
 
