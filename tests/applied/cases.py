@@ -1,12 +1,12 @@
-"""The configs that tracekit writes, each as a case for job.py, with the edits that its notes ask for made."""
+"""The configs that tracekit writes, each as a case for job.py, with the edits that go with it made."""
 
 import copy
 from typing import Any, NamedTuple
 
 from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, said, with_zero, write
 from tracekit.frameworks.deepspeed.config import Origin
+from tracekit.settings import Times
 from tracekit.whatif.configs import writer
-from tracekit.whatif.configs.batch import EDIT_ACCELERATOR_STEPS, EDIT_LOADER, EDIT_TRAINER_BATCH
 from tracekit.whatif.configs.zero import BREAKS_RESUMING, DROP_CPU_ADAM, NEEDS_CPU_ADAM
 
 # Without torch_adam, a second kernel would have to be compiled.
@@ -23,12 +23,10 @@ class Written(NamedTuple):
     zero: dict[str, Any]  # What the engine must report of its own settings.
 
 
-def edited(present, written, kind, detail):
-    """Returns the value that a note asks for, which is a number or a multiple, or else the present one."""
-    asked = (said(written, kind) or {}).get(detail)
-    if asked is None:
-        return present
-    return int(asked) if asked.isdigit() else round(present * float(asked.partition("x")[0]))
+def edited(present, written, key):
+    """Returns the value that the script has to agree with, which is a number or a multiple, or else the present one."""
+    asked = written.elsewhere.get(key, present)
+    return round(present * asked.factor) if isinstance(asked, Times) else asked
 
 
 def script(document, batch_size=4, optimizer=None, **change):
@@ -38,7 +36,7 @@ def script(document, batch_size=4, optimizer=None, **change):
         optimizer = "DeepSpeedCPUAdam"
     if said(written, DROP_CPU_ADAM) is not None:
         optimizer = "AdamW"
-    batch_size = batch_size and edited(batch_size, written, EDIT_LOADER, "size")
+    batch_size = batch_size and edited(batch_size, written, "micro_batch")
     return {"driver": "script", "config": written.document, "batch_size": batch_size, "optimizer": optimizer}
 
 
@@ -46,8 +44,8 @@ def trainer(document, steps=2, **change):
     """The job ran with a micro-batch of 4, accumulated `steps` times."""
     written = write(document, frameworks=TRAINER, **change)
     arguments = {
-        "per_device_train_batch_size": edited(4, written, EDIT_TRAINER_BATCH, "size"),
-        "gradient_accumulation_steps": edited(steps, written, EDIT_TRAINER_BATCH, "steps"),
+        "per_device_train_batch_size": edited(4, written, "micro_batch"),
+        "gradient_accumulation_steps": edited(steps, written, STEPS),
     }
     return {"driver": "trainer", "config": written.document, "arguments": arguments}
 
@@ -58,8 +56,8 @@ def accelerate(document, **change):
     return {
         "driver": "accelerate",
         "config": written.document,
-        "batch_size": edited(4, written, EDIT_LOADER, "size"),
-        "steps": edited(1, written, EDIT_ACCELERATOR_STEPS, "steps"),
+        "batch_size": edited(4, written, "micro_batch"),
+        "steps": edited(1, written, STEPS),
     }
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
+import accelerate
 import deepspeed
 import diffusers
 import lightning
@@ -28,6 +29,7 @@ HAVING_MEMBERS = (
     *(torch.Tensor, torch.cuda, torch.nn.Module, torch.nn.functional, torch.autograd.graph),
     *(torch, torch.utils.hooks.RemovableHandle),
     *(fsdp.FSDPModule, checkpoint_wrapper, transformers.PreTrainedModel, transformers.GenerationConfig()),
+    *(accelerate.Accelerator, fsdp.FullyShardedDataParallel),
     *(diffusers.DiffusionPipeline, diffusers.UNet2DConditionModel),
 )
 CONFIG_BLOCKS = {
@@ -46,6 +48,8 @@ def known_names():
     names |= {path.name for path in Path(deepspeed.utils.__file__).parent.iterdir()} | set(
         deepspeed.ops.__compatible_ops__
     )
+    # It is built in, so only its schema names its arguments.
+    names |= {one.name for one in torch.ops.aten.scaled_dot_product_attention.default._schema.arguments}
     # It takes its arguments as **kwargs, and lists them in its documentation.
     documentation = transformers.PreTrainedModel.from_pretrained.__doc__
     return names | {line.split()[0] for line in documentation.splitlines() if "*optional*" in line}

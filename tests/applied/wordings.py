@@ -1,5 +1,6 @@
 """Every way in which tracekit words a fix, and the code in those words."""
 
+import json
 import re
 from functools import cache
 from importlib.metadata import version
@@ -9,9 +10,10 @@ from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds
-from tracekit.fix_catalogue.wording import fix_text, framework_that_spells, job_details
+from tracekit.fix_catalogue.wording import framework_that_spells, job_details, word
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
+from tracekit.vocabulary.edits import Place
 
 _BRACKETS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _VALUE = r'(?:"[^"]*"|true\b|false\b|\d[\de.]*\b)'
@@ -37,11 +39,18 @@ _CODE = re.compile(
 _DETAILS = {
     "present": 8,
     "size": 4,
-    "bucket": 50_000,
     "factor": 2,
     "length": 1,
-    "limits": "stage3_max_reuse_distance",
-    "keys": "offload_optimizer.device",
+    "steps": 2,
+    "live": 0,
+    "reuse": 0,
+    "rank": 4,
+    "step": 9,
+    "other": "other",
+    "key": "overlap_comm",
+    "value": "false",
+    "block": "offload_optimizer",
+    "assignment": "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
     "blocks": "offload_optimizer",
     "dtype": "bfloat16",
     "short": "bf16",
@@ -62,10 +71,45 @@ def code_in(text):
     return lines, tuple(one[one.lastgroup] for one in found if one.lastgroup)
 
 
+def code_of(words):
+    """Returns the lines and the names in all of a fix's words."""
+    found = [code_in(words.claim)]
+    for edit in words.edits:
+        found += [_code_of_edit(edit), code_in(edit.detail)]
+    found += map(code_in, words.caveats)
+    return tuple(line for lines, _ in found for line in lines), tuple(name for _, names in found for name in names)
+
+
+def _code_of_edit(edit):
+    """A member of DeepSpeed's config becomes a line for each of its keys, and an argument or an import stays whole."""
+    if edit.place is Place.CONFIG and edit.code.startswith('"'):
+        block = re.match(r"under ([\w.]+)( and [\w.]+)?$", edit.detail)
+        return tuple(_settings_in(json.loads(f"{{{edit.code}}}"), f"{block[1]}." if block else "")), ()
+    if re.match(r"tracekit |from |\w+=", edit.code):
+        return (edit.code,), ()
+    return code_in(edit.code)
+
+
+def _settings_in(block, prefix):
+    for key, value in block.items():
+        if isinstance(value, dict):
+            yield from _settings_in(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key} to {json.dumps(value)}"
+
+
 def example_of(kind):
-    required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", kind.text))
+    """Returns the fix with a value for each detail that its general words need."""
+    required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", " ".join(_templates(kind.words))))
     given = job_details(JobFacts())
-    return kind(**{name: "it" for name in required if name not in given} | _DETAILS)
+    details = _DETAILS | ({"key": "pin_memory"} if "block" in required else {})
+    return kind(**{name: "it" for name in required if name not in given} | details)
+
+
+def _templates(words):
+    if isinstance(words, str):
+        return [words]
+    return [words.claim, words.caveat, *(text for edit in words.edits for text in (edit.code, edit.detail))]
 
 
 def _jobs(kind):
@@ -89,5 +133,5 @@ def all_wordings():
         for facts in filter(fix.applies_to, _jobs(kind)):
             speller = framework_that_spells(kind, facts)
             name = f"{speller.name}: {kind.identity}" if speller else kind.identity
-            found.add(Wording(name, *code_in(fix_text(fix, facts))))
+            found.add(Wording(name, *code_of(word(fix, facts))))
     return sorted(found)

@@ -5,10 +5,10 @@ from string import Formatter
 
 import pytest
 
+from tests.advice import fix_lines
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_room, for_speed
 from tracekit.fix_catalogue.wording import job_details
-from tracekit.fixes.priced import fix_lines
 from tracekit.frameworks import registry
 from tracekit.prose import fill
 

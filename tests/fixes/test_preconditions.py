@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import tracekit
+from tests.advice import fix_lines
 from tests.applied.wordings import example_of
 from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, first_device, oom_log
 from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue import all_kinds, for_culprits, for_room, for_speed
-from tracekit.fixes.priced import fix_lines
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 
 EXPANDABLE = [for_room.EXPANDABLE_SEGMENTS()]

@@ -5,10 +5,10 @@ import json
 import pytest
 
 import tracekit
+from tests.advice import fix_lines
 from tests.builders import FIXTURES
 from tests.files import parse
 from tracekit.fix_catalogue import for_room
-from tracekit.fixes.priced import fix_lines
 
 CUDA, HIP, UNIFIED = "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"
 SPLIT = "max_split_size_mb:64"

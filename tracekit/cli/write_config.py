@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from tracekit.errors import TracekitError
-from tracekit.vocabulary.note import NoteKind
+from tracekit.vocabulary.note import Importance, NoteKind
 
 if TYPE_CHECKING:
     from tracekit.runs.predict import WhatIfAnswer
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tracekit.whatif.configs.writer import ChangedConfig
 
 _Answer = TypeVar("_Answer", "WhatIfAnswer", "TuneAnswer")
-_WROTE = NoteKind("Wrote {path}.")
+_WROTE = NoteKind("Wrote {path}.", Importance.ROUTINE)
 
 
 def with_config_written(
@@ -46,7 +46,7 @@ def write_config(answer: _Answer, config: ChangedConfig, path: Path, inputs: Seq
         _refuse_beside_captures(path, config.source, inputs)
     with writing(path, made_from=config.source) as file:
         file.write(text_of(config.document, config.source).encode())
-    fix = answer.fix and with_written_config(answer.fix, config, path, facts, answer.now)
+    fix = with_written_config(answer.fix, config, path, facts, answer.now)
     return replace(answer, fix=fix, notes=[*answer.notes, _WROTE(path=path), *config.notes])
 
 

@@ -16,7 +16,7 @@ FRAMEWORK = Framework(
                 script(line, "in a cell, before the next is built< at {line}>")
                 for line in ("%xdel model", "%reset -f out", "gc.collect()")
             ),
-            caveat="%xdel the optimizer likewise: a notebook keeps whatever a cell has shown",
+            caveat="do likewise for the optimizer: a notebook keeps whatever a cell has shown",
         ),
     },
 )

@@ -21,12 +21,13 @@ def by_hand(claim: str, changes: Changes, facts: JobFacts, now: Scenario) -> Ins
 
 
 def with_written_config(
-    fix: Instruction, written: ChangedConfig, path: Path, facts: JobFacts, now: Scenario
+    fix: Instruction | None, written: ChangedConfig, path: Path, facts: JobFacts, now: Scenario
 ) -> Instruction:
     """Returns the fix with the file in place of its edits of the config, and with the edits that no config can make."""
+    fix = fix or Instruction("keep the settings as they are")
     if written.loop is TrainingLoop.TRAINER:  # The config's "auto" may be all that shows it.
         facts = facts.using(FactSource.CONFIG, TRAINER)
     rest = by_hand(fix.claim, written.elsewhere, facts, now)
     edits = [edit for edit in rest.edits if edit.place is not Place.CONFIG]
-    the_file = config(str(path), "which is written: give DeepSpeed this file in place of the present one")
+    the_file = config(str(path), "in place of the whole file, use the one that was just written")
     return replace(fix, edits=(the_file, *edits), caveats=rest.caveats)

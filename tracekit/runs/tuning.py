@@ -33,12 +33,14 @@ from tracekit.whatif.tuning.search import Candidate, Search
 logger = logging.getLogger(__name__)
 
 _RANKED_BY_USUAL_COSTS = NoteKind(
-    "The order follows what each setting usually costs. `tracekit record` gives times.", Importance.DECISIVE
+    "No step was timed, so the order follows what each setting usually costs. `tracekit record` gives times.",
+    Importance.DECISIVE,
 )
 _NOT_TRIED = NoteKind("Some settings were not tried ({what}: {cause}).", Importance.ROUTINE)
 _SAME_GRADIENTS = NoteKind(
     "Another micro-batch gives the same gradients, unless samples affect each other, as under batch normalisation or"
-    " a contrastive loss."
+    " a contrastive loss.",
+    Importance.TO_DO,
 )
 _LEARNS_OTHERWISE = NoteKind(
     "Nothing else fits, so the candidates set {settings}. That changes what the model learns.", Importance.DECISIVE

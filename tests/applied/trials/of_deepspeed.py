@@ -1,6 +1,7 @@
 """Advice on DeepSpeed, on two ranks."""
 
 import copy
+import json
 import logging
 import shlex
 from functools import reduce
@@ -22,7 +23,15 @@ from tests.applied.trials.ranks import on_all_ranks, own_state
 
 MODELS = (Convolutional, frozen_llama)
 CPU = {"device": "cpu"}
-_OUTSIDE_THE_ZERO_BLOCK = ("zero_", "bf16", "activation_checkpointing", "wall_clock_breakdown", "log_level")
+_OUTSIDE_THE_ZERO_BLOCK = (
+    "zero_",
+    "train_",
+    "gradient_",
+    "bf16",
+    "activation_checkpointing",
+    "wall_clock_breakdown",
+    "log_level",
+)
 
 
 def config_with(stage, outside=None, **zero):
@@ -73,16 +82,23 @@ def settings_trial(config, *fixes, before="AdamW", after="AdamW", within=SAME):
 
 
 _ON_THE_HOST = {"before": "DeepSpeedCPUAdam", "after": "DeepSpeedCPUAdam"}
-settings_trial(config_with(2, overlap_comm=True), "smaller-bucket", "one-bucket")
+settings_trial(config_with(2, overlap_comm=True), "smaller-bucket", "one-bucket", "set-under-zero")
 settings_trial(config_with(2), "overlap-collectives", "deepspeed: overlap-copies", "log-the-figures")
 settings_trial(config_with(2), "no-cpu-checkpointing")
 settings_trial(config_with(2), "half-in-deepspeed", within=ROUGHLY_THE_SAME)
-settings_trial(config_with(3), "no-gathered-weights-kept", "restore-prefetch", "try-prefetch", "try-default-prefetch")
+settings_trial(
+    config_with(3),
+    "no-gathered-weights-kept",
+    "default-gathering-limits",
+    "restore-prefetch",
+    "try-prefetch",
+    "try-default-prefetch",
+)
 settings_trial(config_with(2, offload_optimizer=CPU), "deepspeed: optimizer-on-gpu", before="DeepSpeedCPUAdam")
 settings_trial(config_with(2, offload_optimizer=CPU), "pin-offload", **_ON_THE_HOST)
 settings_trial(
     config_with(2, offload_optimizer=CPU | {"pin_memory": True}),
-    *("unpin-offload", "unpin-offload-for-room", "optimizer-off-the-host"),
+    *("unpin-offload", "unpin-offload-for-room", "optimizer-off-the-host", "set-under-offload"),
     **_ON_THE_HOST,
 )
 settings_trial(config_with(3, offload_optimizer=CPU), "offload-weights", "offload-to-ram", **_ON_THE_HOST)
@@ -93,17 +109,14 @@ settings_trial(
 )
 
 
-@trial(MODELS, "offload-optimizer", "adopt-offload", "adopt-full-offload")
+@trial(MODELS, "offload-optimizer", "adopt-offload")
 def offloading(kind, *lines):
     """One model keeps its Adam and the other its SGD. Where no line is about that, the config builds the optimizer."""
     optimizer, outside = "SGD" if kind is Convolutional else "AdamW", {"zero_allow_untested_optimizer": True}
     if not any("zero_force" in line.text for line in lines):
         outside = {"optimizer": {"type": "AdamW", "params": {"lr": 0.01, "eps": 1e-4, "torch_adam": True}}}
-    if any("device" in line.text for line in lines):
-        before = after = config_with(2, outside)
-    else:  # The fix names the stage and the blocks in words.
-        before, after = config_with(3, outside), config_with(3, outside, offload_optimizer=CPU, offload_param=CPU)
-    job, reference = EngineJob(kind, changed(after, *lines), optimizer), unchanged(kind, before, optimizer)
+    config = config_with(2, outside)
+    job, reference = EngineJob(kind, changed(config, *lines), optimizer), unchanged(kind, config, optimizer)
     assert_in_force(job, *lines)
     assert_trains(job, reference)
     assert_resumes(job, reference)
@@ -119,6 +132,29 @@ def offloading_under_accelerate(kind, *lines):
         is_kept = isinstance(engine.basic_optimizer, torch.optim.SGD)
         assert is_kept == any("zero_force" in line.text for line in lines)
         engine.destroy()
+
+
+@trial(MODELS, "set-batch-in-the-config")
+def accumulating(kind, *lines):
+    job = EngineJob(kind, changed(config_with(2), *lines))
+    (_, size), (_, steps) = (line.setting() for line in lines)
+    assert job.engine.train_batch_size() == size * steps * torch.distributed.get_world_size()
+    job.train(range(steps))
+    assert job.engine.global_steps == 1
+    job.engine.destroy()
+
+
+@trial(DECODERS, "trainer: use-deepspeed")
+def trainer_under_deepspeed(kind, argument):
+    path = Path(on_all_ranks(mkdtemp(dir=".")), f"{torch.distributed.get_rank()}.json")
+    path.write_text(
+        json.dumps(config_with(2) | {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"})
+    )
+    (key,) = argument.keywords()
+    with own_state():
+        trainer = trainers.plain_trainer(kind, trainers.arguments(**{key: str(path)}, output_dir=str(path.parent)))
+        trainer.train()
+        assert (trainer.model_wrapped.zero_optimization_stage(), trainer.model_wrapped.global_steps) == (2, 4)
 
 
 @trial(MODELS, "zero-stage-3")
@@ -158,7 +194,8 @@ def building_sharded(kind, context):
 
 
 @trial(MODELS, "one-launcher", "read-in-the-loop")
-def calls_beside_training(kind, call, *imports):
+def calls_beside_training(kind, *lines):
+    *imports, call = lines
     names = imports[0].run() if imports else {"deepspeed": deepspeed}
     job, reference = EngineJob(kind, config_with(2)), unchanged(kind, config_with(2))
     assert_trains(job, reference)

@@ -85,7 +85,7 @@ def a_leaner_optimizer(kind, building):
         return sum(part.numel() for state in job.optimizer.state.values() for part in state.values())
 
     lean = Job(kind)
-    lean.optimizer = building.run(model=lean.model)
+    lean.optimizer = building.run(model=lean.model)["optimizer"]
     assert state_after_training(lean) < state_after_training(Job(kind)) / 2
 
 
@@ -138,3 +138,10 @@ def clearing_the_last_error(_, collecting):
     shell.run_cell("1 / 0", store_history=True)
     collecting.run(gc=gc)
     assert shell.user_ns["made"]() is None
+
+
+@trial(NO_MODEL, "make-shapes-agree")
+def ending_a_broadcast(_, reshaping):
+    for flat, column in ((torch.ones(5), torch.ones(5, 1)), (torch.ones(2, 5), torch.ones(2, 1, 5))):
+        assert (flat - column).shape != flat.shape
+        assert (flat - reshaping.run(it=column, other=flat)).shape == flat.shape

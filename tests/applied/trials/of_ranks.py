@@ -113,13 +113,13 @@ def units_of_fsdp_1(kind, argument):
 
 
 @trial(DECODERS, "trainer: unit-for-each-layer")
-def trainers_units(kind, call):
+def trainers_units(kind, switch, options):
     """On a CPU the Trainer does not apply FSDP, so its settings go to accelerate's own code for that."""
     model = build(kind)
     layers = {llama: "model.layers", gpt2: "transformer.h"}[kind]
-    text = call.take().replace("YourLayer", type(model.get_submodule(layers)[0]).__name__)
+    text = options.take().replace("YourLayer", type(model.get_submodule(layers)[0]).__name__)
     with own_state():
-        args = Line(text).run(TrainingArguments=arguments)
+        args = arguments(**switch.keywords(), **Line(text).keywords())
         accelerator = Accelerator()
         accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(**args.fsdp_plugin_args)
         model = fsdp2_prepare_model(accelerator, model)

@@ -1,7 +1,10 @@
 """Advice on a plain training loop."""
 
 import gc
+import os
 import shlex
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 from tempfile import mkdtemp
@@ -9,6 +12,7 @@ from tempfile import mkdtemp
 import click
 import torch
 import torchmetrics
+from accelerate import Accelerator
 from IPython.core.interactiveshell import InteractiveShell
 from safetensors.torch import load_file, save_file
 from torch.autograd.graph import save_on_cpu
@@ -167,12 +171,41 @@ def offloading_activations(kind, context):
     job.assert_trains_and_resumes()
 
 
-@trial(PLAIN, "unpin")
+@trial(PLAIN, "unpin", "use-workers")
 def loader_arguments(kind, argument):
     job = Job(kind)
     inputs = job.model.inputs
     job.model.inputs = lambda step: next(iter(DataLoader([inputs(step)], batch_size=None, **argument.keywords())))
     job.assert_trains_and_resumes()
+
+
+@trial(PLAIN, "set-batch", "deepspeed: set-batch", "accelerate: set-batch")
+def smaller_batches(kind, size, *accumulating):
+    """The passes of a step must add up to the gradient of the whole batch."""
+    model, whole = build(kind), build(kind)
+    samples = torch.cat([model.inputs(step) for step in range(4)])[:8]
+    loader = DataLoader(samples, **size.keywords())
+    accelerator = Accelerator(**(accumulating[0].keywords() if accumulating else {}))
+    for batch in loader:
+        loss = model(batch).square().mean()
+        accelerator.backward(loss if accumulating else loss / len(loader))
+    whole(samples).square().mean().backward()
+    torch.testing.assert_close(model.last.weight.grad, whole.last.weight.grad)
+
+
+@trial(NO_MODEL, "fuse-attention")
+def fused_attention(_, call):
+    query, key, value = torch.randn(3, 2, 4, 8, 16)
+    written_out = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1) @ value
+    torch.testing.assert_close(call.run(query=query, key=key, value=value), written_out)
+
+
+@trial(NO_MODEL, "more-cores", "deepspeed: more-cores", "deepspeed: equal-cores")
+def threads(_, variable, *launching):
+    for cores in ("1", "2"):
+        environment = os.environ | dict.fromkeys(variable.variable(), cores)
+        count = [sys.executable, "-c", "import torch; print(torch.get_num_threads())"]
+        assert subprocess.check_output(count, env=environment, text=True).strip() == cores
 
 
 @trial(PLAIN, "allow-tf32")

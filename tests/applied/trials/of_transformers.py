@@ -15,6 +15,7 @@ from tests.applied.trials.jobs import (
     Job,
     assert_recomputes_and_resumes,
     build,
+    saved_for_backward,
     tokens,
     weights_of,
 )
@@ -53,8 +54,8 @@ def _assert_trains_and_resumes(kind, make_arguments, within=SAME, **changes):
 
 
 @trial(LANGUAGE_MODELS, "trainer: checkpointing")
-def trainers_checkpointing(kind, call):
-    trainer = _assert_trains_and_resumes(kind, lambda: call.run(TrainingArguments=arguments))
+def trainers_checkpointing(kind, switch, options):
+    trainer = _assert_trains_and_resumes(kind, lambda: arguments(**switch.keywords(), **options.keywords()))
     assert_recomputes_and_resumes(Job(kind, _with_the_first_weights(trainer.model, kind)))
 
 
@@ -69,10 +70,46 @@ def trainers_optimizer(kind, choosing, own_argument):
     Job(kind, **own_argument.keywords()).assert_trains_and_resumes()
 
 
-@trial(LANGUAGE_MODELS, "trainer: divide-micro-batch")
-def trainers_batch(kind, lowering):
-    key, size = lowering.setting()
-    _assert_trains_and_resumes(kind, lambda: arguments(**{key: size}, gradient_accumulation_steps=8 // size))
+@trial(LANGUAGE_MODELS, "trainer: set-batch", "trainer: no-checkpointing", "trainer: use-workers")
+def trainers_arguments(kind, *lines):
+    changes = {key: value for line in lines for key, value in line.keywords().items()}
+    _assert_trains_and_resumes(kind, lambda: arguments(**changes))
+
+
+@trial(LANGUAGE_MODELS, "transformers: no-checkpointing")
+def ending_checkpointing(kind, disabling):
+    job = Job(kind)
+    saved_by_default = saved_for_backward(job)
+    job.model.gradient_checkpointing_enable({"use_reentrant": False})
+    disabling.run(model=job.model)
+    assert saved_for_backward(job) == saved_by_default
+    job.assert_trains_and_resumes()
+
+
+@trial(LANGUAGE_MODELS, "trainer: adafactor")
+def trainers_adafactor(kind, argument):
+    """It is another optimizer than the job had, so it resumes from a checkpoint of its own."""
+
+    def make():
+        return plain_trainer(kind, arguments(**argument.keywords()))
+
+    trainer = trainers.assert_trains_and_resumes(make, trainers.finished(make()))
+    assert type(trainer.optimizer.optimizer).__name__ == "Adafactor"
+
+
+@trial((llama, t5), "lora", "train-adapters")
+def adding_adapters(kind, importing, wrapping):
+    names = importing.run()
+
+    def adapted():
+        return with_loss(
+            wrapping.run(model=kind(), **{name: names[name] for name in ("LoraConfig", "get_peft_model")})["model"]
+        )
+
+    job = Job(adapted)
+    trained = [name for name, weight in job.model.named_parameters() if weight.requires_grad]
+    assert {"lora_" in name for name in trained} == {True}
+    job.assert_trains_and_resumes()
 
 
 @trial(LANGUAGE_MODELS, "half-precision")

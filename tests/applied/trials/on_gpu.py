@@ -102,7 +102,7 @@ def gathering_under_fsdp_1(kind, call):
 
 
 @trial(PLAIN, "share-a-pool")
-def sharing_a_pool(kind, capturing, making):
+def sharing_a_pool(kind, making, capturing):
     model, shared = build(kind).eval().requires_grad_(False), making.run()["shared"]
     batches = [model.inputs(0).cuda()[:size] for size in (4, 2)]
     expected, captured = [model(batch) for batch in batches], []
@@ -156,6 +156,7 @@ def _output_under(variable):
 @trial(
     NO_MODEL,
     "expandable-segments",
+    "set-allocator",
     "upgrade-for-expandable-segments",
     "limit-splitting",
     "find-the-kernel",

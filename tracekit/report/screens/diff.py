@@ -99,8 +99,9 @@ def _headline(comparison: ComparedRuns, time_leads: bool) -> Headline:
     first = headline_of(comparison.findings[0], [comparison.trade], with_code=False)
     # A title that begins with an acronym, such as GPU, keeps its capital.
     cause = first.title if first.title[1:2].isupper() else first.title[0].lower() + first.title[1:]
-    title = f"{opening}: {cause}" if opening and first.severity != "error" else first.title
-    return replace(first, title=title)
+    if not opening or first.severity == "error":
+        return first
+    return replace(first, title=f"{opening}. {first.title}" if ": " in first.title else f"{opening}: {cause}")
 
 
 def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
@@ -131,20 +132,23 @@ def run_names(comparison: ComparedRuns) -> str:
 def _time_line(change: TimeChange) -> str:
     time = change.overall
     places = ms_places(max(time.before.step, time.after.step))
-    return _went(time.measured_on.capitalize(), time.before.step, time.after.step, places, "ms")
+    return _went(time.measured_on.capitalize(), time.before.step, time.after.step, places, "ms", time.significant)
 
 
 def _memory_line(memory: MemoryChange) -> str:
     unit, name = unit_for(max(memory.before.size, memory.after.size))
     subject = "Memory at the dump" if memory.at_dump else "Peak memory"
-    return _went(subject, memory.before.size / unit, memory.after.size / unit, 2, name)
+    return _went(
+        subject, memory.before.size / unit, memory.after.size / unit, 2, name, abs(memory.delta) > memory.noise
+    )
 
 
-def _went(subject: str, before: float, after: float, places: int, unit: str) -> str:
+def _went(subject: str, before: float, after: float, places: int, unit: str, is_beyond_noise: bool) -> str:
     was, now = f"{before:,.{places}f}", f"{after:,.{places}f}"
     if was == now:
         return f"{subject} stayed at {now} {unit}"
-    return f"{subject} {'rose' if after > before else 'fell'} from {was} to {now} {unit}"
+    direction = "rose" if after > before else "fell"
+    return f"{subject} {direction if is_beyond_noise else 'went'} from {was} to {now} {unit}"
 
 
 def _cells(before: float, after: float, places: int) -> tuple[str, str, str]:
@@ -195,8 +199,9 @@ def _time_table(time: TimeChange, titled: bool) -> Table:
     )
 
     def total(name: str, change: TimeChange) -> Row:
-        counts = f"{change.before.count:,} and {plural(change.after.count, 'step')}"
-        noise = f"a change under {change.noise:.{places}f} could be chance, with {counts} timed"
+        before, after = plural(change.before.count, "step"), plural(change.after.count, "step")
+        timed = f"each run has {before}" if before == after else f"A has {before}, and B {after}"
+        noise = f"a change under {change.noise:.{places}f} could be chance; {timed}"
         return Row(name, _cells(change.before.step, change.after.step, places), noise, strong=True)
 
     rows = [] if time.after.only_untraced else [*rows, total("step, in ms", time)]

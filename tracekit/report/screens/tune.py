@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from tracekit.fixes.instructions import Instruction
+from tracekit.frameworks.deepspeed import config_keys
 from tracekit.report.blocks import Advice, Block, Headline, Row, Screen, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
 from tracekit.runs.tuning import TuneAnswer, label
@@ -16,6 +17,7 @@ from tracekit.whatif.tuning.search import Candidate
 # A ratio below this is told as a percentage.
 _MANY_TIMES = 1.5
 _LABEL_CHARACTERS = 56
+_CHANGES_NAMED = 3
 _CANDIDATES_SHOWN = 4  # The job as it is stands beside them, and the others are details.
 _SAME_SPEED = 0.005  # A smaller change of the step would be told as 0%.
 
@@ -47,7 +49,8 @@ def _verdict(answer: TuneAnswer) -> str:
     fits = VERDICTS[best.estimate.fits]
     if best is present:
         return f"The job {fits} as it is, and none of the settings that were tried is faster"
-    title = f"With {label(best)}, the job {fits}"
+    count = len(best.estimate.changes.keys() - {config_keys.ACCUMULATION})
+    title = f"The job {fits} with {label(best) if count <= _CHANGES_NAMED else f'{count} changes'}"
     if answer.now.offload_optimizer and not best.estimate.scenario.offload_optimizer:
         title = f"Offload is not needed: the job {fits} on the GPU"
     if best.step is None or present.step is None:
@@ -76,7 +79,7 @@ def _limits(best: Candidate) -> Iterator[str]:
         line += f"; the machine has {format_bytes(host.ram)} of RAM"
         line += f" for {host.ranks} ranks" if host.ranks > 1 else ""
     yield line
-    likely = f"these are predictions; the first is likely to peak at {estimate.range()}"
+    likely = f"these are predictions: the first candidate is likely to peak at {estimate.range()}"
     yield f"{likely}, and to take {format_ms(best.step.low)} to {format_ms(best.step.high)}" if best.step else likely
 
 

@@ -39,9 +39,11 @@ _HOW_TO_PASS_A_FILE = {
     TrainingLoop.LIGHTNING: "DeepSpeedStrategy(config=path)",
 }
 
-_FROM_ORIGINAL = NoteKind("It is made from {path}, which the job read<, and where {key} has been edited since>.")
+_FROM_ORIGINAL = NoteKind(
+    "The config is made from {path}, which the job read<, and where {key} has been edited since>."
+)
 _FROM_RECORDED_COPY = NoteKind(
-    "It is made from the recording's copy of {path}, which lacks any key or password that the original has.",
+    "The config is made from the recording's copy of {path}, which lacks any key or password that the original has.",
     Importance.TO_DO,
 )
 _ORIGINAL_DIFFERS = NoteKind("The file at that path now has another {key}, so it is not the one that the job ran with.")

@@ -30,7 +30,9 @@ NOT_TIMED = NoteKind(
 NO_TRACED_STEP = NoteKind(
     "Step time is not predicted, because the trace lacks a backward pass, an optimizer step or its kernels' launches."
 )
-RATES_ASSUMED = NoteKind("The trace does not measure {names:list}, so stated rates are used, and the range is wide.")
+RATES_ASSUMED = NoteKind(
+    "The trace does not show the speed of {names:list}. A usual one is assumed, so the step's range is wide."
+)
 HOST_DECIDES = NoteKind(
     "The GPU would wait for the host to issue its work. A trace shows the host's speed only roughly, since the"
     " profiler slows it."
@@ -39,10 +41,11 @@ TIMED_HOST_DECIDES = NoteKind(
     "The GPU would wait for the host to issue its work, so a busier host makes the step longer.", Importance.ROUTINE
 )
 ANCHORED = NoteKind(
-    "Step time is anchored on untraced steps of {length:ms}, less what the recorder cost them.", Importance.ROUTINE
+    "Step time starts from the {length:ms} of steps outside the trace, less what the recorder cost them.",
+    Importance.ROUTINE,
 )
 UNLIKE_THE_TRACE = NoteKind(
-    "Untraced steps took {length:ms}, which the traced ones do not account for. Step time is scaled to them, and its"
+    "Steps outside the trace took {length:ms}, which the traced ones do not account for. Step time is scaled to them, and its"
     " range is wide.",
     Importance.DECISIVE,
 )
