@@ -9,6 +9,7 @@ from tracekit.frameworks.deepspeed.config import DeepSpeedConfig, Origin
 from tracekit.memory.job_facts import stated_facts
 from tracekit.memory.model_state import stated_scenario
 from tracekit.parsers.deepspeed_config import settings_of
+from tracekit.runs.making_changes import with_written_config
 from tracekit.settings import parse_changes
 from tracekit.whatif.changed_job import changed_scenario
 from tracekit.whatif.configs.writer import changed_config
@@ -26,8 +27,20 @@ def with_zero(stage, outside=None, **zero):
     return {MICRO: 4, "zero_optimization": {"stage": stage, **SMALL_BUCKET, **zero}, **(outside or {})}
 
 
-def write(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin_memory=None, **settings):
-    """Returns the changed config. `ran` has the values that the job filled in, and `ranks` may be unknown."""
+def write(document, **job):
+    """Returns the changed config. The arguments are those of `_change`."""
+    return changed_config(*_change(document, **job))
+
+
+def edits_beside(document, **job):
+    """Returns the lines of code that go with the written config."""
+    facts, now, estimate = _change(document, **job)
+    _, *edits = with_written_config(None, changed_config(facts, now, estimate), Path("new.json"), facts, now).edits
+    return [line.removesuffix(",") for edit in edits for line in edit.code.splitlines()]
+
+
+def _change(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin_memory=None, **settings):
+    """`ran` has the values that the job filled in, and `ranks` may be unknown."""
     config = DeepSpeedConfig(Path("ds_config.json"), settings_of(document) | (ran or {}), None, document, origin)
     facts = stated_facts(JobFacts().with_defaults(FactSource.CONFIG, config=config))
     facts = facts.using(FactSource.CAPTURE, *frameworks)
@@ -39,7 +52,7 @@ def write(document, *, ranks=2, frameworks=(), ran=None, origin=Origin.FILE, pin
     after = changed_scenario(now, changes)
     if pin_memory is not None:
         changes["pin_memory"] = pin_memory
-    return changed_config(facts, now, PeakEstimate(changes, after, 0, {}, "backward", 0, 0, None, None, None, None))
+    return facts, now, PeakEstimate(changes, after, 0, {}, "backward", 0, 0, None, None, None, None)
 
 
 def said(written, kind):

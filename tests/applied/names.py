@@ -15,7 +15,7 @@ import torch
 import transformers
 import trl
 from deepspeed.runtime.precision_config import DeepSpeedFP16Config
-from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.config import ZERO_OPTIMIZATION, DeepSpeedZeroConfig
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
@@ -44,6 +44,7 @@ def known_names():
     names |= {name for one in HAVING_MEMBERS for name in dir(one)}
     for prefix, blocks in CONFIG_BLOCKS.items():
         names |= {prefix + (one.alias or name) for block in blocks for name, one in block.model_fields.items()}
+    names.add(ZERO_OPTIMIZATION)
     names |= {key for key in vars(deepspeed.runtime.constants).values() if isinstance(key, str)}
     names |= {path.name for path in Path(deepspeed.utils.__file__).parent.iterdir()} | set(
         deepspeed.ops.__compatible_ops__

@@ -100,13 +100,13 @@ def _settings_in(block, prefix):
 
 def example_of(kind):
     """Returns the fix with a value for each detail that its general words need."""
-    required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", " ".join(_templates(kind.words))))
+    required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", " ".join(templates_of(kind.words))))
     given = job_details(JobFacts())
     details = _DETAILS | ({"key": "pin_memory"} if "block" in required else {})
     return kind(**{name: "it" for name in required if name not in given} | details)
 
 
-def _templates(words):
+def templates_of(words):
     if isinstance(words, str):
         return [words]
     return [words.claim, words.caveat, *(text for edit in words.edits for text in (edit.code, edit.detail))]

@@ -244,8 +244,8 @@ def test_a_malformed_gate_is_refused_with_the_forms_there_are(cli, gate):
 def test_markdown_has_whole_tables_and_keeps_a_captures_text_inert(cli, tmp_path):
     slow = timed(lambda trace: trace.kernel(80, "aten::x|<img src=y> [a](http://b) @team"))
     text = cli("diff", *sides(tmp_path, timed(), slow), "--markdown").stdout
-    assert text.startswith("### Step time 100.0 -> 180.0 ms (+80.0): kernels take longer")
-    assert "| compute | 100.0 | 180.0 | +80.0 |" in text
+    assert text.startswith("### Step time rose from 100.0 to 180.0 ms: kernels take longer")
+    assert "| GPU compute | 100.0 | 180.0 | +80.0 |" in text
     assert r"x\|\<img src=y\> \[a\]" in text
     assert "@team" not in text
     assert "http://" not in text
@@ -274,7 +274,7 @@ def test_turning_prefetch_off_on_a_real_gpu_is_one_cause_with_its_setting():
     on, off = real("time-prefetch"), real("time-no-prefetch")
     (finding,) = tracekit.diff(on, off).to_dict()["findings"]
     assert finding["code"] == "exposed-parameter-fetch"
-    assert finding["fix"].startswith("set stage3_prefetch_bucket_size back from 0 to 2e8")
+    assert finding["fixes"][0]["edits"][0]["code"] == '"stage3_prefetch_bucket_size": 2e8'
     assert not tracekit.diff(off, on).regression
 
 

@@ -188,4 +188,4 @@ def test_a_recordings_own_steps_show_a_slowdown(tmp_path):
 
 
 def test_the_screen_gives_a_step_time_that_nothing_divides(tmp_path):
-    assert str(analyze(tmp_path, timed_bar([2] * 100))).startswith("Step time 2,000 ms")
+    assert str(analyze(tmp_path, timed_bar([2] * 100))).startswith("A step takes 2,000 ms")

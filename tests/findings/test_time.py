@@ -141,7 +141,7 @@ def test_only_the_unpinned_block_is_named_and_the_trade_names_the_setting(tmp_pa
         optimizer, weights = ({"device": "cpu", "pin_memory": pin} for pin in (True, pinned))
         config(folder, stage=3, offload_optimizer=optimizer, offload_param=weights)
     diff = tracekit.diff(a, b)
-    assert findings(diff)["pageable-copies"]["fix"] == "set pin_memory: true under offload_param"
+    assert findings(diff)["pageable-copies"]["fix"].endswith('under offload_param: "pin_memory": true')
     assert diff.to_dict()["summary"] == "changing pin_memory cost 80 ms a step"
 
 

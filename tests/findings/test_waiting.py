@@ -100,7 +100,7 @@ def test_a_wait_for_nvme_is_named_with_its_setting(tmp_path):
     assert "nvme-wait" not in codes(ram)
     for result in (disk, tracekit.diff(ram, disk)):
         assert codes(result) == ["nvme-wait"]
-        assert 'offload_optimizer.device to "cpu" (wins back up to 200 ms' in findings(result)["nvme-wait"]["fix"]
+        assert 'offload_optimizer: "device": "cpu" (wins back up to 200 ms' in findings(result)["nvme-wait"]["fix"]
 
 
 def test_a_disk_that_only_one_config_names_is_no_change(tmp_path):
@@ -145,7 +145,7 @@ def test_pageable_activations_are_one_finding_and_deepspeeds_are_spelled_for_it(
     (tmp_path / "ds.json").write_text(json.dumps(settings))
     result = training(10**8, 10**8, memory="Pageable").analyze(tmp_path, tmp_path / "ds.json")
     assert codes(result) == ["activation-offload"]
-    assert "cpu_checkpointing to false" in findings(result)["activation-offload"]["fix"].split("\n")[0]
+    assert '"cpu_checkpointing": false' in findings(result)["activation-offload"]["fix"].split("\n")[0]
 
 
 @pytest.mark.slow
@@ -157,7 +157,11 @@ def test_copies_that_make_no_round_trip_are_no_activations(tmp_path, out, back):
 def test_forward_operators_inside_backward_are_recomputation(tmp_path):
     result = diffed(tmp_path, training(), training(rerun=True))
     assert codes(result) == ["recomputation"]
-    assert "turn checkpointing off (wins back up to 20 ms" in findings(result)["recomputation"]["fix"]
+    first = findings(result)["recomputation"]["fixes"][0]
+    assert (first["claim"], first["saves_ms"]) == (
+        "run without checkpointing, as the first run does",
+        pytest.approx(20),
+    )
     assert codes(diffed(tmp_path, training(rerun=True), training(rerun=True, product=30))) == ["more-compute"]
 
 
@@ -220,7 +224,7 @@ def test_a_rank_that_is_always_late_is_named_with_what_it_does(tmp_path):
     found = findings(result)["straggler"]
     assert codes(result) == ["straggler", "data-loading"]
     assert found["rank"] == 1
-    assert "100 ms a step more in data_loading" in found["evidence"] and "3 of 3 steps" in found["evidence"]
+    assert "100 ms a step more on data loading" in found["evidence"] and "3 of 3 steps" in found["evidence"]
 
 
 def test_lateness_that_moves_from_rank_to_rank_is_found(tmp_path):

@@ -6,18 +6,26 @@ from string import Formatter
 import pytest
 
 from tests.advice import fix_lines
+from tests.applied.wordings import templates_of
 from tracekit.evidence.job import JobFacts
-from tracekit.fix_catalogue import all_kinds, for_room, for_speed
+from tracekit.fix_catalogue import all_kinds, for_room, for_settings, for_speed
 from tracekit.fix_catalogue.wording import job_details
+from tracekit.fixes.instructions import instructions
 from tracekit.frameworks import registry
 from tracekit.prose import fill
 
 KINDS = {kind.identity: kind for kind in all_kinds()}
+# These come with a fix, though its general words do not use them.
+GIVEN_TOO = {"set-batch": {"steps"}}
 DEEPSPEEDS_WORDS = re.compile(r"(?i)deepspeed|zero_optimization|stage3_|overlap_comm|offload_(optimizer|param)|_bucket")
 
 
-def details_of(text):
-    return {name for _, name, _, _ in Formatter().parse(text) if name}
+def text_of(words):
+    return " ".join(templates_of(words))
+
+
+def details_of(words):
+    return {name for _, name, _, _ in Formatter().parse(text_of(words)) if name}
 
 
 def test_identities_are_unique():
@@ -27,32 +35,34 @@ def test_identities_are_unique():
 @pytest.mark.parametrize("framework", registry.FRAMEWORKS, ids=lambda framework: framework.name)
 def test_a_framework_spells_only_fixes_that_exist_with_the_details_that_they_have(framework):
     for identity, text in framework.spellings.items():
-        assert details_of(text) <= details_of(KINDS[identity].text) | set(job_details(JobFacts()))
+        assert details_of(text) <= details_of(KINDS[identity].words) | set(job_details(JobFacts())) | GIVEN_TOO.get(
+            identity, set()
+        )
 
 
 def test_no_fix_that_holds_under_fsdp_names_a_setting_of_deepspeed():
     facts = JobFacts(frameworks=("fsdp",))
-    assert [
-        kind.identity for kind in all_kinds() if kind().applies_to(facts) and DEEPSPEEDS_WORDS.search(kind.text)
-    ] == []
+    # Those that only make a setting are never offered by themselves.
+    offered = [kind for kind in all_kinds() if kind not in vars(for_settings).values() and kind().applies_to(facts)]
+    assert [kind.identity for kind in offered if DEEPSPEEDS_WORDS.search(text_of(kind.words))] == []
 
 
 def test_no_fix_advises_an_unbounded_history():
-    assert [kind.identity for kind in all_kinds() if "_record_memory_history" in kind.text] == []
+    assert [kind.identity for kind in all_kinds() if "_record_memory_history" in text_of(kind.words)] == []
 
 
 @pytest.mark.parametrize(
     ("facts", "lines"),
     [
-        (JobFacts(frameworks=("deepspeed",), overlap_comm=False), ["set zero_optimization.overlap_comm to true"]),
-        (JobFacts(frameworks=("deepspeed",)), ["set zero_optimization.overlap_comm to true, if it is not"]),
-        (JobFacts(), ["under DeepSpeed, set zero_optimization.overlap_comm to true, if it is not"]),
+        (JobFacts(frameworks=("deepspeed",), overlap_comm=False), ["reduce the gradients while backward goes on"]),
+        (JobFacts(frameworks=("deepspeed",)), ["reduce the gradients while backward goes on, if that is not so"]),
+        (JobFacts(), ["under DeepSpeed, reduce the gradients while backward goes on, if that is not so"]),
         (JobFacts(frameworks=("deepspeed",), overlap_comm=True), []),
         (JobFacts(shows_libraries=True), []),
     ],
 )
 def test_a_fix_is_offered_hedged_or_dropped_by_what_is_known(facts, lines):
-    assert fix_lines([for_speed.OVERLAP_COLLECTIVES()], facts) == lines
+    assert [fix.claim for fix in instructions([for_speed.OVERLAP_COLLECTIVES()], facts)] == lines
 
 
 def test_a_detail_is_text_and_never_a_template():

@@ -76,7 +76,7 @@ def test_a_secret_in_a_nodes_target_is_masked(tmp_path):
 
 def test_the_report_lists_the_slowest_and_the_largest_nodes(tmp_path):
     screen = str(analyze(tmp_path, own(("small_slow", 9, MIB), ("large_quick", 1, 5 * MIB), parameter=2 * MIB)))
-    assert screen.startswith("Peak of 8.0 MiB at node large_quick: activation is 75% of it")
+    assert screen.startswith("Peak of 8.0 MiB at node large_quick, 75% of it activations")
     slowest, largest = (screen.partition(title)[2] for title in ("Slowest nodes", "Largest nodes"))
     assert slowest.split()[:4] == ["small_slow", "9.00", "ms", "90.0%"]
     assert largest.split()[2:5] == ["large_quick", "5.0", "MiB"]

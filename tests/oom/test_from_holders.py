@@ -1,6 +1,7 @@
 """The culprits that need a recording. Each is tested where it holds, and on a look-alike that its fix would harm."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -74,7 +75,10 @@ def test_a_graph_that_may_be_trained_on_is_never_detached(tmp_path, path, fix, s
 
 def test_a_retained_graph_is_cut(tmp_path):
     failure = fail_keeping(tmp_path, "hidden.grad_fn", backward_at=line(70, "loss.backward(retain_graph=True)"))
-    assert "of hidden into the next step, and drop retain_graph=True, at train.py:70" in failure.first_fix
+    assert (
+        "drop retain_graph=True, and carry hidden into the next step without its graph, at train.py:70"
+        in failure.first_fix
+    )
 
 
 def test_no_fit_is_promised_where_another_reference_keeps_the_same_tensors(tmp_path):
@@ -88,7 +92,7 @@ def test_garbage_is_collected(tmp_path):
     failure = fail_keeping(tmp_path, "(garbage Node).output", reach="garbage", cycle="(garbage Node).parent.child")
     assert "6.00 GiB is garbage" in failure.finding["title"]
     assert "(garbage Node).parent.child" in failure.finding["evidence"]
-    assert failure.first_fix.startswith("call gc.collect()")
+    assert failure.first_fix.endswith(": gc.collect()")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +133,7 @@ def fail_in_a_first_pass(folder, block=None, model=None, **failure):
 
 def test_no_grad_is_for_a_model_in_eval_mode_that_no_backward_follows(tmp_path):
     failure = fail_in_a_first_pass(tmp_path, model={"training": False}, backward_follows=False)
-    assert failure.first_fix.startswith("run the call at train.py:60 under torch.no_grad()")
+    assert re.match(r"run the call at train.py:60 .*: with torch.no_grad\(\):", failure.first_fix)
 
 
 def test_no_grad_is_conditional_for_a_model_in_training_mode(tmp_path):
@@ -149,7 +153,7 @@ def test_a_pass_that_may_be_trained_on_gets_a_smaller_batch_and_never_no_grad(tm
 @pytest.mark.parametrize("training", [False, True])
 def test_checkpointing_that_eval_mode_turns_off(tmp_path, training):
     failure = fail_in_a_first_pass(tmp_path, model={"training": training, "checkpointing": True})
-    assert failure.first_fix.startswith("call model.train()") != training
+    assert (": model.train()" in failure.first_fix) != training
 
 
 @pytest.mark.parametrize("trains_nothing", [True, False])

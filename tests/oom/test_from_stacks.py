@@ -119,7 +119,7 @@ def test_a_checkpoint_that_stays_on_the_gpu(tmp_path):
     job.forward()
     failure = job.fail(tmp_path, in_model(1, LINEAR), 10 * MIB)
     assert failure.blame == ("training", "checkpoint_copy")
-    assert 'map_location="cpu"), at train.py:20' in failure.first_fix
+    assert 'at train.py:20: torch.load(..., map_location="cpu")' in failure.first_fix
 
 
 def test_a_save_straight_after_backward_is_no_part_of_it(tmp_path):

@@ -143,7 +143,7 @@ def test_a_fix_is_spelled_for_the_framework_that_printed_the_log(tmp_path, mark,
 
 @pytest.mark.parametrize(
     ("stated", "command"),
-    [(PRINTED_MODEL + SHAPE, "plan capture`"), ("--model org/m-7b " + SHAPE, "plan org/m-7b capture`"), (SHAPE, None)],
+    [(PRINTED_MODEL + SHAPE, "plan capture"), ("--model org/m-7b " + SHAPE, "plan org/m-7b capture"), (SHAPE, None)],
 )
 def test_a_plan_is_offered_where_the_log_states_enough(tmp_path, stated, command):
     fixes = found(tmp_path, stated + LOGITS)["out-of-memory"]["fix"]

@@ -98,7 +98,7 @@ def test_who_proves_a_kill(tmp_path, text, who):
 def test_a_loaders_pinning_is_not_blamed_on_offload(tmp_path):
     pin = (f"{SITE}/torch/utils/data/_utils/pin_memory.py", 60, "pin_memory", "return data.pin_memory(device)")
     text = "DeepSpeed info: version=0.16.0\n" + traceback([MAIN, pin], "RuntimeError: CUDA error: out of memory")
-    assert found(tmp_path, text)["out-of-memory"]["fix"].startswith("pass pin_memory=False to the DataLoader")
+    assert "in the DataLoader: pin_memory=False" in found(tmp_path, text)["out-of-memory"]["fixes"][0]["fix"]
 
 
 @pytest.mark.parametrize(

@@ -124,7 +124,7 @@ def test_a_few_towering_tensors_are_a_large_allocation(tmp_path):
     snapshot.oom(40 * GIB, forward_at(91))
     analysis = snapshot.analyze(tmp_path)
     assert oom(analysis)["cause"] == "large_allocation"
-    assert "checkpointing (10.00 GiB at most)" in finding(analysis)["wont_help"]
+    assert "checkpointing (it saves 10.00 GiB at most)" in finding(analysis)["wont_help"]
 
 
 def test_state_that_cannot_fit_outranks_the_activations_of_the_moment(tmp_path):
@@ -151,7 +151,7 @@ def test_older_memory_of_unknown_kind_leaves_the_cause_open(tmp_path):
     snapshot.oom(GIB)
     analysis = snapshot.analyze(tmp_path)
     assert oom(analysis)["cause"] == "undetermined"
-    assert "to name all of it, run the job under `tracekit record" in finding(analysis)["fix"]
+    assert "to name all of it, record the job" in finding(analysis)["fix"]
 
 
 def test_a_caught_error_is_a_warning(tmp_path):

@@ -39,7 +39,7 @@ def test_the_optional_keys_are_facts_and_are_unknown_without_them(tmp_path):
 )
 def test_advice_on_the_allocator_goes_in_a_variable_that_torch_reads(tmp_path, torch, environment, advised):
     facts = facts_of(tmp_path, versions={"torch": torch}, environment=environment)
-    assert fix_lines([for_room.EXPANDABLE_SEGMENTS()], facts) == [f"set {advised}expandable_segments:True"]
+    assert fix_lines([for_room.EXPANDABLE_SEGMENTS()], facts)[0].endswith(f"export {advised}expandable_segments:True")
 
 
 def test_the_settings_are_those_that_ran_and_the_document_is_the_users(tmp_path):

@@ -9,10 +9,10 @@ RAGGED = Table([Row("a", ["1", "22"], "why"), Row("b", ["333"], strong=True), Ro
 
 def test_the_terminal_aligns_figures_on_the_right_in_ragged_rows():
     assert terminal.render([RAGGED]).splitlines() == [
-        "                         x   y",
-        "  a                      1  22   why",
-        "  b                    333",
-        "  c                              none",
+        "                            x   y",
+        "  a                         1  22   why",
+        "  b                       333",
+        "  c                                 none",
     ]
 
 

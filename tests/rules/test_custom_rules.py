@@ -48,7 +48,7 @@ def test_toml_rules_apply_in_order_and_reach_the_report(tmp_path, snapshot, cli)
         "kv_cache": 2 * MIB,
         "user": 512,
     }
-    assert "kv_cache" in cli("analyze", snapshot.save(tmp_path), "--rules", rules).stdout
+    assert "KV cache" in cli("analyze", snapshot.save(tmp_path), "--rules", rules).stdout
 
 
 @pytest.mark.parametrize(

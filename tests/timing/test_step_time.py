@@ -129,4 +129,4 @@ def test_a_real_loader_without_workers():
     time = first_device(analysis)["time"]
     assert sum(time["by_part"].values()) == pytest.approx(time["step_ms"])
     assert time["by_part"]["data_loading"] > 0.8 * time["step_ms"]
-    assert "num_workers above 0" in findings(analysis)["data-loading"]["fix"]
+    assert "num_workers=" in findings(analysis)["data-loading"]["fix"]

@@ -73,8 +73,7 @@ def test_real_jobs_agree_with_their_own_clocks(name, own_clock_ms, bound_by):
 
 def test_the_screen_gives_both_steps(tmp_path, cli):
     output = cli("analyze", recorded(tmp_path, timed(compute=100), [80] * 20)).output
-    assert "Step time 100 ms (3 steps" in output
-    assert "untraced 80 ms (20 steps" in output
+    assert "A step takes 100 ms (3 steps) in the trace, and 80 ms outside it (20 steps)" in output
 
 
 def test_a_logs_timers_still_divide_the_step_of_a_recording_without_a_trace(tmp_path):

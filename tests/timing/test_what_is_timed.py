@@ -61,11 +61,11 @@ def test_a_logs_step_is_shown_by_its_timers_and_is_not_called_idle(tmp_path):
     assert time["by_timer"] == {"fwd": 100, "bwd": 200, "step": 50}
     assert sum(time["by_part"].values()) == time["step_ms"] == 350
     assert {cause: length for cause, length in time["other_by_cause"].items() if length} == {"undivided": 350}
-    assert [rows(result)[timer][0] for timer in ("fwd", "bwd", "step")] == ["100", "200", "50"]
-    assert "other" not in rows(result)
+    assert [rows(result)[timer][0] for timer in ("forward", "backward", "optimizer")] == ["100", "200", "50"]
+    assert "GPU idle" not in str(result)
 
 
 def test_two_logs_are_compared_by_their_timers(tmp_path):
     screen = rows(tracekit.diff(timer_log(tmp_path / "a.log"), timer_log(tmp_path / "b.log", bwd=500)))
-    assert screen["bwd"][:3] == ["200", "500", "+300"]
-    assert "other" not in screen
+    assert screen["backward"][:3] == ["200", "500", "+300"]
+    assert "GPU" not in screen

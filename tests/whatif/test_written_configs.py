@@ -7,11 +7,12 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from tests.advice import codes
 from tests.builders import FIXTURES
-from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, said, with_zero, write
+from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, edits_beside, said, with_zero, write
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed.config import Origin
-from tracekit.whatif.configs import batch, writer
+from tracekit.whatif.configs import batch
 from tracekit.whatif.configs.origin import HAND_IT_OVER
 from tracekit.whatif.configs.zero import (
     DROP_CPU_ADAM,
@@ -69,23 +70,24 @@ def test_an_accumulation_is_written_only_if_it_keeps_the_global_batch():
 def test_a_scripts_own_loader_is_named_with_its_new_size():
     written = write(with_zero(2, {MICRO: 8}), micro_batch=2)
     assert (written.document[MICRO], written.document[STEPS]) == (2, 4)
-    assert said(written, batch.EDIT_LOADER) == {"size": "2"}
+    assert edits_beside(with_zero(2, {MICRO: 8}), micro_batch=2) == ["batch_size=2"]
 
 
 def test_auto_and_unknown_blocks_stay_and_the_trainers_arguments_are_named():
     document = with_zero(2, AUTO_BATCH | {"wandb": {"project": "é"}, "new_block": [1, {"a": None}]})
     written = write(document, frameworks=TRAINER, ran={MICRO: 8, STEPS: 3}, micro_batch=2)
     assert written.document == document
-    assert [str(note) for note in written.notes] == [
-        "The Trainer's arguments decide the batch: set per_device_train_batch_size to 2 and "
-        "gradient_accumulation_steps to 12."
-    ]
+    # Without stacks, only the config's "auto" shows the Trainer.
+    for frameworks in (TRAINER, ()):
+        edits = edits_beside(document, frameworks=frameworks, ran={MICRO: 8, STEPS: 3}, micro_batch=2)
+        assert edits == ["per_device_train_batch_size=2", "gradient_accumulation_steps=12"]
 
 
 def test_lightning_gets_no_accumulation_in_its_config():
     written = write(with_zero(2), frameworks=["lightning"], micro_batch=2)
     assert STEPS not in written.document
-    assert said(written, batch.EDIT_LIGHTNING_STEPS) == {"steps": "2x its present value"}
+    edits = edits_beside(with_zero(2), frameworks=["lightning"], micro_batch=2)
+    assert edits == ["batch_size=2", "accumulate_grad_batches=PRESENT * 2"]
 
 
 @pytest.mark.parametrize("origin", [Origin.RECORDED_VALUES, Origin.LOG])
@@ -147,8 +149,11 @@ def test_pinning_is_set_in_each_block_that_offloads():
 def test_what_a_config_cannot_hold_is_named_and_changes_nothing_in_it():
     written = write(with_zero(2), frameworks=TRAINER, checkpointing=True, expandable_segments=True)
     assert written.document == with_zero(2)
-    assert "TrainingArguments(gradient_checkpointing=True, " in said(written, writer.DO_ELSEWHERE)["fix"]
-    assert said(written, writer.SET_ELSEWHERE) == {"settings": "expandable_segments=True"}
+    assert edits_beside(with_zero(2), frameworks=TRAINER, checkpointing=True, expandable_segments=True) == [
+        "gradient_checkpointing=True",
+        'gradient_checkpointing_kwargs={"use_reentrant": False}',
+        "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    ]
 
 
 def test_the_jobs_own_document_is_not_changed():
@@ -162,7 +167,7 @@ def test_a_real_trainer_jobs_config_keeps_every_auto(cli, tmp_path):
     run, target = FIXTURES / "trainer-zero2", tmp_path / "new.json"
     result = cli("whatif", run, "--set=micro_batch=0.5x", "--write-config", target, "--json")
     assert json.loads(target.read_text()) == json.loads((run / "ds_config.json").read_text())
-    assert any("set per_device_train_batch_size" in note for note in json.loads(result.stdout)["notes"])
+    assert codes(json.loads(result.stdout)["fix"])["script"][0].startswith("per_device_train_batch_size=")
 
 
 def test_an_unstated_accumulation_that_may_not_divide_is_said():

@@ -27,9 +27,8 @@ KEEP_DETACHED_ON_THE_HOST = FixKind(
 CUT_THE_RETAINED_GRAPH = FixKind(
     "cut-the-retained-graph",
     worded(
-        "carry {name} into the next step without its graph",
-        script(".detach()", "after it, at the end of each step"),
-        caveat="then drop retain_graph=True",
+        "drop retain_graph=True, and carry {name} into the next step without its graph",
+        script(".detach()", "after {name}, at the end of each step"),
     ),
     cost="gradients that stop at each step's start",
 )

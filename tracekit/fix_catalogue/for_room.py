@@ -94,7 +94,10 @@ FUSED_OPTIMIZER = FixKind(
 )
 EIGHT_BIT_OPTIMIZER = FixKind(
     "eight-bit-optimizer",
-    "use an 8-bit optimizer, such as AdamW8bit from bitsandbytes, which keeps 2 bytes a weight",
+    worded(
+        "use an 8-bit optimizer, which keeps 2 bytes a weight",
+        script("from bitsandbytes.optim import AdamW8bit", "to build in place of AdamW, with the same arguments"),
+    ),
     (preconditions.NO_ADAPTERS, preconditions.WIDE_OPTIMIZER_STATE, preconditions.NOT_MEGATRON),
     cost="some precision in the updates",
 )

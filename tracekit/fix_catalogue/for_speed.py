@@ -67,7 +67,7 @@ OVERLAP_COLLECTIVES = FixKind(
     worded("reduce the gradients while backward goes on", under_zero('"overlap_comm": true')),
     (
         preconditions.USES_DEEPSPEED,
-        preconditions.is_off("overlap_comm", "{}, if it is not"),
+        preconditions.is_off("overlap_comm", "{}, if that is not so"),
         preconditions.config_allows(overlap_comm=True),
     ),
 )

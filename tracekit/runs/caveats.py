@@ -21,7 +21,7 @@ from tracekit.vocabulary.note import Importance, Note, NoteKind
 # Unnamed older memory gets a note from this share of the total. It is chosen: less could not change the advice.
 _WORTH_A_NOTE = 0.02
 
-NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", Importance.ROUTINE, shown_in_diff=False)
+NO_HISTORY = NoteKind("Allocations were not recorded: {fix}.", shown_in_diff=False)
 UNJOINED = NoteKind(
     "The trace and the snapshot share no allocations: they are of two runs, or of two stretches of one.",
     Importance.DECISIVE,

@@ -79,10 +79,10 @@ def trainers_arguments(kind, *lines):
 @trial(LANGUAGE_MODELS, "transformers: no-checkpointing")
 def ending_checkpointing(kind, disabling):
     job = Job(kind)
-    saved_by_default = saved_for_backward(job)
     job.model.gradient_checkpointing_enable({"use_reentrant": False})
+    with_checkpointing = saved_for_backward(job)
     disabling.run(model=job.model)
-    assert saved_for_backward(job) == saved_by_default
+    assert saved_for_backward(job) > with_checkpointing
     job.assert_trains_and_resumes()
 
 

@@ -24,6 +24,7 @@ from tracekit.report.screens.graph import graph_tables
 from tracekit.report.screens.holders import holders_table
 from tracekit.report.screens.model_state import model_state_table
 from tracekit.report.screens.step_time import step_time_table, throughput_table
+from tracekit.runs import caveats
 from tracekit.runs.run import Run
 from tracekit.vocabulary import causes
 
@@ -48,7 +49,9 @@ def screen(run: Run) -> Screen:
     details += [table for table in _tables(run, timed) if not _is_among(table, [*answer, *details])]
     also = list(_also(run, lead, groups, timed))
     topic = lead.code if lead and lead.claim.severity != "info" else None
-    return Screen(answer, details, also=also, topic=topic).with_notes(run.notes)
+    # The finding about missing history already says what its note would.
+    notes = [note for note in run.notes if note.kind != caveats.NO_HISTORY]
+    return Screen(answer, details, also=also, topic=topic).with_notes(notes)
 
 
 def _without_a_verdict(run: Run, timed: Device | None) -> list[Block]:

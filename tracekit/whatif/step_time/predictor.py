@@ -31,7 +31,7 @@ NO_TRACED_STEP = NoteKind(
     "Step time is not predicted, because the trace lacks a backward pass, an optimizer step or its kernels' launches."
 )
 RATES_ASSUMED = NoteKind(
-    "The trace does not show the speed of {names:list}. A usual one is assumed, so the step's range is wide."
+    "The trace does not show the speed of {names:list}. A usual one is assumed, so the range is wide."
 )
 HOST_DECIDES = NoteKind(
     "The GPU would wait for the host to issue its work. A trace shows the host's speed only roughly, since the"
@@ -41,7 +41,7 @@ TIMED_HOST_DECIDES = NoteKind(
     "The GPU would wait for the host to issue its work, so a busier host makes the step longer.", Importance.ROUTINE
 )
 ANCHORED = NoteKind(
-    "Step time starts from the {length:ms} of steps outside the trace, less what the recorder cost them.",
+    "Step time starts from the {length:ms} of steps outside the trace, less the recorder's cost.",
     Importance.ROUTINE,
 )
 UNLIKE_THE_TRACE = NoteKind(
