@@ -28,7 +28,7 @@ _OF_OTHER_LIBRARIES = {
 # No test runs these lines, or the lines of these fixes.
 NEEDS_ANOTHER_MACHINE = {
     r"^(AMD_|TORCH_ROCM_)": "they need an AMD GPU, and are quoted from torch's own messages",
-    r"bnb_|bitsandbytes|liger": "bitsandbytes and Liger Kernel need a GPU, on which these were run for the measurements of plans",
+    r"bnb_|bitsandbytes|liger": "the tests have neither library, since both are made for a GPU",
     r"^max_model_len=": "it is vLLM's, and is quoted from that library's own message",
     r"^(more-shared-memory$|dmesg|--mem)": "they need Docker, the kernel's log or Slurm",
     r"^(optimizer-on-nvme|overlap-the-disk)$": "offload to NVMe needs libaio and a disk that takes O_DIRECT",

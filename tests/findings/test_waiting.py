@@ -203,10 +203,10 @@ def test_a_fix_wins_nothing_from_work_that_is_off_the_critical_path(tmp_path):
     assert "wins back" not in copying(host=45)
 
 
-def late_ranks(folder, late_in_step, delay=None):
-    """Three ranks, whose clocks are an hour apart. In each step one may be 100 ms late, and the others wait for it."""
-    for rank in range(3):
-        trace = Queued(rank, 3)
+def late_ranks(folder, late_in_step, delay=None, ranks=3):
+    """The ranks' clocks are an hour apart. In each step one may be 100 ms late, and the others wait for it."""
+    for rank in range(ranks):
+        trace = Queued(rank, ranks)
         trace.now += rank * 3_600_000
         for late in late_in_step:
             with trace.in_step():
@@ -225,6 +225,14 @@ def test_a_rank_that_is_always_late_is_named_with_what_it_does(tmp_path):
     assert codes(result) == ["straggler", "data-loading"]
     assert found["rank"] == 1
     assert "100 ms a step more on data loading" in found["evidence"] and "3 of 3 steps" in found["evidence"]
+
+
+def test_the_late_rank_of_many_is_the_first_line_and_has_a_row(tmp_path, cli):
+    late_ranks(tmp_path, [37, 37], ranks=40)
+    for option in ((), ["--all"]):
+        first, *lines = cli("analyze", tmp_path, "--jobs=1", *option).stdout.splitlines()
+        assert first.startswith("Rank 37 keeps the others waiting")
+        assert {line.split(",")[0].strip() for line in lines if line.endswith("latest")} == {"rank 37"}
 
 
 def test_lateness_that_moves_from_rank_to_rank_is_found(tmp_path):

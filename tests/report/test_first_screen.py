@@ -2,13 +2,19 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tracekit
 from tests.advice import codes
-from tests.builders import FIXTURES
+from tests.builders import BUILD, FIXTURES, FORWARD, GIB, MIB, Snapshot, findings, oom_log, stack
+from tests.findings.test_waiting import small_kernels
+from tests.queued import queued
+from tracekit.findings import cpu_optimizer
+from tracekit.fix_catalogue import for_speed
 from tracekit.fixes.instructions import Instruction
 from tracekit.report import markdown, terminal
 from tracekit.report.blocks import Advice, Headline, Row, Screen, Table
@@ -151,3 +157,36 @@ def test_tune_says_where_each_change_goes(cli):
     assert any("checkpoint" in code for code in edits["script"])
     lines = {line.strip().removesuffix(",") for line in cli(*command).stdout.splitlines()}
     assert {code for own in edits.values() for code in own} <= lines
+
+
+def test_a_failure_says_nothing_of_the_speed_of_the_steps_before_it(cli, tmp_path):
+    queued(small_kernels).save(tmp_path)
+    assert "waits for the host" in cli("analyze", tmp_path).stdout
+    oom_log(tmp_path)
+    screen = cli("analyze", tmp_path).stdout
+    assert screen.startswith("Out of memory")
+    assert re.findall("waits for the host|step takes|not identified", screen) == []
+
+
+@pytest.mark.parametrize(
+    ("function", "subject"), [("ForCausalLMLoss", "the logits and"), (None, "one tensor of 1.00 GiB is")]
+)
+def test_the_peaks_large_tensors_are_called_logits_only_if_the_loss_makes_their_like(tmp_path, function, subject):
+    snapshot = Snapshot()
+    snapshot.alloc(MIB, BUILD)
+    in_loss = stack(("transformers/loss/loss_utils.py", 40, function)) if function else []
+    snapshot.alloc(GIB, in_loss + FORWARD)
+    assert subject in findings(snapshot.analyze(tmp_path))["peak-memory"]["title"]
+
+
+@pytest.mark.parametrize(("capacity", "is_first"), [(80 * GIB, True), (14 * GIB, False)])
+def test_an_offloaded_optimizer_is_first_sent_back_to_the_gpu_only_where_that_has_room(capacity, is_first):
+    device = replace(tracekit.analyze(FIXTURES / "time-zero2-offload")._run.devices[0], capacity=capacity)
+    first, *_ = cpu_optimizer.CHECK.on_device(device).fixes
+    assert (first.kind == for_speed.OPTIMIZER_ON_GPU) == is_first
+
+
+def test_a_fix_drops_its_doubt_on_room_only_where_the_first_run_settles_it():
+    on_gpu, offloaded = (tracekit.analyze(FIXTURES / name) for name in ("time-zero2", "time-zero2-offload"))
+    alone, compared = (findings(one)["cpu-optimizer"]["fix"] for one in (offloaded, tracekit.diff(on_gpu, offloaded)))
+    assert ("if its state fits" in alone, "if its state fits" in compared) == (True, False)

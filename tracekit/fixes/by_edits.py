@@ -53,10 +53,17 @@ def with_relative_accumulation(changes: Changes, device: MeasuredDevice, now: Sc
     """
     steps, present = changes.get(ACCUMULATION), now.gradient_accumulation_steps
     has_stepped = device.footprint is not None and device.footprint.optimizer_steps > 0
-    is_certain = now.is_simulated or device.facts.gradient_accumulation_steps or (has_stepped and present == 1)
+    is_certain = now.is_simulated or _stated_accumulation(device.facts) or (has_stepped and present == 1)
     if is_certain or not isinstance(steps, int):
         return changes
     return changes | {ACCUMULATION: Times(steps / present)}
+
+
+def _stated_accumulation(facts: JobFacts) -> int | None:
+    # Lightning sets it in the script, so there a config's silence does not mean 1.
+    if LIGHTNING in facts.frameworks and facts.config and not facts.config.count(ACCUMULATION):
+        return None
+    return facts.gradient_accumulation_steps
 
 
 def _for_the_batch(changes: Changes, facts: JobFacts, now: Scenario) -> Iterator[Fix]:
@@ -68,7 +75,7 @@ def _for_the_batch(changes: Changes, facts: JobFacts, now: Scenario) -> Iterator
         factor = steps.factor
     elif isinstance(steps, int):
         factor = steps / now.gradient_accumulation_steps
-    new_size, new_steps = _number(size, facts.certain.micro_batch), _number(steps, facts.gradient_accumulation_steps)
+    new_size, new_steps = _number(size, facts.certain.micro_batch), _number(steps, _stated_accumulation(facts))
     yield for_settings.SET_BATCH(size=new_size, steps=new_steps, factor=factor and f"{factor:.4g}")
     if facts.strategy != DEEPSPEED:
         return
