@@ -32,10 +32,15 @@ def write(document, **job):
     return changed_config(*_change(document, **job))
 
 
+def fix_with(document, **job):
+    """Returns the instruction that goes with the written config."""
+    facts, now, estimate = _change(document, **job)
+    return with_written_config(None, changed_config(facts, now, estimate), Path("new.json"), facts, now)
+
+
 def edits_beside(document, **job):
     """Returns the lines of code that go with the written config."""
-    facts, now, estimate = _change(document, **job)
-    _, *edits = with_written_config(None, changed_config(facts, now, estimate), Path("new.json"), facts, now).edits
+    _, *edits = fix_with(document, **job).edits
     return [line.removesuffix(",") for edit in edits for line in edit.code.splitlines()]
 
 

@@ -76,7 +76,7 @@ def test_reads_that_drain_the_gpu_are_named_in_one_run_and_in_a_diff(tmp_path, o
     result = diffed(tmp_path, reading(None), reading(operator))
     found = findings(result)["host-sync"]
     assert codes(result) == ["host-sync"]
-    assert operator in found["evidence"] and "10 a step" in found["evidence"]
+    assert operator in found["evidence"] and "10 times a step" in found["evidence"]
     assert advice in found["fix"] and "wins back up to 18" in found["fix"]
 
 
@@ -170,7 +170,7 @@ def test_forward_operators_inside_backward_are_recomputation(tmp_path):
     ("before", "stage", "advice"),
     [
         ({}, None, "torch.autocast"),
-        ({}, 2, "bf16.enabled"),
+        ({}, 2, '"bf16": {"enabled": true}'),
         ({"element": "float", "name": "sm80_xmma_gemm_f32f32_tf32f32_f32"}, None, "set_float32_matmul_precision"),
     ],
 )

@@ -7,7 +7,7 @@ from tests.builders import FIXTURES, MIB
 from tests.oom.jobs import Failure
 
 CASES = {
-    "running-metric": ("ssim_meter.sum.grad_fn", ".item() for a number, at train.py:46: ssim_meter.update(score)"),
+    "running-metric": ("ssim_meter.sum.grad_fn", "without their graphs, at train.py:46: ssim_meter.update(score)"),
     "views": ("vectors[*]", "add .clone(), at train.py:28"),
     "retained-graph": ("state[1].grad_fn", "drop retain_graph=True"),
     "cycle": ("(garbage Experiment).model.parameters()[*]", "gc.collect()"),

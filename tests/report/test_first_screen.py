@@ -150,7 +150,7 @@ def test_the_screen_markdown_and_json_give_the_same_edits(cli, command):
 @pytest.mark.slow
 def test_tune_says_where_each_change_goes(cli):
     settings = ("checkpointing=true", "reduce_bucket_size=1e7", "expandable_segments=true")
-    command = ("tune", FIXTURES / "time-zero2", "--capacity=80GiB", *(f"--set={one}" for one in settings))
+    command = ("tune", FIXTURES / "zero2-llama-530m", "--capacity=80GiB", *(f"--set={one}" for one in settings))
     edits = codes(json.loads(cli(*command, "--json").stdout)["candidates"][0]["fix"])
     assert '"reduce_bucket_size": 1e7' in edits["config"]
     assert edits["environment"] == ["export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"]
@@ -174,7 +174,7 @@ def test_a_failure_says_nothing_of_the_speed_of_the_steps_before_it(cli, tmp_pat
 def test_the_peaks_large_tensors_are_called_logits_only_if_the_loss_makes_their_like(tmp_path, function, subject):
     snapshot = Snapshot()
     snapshot.alloc(MIB, BUILD)
-    in_loss = stack(("transformers/loss/loss_utils.py", 40, function)) if function else []
+    in_loss = stack(f"~/transformers/loss/loss_utils.py:{function}") if function else []
     snapshot.alloc(GIB, in_loss + FORWARD)
     assert subject in findings(snapshot.analyze(tmp_path))["peak-memory"]["title"]
 

@@ -9,7 +9,19 @@ from hypothesis import strategies as st
 
 from tests.advice import codes
 from tests.builders import FIXTURES
-from tests.configs import AUTO_BATCH, MICRO, SMALL_BUCKET, STEPS, TOTAL, TRAINER, edits_beside, said, with_zero, write
+from tests.configs import (
+    AUTO_BATCH,
+    MICRO,
+    SMALL_BUCKET,
+    STEPS,
+    TOTAL,
+    TRAINER,
+    edits_beside,
+    fix_with,
+    said,
+    with_zero,
+    write,
+)
 from tracekit.errors import TracekitError
 from tracekit.frameworks.deepspeed.config import Origin
 from tracekit.whatif.configs import batch
@@ -154,6 +166,11 @@ def test_what_a_config_cannot_hold_is_named_and_changes_nothing_in_it():
         'gradient_checkpointing_kwargs={"use_reentrant": False}',
         "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
     ]
+
+
+def test_a_change_that_has_no_line_to_paste_is_told_in_words():
+    (caveat,) = fix_with(with_zero(2), sequence_length="0.5x").caveats
+    assert "sequence_length to 0.5x" in caveat
 
 
 def test_the_jobs_own_document_is_not_changed():

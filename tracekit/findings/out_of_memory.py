@@ -204,7 +204,9 @@ def _evidence(verdict: Verdict) -> list[str]:
     if verdict.cause == causes.LARGE_ALLOCATION and composition and not verdict.culprit and len(composition.huge) > 1:
         lines.append(f"held or wanted: {', '.join(map(format_bytes, composition.huge))}")
     if verdict.failures > 1:
-        lines.append(f"this is the last of {verdict.failures:,} failed requests")
+        lines.append(
+            f"before it, the job or a library caught {plural(verdict.failures - 1, 'failed request')} and went on"
+        )
     return lines
 
 

@@ -30,3 +30,4 @@ SET_ALLOCATOR = FixKind(
     "set-allocator",
     worded("set the allocator up", variable("{assignment}"), caveat="add any options that {other_variable} has now"),
 )
+SET_IN_THE_JOB = FixKind("set-in-the-job", "set {key} to {value} in the job itself")

@@ -18,6 +18,8 @@ from tracekit.vocabulary.frameworks import ACCELERATE, DEEPSPEED, LIGHTNING, TRA
 
 _OFFLOAD_BLOCKS = ("offload_optimizer", "offload_param")
 _ALLOCATOR_KEYS = ("expandable_segments", "max_split_size_mb")
+# `fixes_that_make` takes these in groups, and the launcher sets the number of ranks.
+_MADE_TOGETHER = ("micro_batch", ACCUMULATION, *_ALLOCATOR_KEYS, "world_size")
 # Each of these values has a fix of its own, which every framework spells in its way.
 _OWN_FIXES: dict[tuple[str, Value], FixKind] = {
     ("checkpointing", True): for_room.CHECKPOINTING,
@@ -35,7 +37,7 @@ _OWN_FIXES: dict[tuple[str, Value], FixKind] = {
 
 
 def fixes_that_make(changes: Changes, facts: JobFacts, now: Scenario) -> list[Fix]:
-    """Returns the fixes whose edits make the changes. A setting with no one place, such as the length, has none."""
+    """Returns the fixes that make the changes. That of a setting with no one place, such as the length, has no edit."""
     fixes = list(_for_the_batch(changes, facts, now))
     if changes.get("zero_stage") and now.framework != DEEPSPEED:
         fixes.append(for_settings.USE_DEEPSPEED())
@@ -121,6 +123,8 @@ def _for_one_setting(key: str, value: Value, changes: Changes, now: Scenario) ->
         yield for_settings.SET_UNDER_ZERO(key="stage", value=value)
     elif SETTINGS[key].needs_stage:
         yield for_settings.SET_UNDER_ZERO(key=key, value=SETTINGS[key].text(value))
+    elif key not in _MADE_TOGETHER:
+        yield for_settings.SET_IN_THE_JOB(key=key, value=SETTINGS[key].text(value))
     if key == "stage3_max_reuse_distance" and isinstance(value, int):
         live = sizing.live_parameters_for(now, value)
         if live != now.stage3_max_live_parameters:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tracekit.evidence.job import FactSource, JobFacts
+from tracekit.fix_catalogue import for_settings
+from tracekit.fix_catalogue.wording import word
 from tracekit.fixes.by_edits import fixes_that_make
 from tracekit.fixes.instructions import Instruction, with_edits_of
 from tracekit.scenario import Scenario
@@ -15,9 +17,20 @@ from tracekit.vocabulary.frameworks import TRAINER
 from tracekit.whatif.configs.draft import TrainingLoop
 from tracekit.whatif.configs.writer import ChangedConfig
 
+# These have no edit where there is nothing to change, as in a config that says "auto".
+_OF_THE_BATCH = (for_settings.SET_BATCH, for_settings.SET_BATCH_IN_THE_CONFIG)
+
 
 def by_hand(claim: str, changes: Changes, facts: JobFacts, now: Scenario) -> Instruction:
-    return with_edits_of(fixes_that_make(changes, facts, now), facts, claim)
+    """Returns a claim with the edits that make the changes. A change that has no code to paste is told in words."""
+    fixes = fixes_that_make(changes, facts, now)
+    in_words = [
+        words.claim
+        for fix in fixes
+        if not (words := word(fix, facts)).edits and not words.caveats and fix.kind not in _OF_THE_BATCH
+    ]
+    instruction = with_edits_of(fixes, facts, claim)
+    return replace(instruction, caveats=(*in_words, *instruction.caveats))
 
 
 def with_written_config(

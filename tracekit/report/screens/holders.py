@@ -70,7 +70,7 @@ def _remark(holder: Holder) -> str:
         return "" if holder.path else "torch's own, such as workspaces and gradients in flight"
     noun = "view" if holder.used is not None else _NOUNS.get(found.holds, "tensor")
     what = plural(holder.count, noun) + (" saved for backward" if found.holds == holder_kinds.GRAPH else "")
-    if holder.shape is not None:
+    if holder.shape is not None and found.holds != holder_kinds.GRAPH:
         what += f", {spelled_tensor(holder.shape, holder.dtype)}"
     if holder.used is not None:
         what += f", which need only {format_bytes(holder.used)}"

@@ -47,7 +47,7 @@ def under(headline: Headline, answer: WhatIfAnswer) -> Screen:
     if answer.step_before and answer.step_after:
         details.append(Table(list(_step_rows(answer.step_before, answer.step_after, compared)), header))
     fixes = instructions(answer.fixes, answer.device.facts)
-    if answer.fix and (answer.fix.edits or answer.fix.caveats):
+    if answer.fix and answer.fix.edits:
         fixes = [answer.fix, *(fix for fix in fixes if fix.changes != answer.fix.changes)]
     return Screen([headline, *tables, Advice(fixes)], details).with_notes(answer.notes)
 

@@ -45,8 +45,8 @@ ANCHORED = NoteKind(
     Importance.ROUTINE,
 )
 UNLIKE_THE_TRACE = NoteKind(
-    "Steps outside the trace took {length:ms}, which the traced ones do not account for. Step time is scaled to them, and its"
-    " range is wide.",
+    "Steps outside the trace took {length:ms}, which the traced ones do not account for. Step time is scaled to "
+    "them, and its range is wide.",
     Importance.DECISIVE,
 )
 
