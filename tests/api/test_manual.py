@@ -81,3 +81,18 @@ def test_the_notebook_goes_from_the_error_to_its_fix(tmp_path):
     pages = "".join(data.get("text/html", "") for data in shown)
     assert pages.index("communication buffers fill the GPU") < pages.index("no longer ends in an out-of-memory error")
     assert sum("image/png" in data for data in shown) == 4
+
+
+EXCERPTS = [
+    (page.name, command, shown)
+    for page in sorted((ROOT / "docs").glob("*.md"))
+    for command, shown in re.findall(r"(?s)```\w*\n\$ tracekit ([^\n]*fixtures/[^\n]*)\n(.*?)```", page.read_text())
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "command", "shown"), EXCERPTS, ids=[command for _, command, _ in EXCERPTS])
+def test_each_excerpt_of_a_screen_is_what_its_command_prints(cli, monkeypatch, page, command, shown):
+    monkeypatch.chdir(ROOT)
+    printed = cli(*command.split()).stdout.splitlines()
+    assert [line for line in shown.splitlines() if line != "..." and line not in printed] == [], page

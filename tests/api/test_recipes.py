@@ -1,5 +1,6 @@
 """Runs the commands of docs/recipes.md in a shell, on real captures, and looks for the lines that it shows."""
 
+import json
 import os
 import re
 import shutil
@@ -19,6 +20,8 @@ BLOCKS = [(title, block) for title, text in SECTIONS.items() for block in re.fin
 OFFLOAD = {"before": "time-zero2", "after": "time-zero2-offload"}
 INPUTS = {
     "I have only a log": {"job.log": "oom-logits/rank0.log"},
+    "Memory leaks": {"run": "walked-zero3"},
+    "Plan a job": {},
     "It failed in evaluation": {"run": "walked-lightning-metric"},
     "Offload made it slow": OFFLOAD,
     "Find the fastest config": {"run": "opt-offload"},
@@ -29,6 +32,17 @@ INPUTS = {
 SLURM_OUTPUT = (
     "slurmstepd: error: Detected 1 oom_kill event in StepId=4242.0. Some of the step tasks have been OOM Killed.\n"
 )
+LLAMA_8B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+}
 # This stands in for Slurm's launcher: it starts two tasks, and passes the environment on.
 SRUN = '#!/bin/sh\nSLURM_PROCID=0 "$@" &\nSLURM_PROCID=1 "$@" && wait $!\n'
 
@@ -39,6 +53,8 @@ def prepare(folder, title):
         copy(FIXTURES / fixture, folder / name)
     (folder / "train.py").write_text(training("train(8)"))
     (folder / "slurm-4242.out").write_text(SLURM_OUTPUT)
+    if title == "Plan a job":
+        (folder / "config.json").write_text(json.dumps(LLAMA_8B))
     (folder / "srun").write_text(SRUN)
     (folder / "srun").chmod(0o755)
 

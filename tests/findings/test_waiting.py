@@ -232,7 +232,7 @@ def test_the_late_rank_of_many_is_the_first_line_and_has_a_row(tmp_path, cli):
     for option in ((), ["--all"]):
         first, *lines = cli("analyze", tmp_path, "--jobs=1", *option).stdout.splitlines()
         assert first.startswith("Rank 37 keeps the others waiting")
-        assert {line.split(",")[0].strip() for line in lines if line.endswith("latest")} == {"rank 37"}
+        assert {line.split(",")[0].strip() for line in lines if line.endswith("  late")} == {"rank 37"}
 
 
 def test_lateness_that_moves_from_rank_to_rank_is_found(tmp_path):

@@ -124,14 +124,15 @@ def _on_device(device: Device) -> Claim | None:
         filter(None, ["Out of memory", verdict.moment.place(), "(caught)" if verdict.survived else None])
     )
     fixes = fixes_for(device, verdict, device.ranked_fixes)
-    notes = (*(verdict.culprit.evidence if verdict.culprit else ()), *verdict.evidence)
+    proof = for_message.proof(device, verdict)
+    notes = (*(verdict.culprit.evidence if verdict.culprit else ()), *verdict.evidence, *proof)
     return Claim(
         severity="warning" if verdict.survived else "error",
         title=f"{opening}: {_reason(device, verdict)}",
         evidence=(
             *_evidence(verdict),
             *_memory_needed(device, verdict),
-            *map(str, for_message.proof(device, verdict)),
+            *map(str, proof),
         ),
         fixes=fixes,
         doubts=tuple(str(note) for note in notes if note.importance is Importance.DECISIVE),

@@ -73,7 +73,7 @@ def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]
     if fix is None or not fix.applies_to(heavy.facts):
         fix = for_evidence.LOOK_FOR_OWN_MEMORY()
     title = f"Rank {heavy.rank} holds {format_bytes(change.delta)} more than the others"
-    yield heavy, Claim("warning", title, evidence, (fix,), size=change.delta)
+    yield heavy, Claim("warning", title, evidence, (fix,), size=change.delta, rank=heavy.rank)
 
 
 def _how_recorded(device: Device) -> tuple[Contents | None, bool]:

@@ -120,6 +120,8 @@ def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]
     if lateness < (_SHARE_OF_STEP if always or _has_a_cause(late, steps) else _SHARE_WITHOUT_A_CAUSE) * time.step:
         return
     claim = _claim(late, steps, lateness, f": {wording.of_step(lateness, time)}")
+    if len({step.device for step in late}) > 1:
+        claim = replace(claim, rank=None)  # No one rank is to blame.
     # A diff leaves the waiting out of these findings, so there they are no symptoms.
     yield latest, replace(claim, symptoms=("exposed-communication", "exposed-parameter-fetch"))
 

@@ -1,4 +1,4 @@
-"""The edits that make a change of settings, where no other fix has them. `fixes/by_edits.py` chooses among them."""
+"""The edits that make a change of settings, where no other fix has them. `fixes/setting_edits.py` picks them."""
 
 from tracekit.fix_catalogue.fix import FixKind
 from tracekit.frameworks.deepspeed.config_keys import under_zero

@@ -11,8 +11,8 @@ from tracekit.errors import TracekitError
 from tracekit.fix_catalogue import for_room
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import candidates
-from tracekit.fixes.by_edits import fixes_that_make, with_relative_accumulation
 from tracekit.fixes.priced import PredictedFix, RankedFixes
+from tracekit.fixes.setting_edits import fixes_that_make, with_relative_accumulation
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.measured_device import MeasuredDevice
 from tracekit.settings import Changes

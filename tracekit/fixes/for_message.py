@@ -22,11 +22,13 @@ from tracekit.oom.verdict import Verdict
 from tracekit.vocabulary import causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 from tracekit.vocabulary.frameworks import DEEPSPEED, FSDP, MEGATRON
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 _SEVERAL_GPUS = 8  # This is chosen.
 
-_RECORDING_WOULD_PROVE_IT = NoteKind("a recording would prove it: `tracekit record` keeps what holds the memory")
+_RECORDING_WOULD_PROVE_IT = NoteKind(
+    "only a recording would prove it: `tracekit record` keeps what holds the memory", Importance.DECISIVE
+)
 
 # These end the title of a verdict.
 _ABSURD_REQUEST = NoteKind("a request for more than 1 EB, which is a corrupt size and not a full GPU")

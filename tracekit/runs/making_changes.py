@@ -8,8 +8,8 @@ from pathlib import Path
 from tracekit.evidence.job import FactSource, JobFacts
 from tracekit.fix_catalogue import for_settings
 from tracekit.fix_catalogue.wording import word
-from tracekit.fixes.by_edits import fixes_that_make
 from tracekit.fixes.instructions import Instruction, with_edits_of
+from tracekit.fixes.setting_edits import fixes_that_make
 from tracekit.scenario import Scenario
 from tracekit.settings import Changes
 from tracekit.vocabulary.edits import Place, config

@@ -11,8 +11,8 @@ import polars as pl
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.fixes import candidates as fixes
-from tracekit.fixes.by_edits import fixes_that_make, with_relative_accumulation
 from tracekit.fixes.instructions import Instruction, as_predicted, usual_costs
+from tracekit.fixes.setting_edits import fixes_that_make, with_relative_accumulation
 from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION
 from tracekit.prose import plural
 from tracekit.runs.making_changes import by_hand

@@ -30,7 +30,7 @@ from tracekit.vocabulary import causes
 
 # The table of what the memory holds is the evidence for these findings.
 _OF_MEMORY = (out_of_memory.CHECK.code, peak_memory.CHECK.code, memory_growth.CHECK.code)
-_REMARKS_ON_RANKS = {straggler.CHECK.code: "latest", rank_imbalance.CHECK.code: "holds more than the others"}
+_REMARKS_ON_RANKS = {straggler.CHECK.code: "late", rank_imbalance.CHECK.code: "holds more than the others"}
 
 Group = list[Finding]
 
@@ -110,7 +110,8 @@ def _evidence_for(finding: Finding, run: Run) -> Iterator[Table]:
 
 
 def _remarks_on_ranks(run: Run, code: str) -> dict[Device, str]:
-    return {finding.device: _REMARKS_ON_RANKS[code] for finding in run.findings if finding.code == code}
+    named = (one for one in run.findings if one.code == code and one.claim.rank is not None)
+    return {finding.device: _REMARKS_ON_RANKS[code] for finding in named}
 
 
 def _also(run: Run, lead: Finding | None, groups: Sequence[Group], timed: Device | None) -> Iterator[str]:

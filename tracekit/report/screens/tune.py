@@ -79,7 +79,7 @@ def _limits(best: Candidate) -> Iterator[str]:
         line += f"; the machine has {format_bytes(host.ram)} of RAM"
         line += f" for {host.ranks} ranks" if host.ranks > 1 else ""
     yield line
-    likely = f"these are predictions: the first candidate is likely to peak at {estimate.range()}"
+    likely = f"as predicted, the first is likely to peak at {estimate.range()}"
     yield f"{likely}, and to take {format_ms(best.step.low)} to {format_ms(best.step.high)}" if best.step else likely
 
 
