@@ -140,9 +140,9 @@ def test_a_site_that_grew_is_found_though_its_line_moved(tmp_path):
     ("change", "code", "shown"),
     [
         ({"activations": (300,)}, "activation-growth", "model.py:7"),
-        ({"state": 200}, "model-state-growth", "optimizer_state +200 MiB"),
+        ({"state": 200}, "model-state-growth", "optimizer state +200 MiB"),
         ({"kept": 200}, "other-growth", "train.py:55"),
-        ({"scratch": 300}, "other-growth", "temporary"),
+        ({"scratch": 300}, "other-growth", "temporaries"),
     ],
 )
 def test_each_kind_of_growth_is_named_alone_and_shrinking_is_no_finding(tmp_path, change, code, shown):

@@ -1,5 +1,7 @@
 """A diff of several ranks tells a late rank from collectives that take longer."""
 
+import re
+
 import pytest
 from pytest import approx
 
@@ -7,6 +9,7 @@ import tracekit
 from tests.builders import FIXTURES, findings
 from tests.queued import Queued
 from tests.timed import ZERO3_HOOK, codes
+from tracekit.vocabulary import step_parts
 
 RANKS = 4
 DELAYS = {
@@ -53,7 +56,7 @@ def test_the_late_rank_comes_first_with_what_it_does(tmp_path, part, rank):
     result = diffed(tmp_path, {}, {"late": [rank] * 4, "part": part})
     found = findings(result)["straggler"]
     assert (codes(result)[0], found["rank"]) == ("straggler", rank)
-    assert f"100 ms a step more in {part}" in found["evidence"]
+    assert re.search(f"100 ms a step more .*{step_parts.in_words(part)}", found["evidence"])
     assert "exposed-communication" not in codes(result)
     assert result.to_dict()["time"]["by_part"][part] == approx(100, abs=0.1)
 

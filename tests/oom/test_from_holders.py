@@ -43,10 +43,10 @@ def fail_keeping(folder, path, block=None, backward=True, failure=None, **holder
     ("path", "block", "holder", "fix"),
     [
         ("kept[*]", None, {}, "keep kept off the GPU"),
-        ("kept[*]", {"shape": [8], "used_bytes": 32}, {}, "add .clone()"),
+        ("kept[*]", {"shape": [8], "used_bytes": 32}, {}, ": .clone()"),
         ("mask_for[*]", None, {"is_cache": True}, "let the cache mask_for keep only"),
-        ("total.grad_fn", None, {}, "or .item() for a number"),
-        ("state.grad_fn", None, {}, "give state tensors without their graphs: add .detach()"),
+        ("total.grad_fn", None, {}, "or .item() for a plain number"),
+        ("state.grad_fn", None, {}, "give state tensors without their graphs"),
     ],
 )
 def test_a_variable_that_grows_is_named_with_the_line_that_adds_to_it(tmp_path, path, block, holder, fix):
@@ -214,7 +214,7 @@ WEIGHT = operand("weight", 4096, 512, is_weight=True)
 @pytest.mark.parametrize(
     ("failing", "shape", "fix"),
     [
-        (statement("e = y - p", operand("y", N), operand("p", N, 1)), [N, N], "reshape p to [65536]"),
+        (statement("e = y - p", operand("y", N), operand("p", N, 1)), [N, N], "p.reshape_as(y)"),
         (statement("e = a - b", operand("a", 1, N), operand("b", N, 1)), [N, N], "in pieces"),
         (statement("s = a @ b.T", operand("a", N, 64), operand("b", N // 2, 64)), [N, N // 2], "in pieces"),
         (statement("d = a[:, None] - a", operand("a", 8192, 64)), [8192, 8192, 64], "in pieces"),

@@ -8,7 +8,7 @@ from tests.oom.jobs import Failure
 
 CASES = {
     "running-metric": ("ssim_meter.sum.grad_fn", "without their graphs, at train.py:46: ssim_meter.update(score)"),
-    "views": ("vectors[*]", "add .clone(), at train.py:28"),
+    "views": ("vectors[*]", "a copy of each slice, at train.py:28"),
     "retained-graph": ("state[1].grad_fn", "drop retain_graph=True"),
     "cycle": ("(garbage Experiment).model.parameters()[*]", "gc.collect()"),
     "zero3": ("history['outputs'][*]", "keep history['outputs'] off the GPU"),
@@ -19,7 +19,7 @@ CASES = {
     "adam-state": ("model.parameters()[*]", "LoRA"),
     "eval-mode": ("model.parameters()[*]", "model.train()"),
     "int8-adapters": ("model.buffers()[*]", "activation checkpointing"),
-    "broadcast": ("features", "reshape prediction to [65536]"),
+    "broadcast": ("features", "prediction.reshape_as(target)"),
     "duplicate-search": ("embeddings", "in pieces"),
 }
 REQUESTS = {"broadcast": [65536, 65536], "duplicate-search": [60000, 60000]}

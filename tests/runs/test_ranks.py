@@ -89,7 +89,7 @@ def test_the_heavy_rank_is_named_with_what_it_alone_holds():
     analysis = analyze(FIXTURES / "zero2-ranks")
     finding = findings(analysis)["rank-imbalance"]
     assert finding["rank"] == 0
-    assert "only it holds 232 MiB of user from train.py:96" in finding["evidence"]
+    assert "only it holds 232 MiB of your own tensors from train.py:96" in finding["evidence"]
     assert "By rank" in str(analysis)
     assert not {"foreign-device-use", "sharding-not-in-effect"} & set(codes(analysis))
 
@@ -116,7 +116,7 @@ def test_the_straggler_is_the_rank_that_waits_least(tmp_path, late, blamed):
     finding = findings(analyze(tmp_path)).get("straggler", {})
     assert finding.get("rank") == blamed
     assert "exposed-communication" not in findings(analyze(tmp_path))
-    assert not blamed or "40 ms a step more in data_loading" in finding["evidence"]
+    assert not blamed or "40 ms a step more on data loading" in finding["evidence"]
 
 
 def on_two_gpus(own, other):

@@ -174,8 +174,8 @@ def test_a_killed_job_gets_the_fix_that_is_enough_first(tmp_path):
     (tmp_path / "run" / "job.log").write_text("slurmstepd: error: Detected 1 oom-kill event(s) in StepId=1.0\n")
     finding = tracekit.analyze(tmp_path / "run").to_dict()["findings"][0]
     assert finding["code"] == "host-oom-kill"
-    assert "pinned_rounding" in finding["evidence"]
-    assert finding["fix"].startswith("set pin_memory to false")
+    assert "rounding by pinning" in finding["evidence"]
+    assert finding["fixes"][0]["edits"][0]["code"] == '"pin_memory": false'
     assert "and fits" in finding["fix"].splitlines()[0]
 
 

@@ -164,7 +164,9 @@ def command(*arguments):
 @pytest.mark.slow
 def test_the_command_writes_the_first_candidates_config_and_a_plot(tmp_path):
     done = command("--capacity=20GiB", "--json", "--write-config", tmp_path / "new.json", "--plot", tmp_path / "a.svg")
-    assert json.loads(done.stdout)["candidates"] == candidates(capacity="20GiB")
+    (first, *others), (by_hand, *expected) = json.loads(done.stdout)["candidates"], candidates(capacity="20GiB")
+    assert (first | {"fix": None}, others) == (by_hand | {"fix": None}, expected)
+    assert codes(first["fix"])["config"] == [str(tmp_path / "new.json")]
     assert json.loads((tmp_path / "new.json").read_text())["zero_optimization"] == {
         "reduce_bucket_size": 5e7,
         "stage": 2,

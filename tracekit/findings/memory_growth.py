@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tracekit.changes.deltas import MemoryChange
 from tracekit.device import Device
-from tracekit.findings import needs
+from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.fixes import candidates
 from tracekit.memory.holders import LEAST_PASSES
@@ -41,7 +41,7 @@ def _on_memory_change(memory: MemoryChange) -> Claim | None:
 def _claim(growth: Growth) -> Claim:
     evidence = [f"{plural(growth.passes, growth.unit)} left {format_bytes(growth.kept)} behind"]
     evidence += [
-        f"{format_bytes(site.size)} of {categories.in_words(site.category)} from {site.place}"
+        f"{format_bytes(site.size)} of {categories.in_words(site.category)} from {wording.site(site.place)}"
         for site in growth.sites[:2]
     ]
     title = f"Memory grows by {format_bytes(growth.per_pass)} with each {growth.unit}"

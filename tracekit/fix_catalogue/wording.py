@@ -17,6 +17,7 @@ from tracekit.vocabulary.frameworks import DEEPSPEED
 
 PRESENT = "PRESENT"  # In an edit, this stands for a value that the input does not show.
 
+_WHERE_IT_IS_MADE = "the line that stores them was not found; they are made at {made_at}"
 _WHAT_PRESENT_IS = f"{PRESENT} stands for the value that it has now"
 _ON_EVERY_MACHINE = "set it on every machine (under DeepSpeed's pdsh launcher, in .deepspeed_env)"
 _NO_RESUMING = "DeepSpeed will not load earlier checkpoints as they are"
@@ -49,7 +50,7 @@ def word(fix: Fix, facts: JobFacts) -> WordedFix:
         for edit in wording.edits
         if can_fill(edit.code, details) and can_fill(edit.detail, details)
     ]
-    caveats = list(filter(None, [filled(wording.caveat)]))
+    caveats = list(filter(None, [filled(_WHERE_IT_IS_MADE), filled(wording.caveat)]))
     for condition in fix.kind.preconditions:
         needs = condition.also_needs(facts) if condition.also_needs else []
         edits += [need for need in needs if isinstance(need, Edit)]

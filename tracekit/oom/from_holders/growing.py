@@ -120,9 +120,9 @@ def fixes(variable: HoldingVariable, made_at: str | None, backward_follows: bool
         and variable.outlived_backward
     ):
         return [for_holders.CUT_THE_RETAINED_GRAPH(name=variable.name, at=backward)]
-    at = variable.holder.adding_lines or (made_at and f"the line that stores what {made_at} makes")
+    at = variable.holder.adding_lines
     kinds = _for_graphs(variable, backward_follows) if variable.keeps is Keeps.GRAPHS else _for_tensors(variable)
-    return [kind(name=variable.name, at=at) for kind in kinds]
+    return [kind(name=variable.name, at=at, made_at=None if at else made_at) for kind in kinds]
 
 
 def _for_graphs(variable: HoldingVariable, backward_follows: bool | None) -> list[FixKind]:
