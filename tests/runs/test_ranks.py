@@ -90,7 +90,7 @@ def test_the_heavy_rank_is_named_with_what_it_alone_holds():
     finding = findings(analysis)["rank-imbalance"]
     assert finding["rank"] == 0
     assert "only it holds 232 MiB of your own tensors from train.py:96" in finding["evidence"]
-    assert "By rank" in str(analysis)
+    assert "Memory by rank" in str(analysis)
     assert not {"foreign-device-use", "sharding-not-in-effect"} & set(codes(analysis))
 
 

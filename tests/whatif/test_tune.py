@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 import tracekit
 from benchmarks.whatif import DEMO, FIXTURES
+from tests.advice import codes
 from tests.whatif.jobs import JOB, analysed
 from tracekit.allocator import replay
 from tracekit.cli import main
