@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from tracekit.fixes.priced import RankedFixes
 from tracekit.measured_device import MeasuredDevice
@@ -13,11 +14,21 @@ from tracekit.vocabulary import categories
 _COMPUTING_DIVISOR = 100
 
 
+class Detail(Enum):
+    """How much of a device is known. A stored analysis keeps less than all of some."""
+
+    FULL = auto()
+    BRIEF = auto()  # It has its figures and settings, and no sites, holders, operators or kernels.
+    TOTALS = auto()  # It has only its peak and its mean step, with their parts.
+
+
 @dataclass(frozen=True, eq=False)
 class Device(MeasuredDevice):
     """What was measured, and the fixes that were priced while the device's tables were still in memory."""
 
     ranked_fixes: RankedFixes | None = None
+    detail: Detail = Detail.FULL
+    shows: frozenset[str] | None = None  # A stored device has the names of the gates' needs that its captures met.
 
     def with_counted_peaks(self, peak: int, reserved: int) -> Device:
         """Returns a copy that takes in the peaks that torch's own counters reported, where those are higher."""
@@ -44,6 +55,11 @@ def main_devices(devices: Sequence[Device]) -> list[Device]:
 
     chosen = {device.rank: device for device in sorted(devices, key=precedence)}
     return sorted(chosen.values(), key=lambda device: (device.rank is None, device.rank or 0))
+
+
+def fullest_device(devices: Sequence[Device]) -> Device:
+    """Returns the GPU with the highest peak, or the host if only that has one."""
+    return max(devices, key=lambda device: (bool(device.peak), device.is_gpu, device.peak.size if device.peak else 0))
 
 
 def shown_devices(devices: Sequence[Device]) -> list[Device]:

@@ -8,6 +8,9 @@ GRAPH_FORMAT = "tracekit-graph"
 GRAPH_VERSION = 1
 PLAN_FORMAT = "tracekit-plan"
 PLAN_VERSION = 1
+# Every document of --json has the first under `schema`. That of `analyze` has the second under `baseline`.
+JSON_SCHEMA = 1
+BASELINE_VERSION = 1
 
 # `tracekit record` adds these lines to the job's log. A log that has the first and not the last is not whole.
 LOG_BEGAN = "[tracekit] The job began."

@@ -252,12 +252,12 @@ def test_markdown_has_whole_tables_and_keeps_a_captures_text_inert(cli, tmp_path
 
 
 def keys(value):
-    """All but those of the maps from a category or a part to its figure."""
+    """All but those of the maps from a category or a part to its figure, and those under `baseline`."""
     if isinstance(value, list):
         return {key for item in value for key in keys(item)}
     if not isinstance(value, dict):
         return set()
-    maps = ("by_category", "by_part", "_gpu", "_host", "set")
+    maps = ("by_category", "by_part", "_gpu", "_host", "set", "baseline")
     return {*value, *keys([item for key, item in value.items() if not key.endswith(maps)])}
 
 

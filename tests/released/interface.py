@@ -4,15 +4,17 @@ import inspect
 import re
 
 import click
+import msgspec
 
 import tracekit
 from tests.builders import FIXTURES
 from tracekit.cli import main
+from tracekit.parsers.stored import shape
 
 RUN_TABLES = ("allocations", "operators", "modules", "timeline", "steps", "ranks", "findings")
 DIFF_TABLES = ("categories", "sites", "parts", "operators")
 # Under these keys are names that come from the capture, and not from the format.
-KEYED_BY_DATA = re.compile(r"(by_category|\.set|\.activities)$")
+KEYED_BY_DATA = re.compile(r"(by_category|\.set|\.activities|\.baseline)$")
 
 
 def python_interface():
@@ -72,6 +74,20 @@ def results():
         for table in tables:
             schema = getattr(result, table).schema
             yield from (f"column {owner}.{table}.{column} {dtype}" for column, dtype in schema.items())
+
+
+def baseline_keys():
+    """The lines of fixtures/released/baseline-keys.txt. A field that is stored in a list has its position too."""
+    found, pending = set(), [msgspec.inspect.type_info(shape.Baseline)]
+    while pending:
+        kind = pending.pop()
+        pending += [*getattr(kind, "types", ()), *filter(None, [getattr(kind, "item_type", None)])]
+        if isinstance(kind, msgspec.inspect.StructType) and kind.cls.__module__ == shape.__name__:
+            for position, field in enumerate(kind.fields):
+                place = f"[{position}]" if kind.array_like else ""
+                found.add(f"{kind.cls.__name__}{place}.{field.encode_name}")
+                pending.append(field.type)
+    return found
 
 
 def facts():

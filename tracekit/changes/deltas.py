@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import fsum
 from typing import TypeVar
 
 from tracekit.changes import noise
 from tracekit.changes.node_pairs import NodePair, pair_nodes
 from tracekit.changes.nodes import node_sites
 from tracekit.changes.sites import HolderChange, SiteChange, compare_holders, compare_sites
-from tracekit.device import Device
+from tracekit.device import Detail, Device
 from tracekit.memory.labelled import Moment
 from tracekit.timing.step_time import THE_REST, KernelTime, Timing
 from tracekit.vocabulary import categories
@@ -45,6 +46,11 @@ STEP_TIME, UNTRACED_STEP, STEP_WITH_PAUSES = "step time", "untraced step", "untr
 Ranks = Sequence[tuple[Device, Timing]]  # Each rank's main device, with its steady steps.
 _Key = TypeVar("_Key")
 _Number = TypeVar("_Number", int, float)
+
+
+def without_details(time: Timing) -> Timing:
+    """Returns a trace's timing without what ran in its steps."""
+    return replace(time, by_operator={}, by_kernel={}, gaps={}, traffic=(), sync_points=()) if time.is_traced else time
 
 
 def differences(before: Mapping[_Key, _Number], after: Mapping[_Key, _Number]) -> dict[_Key, _Number]:
@@ -113,7 +119,8 @@ class MemoryChange:
     @property
     def measured_alike(self) -> bool:
         """Tells whether both runs count bytes in the same way: as requested, or as whole blocks."""
-        return len({device.footprint.contents.requested_sizes for device in (self.a, self.b) if device.footprint}) < 2
+        known = (device.footprint for device in (self.a, self.b) if device.detail is not Detail.TOTALS)
+        return len({footprint.contents.requested_sizes for footprint in known if footprint}) < 2
 
     @cached_property
     def spread(self) -> int:
@@ -337,4 +344,4 @@ def _comparable_kernels(own: Mapping[str, KernelTime], other: Mapping[str, Kerne
     shortest = min(kernel.ms for name, kernel in other.items() if name != THE_REST)
     named = {name: one for name, one in own.items() if name != THE_REST and (name in other or one.ms > shortest)}
     rest = [kernel for name, kernel in own.items() if name not in named]
-    return named | {THE_REST: KernelTime(sum(one.calls for one in rest), sum(one.ms for one in rest))}
+    return named | {THE_REST: KernelTime(fsum(one.calls for one in rest), fsum(one.ms for one in rest))}

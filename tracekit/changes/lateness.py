@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median_low
 
 from tracekit.changes import noise
@@ -22,6 +22,7 @@ class LateStep:
 
     name: str
     device: Device
+    usual_device: Device  # This is the median one of the others.
     lateness: float  # How much longer it works outside collectives.
     waiting: float  # How much longer the others spend in collectives.
     by_part: dict[str, float]  # What it spends more, or less, than the median rank.
@@ -75,7 +76,7 @@ def count_shared_steps(ranks: Ranks) -> int:
 def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
     """Returns the steps in which one rank's own work made the others wait, for more than a share of the step."""
     matched, found = _match_steps(ranks), []
-    steps = list(matched.values())
+    steps, has_operators = list(matched.values()), True
     for index, (name, step) in enumerate(matched.items()):
         *others, late = sorted(step, key=lambda one: (one.work, -(one.device.rank or 0)))
         usual = others[(len(others) - 1) // 2]
@@ -86,8 +87,10 @@ def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
         least = max(least_share * (late.work + late.communication), _JITTER_MS if in_gaps else 0)
         if lateness > least and waiting >= lateness / 2:
             more = differences(usual.own, late.own), differences(usual.operators, late.operators)
-            found.append(LateStep(name, late.device, lateness, waiting, *more))
-    return found
+            found.append(LateStep(name, late.device, usual.device, lateness, waiting, *more))
+            has_operators &= bool(usual.operators and late.operators)
+    # A stored analysis has the operators of only those two ranks, and with a rank left out they may be other ones.
+    return found if has_operators else [replace(step, by_operator={}) for step in found]
 
 
 def added_lateness(time: TimeChange) -> float:

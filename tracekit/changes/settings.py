@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from tracekit.device import Device
+from tracekit.device import Detail, Device
 from tracekit.evidence.job import SETTINGS_AS_WRITTEN
 from tracekit.frameworks.deepspeed import config_keys
 from tracekit.frameworks.deepspeed.config_keys import ConfigValue
@@ -24,6 +24,8 @@ _SAME_COUNT = 1.02
 # Sizes read from gradients count a tied or recomputed weight more than once.
 _SAME_SIZE = 1.12
 
+_Value = TypeVar("_Value", bound=ConfigValue | None)
+
 
 class SettingChange(NamedTuple):
     key: str
@@ -33,13 +35,15 @@ class SettingChange(NamedTuple):
 
 
 def compare_settings(a: Device, b: Device) -> list[SettingChange]:
+    if _lack_settings(a, b):
+        return []
     changes = []
     if a.facts.config and b.facts.config:
         before, after = a.facts.config.effective(), b.facts.config.effective()
         changes += [
-            SettingChange(key, _shown(key, before.get(key)), _shown(key, after.get(key)), "config")
+            SettingChange(key, shown_value(key, before.get(key)), shown_value(key, after.get(key)), "config")
             for key in sorted(before.keys() | after.keys())
-            if before.get(key) != after.get(key)
+            if _is_known_to_differ(before.get(key), after.get(key))
         ]
     both_configured = bool(a.facts.config and b.facts.config)
     inferred = _differing(_inferred(a, both_configured), _inferred(b, both_configured), "capture")
@@ -58,7 +62,18 @@ def compare_settings(a: Device, b: Device) -> list[SettingChange]:
     ]
 
 
-def _shown(key: str, value: ConfigValue | None) -> ConfigValue | None:
+def _lack_settings(a: Device, b: Device) -> bool:
+    return Detail.TOTALS in (a.detail, b.detail)
+
+
+def _is_known_to_differ(before: ConfigValue | None, after: ConfigValue | None) -> bool:
+    """Tells whether two values of a config differ. A text that was stored masked may be any text."""
+    if isinstance(before, str) and isinstance(after, str) and MASK in (before, after):
+        return False
+    return before != after
+
+
+def shown_value(key: str, value: _Value) -> _Value | str:
     """Masks text outside DeepSpeed's own sections, where scripts keep their own settings and credentials."""
     is_private = isinstance(value, str) and not config_keys.TRAINING_SECTIONS.fullmatch(key.partition(".")[0])
     return MASK if is_private else value
@@ -116,7 +131,7 @@ class NamedChange(NamedTuple):
 
 def what_changed(a: Device, b: Device) -> NamedChange | None:
     """Names the one or two things that differ between the runs. Returns None if there are more, or none."""
-    found = list(_large_changes(a, b))
+    found = [] if _lack_settings(a, b) else list(_large_changes(a, b))
     if not found:
         stated = [change for change in compare_settings(a, b) if change.source != "capture"]
         keys = dict.fromkeys(_short_key(change) for change in stated if change.key != config_keys.GLOBAL_BATCH)

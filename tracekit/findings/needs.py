@@ -19,6 +19,7 @@ _PASSES_FOR_GROWTH = 3
 class Need:
     """A kind of evidence that each rank must give before a gate can pass."""
 
+    name: str  # A stored analysis lists those that it meets, so each `met_by` has its own, which never changes.
     what: str  # It completes "does not show ...".
     remedy: str
     met_by: Callable[[Device], object]  # Its result is true if the device shows the evidence.
@@ -30,6 +31,9 @@ class Need:
     log_is_enough: bool = False
     # Of several captures of one rank, only the one that failed or is the fullest is read. This says that it suffices.
     fullest_is_enough: bool = False
+
+    def is_shown_by(self, device: Device) -> bool:
+        return bool(self.met_by(device)) if device.shows is None else self.name in device.shows
 
 
 def _has_history(device: Device) -> bool:
@@ -70,30 +74,38 @@ def _shows_sharding(device: Device) -> bool:
 _RECORD_MEMORY = "Record a snapshot with its history, or a trace with profile_memory=True"
 _RECORD_TIME = "Record a trace with CPU and CUDA activities, and a schedule"
 
-HISTORY = Need("allocations", _RECORD_MEMORY, _has_history, lambda change: change.memory)
-PEAK = replace(HISTORY, what="a peak", met_by=_has_peak, fullest_is_enough=True)
+HISTORY = Need("history", "allocations", _RECORD_MEMORY, _has_history, lambda change: change.memory)
+PEAK = replace(HISTORY, name="peak", what="a peak", met_by=_has_peak, fullest_is_enough=True)
 RESERVED = replace(
     HISTORY,
+    name="reserved",
     what="the highest reserved memory",
     met_by=lambda device: device.peak_reserved is not None and _has_peak(device),
 )
 SEVERAL_PASSES = replace(
     HISTORY,
+    name="several-passes",
     what=f"the allocations of {_PASSES_FOR_GROWTH} forward passes",
     remedy="Record more steps",
     met_by=lambda device: device.footprint and device.footprint.micro_steps >= _PASSES_FOR_GROWTH,
 )
 BUCKETS = replace(
-    HISTORY, what="its reduction buckets", remedy="Give a snapshot, or the DeepSpeed config", met_by=_shows_buckets
+    HISTORY,
+    name="buckets",
+    what="its reduction buckets",
+    remedy="Give a snapshot, or the DeepSpeed config",
+    met_by=_shows_buckets,
 )
 SHARDING = replace(
     HISTORY,
+    name="sharding",
     what="both its allocations and the model state to expect",
     remedy="Give a snapshot with the job's config and log",
     met_by=_shows_sharding,
 )
 HISTORY_OF_RANKS = replace(HISTORY, least_ranks=2)
 HOST_PEAK = Need(
+    "host-peak",
     "the host memory of its process",
     "Record with `tracekit record`, or give a log with the Trainer's memory metrics",
     lambda device: device.facts.host_resident,
@@ -101,6 +113,7 @@ HOST_PEAK = Need(
 )
 
 TRACE = Need(
+    "trace",
     "a trace of operators, kernels and copies",
     _RECORD_TIME,
     _has_trace,
@@ -109,17 +122,23 @@ TRACE = Need(
 )
 SEVERAL_STEPS = replace(
     TRACE,
+    name="several-steps",
     what="a trace of several steps",
     met_by=lambda device: _has_trace(device) and device.time and len(device.time.steps) > 1,
 )
 DISK_USE = replace(
-    TRACE, what="what its steps wait for", remedy="Give a trace with the DeepSpeed config", met_by=_shows_disk_use
+    TRACE,
+    name="disk-use",
+    what="what its steps wait for",
+    remedy="Give a trace with the DeepSpeed config",
+    met_by=_shows_disk_use,
 )
-STEPS_OF_RANKS = replace(TRACE, what="a trace with steps", met_by=_has_steps, least_ranks=2)
-STEPS_OR_LOG = replace(TRACE, what="a trace with steps, or a log", met_by=_has_steps, log_is_enough=True)
+STEPS_OF_RANKS = replace(TRACE, name="steps", what="a trace with steps", met_by=_has_steps, least_ranks=2)
+STEPS_OR_LOG = replace(TRACE, name="steps", what="a trace with steps, or a log", met_by=_has_steps, log_is_enough=True)
 # Ranks wait for each other in every step, so one rank's step time is the job's.
 STEP_TIME = replace(
     TRACE,
+    name="step-time",
     what="step time",
     remedy="Record a trace that holds a whole step, use `tracekit record`, or give a log with DeepSpeed's timers",
     met_by=lambda device: device.steady_time,
@@ -128,6 +147,7 @@ STEP_TIME = replace(
 )
 
 HISTORY_OR_LOG = Need(
+    "real-history",
     "allocations, or a log of a job from its training to its end",
     "Give a snapshot or the whole log, or run the job under `tracekit record`. A plan's gate is plan-does-not-fit",
     lambda device: _has_history(device) and not device.facts.simulation,
@@ -135,6 +155,7 @@ HISTORY_OR_LOG = Need(
     fullest_is_enough=True,
 )
 LOG = Need(
+    "log",
     "a log of a job from its training to its end",
     "Give the whole log too, or run the job under `tracekit record`",
     lambda device: False,
@@ -142,11 +163,13 @@ LOG = Need(
     fullest_is_enough=True,
 )
 CAPTURE = Need(
+    "capture",
     "a capture",
     "Give a snapshot or a trace",
     lambda device: device.footprint or device.contents.operators or device.lacks_history,
 )
 MEMORY_OR_TIME = Need(
+    "memory-or-time",
     "memory or step time",
     "Record a snapshot, or a trace with a schedule",
     lambda device: device.peak or device.steady_time,

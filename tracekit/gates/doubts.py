@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from tracekit.device import Device, main_devices, shown_devices
+from tracekit.device import Detail, Device, main_devices, shown_devices
 from tracekit.errors import TracekitError
+from tracekit.findings.finding import Check
 from tracekit.findings.needs import Need
-from tracekit.gates.gate import Gate, Outcome, Result
+from tracekit.gates.gate import Gate, Outcome, Result, is_about_one_run
+from tracekit.parsers.signatures import STORE_AGAIN
 from tracekit.prose import listed, plural
 from tracekit.runs import per_rank
 from tracekit.runs.run import Run
@@ -40,6 +42,15 @@ def on_files(run: Run) -> Iterator[Doubt]:
         yield Doubt(f"a gate needs every file, and {error.cause}", error.remedy, error.path)
     for note in run.coverage.partial:
         yield Doubt(f"a gate needs all of {run.name}. {str(note).removesuffix('.')}", _NAME_THE_FILES)
+
+
+def on_storage(run: Run, check: Check | None) -> Iterator[Doubt]:
+    """Yields a doubt if an earlier tracekit stored the run, without what the gate needs."""
+    if run.devices[0].detail is Detail.TOTALS:
+        cause = "a gate needs the noise and the settings of a run, and an earlier tracekit stored only its totals"
+        yield Doubt(cause, STORE_AGAIN, run.name)
+    if check and is_about_one_run(check) and not run.was_checked_by(check):
+        yield Doubt(f"the tracekit that stored it did not look for {check.code}", STORE_AGAIN, run.name)
 
 
 def on_ranks_of_other(run: Run, other: Run) -> Iterator[Doubt]:
@@ -91,7 +102,7 @@ def _meets(run: Run, device: Device, need: Need) -> bool:
     """Tells whether the device's captures, or where that is enough its rank's log, give the evidence."""
     logged = run.coverage.logged_ranks
     has_log = None in logged or device.rank in logged or (device.rank is None and bool(logged))
-    is_shown = bool(need.met_by(device)) and need.ruled_out_by not in run.coverage.remarks
+    is_shown = need.is_shown_by(device) and need.ruled_out_by not in run.coverage.remarks
     return is_shown or (need.log_is_enough and has_log)
 
 

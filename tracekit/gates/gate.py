@@ -8,11 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 
 from tracekit.device import Device
 from tracekit.errors import TracekitError
 from tracekit.findings import catalogue, needs
-from tracekit.findings.finding import Check
+from tracekit.findings.finding import Check, needs_of
 from tracekit.findings.needs import Need
 from tracekit.units import format_bytes, format_ms, parse_bytes
 
@@ -54,6 +55,13 @@ RESERVED = Measure("reserved", needs.RESERVED, _highest_reserved)
 HOST_PEAK = Measure("host-peak", needs.HOST_PEAK, lambda device: device.facts.host_resident)
 STEP_TIME = Measure("step-time", needs.STEP_TIME, _longest_step, is_time=True)
 MEASURES = {measure.name: measure for measure in (PEAK, RESERVED, HOST_PEAK, STEP_TIME)}
+
+
+@cache
+def needs_of_gates() -> dict[str, Need]:
+    """Returns every kind of evidence that some gate needs, by its name."""
+    of_checks = (need for check in catalogue().values() for need in needs_of(check))
+    return {need.name: need for need in (*(measure.need for measure in MEASURES.values()), *of_checks)}
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ def judge_diff(gate: Gate, comparison: ComparedRuns) -> Outcome:
         return Outcome(gate, Result.FAILED, in_b.claim.title)
     # A missing rank may be the fullest of either run, so not even a rise is certain without it.
     missing = (
+        *doubts.on_storage(b, gate.check),
+        *doubts.on_storage(a, gate.check),
         *doubts.on_files(b),
         *doubts.on_files(a),
         *doubts.on_ranks_of_other(b, a),

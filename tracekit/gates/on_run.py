@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from tracekit.device import Device, shown_devices
-from tracekit.findings import raised_by
 from tracekit.findings.finding import Check, Finding, needs_of
 from tracekit.findings.needs import Need
 from tracekit.gates import doubts
@@ -39,7 +38,7 @@ def finding_with_code(code: str, findings: Sequence[Finding]) -> Finding | None:
 def found_in(run: Run, check: Check) -> Finding | None:
     """Returns the check's finding, also where the report leaves it out because another one explains it."""
     shown = finding_with_code(check.code, run.findings)
-    return shown if shown or check.is_last_resort else finding_with_code(check.code, raised_by(check, run.devices))
+    return shown if shown or check.is_last_resort else finding_with_code(check.code, run.raised_by(check))
 
 
 def _judge_limit(gate: Gate, limit: Limit, run: Run) -> Outcome:

@@ -40,6 +40,7 @@ from tracekit.parsers.signatures import (
     NotEvidenceError,
     is_archive,
     refuse_by_signature,
+    stored_analysis_error,
 )
 from tracekit.parsers.source import Progress, Source, open_source, too_large
 from tracekit.parsers.text import decode_text, is_binary
@@ -146,6 +147,8 @@ def _read(path: Path, bounds: Bounds, progress: Progress | None) -> Content:
             head += more
         if start is not None:
             return read_trace(path, file, head, start, bounds)
+        if is_json and _is_a_reordered_analysis(head):
+            raise stored_analysis_error(path)
         if not is_json and (launch := read_launch_config(path, opening)):
             return launch
         if len(head) <= MAX_CONFIG_BYTES and (config := read_config(path, decode_text(head))):
@@ -201,6 +204,14 @@ def _read_export(path: Path, export: Export) -> Log:
     if len(export.output) <= MAX_SCRIPT_BYTES:
         refuse_if_not_a_log(path, export.output)
     return log
+
+
+def _is_a_reordered_analysis(document: bytes) -> bool:
+    """Tells whether this is the JSON of `tracekit analyze`, whose signature is lost if a tool moves its keys."""
+    with suppress(ValueError, RecursionError):
+        keys = msgspec.json.decode(document.removeprefix(codecs.BOM_UTF8), type=dict[str, msgspec.Raw]).keys()
+        return keys >= {"schema", "devices", "findings", "notes"}
+    return False
 
 
 def _is_one_document(head: bytes) -> bool:

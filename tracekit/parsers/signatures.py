@@ -8,6 +8,7 @@ from pathlib import Path
 from tracekit.errors import UnrelatedFileError
 
 WHAT_IS_READ = "Give a torch profiler trace, a memory snapshot, a DeepSpeed config or a training log"
+STORE_AGAIN = "Store it again with `tracekit analyze RUN --json`"
 TAR = rb"(?s).{257}ustar(\x0000|  \0)"
 ZIP = rb"PK\x03\x04"
 
@@ -38,10 +39,13 @@ _OTHER_FORMATS = (
 
 _OWN = "tracekit's own output"
 _GIVE_ITS_INPUT = "Give the files that it was made from"
+_OTHER_JSON = "tracekit's own output, from another command than analyze"
+_GIVE_RUN = f"{_GIVE_ITS_INPUT}. Of stored JSON, `tracekit diff` takes only that of `tracekit analyze --json`"
+_STORED_ANALYSIS = rb'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"devices"'
 # Each of these may quote a failure, and so could pass for a log.
 _NOT_EVIDENCE = (
     (rb"(?s)\s*<!(?i:doctype) html.{0,60000}?(--jp-|jp-Notebook)", "a notebook's web page", "Give the .ipynb file"),
-    (rb'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(devices|memory|peak_bytes|candidates)"', _OWN, _GIVE_ITS_INPUT),
+    (rb'\s*\{\s*"schema"\s*:\s*\d+\s*,\s*"(summary|memory|peak_bytes|candidates|device)"', _OTHER_JSON, _GIVE_RUN),
     (OWN_PAGE, _OWN, _GIVE_ITS_INPUT),
     (OWN_CSV, _OWN, _GIVE_ITS_INPUT),
     (PARQUET, "a Parquet table", WHAT_IS_READ),
@@ -53,6 +57,15 @@ PERFETTO_EXPORT = re.compile(rb'"pid":\s*1073741824,\s*"tid":\s*0,\s*"args":\s*\
 
 class NotEvidenceError(UnrelatedFileError):
     """A script, a report or the like. People keep those beside a run, so a pattern such as run/* catches them."""
+
+
+class StoredAnalysisError(NotEvidenceError):
+    """The JSON of `tracekit analyze`. Only a diff reads it, and only where it is given no other evidence."""
+
+
+def stored_analysis_error(path: Path) -> StoredAnalysisError:
+    remedy = f"{_GIVE_ITS_INPUT}, or give it to `tracekit diff` as one of the two runs"
+    return StoredAnalysisError(path, f"{_OWN}, a stored analysis", remedy)
 
 
 def is_checkpoint(head: bytes) -> bool:
@@ -70,6 +83,8 @@ def refuse_by_signature(path: Path, head: bytes, raw_head: bytes) -> None:
         # The zeros in a checkpoint's header can pass for UTF-32, and then only the raw head shows it.
         if re.match(signature, head) or re.match(signature, raw_head):
             raise UnrelatedFileError(path, what, remedy)
+    if re.match(_STORED_ANALYSIS, head.removeprefix(BYTE_ORDER_MARK)):
+        raise stored_analysis_error(path)
     for signature, what, remedy in _NOT_EVIDENCE:
         if re.match(signature, head.removeprefix(BYTE_ORDER_MARK)):
             raise NotEvidenceError(path, what, remedy)

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
+from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange, without_details
 from tracekit.changes.lateness import pace_setter, timed_ranks
 from tracekit.changes.settings import SettingChange, compare_settings, other_gpu, other_model
 from tracekit.changes.throughput import RateChange, logged_rates
 from tracekit.changes.trade import describe_trade
-from tracekit.device import Device
+from tracekit.device import Detail, Device, fullest_device
 from tracekit.errors import TracekitError
-from tracekit.findings import explain_change
+from tracekit.findings import explain_change, not_proven
 from tracekit.findings.finding import Finding
 from tracekit.runs.run import ENDINGS, Run
 from tracekit.vocabulary.note import Note, NoteKind
@@ -101,13 +101,18 @@ def compare(a: Run, b: Run) -> ComparedRuns:
         for side, claim in (("A", a.findings[0].claim), ("B", b.findings[0].claim)):
             notes.append(_FAILURE(side=side, title=claim.title, evidence=next(iter(claim.evidence), None)))
     explicable, obstacle = _explicable_part(change)
+    comparable = obstacle is None
+    if missing := _missing_details(explicable):
+        explicable, obstacle = replace(change, memory=None, time=None), missing
     if obstacle and (change.memory or change.time):
         what = "step time" if explicable.memory else "them"
         notes.insert(0, _NO_CAUSE_GIVEN(what=what, obstacle=obstacle))
     endings = [finding for finding in b.findings if finding.code in ENDINGS and not a.ending]
     findings = [*endings, *explain_change(change, explicable, obstacle)]
+    if missing:
+        findings = list(map(_without_advice_on_unlike_runs, findings))
     settings = compare_settings(change.a, change.b)
-    return ComparedRuns((a, b), change, explicable, settings, findings, notes, obstacle is None, rate)
+    return ComparedRuns((a, b), change, explicable, settings, findings, notes, comparable, rate)
 
 
 def _without_lost_ranks(a: Run, b: Run, notes: list[Note]) -> tuple[Run, Run]:
@@ -135,6 +140,20 @@ def _explicable_part(change: DevicePair) -> tuple[DevicePair, str | None]:
     return change, None
 
 
+def _missing_details(change: DevicePair) -> str | None:
+    """Says which side has too little to name a cause, if a stored analysis has only the figures of a device."""
+    for part in (change.memory, change.time):
+        for side, device in (("A", part.a), ("B", part.b)) if part else ():
+            if device.detail is not Detail.FULL:
+                return f"{side} was stored without the details of {device.label()}"
+    return None
+
+
+def _without_advice_on_unlike_runs(finding: Finding) -> Finding:
+    is_not_proven = finding.code == not_proven.CHECK.code
+    return replace(finding, claim=replace(finding.claim, fixes=())) if is_not_proven else finding
+
+
 def _kinds_of_figure(run: Run) -> str:
     """Says what kinds of figure a run gives."""
     device, kinds = run.devices[0], []
@@ -154,11 +173,7 @@ def _at_dump(device: Device) -> bool:
 
 def _compare_memory(a: Run, b: Run, notes: list[Note]) -> MemoryChange | None:
     """Compares the fullest device of each run, and adds to `notes` what limits that."""
-
-    def fullness(device: Device) -> tuple[bool, bool, int]:
-        return bool(device.peak), device.is_gpu, device.peak.size if device.peak else 0
-
-    first, second = (max(run.devices, key=fullness) for run in (a, b))
+    first, second = fullest_device(a.devices), fullest_device(b.devices)
     if not first.peak or not second.peak or first.is_gpu != second.is_gpu:
         if first.peak or second.peak:
             notes.append(_MEMORY_OF_ONE())
@@ -190,6 +205,8 @@ def _compare_time(a: Run, b: Run, notes: list[Note]) -> TimeChange | None:
             notes.append(_TIME_OF_ONE(side="A" if in_a else "B"))
         return None
     (first, before), (second, after) = in_a, in_b
+    if {first.detail, second.detail} != {Detail.FULL}:  # What only one side lists would seem to be new.
+        before, after = without_details(before), without_details(after)
     change = _on_like_steps(TimeChange(first, second, before, after, timed_ranks(a.devices), timed_ranks(b.devices)))
     if change is None:
         notes.append(_TIMED_UNALIKE())
@@ -229,9 +246,9 @@ def _notes_on_steps(change: TimeChange) -> Iterator[Note]:
             yield _STEPS_LEFT_OUT(side=side, count=count, reason=reason)
     if max(before.count, after.count) == 1:
         yield _SINGLE_STEPS()
-    if before.with_stacks != after.with_stacks:
+    if before.with_stacks != after.with_stacks and Detail.TOTALS not in (change.a.detail, change.b.detail):
         yield _STACKS_IN_ONE()
-    elif before.with_stacks:
+    elif before.with_stacks and after.with_stacks:
         yield _STACKS_IN_BOTH()
     yield from (_ONLY_FIRST_STEP(side=side) for side, time in sides.items() if time.includes_first)
 

@@ -43,6 +43,7 @@ _RANKS_GUESSED = NoteKind(
     " put rankN in their names."
 )
 _GRAPHS_LEFT_ASIDE = NoteKind("Graph profiles were left aside, since there are captures. Give them alone to see them.")
+_RULES_NOT_APPLIED = NoteKind("It keeps the categories that it was stored with. Store it with the same --rules.")
 _UNUSED_RULE = NoteKind("The rule {name} matched no allocation.")
 
 
@@ -52,24 +53,40 @@ def load_run(
     workers: Workers | None = None,
     progress: Progress | None = None,
     workspace: Workspace | None = None,
+    for_diff: bool = False,
 ) -> Run:
-    """Reads a run from files, folders, archives, URLs and standard input. The run keeps the workspace."""
+    """Reads a run from files, folders, archives, URLs and standard input. The run keeps the workspace.
+
+    With `for_diff`, a stored analysis is read too. That run has only what a diff and its gates need.
+    """
     workspace = workspace or Workspace()
     try:
         with workspace.naming():
-            return _load(paths, rules, workers or Workers(), progress, workspace)
+            return _load(paths, rules, workers or Workers(), progress, workspace, for_diff)
     except BaseException:
         workspace.close()  # A traceback that is kept, as in a notebook, would keep the folder too.
         raise
 
 
 def _load(
-    paths: Sequence[PathOrUrl], rules: Sequence[Rule], workers: Workers, progress: Progress | None, workspace: Workspace
+    paths: Sequence[PathOrUrl],
+    rules: Sequence[Rule],
+    workers: Workers,
+    progress: Progress | None,
+    workspace: Workspace,
+    for_diff: bool,
 ) -> Run:
     bounds = Bounds.from_environment()
     located = [workspace.locate(path, bounds) for path in paths]
     inputs = sort_inputs([one.path for one in located], bounds, progress, workspace.unreadable)
     inputs.notes[:0] = [note for one in located for note in one.notes]
+    name, archives = listed([name_of(path) for path in paths]), [one.archive for one in located if one.archive]
+    if for_diff:
+        from tracekit.runs.stored import load_stored, stored_file
+
+        if (path := stored_file(inputs)) and not subfolders.with_captures(inputs, bounds):
+            stored = load_stored(path, name, [path, *archives], bounds, workspace)
+            return replace(stored, notes=[*stored.notes, _RULES_NOT_APPLIED()]) if rules else stored
     _raise_if_unusable(inputs.errors, inputs)
     workers = replace(workers, temporary_folder=workspace.folder)
     summaries, kept_tables = _analyze_ranks(inputs, tuple(rules), bounds, workers, progress)
@@ -96,8 +113,7 @@ def _load(
     used = {name for summary in summaries.values() for name in summary.rules_used}
     notes += [_UNUSED_RULE(name=name) for rule in rules if (name := compile_rule(rule).name) not in used]
     tasks = {task: [(device.rank, device.name) for device in summary.devices] for task, summary in summaries.items()}
-    name = listed([name_of(path) for path in paths])
-    files = [*inputs.files, *(one.archive for one in located if one.archive)]
+    files = [*inputs.files, *archives]
     findings = raise_findings(devices)
     notes = list(dict.fromkeys(notes))
     return Run(name, devices, findings, notes, files, tasks, kept_tables, lost, coverage, workspace)

@@ -12,6 +12,9 @@ from tracekit.errors import EmptyFileError, TracekitError, UnrelatedFileError
 from tracekit.inputs.by_rank import Inputs
 from tracekit.inputs.folders import may_be_a_log, name_without_rank, rank_in_name
 from tracekit.parsers.recognition import SIDECAR
+from tracekit.parsers.stored.shape import Remark
+from tracekit.parsers.trace.reader import OLD_PROFILER
+from tracekit.runs.per_rank import CAPTURE_NOT_USED
 from tracekit.vocabulary.note import Note, NoteKind
 
 _CAPTURE_SUFFIXES = {".pickle", ".pkl", ".json"}
@@ -23,6 +26,8 @@ _RANKS_MISSING = NoteKind(
 )
 # This puts the names of the files before a note that is about them.
 NOTE_ABOUT_FILES = NoteKind("{names:list}: {note}")
+# Gates ask whether a capture had a note of these kinds, so a stored analysis lists them, by these names.
+REMARKS: dict[Remark, NoteKind] = {"unread_captures": CAPTURE_NOT_USED, "old_profiler": OLD_PROFILER}
 
 
 @dataclass(frozen=True)
@@ -91,11 +96,11 @@ def coverage_of(
     partial += _notes_on_unrecorded_ranks(inputs, devices)
     remarks = frozenset(note.kind for _, note in file_notes)
     return Coverage(
-        tuple(filter(_may_be_evidence, errors)), tuple(partial), frozenset(inputs.ranks_with_an_ending), remarks
+        tuple(filter(may_be_evidence, errors)), tuple(partial), frozenset(inputs.ranks_with_an_ending), remarks
     )
 
 
-def _may_be_evidence(error: TracekitError) -> bool:
+def may_be_evidence(error: TracekitError) -> bool:
     """Tells a damaged file from one of another kind, and from the empty logs and markers that jobs leave."""
     if isinstance(error, EmptyFileError):
         return not _CAPTURE_SUFFIXES.isdisjoint(Path(error.path).suffixes)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tracekit.device import Device, shown_devices
 from tracekit.errors import TracekitError
-from tracekit.findings import host_oom_kill, job_error
-from tracekit.findings.finding import Finding
+from tracekit.findings import host_oom_kill, job_error, raised_by
+from tracekit.findings.finding import Check, Finding
 from tracekit.inputs.workspace import Workspace
 from tracekit.memory.device_tables import DeviceTables
 from tracekit.prose import listed
@@ -42,6 +42,14 @@ class Run:
             return "an out-of-memory error"
         errors = [finding.code for finding in self.findings if finding.claim.severity == "error"]
         return next((ENDINGS[code] for code in errors if code in ENDINGS), None)
+
+    def raised_by(self, check: Check) -> list[Finding]:
+        """Returns all that one check finds, even what the report drops beside another finding."""
+        return raised_by(check, self.devices)
+
+    def was_checked_by(self, check: Check) -> bool:
+        """Tells whether the lack of a check's finding means anything. A stored run may be older than the check."""
+        return True
 
     def all_tables(self) -> Iterator[DeviceTables]:
         """Yields the tables rank by rank, and reads each one's files again if they were not kept."""

@@ -20,6 +20,7 @@ from tracekit.memory.model_state import BucketSetting, ExpectedState
 from tracekit.oom.accounting import Account
 from tracekit.oom.verdict import Verdict
 from tracekit.report.export import json_schema as schema
+from tracekit.report.export.json_baseline import baseline_of
 from tracekit.report.export.json_predictions import fix_entry
 from tracekit.runs.run import Run
 from tracekit.throughput import Throughput, throughput_of
@@ -45,6 +46,7 @@ def run_document(run: Run) -> dict[str, Any]:
             devices=[_device(device) for device in run.devices],
             findings=[_finding(finding) for finding in run.findings],
             notes=[str(note) for note in run.notes],
+            baseline=baseline_of(run, _finding),
         )
     )
 

@@ -9,7 +9,10 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-VERSION = 1  # Every document has this under the key `schema`.
+from tracekit.formats import JSON_SCHEMA
+from tracekit.parsers.stored.shape import Baseline
+
+VERSION = JSON_SCHEMA  # Every document has this under the key `schema`.
 # A setting's value, as a config or `--set` spells it. It is None where it is not set or not known.
 Value = bool | int | float | str | None
 
@@ -28,6 +31,7 @@ class Analysis(Struct):
     devices: list[Device]
     findings: list[Finding]
     notes: list[str]
+    baseline: Baseline
 
 
 class Device(Struct):

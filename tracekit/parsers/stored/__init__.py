@@ -1,0 +1,1 @@
+"""The JSON of `tracekit analyze`, read back as one side of a diff."""
