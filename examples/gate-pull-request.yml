@@ -1,4 +1,5 @@
-# Records a pull request and its base, posts the diff as a comment, and fails on a gate.
+# Records a pull request, posts its diff from the base as a comment, and fails on a gate.
+# The base is recorded once, and only the JSON of its analysis is kept.
 # Copy this file to .github/workflows/, and set the three variables and the runner's labels.
 #
 # A fork can bring workflows of its own, and no line here can stop those. Keep them off the runner in GitHub's settings:
@@ -44,7 +45,16 @@ jobs:
         run: |
           commit=$(git merge-base "$BASE" HEAD)
           echo "commit=$commit" >> "$GITHUB_OUTPUT"
+          # Step times from different machines are not comparable, so each runner has baselines of its own.
+          setup=$(printf '%s\n' "$RUNNER_NAME" "$TRAIN" "$TRACEKIT" | sha256sum | cut -c 1-16)
+          echo "key=tracekit-$commit-$setup" >> "$GITHUB_OUTPUT"
+      - uses: actions/cache/restore@v4
+        id: stored
+        with:
+          key: ${{ steps.base.outputs.key }}
+          path: ${{ runner.temp }}/base.json
       - uses: actions/checkout@v4
+        if: steps.stored.outputs.cache-hit != 'true'
         with:
           ref: ${{ steps.base.outputs.commit }}
           path: base
@@ -52,9 +62,21 @@ jobs:
       - name: Install
         run: python -m pip install "$TRACEKIT"
       - name: Record the base
+        id: recorded
+        if: steps.stored.outputs.cache-hit != 'true'
         working-directory: base
-        # A base that runs out of memory must not block the pull request that mends it.
-        run: tracekit record -o "$RUNNER_TEMP/base" -- bash -c "$TRAIN" || true
+        # A base that fails must not block the pull request that mends it. It is not kept, since that may be chance.
+        run: |
+          status=0
+          tracekit record -o "$RUNNER_TEMP/base" -- bash -c "$TRAIN" || status=$?
+          tracekit analyze "$RUNNER_TEMP/base" --json > "$RUNNER_TEMP/base.json" || status=$?
+          echo "status=$status" >> "$GITHUB_OUTPUT"
+      # The baseline is saved before any of the pull request's code runs.
+      - uses: actions/cache/save@v4
+        if: steps.recorded.outputs.status == '0'
+        with:
+          key: ${{ steps.base.outputs.key }}
+          path: ${{ runner.temp }}/base.json
       - name: Record the pull request
         working-directory: candidate
         run: tracekit record -o "$RUNNER_TEMP/candidate" -- bash -c "$TRAIN"
@@ -66,7 +88,7 @@ jobs:
           mkdir -p report
           read -ra gates <<< "$GATES"
           status=0
-          tracekit diff base candidate --markdown --html report/diff.html "${gates[@]/#/--fail-on=}" \
+          tracekit diff base.json candidate --markdown --html report/diff.html "${gates[@]/#/--fail-on=}" \
             > report/comment.md 2> errors.txt || status=$?
           cat errors.txt
           if [ ! -s report/comment.md ]; then

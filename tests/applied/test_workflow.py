@@ -38,3 +38,21 @@ def test_it_replaces_only_its_own_comment(tmp_path, comments, request_made):
     environment = os.environ | {"ISSUES": "issues", "NUMBER": "7", "MARK": MARK}
     done = subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (done.stdout.strip(), (tmp_path / "body.md").read_text()) == (request_made, f"{MARK}\nnew\n")
+
+
+def test_the_baseline_is_saved_before_the_pull_requests_code_runs():
+    names = [step.get("name") or step["uses"] for step in WORKFLOW["jobs"]["compare"]["steps"]]
+    assert (
+        names.index("Record the base") < names.index("actions/cache/save@v4") < names.index("Record the pull request")
+    )
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_base_that_fails_is_compared_and_not_kept(tmp_path, status):
+    steps = {step.get("name") or step["uses"]: step for step in WORKFLOW["jobs"]["compare"]["steps"]}
+    stand_in = f'tracekit() {{ if [ "$1" = record ]; then return {status}; else echo analysis; fi; }}'
+    environment = os.environ | {"RUNNER_TEMP": str(tmp_path), "GITHUB_OUTPUT": str(tmp_path / "output")}
+    subprocess.run(["bash", "-e", "-c", f"{stand_in}\n{steps['Record the base']['run']}"], env=environment, check=True)
+    assert (tmp_path / "base.json").read_text() == "analysis\n"
+    assert (tmp_path / "output").read_text() == f"status={status}\n"
+    assert steps["actions/cache/save@v4"]["if"] == "steps.recorded.outputs.status == '0'"

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import tracekit
 from tests.builders import Trace, oom_log
 from tests.changes.test_diff import trained
 from tests.timed import Timed, sides, timed, timer_log
@@ -345,9 +346,9 @@ def test_markdown_of_one_run_needs_no_gate(cli, inputs):
 def test_the_ready_workflow_has_a_comment_and_the_status_for_each_result(tmp_path, inputs, candidate, status, heading):
     workflow = yaml.safe_load((Path(__file__).parents[2] / "examples/gate-pull-request.yml").read_text())
     (step,) = (step for step in workflow["jobs"]["compare"]["steps"] if step.get("id") == "diff")
-    for side, name in (("base", "snapshot"), ("candidate", candidate)):
-        (tmp_path / side).mkdir()
-        shutil.copy(inputs[name], tmp_path / side)
+    (tmp_path / "base.json").write_text(json.dumps(tracekit.analyze(inputs["snapshot"]).to_dict()))
+    (tmp_path / "candidate").mkdir()
+    shutil.copy(inputs[candidate], tmp_path / "candidate")
     files = {"RUNNER_TEMP": tmp_path, "GITHUB_STEP_SUMMARY": tmp_path / "summary", "GITHUB_OUTPUT": tmp_path / "output"}
     script = f'tracekit() {{ "{sys.executable}" -m tracekit "$@"; }}\n{step["run"]}'
     done = subprocess.run(["bash", "-e", "-c", script], env=os.environ | files | {"GATES": "peak=5% out-of-memory"})
