@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tracekit.api.analysis import Analysis, PathLike, analyze
+from tracekit.api.analysis import Analysis, PathLike
 from tracekit.errors import TracekitError
+from tracekit.inputs.sources import path_or_url
 from tracekit.inputs.workspace import refuse_standard_input_twice
 from tracekit.report import terminal
 from tracekit.report.export import diff_tables, json_documents
 from tracekit.report.screens import diff as diff_screen
-from tracekit.rules.custom import Rules
+from tracekit.rules.custom import Rules, load_rules
 from tracekit.runs.compare import ComparedRuns, compare
+from tracekit.runs.load import load_run
+from tracekit.runs.run import Run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -104,6 +108,7 @@ def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -
 
     Args:
         a: A file, a folder, a tar or zip archive, a URL, "-" for standard input, or an analysis already made.
+            It may hold the stored JSON of an analysis in place of captures.
         b: Likewise.
         rules: As for `analyze`, for the sides that are paths.
 
@@ -113,5 +118,11 @@ def diff(a: PathLike | Analysis, b: PathLike | Analysis, *, rules: Rules = ()) -
     refuse_standard_input_twice(a, b)
     # Both sides read the rules, and an iterator would be empty for the second.
     rules = rules if isinstance(rules, str) or not isinstance(rules, Iterable) else list(rules)
-    before, after = (side if isinstance(side, Analysis) else analyze(side, rules=rules) for side in (a, b))
-    return Diff(compare(before._run, after._run))
+    return Diff(compare(_run_of(a, rules), _run_of(b, rules)))
+
+
+def _run_of(side: PathLike | Analysis, rules: Rules) -> Run:
+    if isinstance(side, Analysis):
+        return side._run
+    path = path_or_url(os.path.expanduser(side))  # noqa: PTH111 - A Path would mangle a URL.
+    return load_run([path], load_rules(rules), for_diff=True)

@@ -106,7 +106,11 @@ def begin_reading(paths: Sequence[PathOrUrl]) -> None:
 
 
 def load(
-    paths: Sequence[PathOrUrl], rules: Sequence[Path] = (), jobs: int | None = None, scheduler: str | None = None
+    paths: Sequence[PathOrUrl],
+    rules: Sequence[Path] = (),
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    for_diff: bool = False,
 ) -> Run:
     """Reads a run, with a progress bar if that takes a while."""
     from tracekit.inputs.folders import list_files
@@ -120,7 +124,7 @@ def load(
     if STANDARD_INPUT in paths and sys.stdin is not None and sys.stdin.isatty():
         click.echo("Paste the log, and then press Ctrl-D.", err=True)
     with progress_bar(list_files(workspace.locate(path, bounds).path for path in paths)) as progress:
-        return load_run(paths, own_rules, Workers(jobs, scheduler), progress, workspace)
+        return load_run(paths, own_rules, Workers(jobs, scheduler), progress, workspace, for_diff)
 
 
 def _workspace() -> Workspace:

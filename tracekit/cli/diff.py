@@ -31,19 +31,24 @@ def diff(
     plot: Path | None,
     **reading: Any,
 ) -> None:
-    """Explain what changed from run A to run B. Each is a file, folder, archive or URL, or - for standard input."""
+    """Explain what changed from run A to run B. Each is a file, folder, archive or URL, or - for standard input.
+
+    Either may be the stored output of `tracekit analyze --json`.
+    """
     from tracekit.gates.gate import gate_for_diff
     from tracekit.gates.on_diff import judge_diff
     from tracekit.inputs.workspace import refuse_standard_input_twice
     from tracekit.report.screens import diff as diff_screen
     from tracekit.runs.compare import compare
+    from tracekit.runs.run import Run
 
     output, parsed_gates = Output(as_json, markdown), [gate_for_diff(text) for text in gates]
     refuse_standard_input_twice(a, b)
     pictures = Pictures(html, plot)
     pictures.check([a, b, *reading["rules"]])
+    runs = (load([path], for_diff=True, **reading) for path in (a, b))
     # Only the page needs a run's large tables, so without --html they are dropped at once.
-    before, after = (load([path], **reading) if html else load([path], **reading).without_tables() for path in (a, b))
+    before, after = runs if html else map(Run.without_tables, runs)
     comparison = compare(before, after)
     pictures.write_diff(comparison)
     outcomes = [judge_diff(gate, comparison) for gate in parsed_gates]

@@ -8,6 +8,7 @@ from tracekit.changes.deltas import DevicePair, TimeChange
 from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, with_gain
+from tracekit.findings.stored import claim_on
 from tracekit.fix_catalogue import for_evidence, for_room, for_speed
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.prose import plural
@@ -86,10 +87,11 @@ def _on_time_change(time: TimeChange) -> Claim | None:
 def _on_change(change: DevicePair) -> Claim | None:
     """Compares two logs, whose timers show that B is slower, but not how long its cache flushes took."""
     slower = change.time is not None and change.time.after.from_log and change.time.worse
-    return _on_device(change.b) if slower and not _on_device(change.a) else None
+    before, after = (claim_on(device, CHECK.code, _on_device) for device in (change.a, change.b))
+    return after if slower and not before else None
 
 
-CHECK = Check(
+CHECK: Check = Check(
     "allocator-churn",
     "The allocator frees and allocates in every step",
     _EXPLANATION,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tracekit.changes.deltas import DevicePair, MemoryChange, TimeChange
 from tracekit.device import Device
@@ -18,6 +18,13 @@ from tracekit.units import format_ms
 Severity = Literal["error", "warning", "info"]
 
 _GAIN = "gain_ms"  # `with_gain` keeps its figure under this key of a fix's details.
+
+
+class WordedFixes(NamedTuple):
+    """A finding's fixes as a stored analysis has them, in place of the catalogue's."""
+
+    lines: Sequence[str]
+    instructions: Sequence[Instruction]
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Claim:
     rank: int | None = None  # This is the rank to name, where that is not the device's own.
     symptoms: tuple[str, ...] = ()  # These add to `Check.symptoms`, for this claim alone.
     is_only_for_gates: bool = False  # Another finding says it already, so reports leave this one out.
+    worded: WordedFixes | None = None
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,7 @@ class Finding:
     @cached_property
     def fixes(self) -> list[str]:
         """The claim's fixes that hold for this job, in its frameworks' words."""
-        lines = []
+        lines = list(self.claim.worded.lines) if self.claim.worded else []
         for fix in self.claim.fixes:
             gain = fix.details.get(_GAIN) if isinstance(fix, Fix) else None
             outcome = f" (wins back up to {format_ms(gain)} a step)" if isinstance(gain, int | float) else ""
@@ -93,6 +101,8 @@ class Finding:
 
     @cached_property
     def instructions(self) -> list[Instruction]:
+        if self.claim.worded:
+            return list(self.claim.worded.instructions)
         return instructions(self.claim.fixes, self.device.facts)
 
     @property

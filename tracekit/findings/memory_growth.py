@@ -8,6 +8,7 @@ from tracekit.changes.deltas import MemoryChange
 from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
+from tracekit.findings.stored import claim_on
 from tracekit.fixes import candidates
 from tracekit.memory.leaks import Growth
 from tracekit.oom.from_holders import growing
@@ -34,7 +35,7 @@ def _on_device(device: Device) -> Claim | None:
 
 
 def _on_memory_change(memory: MemoryChange) -> Claim | None:
-    return _claim(memory.b.growth) if memory.worse and memory.b.growth and not memory.a.growth else None
+    return claim_on(memory.b, CHECK.code, _on_device) if memory.worse and not memory.a.growth else None
 
 
 def _claim(growth: Growth) -> Claim:
@@ -46,7 +47,7 @@ def _claim(growth: Growth) -> Claim:
     return Claim("warning", title, evidence, candidates.for_growth(growth), size=growth.kept)
 
 
-CHECK = Check(
+CHECK: Check = Check(
     "memory-growth",
     "Memory is kept from step to step, and grows",
     _EXPLANATION,

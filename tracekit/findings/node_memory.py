@@ -21,6 +21,7 @@ As a gate it fails on any such change, for better or worse."""
 
 _PROFILES = replace(
     needs.PEAK,
+    name="nodes",
     what="a graph's nodes",
     remedy="Give two profiles from tracekit.profile_graph",
     met_by=lambda device: device.nodes,

@@ -25,6 +25,7 @@ _LEAST_SHARE, _LEAST_MS = 0.05, 0.05
 
 _TIMED_PROFILES = replace(
     needs.STEP_TIME,
+    name="timed-nodes",
     what="the times of a graph's nodes",
     remedy="Give two profiles from tracekit.profile_graph",
     met_by=lambda device: device.nodes and device.time,

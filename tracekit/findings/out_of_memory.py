@@ -8,6 +8,7 @@ from tracekit.changes.deltas import DevicePair
 from tracekit.device import Device
 from tracekit.findings import needs
 from tracekit.findings.finding import Check, Claim
+from tracekit.findings.stored import claim_on
 from tracekit.fixes import for_message
 from tracekit.fixes.for_failure import LARGE_BATCH_RATIO, fixes_for
 from tracekit.fixes.wont_help import wont_help
@@ -236,10 +237,10 @@ def _memory_needed(device: Device, verdict: Verdict) -> list[str]:
 
 
 def _on_change(change: DevicePair) -> Claim | None:
-    return _on_device(change.b) if change.b.failed and not change.a.failed else None
+    return claim_on(change.b, CHECK.code, _on_device) if change.b.failed and not change.a.failed else None
 
 
-CHECK = Check(
+CHECK: Check = Check(
     "out-of-memory",
     "The allocator could not serve a request",
     _EXPLANATION,

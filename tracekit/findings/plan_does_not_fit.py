@@ -37,5 +37,5 @@ CHECK = Check(
     "A planned job is not sure to fit",
     _EXPLANATION,
     on_device=_on_device,
-    needs=Need("a plan for a GPU", "Save one with `tracekit plan --gpu NAME -o DIR`", _verdict_is_known),
+    needs=Need("plan", "a plan for a GPU", "Save one with `tracekit plan --gpu NAME -o DIR`", _verdict_is_known),
 )

@@ -86,6 +86,7 @@ CHECK = Check(
     on_device=_on_device,
     comes_first=True,
     needs=Need(
+        "long-series",
         f"the times of {2 * LEAST_STEPS} steps",
         "Give the whole log, with its progress bar or timers, or run the job under `tracekit record`",
         timed_series,

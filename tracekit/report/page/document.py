@@ -34,6 +34,7 @@ from tracekit.report.screens import diff as diff_screen
 from tracekit.report.screens import run as run_screen
 from tracekit.runs.compare import ComparedRuns
 from tracekit.runs.run import Run
+from tracekit.runs.stored import StoredRun
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.runs.tuning import TuneAnswer
 from tracekit.vocabulary.frames import NO_SITE
@@ -166,6 +167,8 @@ def _timelines(comparison: ComparedRuns) -> Iterator[Section]:
     devices = (memory.a, memory.b) if memory else (comparison.change.a, comparison.change.b)
     payloads, top = {}, 0
     for side, run, device in zip(_SIDES, comparison.runs, devices, strict=True):
+        if isinstance(run, StoredRun):
+            continue
         parts = DeviceParts(device, run.tables_of(device) if device.footprint else None)
         if payload := parts.timeline(sections.TIMELINE_BYTES // len(_SIDES)):
             payloads[side], top = payload, max(top, parts.top)
