@@ -241,6 +241,14 @@ def test_a_malformed_gate_is_refused_with_the_forms_there_are(cli, gate):
     assert "step-time=10%" in done.stderr
 
 
+@pytest.mark.slow
+def test_a_move_from_zero_to_fsdp_is_named_as_that():
+    assert (
+        "moving from ZeRO-3 to FSDP"
+        in tracekit.diff(FIXTURES / "zero3-checkpointing", FIXTURES / "fsdp2-llama").to_dict()["summary"]
+    )
+
+
 def test_markdown_has_whole_tables_and_keeps_a_captures_text_inert(cli, tmp_path):
     slow = timed(lambda trace: trace.kernel(80, "aten::x|<img src=y> [a](http://b) @team"))
     text = cli("diff", *sides(tmp_path, timed(), slow), "--markdown").stdout
@@ -252,12 +260,12 @@ def test_markdown_has_whole_tables_and_keeps_a_captures_text_inert(cli, tmp_path
 
 
 def keys(value):
-    """All but those of the maps from a category or a part to its figure."""
+    """All but those of the maps from a category or a part to its figure, and those under `baseline`."""
     if isinstance(value, list):
         return {key for item in value for key in keys(item)}
     if not isinstance(value, dict):
         return set()
-    maps = ("by_category", "by_part", "_gpu", "_host", "set")
+    maps = ("by_category", "by_part", "_gpu", "_host", "set", "baseline")
     return {*value, *keys([item for key, item in value.items() if not key.endswith(maps)])}
 
 

@@ -36,6 +36,7 @@ class Claim:
     doubts: tuple[str, ...] = ()  # These lines of the evidence are assumptions that could overturn it.
     is_over_the_run: bool = False  # Its `ms` are of some of the run's steps, which no one trace shows.
     is_only_for_gates: bool = False  # Another finding says it already, so reports leave this one out.
+    worded: Sequence[Instruction] = ()  # A stored analysis has these in place of `fixes`.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Finding:
     @cached_property
     def instructions(self) -> list[Instruction]:
         """The claim's fixes that hold for this job, in its frameworks' words."""
+        if self.claim.worded:
+            return list(self.claim.worded)
         return instructions(self.claim.fixes, self.device.facts)
 
     @property

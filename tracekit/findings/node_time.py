@@ -26,6 +26,7 @@ any such change, for better or worse."""
 
 _TIMED_PROFILES = replace(
     needs.STEP_TIME,
+    name="timed-nodes",
     what="the times of a graph's nodes",
     remedy="Give two profiles from tracekit.profile_graph",
     met_by=lambda device: device.nodes and device.time,

@@ -16,7 +16,7 @@ from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
 from tracekit.inputs.folders import is_clearly_later
 from tracekit.parsers.arguments import is_same_model
 from tracekit.vocabulary.frameworks import DEEPSPEED
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ _CONFIG_NOT_THE_JOBS = NoteKind(
 )
 _CONFIG_IS_LATER = NoteKind("{name} was not used, since it was written after the job had run.")
 _CONFIG_DIFFERS_FROM_LOG = NoteKind("The job ran with another {key} than {name} has. The log's was used.")
-_CONFIG_FILE_MISSING = NoteKind("{name} takes DeepSpeed's settings from {file}. Give that file too.")
+_CONFIG_FILE_MISSING = NoteKind(
+    "{name} takes DeepSpeed's settings from {file}. Give that file too.", Importance.DECISIVE
+)
 _LAUNCH_CONFIGS_DIFFER = NoteKind("The accelerate configs {names:list} differ, and none was used. Name the job's too.")
 _ARGUMENT_FILES_DIFFER = NoteKind("The arguments in {names:list} differ, and none was used. Name the job's file too.")
 _MODEL_CONFIGS_DIFFER = NoteKind("The model configs {names:list} differ, and none was used. Name the job's too.")

@@ -12,7 +12,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.evidence.log import ErrorKind, JobError, Log
 from tracekit.inputs.timeouts import fault_in
 from tracekit.prose import plural
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 _RUN = re.compile(r"run(\d{1,9})")
 _RUNS_OUTLINED = 6  # This is chosen, so that the note stays a few lines.
@@ -27,11 +27,13 @@ _MOST_TELLING_FIRST = (*_ENDS_THE_JOB, ErrorKind.CUT_OFF, *_SAYS_NO_CAUSE)
 
 _SEVERAL_RUNS = NoteKind(
     "{name} holds {count:,} runs, and run {chosen} was read. {outlines}. Name another as {name}/run{other}, to "
-    "analyse it or to diff two."
+    "analyse it or to diff two.",
+    Importance.DECISIVE,
 )
 _ONE_RUN_OF_SEVERAL = NoteKind("{name} holds {count:,} runs. To judge the last alone, name {name}/run{count}.")
 _WENT_ON_AFTER_ERROR = NoteKind(
-    "{name} has an error that may have ended a process, and training after it. `tracekit record` would tell."
+    "{name} has an error that may have ended a process, and training after it. `tracekit record` would tell.",
+    Importance.DECISIVE,
 )
 _LAUNCHERS_KILL = NoteKind("A process was also killed by signal 9. That followed the failure, and is not its cause.")
 

@@ -11,7 +11,7 @@ from tracekit.parsers.bounds import Bounds
 from tracekit.parsers.source import Source
 from tracekit.parsers.trace.stream import EventStream
 from tracekit.parsers.trace.tables import RowBatch, TableBuilder
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 _METADATA = ("baseTimeNanoseconds", "distributedInfo", "deviceProperties")
 
@@ -19,12 +19,14 @@ _TRUNCATED = NoteKind(
     "The trace is truncated at byte {at:,}: it was read to its last whole event, and the true peak may be missing.",
     hides_evidence=True,
 )
-_TRUNCATED_METADATA = NoteKind("The trace is truncated after its last event. Only metadata can be missing.")
+_TRUNCATED_METADATA = NoteKind(
+    "The trace is truncated after its last event. Only metadata can be missing.", Importance.ROUTINE
+)
 _DAMAGED_METADATA = NoteKind(
     "The JSON around the events is damaged. The events, and the metadata that could be read, were used."
 )
 _REPAIRED_EVENTS = NoteKind(
-    "Repaired {count:plural event} with text that JSON does not allow<, the first at byte {at:,}>."
+    "Repaired {count:plural event} with text that JSON does not allow<, the first at byte {at:,}>.", Importance.ROUTINE
 )
 
 

@@ -42,7 +42,7 @@ from tracekit.parsers.trace.stacks import ANNOTATION_NAME, MODULE_PREFIX, attach
 from tracekit.parsers.trace.stream import restore_windows_path
 from tracekit.parsers.trace.tables import RowBatch, SpanKind, Table
 from tracekit.privacy import masked
-from tracekit.vocabulary.note import Note, NoteKind
+from tracekit.vocabulary.note import Importance, Note, NoteKind
 
 # These are the words in the name of a copy. CUDA, ROCm and XPU each have their own.
 _DIRECTIONS = {
@@ -55,7 +55,9 @@ _MOSTLY_PYTHON_SHARE = 0.98
 _MANY_PYTHON_CALLS = 500_000
 _MAX_RANK = 999_999_999
 
-_REPAIRED_PATHS = NoteKind("Repaired {count:plural Windows path} whose backslashes had been read as escapes.")
+_REPAIRED_PATHS = NoteKind(
+    "Repaired {count:plural Windows path} whose backslashes had been read as escapes.", Importance.ROUTINE
+)
 _UNREADABLE_EVENTS = NoteKind(
     "Left out {count:plural event} that could not be read<, the first at byte {at:,}>.", hides_evidence=True
 )

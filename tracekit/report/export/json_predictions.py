@@ -53,6 +53,7 @@ def _prediction(answer: WhatIfAnswer) -> schema.Prediction:
         by_category=dict(after.by_category),
         phase=after.phase,
         present=written(answer.now.known_values()),
+        fix=fix_entry(answer.fix) if answer.fix else None,
         fixes=[fix_entry(one) for one in instructions(answer.fixes, answer.device.facts)],
         notes=[str(note) for note in answer.notes],
         simulated=answer.now.is_simulated,
