@@ -139,8 +139,8 @@ def test_many_ranks_take_little_room_and_still_name_the_late_one(tmp_path):
 def test_without_its_detailed_rank_a_stored_run_gives_the_figures_and_names_no_cause(tmp_path):
     even, late = ranks(tmp_path / "even", 3), ranks(tmp_path / "late", 3, late=2)
     (late / "rank0.json").write_text("")
-    expected = answer(run_at(even), run_at(late))
-    found = answer(load_run([store(tmp_path, even)], for_diff=True), run_at(late))
+    expected, _ = answer(run_at(even), run_at(late))
+    found, _ = answer(load_run([store(tmp_path, even)], for_diff=True), run_at(late))
     assert found["time"] == expected["time"] | {"by_operator": [], "by_kernel": []}
     assert [finding["code"] for finding in found["findings"]] == ["not-proven"]
     assert {gate["result"] for gate in found["gates"]} == {"not_judged"}

@@ -75,7 +75,7 @@ def load_stored(path: Path, name: str, files: list[Path], bounds: Bounds, worksp
     reported = {one.finding: found for one, found in zip(stored, raised, strict=True) if isinstance(one.finding, int)}
     if devices[0].failed and not reported:
         raise damaged(path, "no finding explains its failure")
-    importances = baseline.note_importance if baseline else {}
+    importances = dict(enumerate(baseline.note_importance if baseline else ()))
     notes = [_as_stored(text, importances.get(position)) for position, text in enumerate((baseline or analysis).notes)]
     coverage = baseline.coverage if baseline else _NOTHING_KNOWN
     return StoredRun(

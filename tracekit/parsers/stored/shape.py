@@ -21,7 +21,7 @@ Amount = Annotated[float, Meta(ge=0, lt=IMPOSSIBLE_BYTES)]  # This is a time, or
 Rate = Annotated[float, Meta(gt=1 / IMPOSSIBLE_BYTES, lt=IMPOSSIBLE_BYTES)]
 Category = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]*\Z")]
 Remark = Literal["unread_captures", "old_profiler"]
-Importance = Literal["decisive", "to_do", "routine"]
+Importance = Literal["decisive", "to_do", "usual", "routine"]
 Value = bool | int | float | str
 ByOperator = dict[str, dict[str, Amount]]  # The outer key is a part of the step, or a cause of idle time.
 
@@ -121,7 +121,7 @@ class Baseline(Struct):
     timings: list[Timing]
     raised: list[Raised]
     notes: list[str]
-    note_importance: dict[Count, Importance] = {}  # It is by a note's position, and leaves out the usual.
+    note_importance: list[Importance] = []  # It is in the order of the notes.
 
 
 class Coverage(Struct):

@@ -26,15 +26,9 @@ from tracekit.parsers.stored import shape
 from tracekit.runs.missing_ranks import REMARKS
 from tracekit.runs.run import Run
 from tracekit.timing.step_time import Timing
-from tracekit.vocabulary.note import Importance
 from tracekit.vocabulary.step_parts import OTHER, PARTS
 
 _Shape = TypeVar("_Shape", bound=msgspec.Struct)
-_IMPORTANCES: dict[Importance, shape.Importance] = {
-    Importance.DECISIVE: "decisive",
-    Importance.TO_DO: "to_do",
-    Importance.ROUTINE: "routine",
-}
 
 
 class _Shared(Generic[_Shape]):
@@ -84,11 +78,7 @@ def baseline_of(run: Run, finding_entry: Callable[[Finding], msgspec.Struct]) ->
         timings=timings.entries,
         raised=list(_raised(run, detailed, finding_entry)),
         notes=list(map(str, notes)),
-        note_importance={
-            position: _IMPORTANCES[note.importance]
-            for position, note in enumerate(notes)
-            if note.importance in _IMPORTANCES
-        },
+        note_importance=[msgspec.convert(note.importance.name.lower(), shape.Importance) for note in notes],
     )
 
 
