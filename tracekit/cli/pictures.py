@@ -48,36 +48,38 @@ class Pictures:
             check_destination(self.plot, inputs, PLOT)
 
     def write_run(self, run: Run, tuning: TuneAnswer | None = None) -> None:
-        """Writes the picture and the page of one run, if they were asked for. The page shows the `tuning` too."""
+        """Writes the picture and the page of one run, if they were asked for. With a `tuning`, that is the answer."""
         if not (self.html or self.plot):
             return
-        from tracekit.report.screens import run as run_screen
         from tracekit.runs.run import main_timeline
 
         self.check(run.files)
         history = main_timeline(run)
         if self.plot:
             from tracekit.report.plots import figure
+            from tracekit.report.screens import run as run_screen
 
-            figure.write(figure.of_run(run, history), run_screen.blocks(run), self.plot)
+            figure.write(figure.of_run(run, history), run_screen.screen(run).answer, self.plot)
         if self.html:
-            from tracekit.report.page import document
+            from tracekit.report.page import run_page
             from tracekit.runs.tuning import tune_if_possible
 
-            document.write(document.of_run(run, history, tuning or tune_if_possible(run)), self.html)
+            if tuning:
+                run_page.of_tuning(run, history, tuning).write(self.html)
+            else:
+                run_page.of_run(run, history, tune_if_possible(run)).write(self.html)
 
     def write_diff(self, comparison: ComparedRuns) -> None:
         """Writes the picture and the page of a comparison, if they were asked for."""
         if not (self.html or self.plot):
             return
-        from tracekit.report.screens import diff as diff_screen
-
         self.check([file for run in comparison.runs for file in run.files])
         if self.plot:
             from tracekit.report.plots import figure
+            from tracekit.report.screens import diff as diff_screen
 
-            figure.write(figure.of_diff(comparison), diff_screen.blocks(comparison), self.plot)
+            figure.write(figure.of_diff(comparison), diff_screen.screen(comparison).answer, self.plot)
         if self.html:
-            from tracekit.report.page import document
+            from tracekit.report.page import diff_page
 
-            document.write(document.of_diff(comparison), self.html)
+            diff_page.of_diff(comparison).write(self.html)

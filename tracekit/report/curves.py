@@ -34,6 +34,10 @@ class Curves(NamedTuple):
     top: float
     mark: int | None = None  # Steps slowed down here.
 
+    @property
+    def is_of_time(self) -> bool:
+        return self.unit == "ms"
+
 
 def curves_of(devices: Sequence[Device]) -> list[Curves]:
     """Returns the curves of the first device that has any."""
@@ -61,7 +65,7 @@ def _step_time(series: Series, mark: int | None) -> Curves:
 
 def _memory(all_series: Sequence[Series], axis: str, mark: int | None) -> Iterator[Curves]:
     found = {
-        f"{column.removesuffix('_bytes')}, by {series.source}": points
+        f"{column.removesuffix('_bytes').replace('_', ' ')}, by {series.source}": points
         for series in all_series
         for column in MEMORY_COLUMNS
         if len(points := series.rows.select(x=axis, y=column).drop_nulls()) >= _LEAST_POINTS

@@ -1,16 +1,76 @@
-"""Blocks drawn as HTML, for the page and for notebooks. The markup is in the templates under `assets`."""
+"""Screens drawn as HTML, for the page and for notebooks. The markup is in the templates under `assets`."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from importlib.resources import files
 
 import jinja2
+from markupsafe import Markup, escape
 
 from tracekit.privacy import shareable
-from tracekit.report.blocks import Advice, Block, Headline, Notes
+from tracekit.report.blocks import Advice, Block, Headline, Notes, Screen, Table
+from tracekit.report.labels import plain, with_arrows
 from tracekit.report.palette import themed_colour_of
-from tracekit.vocabulary import categories
+
+_CODE = re.compile(r"`([^`]+)`")
+_FILE_AND_LINE = re.compile(r"(\w{1,32}\.\w+:\d+)")
+
+
+@dataclass
+class Topic:
+    """A headline with its tables and its advice, or a table that stands alone."""
+
+    headline: Headline | None
+    tables: list[Table] = field(default_factory=list)
+    advice: list[Advice] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A screen's blocks, gathered by topic."""
+
+    answer: list[Topic]
+    findings: list[Topic]  # These are the details that have a headline.
+    tables: list[Table]  # These are the other details.
+    notes: list[str]
+
+
+def outline_of(screen: Screen) -> Outline:
+    answer = _topics(screen.answer, titled_tables_stand_alone=False)
+    details = _topics(screen.details, titled_tables_stand_alone=True)
+    return Outline(
+        answer,
+        [topic for topic in details if topic.headline or topic.advice],
+        [table for topic in details if not (topic.headline or topic.advice) for table in topic.tables],
+        [line for block in screen.everything() if isinstance(block, Notes) for line in block.lines],
+    )
+
+
+def _topics(blocks: Iterable[Block], titled_tables_stand_alone: bool) -> list[Topic]:
+    current = Topic(None)
+    topics = [current]
+    for block in blocks:
+        if isinstance(block, Headline):
+            current = Topic(block)
+            topics.append(current)
+        elif isinstance(block, Advice) and (block.fixes or block.wont_help):
+            current.advice.append(block)
+        elif isinstance(block, Table) and block.rows:
+            if block.title and titled_tables_stand_alone:
+                topics.append(Topic(None, [block]))
+            else:
+                current.tables.append(block)
+    return [topic for topic in topics if topic.headline or topic.tables or topic.advice]
+
+
+def for_notebook(screen: Screen | Iterable[Block]) -> str:
+    """Returns a screen with its own style sheet, and its details folded. No script is needed to read it."""
+    if not isinstance(screen, Screen):
+        screen = Screen(list(screen))
+    return fill("notebook.html", outline=outline_of(screen))
 
 
 def asset(name: str) -> str:
@@ -23,16 +83,32 @@ def fill(template: str, **values: object) -> str:
     return _TEMPLATES.get_template(template).render(values)
 
 
-def for_notebook(blocks: Iterable[Block]) -> str:
-    """Returns the blocks with their own style sheet. No script is needed to read them."""
-    return fill("notebook.html", blocks=blocks)
-
-
 def _shareable_text(value: object) -> object:
     """Escapes a string's control characters and shortens its paths. Markup from a template is left alone."""
-    if isinstance(value, str) and not hasattr(value, "__html__"):
+    if isinstance(value, str) and not isinstance(value, Markup):
         return shareable(value)
     return value
+
+
+def _prose(sentence: str) -> Markup:
+    """Sets what stands between backticks as code, draws arrows, and keeps a line number with its file."""
+    parts = []
+    for index, part in enumerate(_CODE.split(shareable(sentence))):
+        is_code = index % 2 == 1
+        escaped = str(escape(part if is_code else with_arrows(part)))
+        text = Markup(_FILE_AND_LINE.sub(r'<span class="place">\1</span>', escaped))
+        parts.append(Markup("<code>{}</code>").format(text) if is_code else text)
+    return Markup().join(parts)
+
+
+def _code(source: str) -> Markup:
+    """Keeps the line breaks of code, which in other text are spelled out."""
+    return Markup("\n").join(shareable(line) for line in source.split("\n"))
+
+
+def _capitalised(claim: str) -> str:
+    """Gives a capital to a first word that is a plain word, and no name from the code."""
+    return claim[0].upper() + claim[1:] if claim.partition(" ")[0].isalpha() else claim
 
 
 _TEMPLATES = jinja2.Environment(
@@ -43,9 +119,5 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(asset=asset, themed_colour_of=themed_colour_of, built_in_categories=categories.MEANINGS)
-_TEMPLATES.tests.update(
-    headline=lambda block: isinstance(block, Headline),
-    advice=lambda block: isinstance(block, Advice),
-    notes=lambda block: isinstance(block, Notes),
-)
+_TEMPLATES.globals.update(asset=asset, themed_colour_of=themed_colour_of)
+_TEMPLATES.filters.update(prose=_prose, code=_code, plain=plain, capitalised=_capitalised)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from zlib import crc32
 
-from tracekit.vocabulary import categories, phases
+from tracekit.vocabulary import categories, phases, step_parts
 from tracekit.vocabulary.activities import Activity
 
 CATEGORIES = {
@@ -66,6 +66,26 @@ ACTIVITIES = {
     Activity.SAVING: "#fbdca3",
     Activity.LOADING: "#d5c8f2",
 }
+# These show on white and on the dark theme. The GPU's own work is green, and the causes of its idle time are warm.
+STEP_PARTS = {
+    step_parts.COMPUTE: "#2e9e6b",
+    step_parts.COMMUNICATION: "#7c9fd4",
+    step_parts.TO_DEVICE: "#8662d0",
+    step_parts.TO_HOST: "#c9a6ec",
+    step_parts.CPU_OPTIMIZER: "#c2477f",
+    step_parts.ALLOCATOR: "#17a2b8",
+    step_parts.DATA_LOADING: "#e8702a",
+    step_parts.OTHER: "#d8b24a",
+    step_parts.LAUNCH: "#ecc55c",
+    step_parts.SYNC: "#d6455d",
+    step_parts.DISK: "#94591c",
+    step_parts.CPU_OPERATOR: "#ee99aa",
+    step_parts.UNEXPLAINED: "#9aa3ad",
+    # A DeepSpeed log has these timers instead.
+    "fwd": "#7c9fd4",
+    "bwd": "#3a6fb8",
+    "step": "#c2477f",
+}
 INK = "#1c2128"
 MUTED = "#6a737d"
 IDLE = "#f2f2f2"
@@ -77,6 +97,10 @@ BETTER = "#0072b2"
 def colour_of(category: str) -> str:
     """Returns a built-in category's colour. A user's category gets one of eight more, chosen by its name."""
     return CATEGORIES.get(category) or _USER_CATEGORY_COLOURS[crc32(category.encode()) % len(_USER_CATEGORY_COLOURS)]
+
+
+def colour_of_part(part: str) -> str:
+    return STEP_PARTS.get(part, MUTED)
 
 
 def themed(name: str, colour: str) -> str:

@@ -30,7 +30,7 @@ _DEVICE = {
 _CATEGORY = Column("category", "text", "What the memory is. `tracekit explain` describes each.")
 _PART = Column("part", "text", "The part of the step. Each instant belongs to one part.")
 _OPERATOR = Column(
-    "operator", "text", "The outermost operator that launched the GPU's work, or ran while the GPU waited."
+    "operator", "text", "The outermost operator that launched the GPU's work, or that kept the GPU waiting."
 )
 _PART_MEANINGS = {
     step_parts.COMPUTE: "Time in which a compute kernel runs.",
@@ -42,7 +42,9 @@ _PART_MEANINGS = {
     step_parts.DATA_LOADING: "Time in which the GPU waits for the data loader.",
     step_parts.OTHER: "The rest. In a trace the GPU is idle; a log cannot tell its work from its idle time.",
 }
-_PARTS = {f"{part}_ms": Column(f"{part} (ms)", "ms", meaning) for part, meaning in _PART_MEANINGS.items()}
+_PARTS = {
+    f"{part}_ms": Column(f"{step_parts.in_words(part)} (ms)", "ms", meaning) for part, meaning in _PART_MEANINGS.items()
+}
 _MEMORY_OF_CALLS = {
     "allocated_bytes": Column(
         "allocated", "bytes", "All that its calls allocated, forward and backward, freed or not."
@@ -74,13 +76,15 @@ OPERATOR_TIME = {
     "share": Column("share", "share", "That time as a share of the step."),
 }
 _CAUSE_MEANINGS = (
-    "launch: the host is still issuing work. sync: a blocking read left a gap. disk: NVMe offload. "
-    "cpu_operator: the host computes on CPU tensors. unexplained: none of those."
+    "What the GPU waits for: the host to launch kernels, results to be read back, the disk of NVMe offload, or "
+    "operators on CPU tensors."
 )
 IDLE_CAUSES = {
     "cause": Column("cause", "text", _CAUSE_MEANINGS),
-    "operator": Column("operator", "text", "What the host was running while the GPU was idle."),
-    "idle_ms": Column("idle (ms)", "ms", "In a mean step. The rows are the longest that make up `other`.", True),
+    "operator": Column("operator", "text", "The call that read a result back, or else what the host was running."),
+    "idle_ms": Column(
+        "idle (ms)", "ms", "In a mean step. The rows are the longest stretches of the GPU's idle time.", True
+    ),
 }
 _CRITICAL = Column("critical (ms)", "ms", "How much of that is on the critical path. The rest is hidden.")
 _KERNEL = Column("kernel", "text", "A kernel, copy or collective, without its namespaces and arguments.")
@@ -105,7 +109,7 @@ COLLECTIVES = {
     "device_ms": Column("runs (ms)", "ms", "How long they run in a mean step, even beside other work."),
     "critical_ms": _CRITICAL,
     "overlapped_ms": Column("overlapped (ms)", "ms", "The time that they run beside compute kernels."),
-    "exposed_ms": Column("exposed (ms)", "ms", "Their share of the step's part `communication`."),
+    "exposed_ms": Column("exposed (ms)", "ms", "Their share of the step's communication."),
     "waiting_ms": Column("for the last rank (ms)", "ms", "The part of their time spent waiting for the last rank."),
     "transfer_ms": Column("transfer (ms)", "ms", "The rest of their time."),
     "ranks_compared": Column("compared", "count", "The ranks behind that division. Too few overstate the transfer."),
@@ -120,7 +124,7 @@ CRITICAL_PATH = {
 }
 STEPS = {
     "step": Column("step", "count", "The step's number on the timeline."),
-    "timed_step": Column("timed step", "count", "Its place among the steady steps, which no timeline shows."),
+    "name": Column("in the trace", "text", "The profiler's own name for it, which findings and trace viewers use."),
     "step_ms": Column("length (ms)", "ms", "The whole step, which is the sum of its parts."),
     **_PARTS,
 }
@@ -138,27 +142,18 @@ NODES = {
     "output": Column("output", "bytes", "The size of its result, even if that is a view."),
     "peak": Column("allocated", "bytes", "The most that was allocated in all while it ran."),
 }
-FINDINGS = {
-    **_DEVICE,
-    "code": Column("code", "text", "The name that `tracekit explain` and `--fail-on` take."),
-    "severity": Column("severity", "text", "Error, warning or info."),
-    "title": Column("finding", "text", "What was found."),
-    "evidence": Column("evidence", "text", "The figures that it rests on."),
-    "fix": Column("fix", "text", "What to do, the best first."),
-}
+TIME_OF_RANKS = {**_DEVICE, "step_ms": Column("step (ms)", "ms", "The mean step. The parts sum to it."), **_PARTS}
 
 
-def of_ranks(category_names: Iterable[str]) -> Columns:
-    """Returns the columns of the table of ranks, with one for each of these categories."""
+def memory_of_ranks(category_names: Iterable[str]) -> Columns:
+    """Returns the columns of the table of ranks' peaks, with one for each of these categories."""
     meanings = {name: categories.MEANINGS.get(name, "A category from your own rules.") for name in category_names}
     return {
         **_DEVICE,
         "peak_bytes": Column("peak", "bytes", "The most that was allocated. The categories sum to it."),
         "reserved_bytes": Column("reserved", "bytes", "The most that the allocator held, its cache included."),
         "oom_cause": Column("out of memory", "text", "The cause of the failure."),
-        "step_ms": Column("step (ms)", "ms", "The mean step. The parts sum to it."),
-        **{name: Column(name, "bytes", f"At the peak. {meaning}") for name, meaning in meanings.items()},
-        **_PARTS,
+        **{name: Column(categories.in_words(name), "bytes", f"At the peak. {text}") for name, text in meanings.items()},
     }
 
 
@@ -178,6 +173,7 @@ SITE_CHANGES = {
     "category": _CATEGORY,
     **_BYTES_OF_BOTH,
 }
+HOLDER_CHANGES = {"path": Column("holder", "text", "The reference that keeps the memory alive."), **_BYTES_OF_BOTH}
 PART_CHANGES = {"part": _PART, **_MS_OF_BOTH}
 OPERATOR_CHANGES = {"operator": _OPERATOR, "part": _PART, **_MS_OF_BOTH}
 KERNEL_CHANGES = {

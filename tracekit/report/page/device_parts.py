@@ -13,8 +13,9 @@ from tracekit.attribution.tables import Attribution
 from tracekit.attribution.timed_tables import TimedTables
 from tracekit.device import Device
 from tracekit.memory.device_tables import DeviceTables
+from tracekit.report.limits import Bounds, Limit, bounds_of
 from tracekit.report.page import columns
-from tracekit.report.page.history import pack_graph, pack_history
+from tracekit.report.page.history import landmarks_of, pack_graph, pack_history
 from tracekit.report.page.tables import pack_module_tree, pack_table
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.timing.steps import find_steps
@@ -24,8 +25,14 @@ from tracekit.vocabulary.step_parts import PARTS
 class DeviceParts:
     """Packs one device's timeline and tables for the page. A method returns None if the input lacks the evidence."""
 
-    def __init__(self, device: Device, tables: DeviceTables | None, history: MemoryTimeline | None = None) -> None:
-        self._device, self._tables, self._history = device, tables, history
+    def __init__(
+        self,
+        device: Device,
+        tables: DeviceTables | None,
+        history: MemoryTimeline | None = None,
+        target: Limit | None = None,
+    ) -> None:
+        self._device, self._tables, self._history, self._target = device, tables, history, target
         if history is None and device.footprint and tables and tables.memory:
             self._history = MemoryTimeline(device, tables, tables.memory)
         self._attribution = Attribution(tables) if tables else None
@@ -41,15 +48,25 @@ class DeviceParts:
             return BlockModules(pl.DataFrame(), {})
         return find_block_modules(self._history.memory, self._context)
 
+    @cached_property
+    def _bounds(self) -> Bounds:
+        assert self._history
+        return bounds_of(self._history, self._target)
+
     @property
     def top(self) -> int:
         """The bytes at which the timeline's scale ends."""
-        return self._history.top if self._history else max((node.peak for node in self._device.nodes), default=0)
+        return self._bounds.top if self._history else max((node.peak for node in self._device.nodes), default=0)
 
     def timeline(self, budget: int) -> str | None:
         if self._device.nodes:
             return pack_graph(self._device.nodes)
-        return pack_history(self._history, self._context, self._modules, budget) if self._history else None
+        if self._history is None:
+            return None
+        time = self._device.steady_time
+        names = dict(zip(self._numbers_on_the_timeline, time.step_names, strict=False)) if time and time.marked else {}
+        landmarks = landmarks_of(self._history, self._bounds, names)
+        return pack_history(self._history, landmarks, self._context, self._modules, budget)
 
     def nodes(self) -> str | None:
         nodes = enumerate(self._device.nodes)
@@ -70,7 +87,8 @@ class DeviceParts:
     def operator_time(self) -> str | None:
         """Packs the same figures that the verdict quotes, so that the page gives an operator only one time."""
         time = self._device.steady_time
-        if time is None:
+        # A log has timers in their place, which the chart of the step shows.
+        if time is None or not time.is_traced:
             return None
         rows = [
             {"operator": operator, "part": part, "step_ms": length, "share": length / time.step}
@@ -81,31 +99,33 @@ class DeviceParts:
 
     def steps(self) -> str | None:
         time = self._device.steady_time
-        # Where rows stand for stretches of steps, the chart of the whole run shows them.
-        if time is None or self._device.nodes or time.count != len(time.steps):
+        # The steps of a log are on the chart of the whole run.
+        if time is None or not time.step_names:
             return None
         parts = [part for part in PARTS if time.of(part)]
         frame = pl.DataFrame(
-            {"step_ms": time.totals} | {f"{part}_ms": time.samples(part) for part in parts}, strict=False
+            {"name": time.step_names, "step_ms": time.totals} | {f"{part}_ms": time.samples(part) for part in parts},
+            strict=False,
         )
-        if numbers := self._numbers_on_the_timeline():
-            return pack_table(frame.with_columns(step=pl.Series(numbers)), columns.STEPS)
-        return pack_table(frame.with_row_index("timed_step", 1), columns.STEPS)
+        if self._numbers_on_the_timeline:
+            frame = frame.with_columns(step=pl.Series(self._numbers_on_the_timeline))
+        return pack_table(frame, columns.STEPS)
 
-    def _numbers_on_the_timeline(self) -> list[int] | None:
-        """Returns the number that the timeline gives each timed step, or None if they cannot be matched one to one.
+    @cached_property
+    def _numbers_on_the_timeline(self) -> list[int]:
+        """Returns the number that the timeline gives each timed step, or none if they cannot be matched one to one.
 
         A timed step is matched by its middle allocation.
         """
         history, trace = self._history, self._tables.trace if self._tables else None
         if history is None or trace is None or (timed := find_steps(trace, self._device.name)) is None:
-            return None
+            return []
         numbers = []
         for start, end in timed.on_host.iter_rows():
             made = history.tables.places.filter(pl.col("time_ns").is_between(start, end))["born"].sort()
             begun = [number for first, number in history.steps if len(made) and first <= made[len(made) // 2]]
             numbers += begun[-1:]
-        return numbers if len(set(numbers)) == len(timed.kept) else None
+        return numbers if len(set(numbers)) == len(timed.kept) else []
 
     @cached_property
     def timed(self) -> TimedTables | None:
@@ -133,7 +153,7 @@ class DeviceTable(NamedTuple):
     remark: str = ""
 
 
-TABLES = (
+MEMORY_TABLES = (
     DeviceTable("Nodes", DeviceParts.nodes),
     DeviceTable(
         "Modules",
@@ -141,6 +161,8 @@ TABLES = (
         "Sums over the whole trace, warm-up included. Without a trace, the layers of one forward pass.",
     ),
     DeviceTable("Memory by operator", DeviceParts.operator_memory, "Sums over the whole trace, warm-up included."),
+)
+TIME_TABLES = (
     DeviceTable("Time by operator", DeviceParts.operator_time),
     DeviceTable("Idle causes", DeviceParts.idle_causes),
     DeviceTable("Kernels", DeviceParts.kernels),

@@ -15,11 +15,14 @@ from tracekit.evidence.graph_profile import Node
 from tracekit.evidence.stacks import Stacks, is_model_code, is_user_code
 from tracekit.memory.graph_nodes import levels_by_node
 from tracekit.memory.levels import TOTALS
-from tracekit.privacy import shareable, short_path
+from tracekit.privacy import short_path
+from tracekit.report.labels import shown
+from tracekit.report.limits import Bounds
+from tracekit.report.page.gauge import ELSEWHERE_COLOURS
 from tracekit.report.page.tables import pack
 from tracekit.report.palette import ACTIVITIES, PHASES, themed, themed_colour_of
 from tracekit.runs.timeline import MemoryTimeline
-from tracekit.vocabulary import phases
+from tracekit.vocabulary import categories, phases
 from tracekit.vocabulary.activities import NOUNS, OUTSIDE_TRAINING
 from tracekit.vocabulary.frames import NO_SITE, NO_STACK, Frame, Kind
 
@@ -39,14 +42,16 @@ _PHASE_NAMES = {phases.SETUP: "set-up", phases.BETWEEN: "between steps"}
 _INK_ON_OPTIMIZER = "#ffffff"  # That phase is dark in both themes.
 
 
-def pack_history(history: MemoryTimeline, context: pl.DataFrame, modules: BlockModules, budget: int) -> str:
+def pack_history(
+    history: MemoryTimeline, landmarks: dict[str, Any], context: pl.DataFrame, modules: BlockModules, budget: int
+) -> str:
     """Returns a timeline packed into about `budget` bytes.
 
     It has every event if there is room, and otherwise a sample that keeps the extremes. The figures at each event that
     is kept are exact. `context` and `modules` give each allocation's operator and module.
     """
-    blocks, landmarks, stretches = _blocks(history, context, modules), _landmarks(history), _STRETCHES
-    landmarks["moduleRemark"] = "" if context["module"].is_not_null().any() else _ONLY_LAYERS
+    blocks, stretches = _blocks(history, context, modules), _STRETCHES
+    landmarks = landmarks | {"moduleRemark": "" if context["module"].is_not_null().any() else _ONLY_LAYERS}
     while True:
         rows = history.thinned(stretches)
         holders = _block_groups(blocks, rows["event"], history.memory.capture.stacks, modules)
@@ -62,8 +67,8 @@ def pack_graph(nodes: Sequence[Node]) -> str:
     return pack(
         {
             **_levels(levels, levels.columns[len(TOTALS) :]),
-            **{name: [] for name in (*_STRIPS, "ceilings", "holders")},
-            "nodes": [shareable(node.name) for node in nodes],
+            **{name: [] for name in (*_STRIPS, "limits", "bands", "holders")},
+            "nodes": [shown(node.name) for node in nodes],
             "top": max(peaks),
             "peak": peaks.index(max(peaks)),
             "failure": None,
@@ -72,7 +77,7 @@ def pack_graph(nodes: Sequence[Node]) -> str:
     )
 
 
-def _levels(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
+def _levels(rows: pl.DataFrame, category_names: list[str]) -> dict[str, Any]:
     """Returns the curves of the chart, from a table of the bytes in use after each event."""
     times, reserved = rows["time_ns"], rows["reserved_bytes"]
     return {
@@ -81,28 +86,35 @@ def _levels(rows: pl.DataFrame, categories: list[str]) -> dict[str, Any]:
         "allocated": _delta_encoded(rows["allocated_bytes"]),
         "reserved": None if reserved.has_nulls() else _delta_encoded(reserved),
         "categories": [
-            {"name": name, "colour": themed_colour_of(name), "levels": _delta_encoded(rows[name])}
-            for name in categories
+            {"name": categories.in_words(name), "colour": themed_colour_of(name), "levels": _delta_encoded(rows[name])}
+            for name in category_names
         ],
     }
 
 
-def _landmarks(history: MemoryTimeline) -> dict[str, Any]:
-    """Returns what is drawn beside the curves: the strips, the limits, the peak and the failure."""
-    oom = history.device.oom
+def landmarks_of(history: MemoryTimeline, bounds: Bounds, profiler_names: Mapping[int, str]) -> dict[str, Any]:
+    """Returns what is drawn beside the curves: the strips, the limits, the peak and the failure.
+
+    `profiler_names` has what the trace calls each step that it covers, by the step's number.
+    """
+    oom, shortage = history.device.oom, bounds.shortage
+    strips = _activities(history), _traced(history), _steps(history, profiler_names), _phases(history)
     return {
-        **_strips(history),
-        "top": history.top,
-        "ceilings": [{"name": name, "bytes": size} for name, size, _ in history.ceilings()],
+        **dict(zip(_STRIPS, strips, strict=True)),
+        "top": bounds.top,
+        "limits": [limit._asdict() for limit in bounds.limits],
+        "bands": [band._asdict() | {"colour": ELSEWHERE_COLOURS[band.name]} for band in bounds.bands],
         "peak": history.peak,
         "failure": history.failure,
-        "request": oom.account.request if oom else None,
-        "culprit": oom.culprit.name if oom and oom.culprit and oom.culprit.rows else None,
+        "request": shortage
+        and {
+            "size": shortage.request,
+            "start": shortage.reserved,
+            "end": shortage.reserved + shortage.wanted,
+            "crossesLimit": shortage.missing > 0,
+        },
+        "hasCulprit": bool(oom and oom.culprit and oom.culprit.rows),
     }
-
-
-def _strips(history: MemoryTimeline) -> dict[str, list[_Interval]]:
-    return dict(zip(_STRIPS, (_activities(history), _traced(history), _steps(history), _phases(history)), strict=True))
 
 
 def _activities(history: MemoryTimeline) -> list[_Interval]:
@@ -125,12 +137,18 @@ def _traced(history: MemoryTimeline) -> list[_Interval]:
     return [{"start": seen[0], "stop": seen[-1] + 1, "name": "traced", "colour": _NEUTRAL}]
 
 
-def _steps(history: MemoryTimeline) -> list[_Interval]:
+def _steps(history: MemoryTimeline, profiler_names: Mapping[int, str]) -> list[_Interval]:
     """Returns the steps. Each ends where the next begins, or where the job turns to something other than training."""
     breaks = [start for start, _, activity in history.activities if activity in OUTSIDE_TRAINING]
     edges = sorted([*breaks, *(start for start, _ in history.steps), history.last + 1])
     return [
-        {"start": start, "stop": edges[bisect_right(edges, start)], "name": f"step {number}", "colour": _NEUTRAL}
+        {
+            "start": start,
+            "stop": edges[bisect_right(edges, start)],
+            "name": str(number),
+            "words": f"step {number} ({profiler_names[number]})" if number in profiler_names else f"step {number}",
+            "colour": _NEUTRAL,
+        }
         for start, number in history.steps
         if start <= history.last
     ]
@@ -188,15 +206,15 @@ def _block_groups(blocks: pl.DataFrame, events: pl.Series, stacks: Stacks, modul
             "holder": seen["holder"].to_list(),
         },
         "holders": [_group(row, paths) for row in holders.drop("holder").iter_rows(named=True)],
-        "modules": [[shareable(name) for name in modules.names(path)] for path in paths],
+        "modules": [[shown(name) for name in modules.names(path)] for path in paths],
         "stacks": {stack: _stack(stacks, stack) for stack in used},
         "frames": {frame: _frame(stacks.frames[frame], project) for frame in frames},
     }
 
 
 def _group(row: dict[str, Any], paths: Mapping[str, int]) -> dict[str, Any]:
-    texts = {name: row[name] and shareable(row[name]) for name in ("operator", "reference")}
-    return row | texts | {"module": paths.get(row["module"])}
+    texts = {name: row[name] and shown(row[name]) for name in ("operator", "reference")}
+    return row | texts | {"module": paths.get(row["module"]), "category": categories.in_words(row["category"])}
 
 
 def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:
@@ -209,7 +227,7 @@ def _stack(stacks: Stacks, stack: int) -> dict[str, Any]:
 
     numbers = stacks.stacks[stack]
     brief = [number for number in numbers if is_brief(stacks.frames[number])]
-    return {"site": shareable(stacks.site(stack) or NO_SITE), "all": numbers, "brief": brief}
+    return {"site": shown(stacks.site(stack) or NO_SITE), "all": numbers, "brief": brief}
 
 
 def _project_root(stacks: Stacks) -> str | None:
@@ -237,7 +255,9 @@ def _frame(frame: Frame, project: str | None) -> dict[str, Any]:
         "name": f"{frame.name}  {frame.place()}",
         "key": f"{frame.name}  {frame._replace(line=0).place()}",
     }
-    return {"own": is_user_code(frame)} | {form: shareable(text.rstrip()) for form, text in words.items()}
+    return {"own": is_user_code(frame), "line": frame.line} | {
+        form: shown(text.rstrip()) for form, text in words.items()
+    }
 
 
 def _delta_encoded(values: pl.Series) -> list[int]:

@@ -1,4 +1,4 @@
-"""What a page is made of. `assets/page.html` has the markup of each kind of section."""
+"""What a page is made of: a header, the answer, and a few sections of panels. `assets/page.html` has the markup."""
 
 from __future__ import annotations
 
@@ -7,18 +7,23 @@ import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tracekit._version import __version__
 from tracekit.device import Device
 from tracekit.report import html
-from tracekit.report.blocks import Advice, Block, Table, title_of
+from tracekit.report.blocks import Screen, title_of
+from tracekit.report.files import writing
 from tracekit.report.page.bars import Chart
+from tracekit.report.page.gauge import Gauge
+from tracekit.report.page.header import Header
 from tracekit.report.page.lines import LineChart
 from tracekit.report.page.script import bundled
+from tracekit.report.page.segments import SegmentChart
 from tracekit.report.palette import ON_DARK
 
-# A section's content is stored by `key_of(device)`, or under this key if it is the same for every device.
+# A panel's content is stored by `key_of(device)`, or under this key if it is the same for every device.
 EVERY_DEVICE = ""
 # This is chosen to leave a page small enough to send by mail. All of a page's timelines share it.
 TIMELINE_BYTES = 3_500_000
@@ -27,32 +32,63 @@ TIMELINE_BYTES = 3_500_000
 class Timelines(NamedTuple):
     payloads: Mapping[str, str]
     top: int  # All of a page's timelines are drawn on one scale.
-    prefix: str = ""  # This sets their keys in the page's URL apart from those of another section.
+    prefix: str = ""  # This sets their keys in the page's URL apart from those of another panel.
     opens_at: Literal["failure", "peak"] = "failure"
 
 
-class Tables(NamedTuple):
-    payloads: Mapping[str, str]
-
-
-class Charts(NamedTuple):
-    charts: Mapping[str, Chart]
-
-
 @dataclass(frozen=True)
-class Section:
-    """A heading and what stands under it."""
+class Panel:
+    """A heading and one thing under it. `kind` names the macro of `assets/panels.html` that draws the `content`."""
 
     name: str
-    kind: Literal["explorer", "difference", "picture", "table", "bars", "lines", "blocks"]
-    content: Timelines | Tables | Charts | LineChart | str | Sequence[Block] | None = None
+    kind: Literal["gauge", "bars", "bars_by_device", "lines", "segments", "explorer", "difference", "table", "tabs"]
+    content: Gauge | Chart | LineChart | SegmentChart | Timelines | Mapping[str, str | Chart] | Sequence[Panel] | None
     remark: str = ""
-    follows_device: bool = False  # It shows the device that is chosen in the menu.
-    opening: Sequence[Block] = ()  # These stand above the content.
+    follows_device: bool = False  # It has a menu, and shows the device that is chosen there.
 
     @property
     def anchor(self) -> str:
         return _slug(self.name)
+
+
+@dataclass(frozen=True)
+class Section:
+    """The panels under one link of the page's bar."""
+
+    name: str
+    panels: Sequence[Panel]
+    folded_under: str = ""  # Where nothing changed, this sentence says so, and the panels are folded away under it.
+
+    @property
+    def anchor(self) -> str:
+        return _slug(self.name)
+
+
+@dataclass(frozen=True)
+class Page:
+    header: Header
+    screen: Screen
+    picture: Panel | None  # It stands under the verdict, and backs it.
+    sections: Sequence[Section]
+    asides: Sequence[Panel] = ()  # These are folded away among the screen's details.
+    devices: Sequence[Device] = ()  # These are in the menu.
+
+    def write(self, path: Path) -> None:
+        script = bundled()
+        markup = html.fill(
+            "page.html",
+            page=self,
+            title=title_of(self.screen.answer),
+            outline=html.outline_of(self.screen),
+            sections=[section for section in self.sections if section.panels],
+            devices={key_of(device): device.label() for device in self.devices},
+            on_dark=ON_DARK,
+            version=__version__,
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+        with writing(path) as file:
+            file.write(markup.encode())
 
 
 def key_of(device: Device) -> str:
@@ -60,49 +96,16 @@ def key_of(device: Device) -> str:
     return _slug(device.label())
 
 
-def table_section(name: str, payload: str | None, remark: str = "") -> list[Section]:
-    """Returns the section of a table that is about the whole run, or none for an empty table."""
-    return [Section(name, "table", Tables({EVERY_DEVICE: payload}), remark)] if payload else []
+def table_panel(name: str, payload: str | None, remark: str = "") -> list[Panel]:
+    """Returns the panel of a table that is about the whole run, or none for an empty table."""
+    return [Panel(name, "table", {EVERY_DEVICE: payload}, remark)] if payload else []
 
 
-def chart_section(name: str, chart: Chart) -> Section:
-    return Section(name, "bars", Charts({EVERY_DEVICE: chart}))
-
-
-def assemble(
-    inputs: str,
-    blocks: Sequence[Block],
-    pictures: Sequence[Section],
-    tables: Sequence[Section],
-    devices: Sequence[Device] = (),
-) -> str:
-    """Returns the whole page, with a menu of the `devices`.
-
-    The verdict, the findings and their fixes come first. The rest of the blocks follow the pictures.
-    """
-    cut = max((index + 1 for index, block in enumerate(blocks) if isinstance(block, Advice)), default=len(blocks))
-    details = []
-    if any(
-        block.rows if isinstance(block, Table) else isinstance(block, Advice) or block.lines for block in blocks[cut:]
-    ):
-        details.append(Section("Details", "blocks", blocks[cut:], _details_remark(devices)))
-    script = bundled()
-    return html.fill(
-        "page.html",
-        title=title_of(blocks),
-        inputs=inputs,
-        verdict=blocks[:cut],
-        sections=[*pictures, *details, *tables],
-        devices={key_of(device): device.label() for device in devices},
-        on_dark=ON_DARK,
-        version=__version__,
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
-
-
-def _details_remark(devices: Sequence[Device]) -> str:
-    return f"Like the verdict, these are about {devices[0].label()}." if len(devices) > 1 else ""
+def tabbed(name: str, panels: Sequence[Panel]) -> list[Panel]:
+    """Returns one panel with a tab for each of these. A single one needs no tabs."""
+    if len(panels) < 2:
+        return list(panels)
+    return [Panel(name, "tabs", panels, follows_device=any(panel.follows_device for panel in panels))]
 
 
 def _slug(name: str) -> str:

@@ -10,16 +10,25 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from tracekit.privacy import shareable
+from tracekit.report.labels import part_in_words, shown
 from tracekit.report.page.columns import Columns
+from tracekit.report.palette import themed_colour_of
+from tracekit.vocabulary import categories
 
 _GZIP_LEVEL = 6  # This is zlib's own default. Python's, 9, is slower.
 _MOST_ROWS = 20_000  # This is chosen to keep a page quick in a browser.
 # In these columns, a module's figure is the sum of its submodules' and its own.
 _ADDITIVE = ("device_ms", "backward_device_ms", "wall_ms", "backward_wall_ms", "allocated_bytes")
 _OWN_CODE = "(its own code)"
-_LEAST_REST = 0.005  # Less than this many milliseconds would be shown as zero.
+_LEAST_MS = 0.005  # Less than this many milliseconds would be shown as zero.
 _Row = dict[str, Any]
+# The columns with these names hold identifiers, which a reader is given in words.
+_IN_WORDS: dict[str, Callable[[str], str]] = {
+    "category": categories.in_words,
+    "part": part_in_words,
+    "cause": part_in_words,
+    "oom_cause": lambda cause: cause.replace("_", " "),
+}
 
 
 def pack(content: object) -> str:
@@ -32,18 +41,29 @@ def pack_table(frame: pl.DataFrame, columns: Columns) -> str | None:
     if frame.is_empty():
         return None
     names = _informative_columns(frame, columns)
-    rows = [{"cells": [_cell(value) for value in row]} for row in frame.select(names).head(_MOST_ROWS).iter_rows()]
+    rows = [_row(values) for values in frame.select(names).head(_MOST_ROWS).iter_rows(named=True)]
     return pack({"columns": [columns[name] for name in names], "rows": rows, "leftOut": frame.height - len(rows)})
+
+
+def _row(values: dict[str, Any]) -> _Row:
+    """Returns a row's cells, with a swatch for its category. In a diff, it says whether it changed."""
+    in_words = [_IN_WORDS[name](value) if value and name in _IN_WORDS else value for name, value in values.items()]
+    row: _Row = {"cells": [_cell(value) for value in in_words]}
+    if values.get("category"):
+        row["colours"] = [themed_colour_of(value) if name == "category" else None for name, value in values.items()]
+    if values.get("delta_bytes") == 0 or abs(values.get("delta_ms", _LEAST_MS)) < _LEAST_MS:
+        row["isUnchanged"] = True
+    return row
 
 
 def pack_module_tree(frame: pl.DataFrame, columns: Columns, names_of: Callable[[str], list[str]]) -> str | None:
     """Returns a table of modules packed as a tree. `names_of` turns a module's path into names, outermost first."""
     if frame.is_empty():
         return None
-    names, shown = _informative_columns(frame, columns), frame.head(_MOST_ROWS)
+    names, kept = _informative_columns(frame, columns), frame.head(_MOST_ROWS)
     root: _Row = {}
     rows: dict[tuple[str, ...], _Row] = {(): root}
-    for module, *figures in shown.select(names).iter_rows():
+    for module, *figures in kept.select(names).iter_rows():
         path = tuple(names_of(module))
         for depth, name in enumerate(path, 1):
             if path[:depth] not in rows:
@@ -54,7 +74,7 @@ def pack_module_tree(frame: pl.DataFrame, columns: Columns, names_of: Callable[[
     for row in rows.values():
         if "cells" in row and "children" in row:
             row["children"] += _own_code_row(row, names)
-    left_out = frame.height - shown.height
+    left_out = frame.height - kept.height
     return pack({"columns": [columns[name] for name in names], "rows": root["children"], "leftOut": left_out})
 
 
@@ -74,7 +94,7 @@ def _own_code_row(row: _Row, names: Sequence[str]) -> list[_Row]:
         else None
         for index, (name, whole) in enumerate(zip(names, row["cells"], strict=True))
     ]
-    if all(abs(rest or 0) < _LEAST_REST for rest in rests):
+    if all(abs(rest or 0) < _LEAST_MS for rest in rests):
         return []
     return [{"cells": [_OWN_CODE, *rests[1:]]}]
 
@@ -86,4 +106,4 @@ def _informative_columns(frame: pl.DataFrame, columns: Columns) -> list[str]:
 
 
 def _cell(value: object) -> object:
-    return "\n".join(map(shareable, value.split("\n"))) if isinstance(value, str) else value
+    return "\n".join(map(shown, value.split("\n"))) if isinstance(value, str) else value

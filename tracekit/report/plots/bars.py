@@ -13,9 +13,17 @@ from tracekit.memory.levels import in_stacking_order
 from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import unit_for
-from tracekit.report.palette import ALARM, BETTER, INK, MUTED, colour_of
-from tracekit.report.plots.style import SMALL, VISIBLE_SHARE, category_handles, label_axes, legend, safe_text
-from tracekit.report.screens.run import account_figures
+from tracekit.report.labels import part_in_words
+from tracekit.report.palette import ALARM, INK, MUTED, colour_of, colour_of_part
+from tracekit.report.plots.style import (
+    SMALL,
+    VISIBLE_SHARE,
+    category_handles,
+    label_axes,
+    legend,
+    mark_if_simulated,
+    safe_text,
+)
 from tracekit.timing.step_time import Timing
 from tracekit.units import format_bytes, format_ms
 
@@ -66,6 +74,7 @@ def ranks(axes: Axes, devices: Sequence[Device]) -> None:
     axes.set_ylim(0, _COLUMNS_END * top / unit)
     legend(axes, handles)
     label_axes(axes, "Each device at its peak", x_label, unit_name)
+    mark_if_simulated(axes, devices[0])
 
 
 def _name_columns(axes: Axes, devices: Sequence[Device], peaks: Sequence[int]) -> str:
@@ -85,7 +94,7 @@ def _name_columns(axes: Axes, devices: Sequence[Device], peaks: Sequence[int]) -
 def step_time(axes: Axes, device: Device, time: Timing) -> None:
     """Draws a bar for each part of the step, longest first."""
     bars = [
-        _Bar(part, length, f"{format_ms(length)}, {length / time.step:.1%}", BETTER)
+        _Bar(part_in_words(part), length, f"{format_ms(length)}, {length / time.step:.1%}", colour_of_part(part))
         for part, length in time.breakdown.items()
         if length > time.step * VISIBLE_SHARE
     ]
@@ -96,7 +105,15 @@ def step_time(axes: Axes, device: Device, time: Timing) -> None:
 
 def oom_account(axes: Axes, device: Device, account: Account) -> None:
     """Draws a bar for each figure of an out-of-memory message, which is all that a log can show."""
-    known = account_figures(account) | {"wanted": account.request}
+    sizes = {
+        "allocated": account.allocated,
+        "cached": account.cached,
+        "outside PyTorch": account.outside_torch,
+        "other processes": account.other_processes or None,
+        "free, beyond the cap" if account.capped else "free": account.free,
+        "wanted": account.request,
+    }
+    known = {name: size for name, size in sizes.items() if size is not None}
     unit, unit_name = unit_for(max(known.values()))
     bars = [
         _Bar(name, size / unit, format_bytes(size), ALARM if name == "wanted" else MUTED)

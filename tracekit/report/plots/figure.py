@@ -37,9 +37,8 @@ _STYLE = ["default", {"svg.hashsalt": "tracekit"}]
 
 
 class Panel(NamedTuple):
-    """One plot of the figure: its heading on the page, its height in inches, and how to draw it."""
+    """One plot of the figure: its height in inches, and how to draw it."""
 
-    name: str
     height: float
     draw: Callable[[Axes], None]
 
@@ -49,50 +48,41 @@ def of_run(run: Run, history: MemoryTimeline | None) -> Iterator[Panel]:
     main_device, devices = run.devices[0], shown_devices(run.devices)
     if main_device.oom and (history is None or history.device is not main_device or history.failure is None):
         yield Panel(
-            "Memory at the failure",
             _ACCOUNT_HEIGHT,
             partial(bars.oom_account, device=main_device, account=main_device.oom.account),
         )
     if history and history.last >= 0:
-        yield Panel("Memory by category", timeline.HEIGHT, partial(timeline.draw, history=history))
-    if history and (panel := segment_map(history)):
-        yield panel
+        yield Panel(timeline.HEIGHT, partial(timeline.draw, history=history))
+    if history and history.failure is not None and (found := segments_at(history.memory, history.failure)):
+        yield Panel(segments.HEIGHT, partial(segments.draw, history=history, segments=found, instant=history.failure))
     if main_device.nodes and main_device.peak and main_device.peak.size:
-        yield Panel("Memory by node", timeline.NODES_HEIGHT, partial(timeline.draw_nodes, nodes=main_device.nodes))
+        yield Panel(timeline.NODES_HEIGHT, partial(timeline.draw_nodes, nodes=main_device.nodes))
     peaks = sum(device.peak is not None for device in devices)
     if peaks > 1 or (peaks and not main_device.oom and not main_device.nodes and (history is None or history.last < 0)):
-        yield Panel("Each device at its peak", bars.HEIGHT, partial(bars.ranks, devices=devices))
+        yield Panel(bars.HEIGHT, partial(bars.ranks, devices=devices))
     for device in devices:
         if (time := device.steady_time) and len(time.breakdown) > 1:
-            yield Panel("Step time by part", _STEP_TIME_HEIGHT, partial(bars.step_time, device=device, time=time))
+            yield Panel(_STEP_TIME_HEIGHT, partial(bars.step_time, device=device, time=time))
             break
     for curves in curves_of(devices):
-        yield Panel(curves.title, series.HEIGHT, partial(series.draw, curves=curves))
-
-
-def segment_map(history: MemoryTimeline) -> Panel | None:
-    """Returns the panel of the segments at the failure, if there was one and the capture has segments."""
-    if history.failure is None or not (found := segments_at(history.memory, history.failure)):
-        return None
-    draw = partial(segments.draw, history=history, segments=found, instant=history.failure)
-    return Panel("Segments at the failure", segments.HEIGHT, draw)
+        yield Panel(series.HEIGHT, partial(series.draw, curves=curves))
 
 
 def of_diff(comparison: ComparedRuns) -> list[Panel]:
     """Returns the waterfalls of a comparison. Time comes first if it changed beyond noise."""
     memory, time, panels = comparison.change.memory, comparison.change.time, []
     if memory:
-        panels.append(Panel("Change in peak memory", waterfall.HEIGHT, partial(waterfall.memory, change=memory)))
+        panels.append(Panel(waterfall.HEIGHT, partial(waterfall.memory, change=memory)))
     if time:
-        panels.append(Panel("Change in step time", waterfall.HEIGHT, partial(waterfall.step_time, change=time)))
+        panels.append(Panel(waterfall.HEIGHT, partial(waterfall.step_time, change=time)))
     return panels[::-1] if time and time.significant else panels
 
 
 def of_tuning(answer: TuneAnswer) -> Panel:
-    return Panel("Step time against memory", tuning.HEIGHT, partial(tuning.draw, answer=answer))
+    return Panel(tuning.HEIGHT, partial(tuning.draw, answer=answer))
 
 
-def render(panels: Sequence[Panel], title: str = "", kind: str = "png") -> bytes:
+def _render(panels: Sequence[Panel], title: str, kind: str) -> bytes:
     """Returns a PNG or SVG file with the panels one above the other."""
     heights = [panel.height for panel in panels] or [_EMPTY_HEIGHT]
     height = sum(heights)
@@ -121,6 +111,6 @@ def render(panels: Sequence[Panel], title: str = "", kind: str = "png") -> bytes
 
 def write(panels: Iterable[Panel], blocks: Iterable[Block], path: Path) -> None:
     """Writes the panels under the report's verdict, in the format that the path ends in."""
-    content = render(list(panels), title_of(blocks), path.suffix[1:].lower())
+    content = _render(list(panels), title_of(blocks), path.suffix[1:].lower())
     with writing(path) as file:
         file.write(content)

@@ -9,8 +9,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from tracekit.device import Device
 from tracekit.prose import printable
+from tracekit.report.labels import plain
 from tracekit.report.palette import INK, MUTED, colour_of
+from tracekit.vocabulary.categories import in_words
 
 # Sizes, offsets and thresholds in this package are chosen by eye, for a picture of this width.
 WIDTH = 11.0  # This is in inches, as are the panels' heights.
@@ -24,7 +27,7 @@ VISIBLE_SHARE = 1 / 2000
 
 def safe_text(text: str, width: int = _LINE_CHARACTERS) -> str:
     """Returns the text wrapped, and safe from matplotlib's reading of $...$ as mathematics."""
-    return textwrap.fill(printable(text), width, max_lines=_MOST_LINES, placeholder=" ...").replace("$", r"\$")
+    return textwrap.fill(plain(printable(text)), width, max_lines=_MOST_LINES, placeholder=" ...").replace("$", r"\$")
 
 
 def new_axes(height: float) -> Axes:
@@ -45,9 +48,16 @@ def label_axes(axes: Axes, title: str, x_label: str = "", y_label: str = "") -> 
     axes.spines[["left", "bottom"]].set_color(MUTED)
 
 
+def mark_if_simulated(axes: Axes, device: Device) -> None:
+    """Stamps the plot of a plan, so that it is not taken for a measurement once it is cut out or has another title."""
+    if device.facts.simulation:
+        frame = {"facecolor": "white", "edgecolor": MUTED, "alpha": 0.85, "boxstyle": "round"}
+        axes.text(0.5, 0.5, "simulated, not measured", transform=axes.transAxes, ha="center", color=INK, bbox=frame)
+
+
 def category_handles(categories: Iterable[str]) -> list[Artist]:
     """Returns a legend's entry for each category."""
-    return [Patch(color=colour_of(name), label=safe_text(name)) for name in categories]
+    return [Patch(color=colour_of(name), label=safe_text(in_words(name))) for name in categories]
 
 
 def legend(axes: Axes, handles: Sequence[Artist]) -> None:

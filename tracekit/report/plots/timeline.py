@@ -15,8 +15,17 @@ from tracekit.evidence.graph_profile import Node
 from tracekit.memory.graph_nodes import levels_by_node
 from tracekit.memory.levels import TOTALS
 from tracekit.report.blocks import unit_for
+from tracekit.report.limits import Bounds, bounds_of
 from tracekit.report.palette import ACTIVITIES, ALARM, INK, MUTED, PHASES, colour_of
-from tracekit.report.plots.style import SMALL, TICK_SIZE, VISIBLE_SHARE, category_handles, label_axes, legend
+from tracekit.report.plots.style import (
+    SMALL,
+    TICK_SIZE,
+    VISIBLE_SHARE,
+    category_handles,
+    label_axes,
+    legend,
+    mark_if_simulated,
+)
 from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 from tracekit.vocabulary import phases
@@ -29,6 +38,7 @@ _STRETCHES = 1200
 # The rest are chosen by eye.
 _STEP_LABELS = 12
 _SHADE_OPACITY = 0.45
+_BAND_OPACITIES = (0.45, 0.25, 0.1)
 _LAST_TICK = 1.08  # This is a multiple of the data's top.
 # These are shares of the axes' height. The data stay under the labels, and those under the phases and steps.
 _DATA_TOP, _POINTER_TOP, _LABEL_BOTTOM = 0.82, 0.85, 0.855
@@ -44,7 +54,8 @@ _XOfEvent = Callable[[int], float]
 
 def draw(axes: Axes, history: MemoryTimeline, by_time: bool = False) -> None:
     """Draws the categories as stacked bands, against the allocator's events or else against seconds."""
-    rows, ceilings, top = history.thinned(_STRETCHES), history.ceilings(), history.top
+    rows, bounds = history.thinned(_STRETCHES), bounds_of(history)
+    top = bounds.top
     unit, unit_name = unit_for(top)
     x_of = _seconds(history) if by_time else float
     xs = [*map(x_of, rows["event"])]
@@ -64,23 +75,19 @@ def draw(axes: Axes, history: MemoryTimeline, by_time: bool = False) -> None:
     handles = category_handles(reversed(visible))
     if not rows["reserved_bytes"].has_nulls():
         handles += axes.step(xs, series("reserved_bytes"), where="post", color=INK, linewidth=0.9, label="reserved")
-    for (name, size, near), dashes in zip(ceilings, ("--", ":"), strict=False):
-        label = f"{name} {format_bytes(size)}"
-        if near:
-            handles.append(axes.axhline(size / unit, color=ALARM, linestyle=dashes, linewidth=1, label=label))
-        else:
-            handles.append(Line2D([], [], linestyle="", label=f"{label},\noff the scale"))
+    handles += _mark_limits(axes, bounds, unit)
     axes.set_xlim(xs[0], xs[-1])
     axes.set_ylim(0, top / unit / _DATA_TOP)
     axes.set_yticks([tick for tick in axes.get_yticks() if tick <= _LAST_TICK * top / unit])
     if not by_time:
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
-    _mark_peak_and_failure(axes, history, x_of, unit)
+    _mark_peak_and_failure(axes, history, bounds, x_of, unit)
     _mark_steps(axes, history, x_of)
     legend(axes, handles + _mark_activities(axes, history, x_of) + _mark_phases(axes, history, x_of))
     across = "seconds since the first event" if by_time else "allocator events, in order"
     label_axes(axes, f"Memory by category on {history.device.label()}", across, unit_name)
+    mark_if_simulated(axes, history.device)
 
 
 def draw_nodes(axes: Axes, nodes: Sequence[Node]) -> None:
@@ -103,16 +110,31 @@ def _seconds(history: MemoryTimeline) -> _XOfEvent:
     return lambda event: times[min(event + 1, len(times) - 1)]
 
 
-def _mark_peak_and_failure(axes: Axes, history: MemoryTimeline, x_of: _XOfEvent, unit: int) -> None:
+def _mark_limits(axes: Axes, bounds: Bounds, unit: int) -> list[Artist]:
+    """Draws the limits and what PyTorch could not have, and returns their entries for the legend."""
+    handles: list[Artist] = []
+    for band, opacity in zip(bounds.bands, _BAND_OPACITIES, strict=False):
+        foot, head = (min(level, bounds.top) / unit for level in (band.start, band.start + band.size))
+        label = f"{band.name}\n{format_bytes(band.size)}"
+        handles.append(axes.axhspan(foot, head, facecolor=(MUTED, opacity), zorder=0, label=label))
+    for limit, dashes in zip(bounds.limits, ("--", ":"), strict=False):
+        if limit.size <= bounds.top:
+            handles.append(axes.axhline(limit.size / unit, color=ALARM, ls=dashes, linewidth=1, label=limit.label))
+        else:
+            handles.append(Line2D([], [], linestyle="", label=f"{limit.label},\noff the scale"))
+    return handles
+
+
+def _mark_peak_and_failure(axes: Axes, history: MemoryTimeline, bounds: Bounds, x_of: _XOfEvent, unit: int) -> None:
     """Marks the peak and the failure. Their labels go in a line above the data, where nothing runs through them."""
-    level, oom = history.memory.lifetimes.allocated_at, history.device.oom
+    level, shortage = history.memory.lifetimes.allocated_at, bounds.shortage
     left, right = axes.get_xlim()
     peak = history.peak
     axes.plot(x_of(peak), level(peak) / unit, "o", color="white", markeredgecolor=INK, markersize=6, zorder=5)
     marks = [(x_of(peak), level(peak), f"peak {format_bytes(level(peak))}", INK)]
-    if oom and history.failure is not None:
-        position, held, request = x_of(history.failure), level(history.failure), oom.account.request
-        reach = min(held + request, history.highest)
+    if shortage and history.failure is not None:
+        position, held, request = x_of(history.failure), shortage.reserved, shortage.request
+        reach = min(held + shortage.wanted, bounds.top)
         axes.plot(
             [position, position],
             [held / unit, reach / unit],

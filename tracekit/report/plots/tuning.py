@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from tracekit.report.palette import INK, MUTED
-from tracekit.report.plots.style import SMALL, label_axes, safe_text
+from tracekit.report.plots.style import SMALL, label_axes, mark_if_simulated, safe_text
 from tracekit.report.screens.tune import label
 from tracekit.units import GIB
 from tracekit.whatif.estimate import VERDICTS
@@ -53,4 +53,5 @@ def draw(axes: Axes, answer: TuneAnswer) -> None:
     axes.set_xlim(left=0)
     height = "step, ms" if is_timed else "stated cost, as a multiple of the present"
     label_axes(axes, "Step time against memory, each with its likely range", "GPU peak, GiB", height)
+    mark_if_simulated(axes, answer.device)
     axes.legend(loc="upper left", bbox_to_anchor=(1.005, 1), frameon=False, fontsize=SMALL, borderaxespad=0)

@@ -10,9 +10,11 @@ from matplotlib.axes import Axes
 from tracekit.changes.deltas import MemoryChange, TimeChange
 from tracekit.prose import signed
 from tracekit.report.blocks import unit_for
+from tracekit.report.labels import part_in_words, side_names
 from tracekit.report.palette import BETTER, MUTED, WORSE, colour_of
 from tracekit.report.plots.style import SMALL, label_axes, safe_text
 from tracekit.units import format_bytes, format_ms
+from tracekit.vocabulary import categories
 
 HEIGHT = 3.2
 # These are chosen by eye. The shares are of the longest bar, and the thickness is of a row.
@@ -37,8 +39,10 @@ def memory(axes: Axes, change: MemoryChange) -> None:
     """Draws the change from A's peak to B's, by category."""
     before, after = change.before.size, change.after.size
     unit, unit_name = unit_for(max(before, after))
-    names = [f"{side}, out of memory" if device.failed else side for side, device in (("A", change.a), ("B", change.b))]
-    _draw(axes, names, before, change.by_category, unit, format_bytes, lambda name, _: colour_of(name))
+    names = side_names(change)
+    deltas = {categories.in_words(name): delta for name, delta in change.by_category.items()}
+    colours = {categories.in_words(name): colour_of(name) for name in change.by_category}
+    _draw(axes, names, before, deltas, unit, format_bytes, lambda name, _: colours[name])
     difference = signed(format_bytes(change.delta)) if change.delta else "no change"
     label_axes(axes, f"Peak memory from A to B: {difference}", unit_name)
 
@@ -49,7 +53,7 @@ def step_time(axes: Axes, change: TimeChange) -> None:
         axes,
         ["A", "B"],
         change.before.step,
-        change.breakdown,
+        {part_in_words(part): delta for part, delta in change.breakdown.items()},
         1,
         format_ms,
         lambda _, delta: WORSE if delta > 0 else BETTER,

@@ -30,12 +30,6 @@ export class Address {
     return this.#values.get(key);
   }
 
-  // An address may have been typed, or cut short, so anything but a number counts as nothing.
-  number(key) {
-    const value = Number.parseFloat(this.text(key));
-    return Number.isFinite(value) ? Math.round(value) : null;
-  }
-
   watch(redraw) {
     this.#watchers.push(redraw);
   }
@@ -69,5 +63,53 @@ export class Address {
 
   #url() {
     return Object.assign(new URL(location.href), { hash: String(this.#values) });
+  }
+}
+
+// The keys of the address that belong to one part of the page, which all start with its `prefix`.
+// An address may have been typed, or cut short, so a value of the wrong kind counts as none.
+export class Keys {
+  #address;
+  #prefix;
+  #panel;
+
+  constructor(address, part, prefix) {
+    [this.#address, this.#prefix, this.#panel] = [address, prefix, part.closest(".panel").id];
+  }
+
+  text(key) {
+    return this.#address.text(this.#prefix + key);
+  }
+
+  number(key) {
+    const value = Number.parseFloat(this.text(key));
+    return Number.isFinite(value) ? Math.round(value) : null;
+  }
+
+  list(key) {
+    try {
+      const values = JSON.parse(this.text(key));
+      return Array.isArray(values) ? values : [];
+    } catch {
+      return [];
+    }
+  }
+
+  watch(redraw) {
+    this.#address.watch(redraw);
+  }
+
+  // Returns the changes as the address spells them. An empty list or text removes its key.
+  spelled(changes) {
+    const spell = (value) => {
+      if (value === null || value.length === 0) return null;
+      return Array.isArray(value) ? JSON.stringify(value) : value;
+    };
+    return Object.fromEntries(Object.entries(changes).map(([key, value]) => [this.#prefix + key, spell(value)]));
+  }
+
+  // The address also names the panel, so that a link opens where the reader was.
+  change(changes, gesture = null) {
+    this.#address.change({ section: this.#panel, ...this.spelled(changes) }, gesture);
   }
 }

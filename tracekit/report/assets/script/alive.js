@@ -120,7 +120,7 @@ export function aliveTable(groups, { timeline, row, by }) {
   };
   const rows = ROW_MAKERS[by](groups, figuresOf);
   const figures = timeline.nodes ? FIGURE_COLUMNS.slice(0, 2) : FIGURE_COLUMNS;
-  return { columns: [...NAME_COLUMNS[by], ...figures, ...(timeline.culprit ? [CULPRIT_COLUMN] : [])], rows };
+  return { columns: [...NAME_COLUMNS[by], ...figures, ...(timeline.hasCulprit ? [CULPRIT_COLUMN] : [])], rows };
 }
 
 // Returns a [key, members] pair for each distinct key of the groups.
@@ -182,6 +182,6 @@ function nameOfStack({ frames, briefFrames, operator }, others) {
   const isOwn = (frame) => !others.every((other) => other.frames.includes(frame));
   const own = briefFrames.some(isOwn) ? briefFrames.filter(isOwn) : frames.filter(isOwn);
   const names = own.slice(0, 2).map(({ name }) => name);
-  if (names.length) return `through ${names.join(" <- ")}`;
+  if (names.length) return `through ${names.join(" \u2190 ")}`;
   return operator ?? "(the rest)";
 }

@@ -6,9 +6,9 @@
 import { drawMarks, heightAbovePlot } from "./chart_marks.js";
 import { element, hint, shape, swatch } from "./dom.js";
 import { formatBytes, formatCount, unitFor } from "./format.js";
-import { clamped } from "./numbers.js";
+import { areSame, clamped } from "./numbers.js";
 
-const MARGIN = { left: 70, right: 8, bottom: 40 };
+const MARGIN = { left: 70, right: 14, bottom: 40 };
 const PIXELS_PER_SIZE_TICK = 42;
 const PIXELS_PER_EVENT_TICK = 140;
 const CLICK_PIXELS = 4;
@@ -22,7 +22,9 @@ function drawAxes(layer, { x, y, left, right, top, bottom }, timeline) {
     .tickFormat((size) => `${size} ${unitName}`)
     .tickSize(left - right)
     .tickPadding(6);
-  const ticks = x.ticks((right - left) / PIXELS_PER_EVENT_TICK).filter(Number.isInteger);
+  const ticks = x
+    .ticks((right - left) / PIXELS_PER_EVENT_TICK)
+    .filter((event) => Number.isInteger(event) && event <= timeline.last);
   const events = d3.axisBottom(x).tickValues(ticks).tickFormat(formatCount).tickSize(4).tickPadding(7);
   shape(layer, "g", { class: "sizes", transform: `translate(${left})` }).call(sizes);
   const labels = shape(layer, "g", { class: "events", transform: `translate(0 ${bottom})` }).call(events);
@@ -59,19 +61,27 @@ function drawCategories(layer, { y, left, rows }, { timeline, onlyCulprit }, hat
   }
 }
 
-function drawLines(layer, { y, left, right, rows }, { reserved, ceilings }) {
-  const [low, high] = y.domain();
-  // Half a pixel down, a line covers one row of pixels and stays sharp.
-  const heightOf = (bytes) => (low <= bytes && bytes <= high ? y(bytes) + 0.5 : null);
-  if (reserved) {
-    const heights = rows.map((row) => heightOf(reserved[row]));
-    const line = d3.line().defined(([, height]) => height !== null);
-    const points = cornersOf(heights).map((pixel) => [left + pixel, heights[pixel]]);
-    shape(layer, "path", { class: "reserved", d: line(points) });
+// Draws what takes room and is no tensor: the allocator's cache, and under the capacity what PyTorch cannot have.
+function drawBeyondTensors(layer, { y, left, right, bottom, rows }, { reserved, bands }) {
+  for (const { start, size, colour } of bands) {
+    shape(layer, "path", { class: "band", fill: colour, d: `M${left},${y(start)}H${right}V${y(start + size)}H${left}Z` });
   }
-  ceilings.forEach(({ bytes }, index) => {
-    if (heightOf(bytes) === null) return;
-    shape(layer, "path", { class: index ? "ceiling dotted" : "ceiling", d: `M${left},${heightOf(bytes)}H${right}` });
+  if (!reserved) return;
+  // Half a pixel down, a line covers one row of pixels and stays sharp.
+  const heights = rows.map((row) => y(reserved[row]) + 0.5);
+  const area = d3.area((pixel) => left + pixel, bottom, (pixel) => heights[pixel]).curve(d3.curveStepAfter);
+  const outline = area.lineY1().defined((pixel) => reserved[rows[pixel]] <= y.domain()[1]);
+  shape(layer, "path", { class: "cached", d: area(cornersOf(heights)) });
+  shape(layer, "path", { class: "reserved", d: outline(cornersOf(heights)) });
+}
+
+// The tightest limit has its name on the chart, and the others only in the legend.
+function drawLimits(layer, { y, left, right }, { limits }) {
+  const [low, high] = y.domain();
+  limits.forEach(({ name, size }, index) => {
+    if (size < low || size > high) return;
+    shape(layer, "path", { class: index ? "limit further" : "limit", d: `M${left},${y(size)}H${right + MARGIN.right}` });
+    if (!index) shape(layer, "text", { class: "limit", x: left + 6, y: y(size) + 15 }).text(`${name} ${formatBytes(size)}`);
   });
 }
 
@@ -83,12 +93,16 @@ function legendOf(timeline, [low, high]) {
   const entry = (...parts) => element("span", {}, ...parts);
   const line = (kind) => element("span", { className: `line ${kind}` });
   const entries = timeline.categories.map(({ name, colour }) => entry(swatch(colour), name));
-  if (timeline.culprit) entries.push(entry(hatchedSwatch(), `the culprit: ${timeline.culprit}`));
-  if (timeline.reserved) entries.push(entry(line("solid"), "reserved"));
-  timeline.ceilings.forEach(({ name, bytes }, index) => {
-    const label = `${name} ${formatBytes(bytes)}`;
-    const isDrawn = low <= bytes && bytes <= high;
-    entries.push(isDrawn ? entry(line(index ? "dotted" : "dashed"), label) : entry(`${label}, off the scale`));
+  if (timeline.hasCulprit) entries.push(entry(hatchedSwatch(), "the culprit, which the verdict names"));
+  if (timeline.reserved) entries.push(entry(swatch("var(--cached)"), "cached"));
+  for (const { name, size, colour } of timeline.bands) {
+    const key = element("span", { className: "swatch band", style: `background:${colour}` });
+    entries.push(entry(key, `${name}: ${formatBytes(size)} at the failure`));
+  }
+  timeline.limits.forEach(({ name, size }, index) => {
+    const label = `${name} ${formatBytes(size)}`;
+    const isDrawn = low <= size && size <= high;
+    entries.push(isDrawn ? entry(line(index ? "further" : ""), label) : entry(`${label}, off the scale`));
   });
   // A narrow stretch of a strip has no room for its name.
   const stretches = new Map([...timeline.activities, ...timeline.phases].map(({ name, colour }) => [name, colour]));
@@ -103,7 +117,7 @@ function legendOf(timeline, [low, high]) {
 function showTip(tip, timeline, row, x) {
   const line = (bytes, ...label) => element("div", {}, element("span", {}, ...label), formatBytes(bytes));
   const present = timeline.categories.filter(({ levels }) => levels[row]).reverse();
-  const ofCulprit = d3.sum(present, (category) => category.culpritLevels?.[row] ?? 0);
+  const ofCulprit = d3.sum(present, (category) => (category.culpritLevels ? category.culpritLevels[row] : 0));
   tip.replaceChildren(
     element("b", {}, timeline.describe(row)),
     ...present.map(({ name, colour, levels }) => line(levels[row], swatch(colour), name)),
@@ -134,6 +148,8 @@ export class Chart {
   }
 
   show(view) {
+    const inputsOf = (one) => [one.timeline, one.row, one.onlyCulprit, ...one.eventRange, ...one.byteRange];
+    if (this.#view && areSame(inputsOf(view), inputsOf(this.#view))) return;
     this.#view = view;
     this.#legend.replaceChildren(...legendOf(view.timeline, view.byteRange));
     this.#draw();
@@ -193,8 +209,9 @@ export class Chart {
     const layer = d3.select(this.#svg).attr("viewBox", [0, 0, clientWidth, clientHeight]).select(".drawing");
     layer.selectChildren().remove();
     drawAxes(layer, this.#plot, timeline);
+    drawBeyondTensors(layer, this.#plot, timeline);
     drawCategories(layer, this.#plot, this.#view, `url(#${this.#svg.querySelector("pattern").id})`);
-    drawLines(layer, this.#plot, timeline);
+    drawLimits(layer, this.#plot, timeline);
     drawMarks(layer, this.#plot, this.#view);
   }
 }

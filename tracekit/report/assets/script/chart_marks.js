@@ -8,8 +8,11 @@ import { clamped } from "./numbers.js";
 const STRIP_TITLES = { activities: "activity", traced: "trace", steps: "step", phases: "phase" };
 const STRIP_PITCH = 18;
 const STRIP_HEIGHT = 16;
-const LABELS_HEIGHT = 28;
-const LEAST_REQUEST_HEIGHT = 4;
+const LABEL_PITCH = 16;
+const LABELS_GAP = 14;
+const REQUEST_WIDTH = 10;
+// A request is drawn at least this far past the limit that it crossed, or a small one would seem to fit.
+const LEAST_OVERSHOOT = 6;
 
 function stripsOf(timeline) {
   return Object.entries(STRIP_TITLES).filter(([strip]) => timeline[strip].length);
@@ -20,7 +23,7 @@ function widthOf(text) {
 }
 
 export function heightAbovePlot(timeline) {
-  return stripsOf(timeline).length * STRIP_PITCH + LABELS_HEIGHT;
+  return stripsOf(timeline).length * STRIP_PITCH + (timeline.failure === null ? 1 : 2) * LABEL_PITCH + LABELS_GAP;
 }
 
 export function drawMarks(layer, plot, { timeline, eventRange: [from, to], row }) {
@@ -28,39 +31,56 @@ export function drawMarks(layer, plot, { timeline, eventRange: [from, to], row }
   const { peak, failure, request } = timeline;
   const shows = (event) => event !== null && from <= event && event < to;
   const allocatedAt = (event) => timeline.allocated[timeline.rowOf(event)];
-  const mark = (kind, event, fromY, toY) =>
-    shape(layer, "path", { class: kind, d: `M${x(event + 0.5)},${fromY}V${toY}` });
-  const label = (kind, event, words) =>
-    shape(layer, "text", { class: kind, x: x(event + 0.5), y: top - 12 }).text(words);
   drawStrips(layer, plot, timeline);
   const chosen = timeline.events[row];
   if (shows(chosen)) {
-    mark("chosen", chosen, top, bottom);
-    label("chosen", chosen, "\u25b2").attr("y", bottom + 8);
+    shape(layer, "path", { class: "chosen", d: `M${x(chosen + 0.5)},${top}V${bottom}` });
+    shape(layer, "text", { class: "chosen", x: x(chosen + 0.5), y: bottom + 8 }).text("\u25b2");
   }
-  const labels = [];
-  if (shows(peak)) {
-    mark("peak", peak, y(allocatedAt(peak)), top - 8);
-    labels.push(label("peak", peak, `peak ${formatBytes(allocatedAt(peak))}`));
-  }
+  const marks = [];
+  if (shows(peak)) marks.push({ kind: "peak", event: peak, words: `peak ${formatBytes(allocatedAt(peak))}` });
   if (shows(failure)) {
-    const foot = y(allocatedAt(failure));
-    mark("failure", failure, foot, top - 8);
-    mark("failure request", failure, foot, Math.min(y(allocatedAt(failure) + request), foot - LEAST_REQUEST_HEIGHT));
-    labels.push(label("failure", failure, `out of memory: wanted ${formatBytes(request)}`));
+    const words = request ? `out of memory: wanted ${formatBytes(request.size)}` : "out of memory";
+    marks.push({ kind: "failure", event: failure, words });
   }
-  if (labels.length === 2) mergeIfClose(...labels, plot.right);
-  for (const text of labels) text.attr("x", clamped(text.attr("x"), widthOf(text) / 2, plot.right - widthOf(text) / 2));
+  drawLabels(
+    layer,
+    plot,
+    marks.map((mark) => ({ ...mark, across: x(mark.event + 0.5), foot: y(allocatedAt(mark.event)) })),
+  );
+  if (shows(failure) && request) drawRequest(layer, plot, timeline);
+  if (shows(peak)) shape(layer, "circle", { class: "peak", cx: x(peak + 0.5), cy: y(allocatedAt(peak)), r: 3 });
 }
 
-// Labels that would run into each other become one. Where that would be too wide, the failure's alone is kept.
-function mergeIfClose(peak, failure, room) {
-  const both = peak.clone().text(`${peak.text()}; ${failure.text()}`);
-  if (Math.abs(peak.attr("x") - failure.attr("x")) <= widthOf(both)) {
-    if (widthOf(both) < room) failure.text(both.text());
-    peak.remove();
+// The failure is one instant, and is widened to a column. No piece of the cache could serve the request, so that stands
+// on all that was reserved.
+function drawRequest(layer, { x, y }, timeline) {
+  const { failure, request, limits, categories } = timeline;
+  const box = (foot, head) =>
+    shape(layer, "rect", { x: x(failure + 0.5) - REQUEST_WIDTH / 2, y: head, width: REQUEST_WIDTH, height: foot - head });
+  const foot = y(request.start);
+  box(y(0), foot).classed("cached", true);
+  let level = 0;
+  for (const { colour, levels } of categories) {
+    const size = levels[timeline.rowOf(failure)];
+    box(y(level), y(level + size)).attr("fill", colour);
+    level += size;
   }
-  both.remove();
+  const head = Math.min(y(request.end), (request.crossesLimit ? y(limits[0].size) : foot) - LEAST_OVERSHOOT);
+  box(foot, head).classed("request", true);
+}
+
+// Each label has a line of its own, and ends or starts at its own mark. They all run towards the middle of the chart,
+// and the outermost is highest, so that no mark passes through another's label.
+function drawLabels(layer, { left, right, top }, marks) {
+  const runsLeft = d3.mean(marks, ({ across }) => across) > (left + right) / 2;
+  d3.sort(marks, ({ across }) => (runsLeft ? across : -across)).forEach(({ kind, words, across, foot }, line) => {
+    const y = top - LABELS_GAP / 2 - line * LABEL_PITCH;
+    shape(layer, "path", { class: kind, d: `M${across},${foot}V${y - 10}` });
+    const text = shape(layer, "text", { class: kind, y }).text(words);
+    const half = widthOf(text) / 2;
+    text.attr("x", clamped(runsLeft ? across - half - 5 : across + half + 5, half, right - half));
+  });
 }
 
 function drawStrips(layer, { x, left }, timeline) {

@@ -17,6 +17,11 @@ export function swatch(colour) {
   return element("span", { className: "swatch", style: `background:${colour}` });
 }
 
+// Sets what stands between backticks in one of the page's own sentences as code.
+export function withCode(sentence) {
+  return sentence.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+}
+
 export function hint(...words) {
   return element("span", { className: "hint" }, ...words);
 }

@@ -1,11 +1,13 @@
 // An "explorer" is a timeline's chart with what was alive at its chosen instant. `explorer.html` has the markup.
-// The page of a diff has two, and a flame graph of the difference between them.
+// The page of a diff has two.
 
+import { Keys } from "./address.js";
 import { aliveTable, groupsAliveAt, pathOf, treeOf } from "./alive.js";
 import { Chart } from "./chart.js";
 import { GroupingButtons } from "./controls.js";
-import { BY_CHANGE, BY_SIZE, Flame } from "./flame.js";
+import { BY_SIZE, Flame } from "./flame.js";
 import { formatBytes } from "./format.js";
+import { areSame } from "./numbers.js";
 import { payloadsIn } from "./payload.js";
 import { Table } from "./table.js";
 import { Timeline } from "./timeline.js";
@@ -14,7 +16,7 @@ import { rowAfterKey, ViewState } from "./view.js";
 // Each key multiplies the width of the view by this.
 const ZOOM_KEYS = { "+": 0.5, "=": 0.5, "-": 2, 0: Number.POSITIVE_INFINITY };
 
-function instantInWords({ timeline, row }) {
+export function instantInWords({ timeline, row }) {
   const landmarks = { [timeline.peak]: " (the peak)", [timeline.failure]: " (the failure)" };
   const landmark = !timeline.isDump && landmarks[timeline.events[row]];
   return timeline.describe(row) + (landmark || "");
@@ -32,6 +34,7 @@ function remarkOn({ timeline, by }, groups) {
 export class Explorer {
   #root;
   #devices;
+  #keys;
   #viewState;
   #grouping;
   #timelineOf;
@@ -44,16 +47,12 @@ export class Explorer {
   constructor(root, address, devices) {
     const { prefix, opensAt, top } = root.dataset;
     [this.#root, this.#devices] = [root, devices];
-    this.#viewState = new ViewState(address, {
-      section: root.closest("section").id,
-      prefix,
-      opensAt,
-      top: Number(top),
-    });
-    this.#grouping = new GroupingButtons(root, address, prefix);
+    this.#keys = new Keys(address, root, prefix);
+    this.#viewState = new ViewState(this.#keys, { opensAt, top: Number(top) });
+    this.#grouping = new GroupingButtons(root, this.#keys);
     this.#timelineOf = payloadsIn(root, (data) => new Timeline(data));
-    this.#flame = new Flame(this.#find(".flame"), BY_SIZE);
-    this.#table = new Table(this.#find(".alive"));
+    this.#flame = new Flame(this.#find(".flame"), BY_SIZE, this.#keys);
+    this.#table = new Table(this.#find(".alive"), this.#keys);
     this.#chart = new Chart(this.#find(".history"), this.#pointerActions());
     this.#listenToKeysAndButtons();
     address.watch(() => this.#draw());
@@ -90,10 +89,7 @@ export class Explorer {
       event.preventDefault();
     };
     for (const button of this.#root.querySelectorAll("[data-go]")) {
-      button.onclick = () => {
-        const { timeline } = this.#view;
-        this.#viewState.choose(this.#view, timeline.rowOf(timeline[button.dataset.go]));
-      };
+      button.onclick = () => this.#viewState.goTo(this.#view, this.#view.timeline[button.dataset.go]);
     }
     for (const button of this.#root.querySelectorAll("[data-zoom]")) {
       button.onclick = () => this.#viewState.zoom(this.#view, Number(button.dataset.zoom));
@@ -104,8 +100,9 @@ export class Explorer {
   async view() {
     const timeline = await this.#devices.current(this.#timelineOf);
     if (!timeline) return null;
-    const onlyCulprit = Boolean(timeline.culprit) && this.#grouping.isOn("culprit");
-    return { ...this.#viewState.viewOf(timeline), by: timeline.nodes ? "category" : this.#grouping.by, onlyCulprit };
+    const onlyCulprit = Boolean(timeline.hasCulprit) && this.#grouping.isOn("culprit");
+    const by = timeline.nodes ? "category" : this.#grouping.by("category");
+    return { ...this.#viewState.viewOf(timeline), by, onlyCulprit };
   }
 
   // Returns the changes to the address that keep the reader's place on a switch to another device.
@@ -124,9 +121,9 @@ export class Explorer {
     this.#find(".history").hidden = timeline.isDump;
     this.#find(".blocks").hidden = Boolean(timeline.nodes);
     this.#find("[data-go=failure]").hidden = timeline.failure === null;
-    this.#find("[data-switch=culprit]").hidden = !timeline.culprit;
+    this.#find("[data-switch=culprit]").hidden = !timeline.hasCulprit;
     this.#find("[data-by=holder]").hidden = !timeline.holders.some(({ reference }) => reference);
-    this.#grouping.draw();
+    this.#grouping.draw(view.by);
     this.#chart.show(view);
     this.#drawAlive(view, this.#grouping.isOn("frames"));
   }
@@ -134,37 +131,15 @@ export class Explorer {
   #drawAlive(view, everyFrame) {
     const { timeline, row, by, onlyCulprit } = view;
     // A zoom changes none of these, and so leaves the flame graph and the table as they are.
-    const inputs = [timeline, row, by, onlyCulprit, everyFrame];
-    if (inputs.every((part, index) => part === this.#aliveInputs?.[index])) return;
+    const inputs = [timeline, row, by, onlyCulprit, everyFrame, this.#keys.text("drill")];
+    if (areSame(inputs, this.#aliveInputs)) return;
     this.#aliveInputs = inputs;
     const groups = groupsAliveAt(timeline, row, onlyCulprit);
     const withPaths = groups.map((group) => ({ ...group, path: pathOf(group, by, everyFrame) }));
     this.#find(".instant").textContent = `${formatBytes(timeline.allocated[row])} alive ${instantInWords(view)}`;
     this.#find(".remark").textContent = remarkOn(view, groups);
-    this.#flame.show(onlyCulprit ? `the culprit: ${timeline.culprit}` : "allocated", withPaths, treeOf(withPaths));
-    this.#table.show(aliveTable(groups, view));
+    const name = onlyCulprit ? "the culprit" : "allocated";
+    const widened = this.#flame.show(name, withPaths, treeOf(withPaths));
+    this.#table.show({ ...aliveTable(widened.groups, view), within: widened.groups === withPaths ? null : widened.name });
   }
-}
-
-// A line that moved is no change, so frames are matched and named by their function alone.
-function signedGroups({ timeline, row }, isAfter, by, everyFrame) {
-  return groupsAliveAt(timeline, row).map((group) => {
-    const path = pathOf(group, by, everyFrame).map((step) => ({ ...step, name: step.key }));
-    return { ...group, path, isAfter, size: isAfter ? group.size : -group.size };
-  });
-}
-
-// Shows what B holds at its chosen instant, less what A holds at its own.
-export function showDifference(root, address, explorers) {
-  const grouping = new GroupingButtons(root, address, "change.");
-  const flame = new Flame(root.querySelector(".flame"), BY_CHANGE);
-  address.watch(async () => {
-    const views = await Promise.all(explorers.map((explorer) => explorer.view()));
-    const groups = views.flatMap((view, side) => signedGroups(view, side === 1, grouping.by, grouping.isOn("frames")));
-    const tree = treeOf(groups);
-    const [before, after] = views.map(instantInWords);
-    root.querySelector(".sides").textContent = `B ${after}, less A ${before}.`;
-    grouping.draw();
-    flame.show(tree.some(({ weight }) => weight) ? "allocated" : "nothing differs", groups, tree);
-  });
 }

@@ -37,27 +37,24 @@ export class Flame {
   #boxes = element("div", { className: "boxes" });
   #caption = element("p", { className: "hint" });
   #style;
+  #keys;
   #root = null;
-  // These are the names down to the box that fills the width.
-  #widenedPath = [];
   #drawn = [];
 
-  constructor(parent, style) {
-    this.#style = style;
+  // The address has the names down to the box that fills the width, as its "drill".
+  constructor(parent, style, keys) {
+    [this.#style, this.#keys] = [style, keys];
     this.#boxes.onkeydown = (event) => this.#press(event);
     parent.append(element("div", { className: "scroll" }, this.#boxes), this.#caption);
   }
 
+  // Draws the tree, and returns the node that fills the width.
   show(name, groups, children) {
     const [size, weight] = ["size", "weight"].map((figure) => d3.sum(children, (child) => child[figure]));
     this.#root = { name, groups, size, weight, children };
-    this.#draw();
-  }
-
-  #draw() {
     const hadFocus = this.#boxes.contains(document.activeElement);
     const above = [this.#root];
-    for (const name of this.#widenedPath) {
+    for (const name of this.#keys.list("drill")) {
       const child = above.at(-1).children.find((node) => node.name === name);
       if (!child?.weight) break;
       above.push(child);
@@ -67,9 +64,10 @@ export class Flame {
     this.#addChildren(zoomed);
     this.#boxes.style.setProperty("--rows", 1 + Math.max(...this.#drawn.map(({ path }) => path.length)));
     this.#boxes.replaceChildren(...this.#drawn.map(({ button }) => button));
-    this.#caption.textContent = "A box includes those under it. Click one to widen it; the arrow keys move among them.";
+    this.#caption.textContent = "A box includes those under it. Click one to see only that, and the top one to see all again.";
     zoomed.button.tabIndex = 0;
     if (hadFocus) zoomed.button.focus({ preventScroll: true });
+    return zoomed.node;
   }
 
   #addChildren(parent) {
@@ -88,10 +86,7 @@ export class Flame {
     const describe = () => {
       this.#caption.textContent = title;
     };
-    const onclick = () => {
-      this.#widenedPath = path;
-      this.#draw();
-    };
+    const onclick = () => this.#keys.change({ drill: path });
     const button = element(
       "button",
       { className: node.own ? "own" : "", title, tabIndex: -1, onclick, onfocus: describe, onpointerenter: describe },

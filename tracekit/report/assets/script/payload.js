@@ -13,7 +13,7 @@ export function payloadsIn(root, make = (data) => data) {
   const scripts = [...root.querySelectorAll("script")];
   const unpacked = new Map();
   return (device) => {
-    const script = scripts.find(({ dataset }) => !dataset.device || dataset.device === device);
+    const script = scripts.find(({ dataset }) => !device || !dataset.device || dataset.device === device);
     if (!unpacked.has(script)) unpacked.set(script, script ? unpack(script).then(make) : null);
     return unpacked.get(script);
   };

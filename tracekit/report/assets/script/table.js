@@ -3,9 +3,13 @@
 // A column has a `title`, a `kind` and a `meaning`. A row has `cells`, and may have `children` or `frames` to open,
 // `startsOpen`, and `colours` for the swatches of its cells. Its `key` tells it from its siblings.
 
-import { element, hint, swatch } from "./dom.js";
+import { element, hint, swatch, withCode } from "./dom.js";
+import { filteredRows, matchesIn } from "./filter.js";
 import { FORMATS, formatCount } from "./format.js";
+import { areSame } from "./numbers.js";
 
+// These keys of the address say how a table is shown. They outlast its rows, and so hold at the next instant too.
+const STATE_KEYS = ["filter", "sort", "rows", "unchanged", "opened", "closed"];
 const ROWS_AT_ONCE = 200;
 const MORE_ROWS_FACTOR = 5;
 // Text up to this long, without a space, is a name that should not be broken across lines.
@@ -32,81 +36,72 @@ function framesRow(frames, columns) {
 }
 
 function definitionsOf(columns) {
-  return columns.flatMap(({ title, meaning }) => [element("dt", {}, title), element("dd", {}, meaning)]);
-}
-
-// A number must match whole, so that "Layer_1" does not find Layer_10, nor "64" a size of 1.64 GiB.
-function patternOf(word) {
-  const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  const before = /^\d/.test(word) ? "(?<!\\d[.,]?)" : "";
-  const after = /\d$/.test(word) && !/\d\.\d+$/.test(word) ? "(?![.,]?\\d)" : "";
-  return new RegExp(before + literal + after, "i");
-}
-
-// A row matches by its own text and the names of the rows above it. A match keeps all the rows under it.
-function matchingRows(rows, patterns, textOf, above = "") {
-  return rows.flatMap((row) => {
-    const text = `${above}\n${textOf(row)}`;
-    if (patterns.every((pattern) => pattern.test(text))) return [{ ...row, matches: true }];
-    const children = matchingRows(row.children ?? [], patterns, textOf, `${above}\n${row.cells[0]}`);
-    return children.length ? [{ ...row, children, leadsToMatch: true }] : [];
-  });
-}
-
-// Keeps the rows that hold the words as typed, such as "layer 2", or if none does, those that hold every word.
-function filteredRows(rows, typed, textOf) {
-  const words = typed.split(/\s+/).filter(Boolean);
-  if (!words.length) return rows;
-  const byPhrase = matchingRows(rows, [patternOf(words.join(" "))], textOf);
-  return byPhrase.length ? byPhrase : matchingRows(rows, words.map(patternOf), textOf);
-}
-
-function matchesIn(rows) {
-  return rows.flatMap((row) => (row.matches ? [row] : matchesIn(row.children ?? [])));
+  return columns.flatMap(({ title, meaning }) => [element("dt", {}, title), element("dd", {}, ...withCode(meaning))]);
 }
 
 export class Table {
   #filter = element("input", { type: "search", placeholder: "Filter", ariaLabel: "Filter the rows" });
   #count = hint();
   #more = element("button", {}, "Show more");
+  #unchanged = element("button");
   #grid = element("table", { className: "grid" });
   #scroller = element("div", { className: "scroll", tabIndex: 0, role: "group", ariaLabel: "Rows" }, this.#grid);
   #definitions = element("dl");
-  // These outlast the rows, so that what the reader opened or sorted stays so at the next instant.
-  #opened = new Map();
-  #order = null;
-  #limit = ROWS_AT_ONCE;
+  #keys;
   #content = null;
+  #drawnState = null;
 
-  constructor(parent) {
-    this.#filter.oninput = () => this.#drawFromTheTop();
-    this.#more.onclick = () => {
-      this.#limit *= MORE_ROWS_FACTOR;
-      this.#draw();
-    };
+  constructor(parent, keys) {
+    this.#keys = keys;
+    this.#filter.oninput = () => this.#changeFromTheTop({ filter: this.#filter.value }, this.#filter);
+    this.#more.onclick = () => keys.change({ rows: this.#limit * MORE_ROWS_FACTOR });
+    this.#unchanged.onclick = () => keys.change({ unchanged: keys.text("unchanged") ? null : "on" });
+    const key = element("details", { className: "key" }, element("summary", {}, "What the columns mean"));
+    key.dataset.fold = `${parent.closest("[id]").id}-columns`;
+    key.append(this.#definitions);
     parent.append(
-      element("div", { className: "controls" }, this.#filter, this.#count, this.#more),
+      element("div", { className: "controls" }, this.#filter, this.#count, this.#more, this.#unchanged),
       this.#scroller,
-      element("details", { className: "key" }, element("summary", {}, "What the columns mean"), this.#definitions),
+      key,
     );
+    keys.watch(() => {
+      if (this.#content && !areSame(this.#state, this.#drawnState)) this.#draw();
+    });
   }
 
+  // `content` has the `columns` and the `rows`, and may say how many are `leftOut`, and what they all lie `within`.
   show(content) {
     this.#content = content;
     this.#definitions.replaceChildren(...definitionsOf(content.columns));
     this.#draw();
   }
 
-  #drawFromTheTop() {
-    this.#limit = ROWS_AT_ONCE;
-    this.#draw();
+  get #state() {
+    return STATE_KEYS.map((key) => this.#keys.text(key));
+  }
+
+  get #limit() {
+    return Math.max(ROWS_AT_ONCE, this.#keys.number("rows") ?? 0);
+  }
+
+  // The address names the column, after a minus if the largest comes first.
+  get #order() {
+    const sort = this.#keys.text("sort") ?? "";
+    return sort.startsWith("-") ? { title: sort.slice(1), direction: "descending" } : { title: sort, direction: "ascending" };
+  }
+
+  #changeFromTheTop(changes, gesture) {
+    this.#keys.change({ ...changes, rows: null }, gesture);
     this.#scroller.scrollTop = 0;
   }
 
   #draw() {
+    this.#drawnState = this.#state;
     const { columns, rows } = this.#content;
-    const kept = filteredRows(rows, this.#filter.value, (row) => this.#textOf(row));
-    const lines = [...this.#visible(kept)];
+    const typed = this.#keys.text("filter") ?? "";
+    if (this.#filter.value !== typed) this.#filter.value = typed;
+    const kept = filteredRows(this.#withoutUnchanged(rows, typed), typed, (row) => this.#textOf(row));
+    const lines = [...this.#visible(kept, new Set(this.#keys.list("opened")), new Set(this.#keys.list("closed")))];
     const focused = this.#grid.contains(document.activeElement) ? document.activeElement.name : null;
     this.#more.hidden = lines.length <= this.#limit;
     this.#count.textContent = this.#summary(kept, lines.length);
@@ -117,13 +112,21 @@ export class Table {
     [...this.#grid.querySelectorAll("button")].find(({ name }) => name === focused)?.focus({ preventScroll: true });
   }
 
+  // A diff's rows that did not change are shown on request. A filter finds them too.
+  #withoutUnchanged(rows, typed) {
+    const changed = rows.filter(({ isUnchanged }) => !isUnchanged);
+    const areShown = Boolean(this.#keys.text("unchanged"));
+    this.#unchanged.hidden = changed.length === rows.length || Boolean(typed);
+    this.#unchanged.textContent = `${areShown ? "Hide" : "Show"} ${formatCount(rows.length - changed.length)} unchanged`;
+    return areShown || typed ? rows : changed;
+  }
+
   #textOf(row) {
-    const cells = this.#content.columns.map((column, index) => textOfCell(column, row.cells[index]));
-    return [...cells, ...(row.frames ?? []).map(({ text }) => text)].join("\n");
+    return this.#content.columns.map((column, index) => textOfCell(column, row.cells[index])).join("\n");
   }
 
   #summary(kept, lines) {
-    const { columns, leftOut } = this.#content;
+    const { columns, leftOut, within } = this.#content;
     const counted = (count, one, many) => `${formatCount(count)} ${count === 1 ? one : many}`;
     const parts = [counted(lines, "row", "rows")];
     if (this.#filter.value.trim()) {
@@ -133,40 +136,39 @@ export class Table {
       const sum = d3.sum(matches, (row) => row.cells[summed] ?? 0);
       if (summed >= 0) parts.push(`${columns[summed].title} in all: ${FORMATS[columns[summed].kind](sum)}`);
     }
+    if (within) parts.push(`only within ${within}`);
     if (lines > this.#limit) parts.push(`the first ${formatCount(this.#limit)} are shown`);
     if (leftOut) parts.push(`${formatCount(leftOut)} more are left out of the page`);
     return parts.join("; ");
   }
 
-  *#visible(rows, above = []) {
+  *#visible(rows, opened, closed, above = []) {
     const isTree = above.length > 0 || rows.some((row) => row.children || row.frames);
     for (const row of this.#sorted(rows)) {
       const path = [...above, row.key ?? row.cells[0]];
       const key = path.join("\n");
-      const isOpen = row.leadsToMatch || (this.#opened.get(key) ?? Boolean(row.startsOpen));
+      const isOpen = row.leadsToMatch || opened.has(key) || (Boolean(row.startsOpen) && !closed.has(key));
       yield { row, key, isOpen, isTree, depth: above.length };
-      if (isOpen && row.children) yield* this.#visible(row.children, path);
+      if (isOpen && row.children) yield* this.#visible(row.children, opened, closed, path);
     }
   }
 
   #sorted(rows) {
-    const index = this.#content.columns.findIndex(({ title }) => title === this.#order?.title);
+    const order = this.#order;
+    const index = this.#content.columns.findIndex(({ title }) => title === order.title);
     if (index < 0) return rows;
     return [...rows].sort(({ cells: { [index]: one } }, { cells: { [index]: other } }) => {
       if (one === null || other === null) return (one === null) - (other === null);
       const ascending = typeof one === "string" ? one.localeCompare(other, "en", { numeric: true }) : one - other;
-      return this.#order.direction === "descending" ? -ascending : ascending;
+      return order.direction === "descending" ? -ascending : ascending;
     });
   }
 
   #heading({ title, kind, meaning }) {
-    const ariaSort = this.#order?.title === title ? this.#order.direction : "none";
-    const first = kind === "text" ? "ascending" : "descending";
-    const onclick = () => {
-      this.#order = { title, direction: { none: first, ascending: "descending", descending: "ascending" }[ariaSort] };
-      this.#drawFromTheTop();
-    };
-    const button = element("button", { name: `sort by ${title}`, title: meaning, onclick }, title);
+    const ariaSort = this.#order.title === title ? this.#order.direction : "none";
+    const descendsNext = ariaSort === "none" ? kind !== "text" : ariaSort === "ascending";
+    const onclick = () => this.#changeFromTheTop({ sort: descendsNext ? `-${title}` : title });
+    const button = element("button", { name: `sort by ${title}`, title: meaning.replaceAll("`", ""), onclick }, title);
     return element("th", { className: kind === "text" ? "" : "number", scope: "col", ariaSort }, button);
   }
 
@@ -179,13 +181,17 @@ export class Table {
     }
     // A row that is shown only for what lies under it stays open.
     if ((row.children || row.frames) && !row.leadsToMatch) {
-      const onclick = () => {
-        this.#opened.set(key, !isOpen);
-        this.#draw();
-      };
+      const onclick = () => this.#setOpen(key, !isOpen);
       cells[0].append(element("button", { name: key, ariaExpanded: String(isOpen), onclick }, ...cells[0].childNodes));
     }
     const line = element("tr", { className: row.leadsToMatch ? "context" : "" }, ...cells);
-    return isOpen && row.frames ? [line, framesRow(row.frames, columns.length)] : [line];
+    const frames = isOpen ? row.frames : row.matchingFrames;
+    return frames ? [line, framesRow(frames, columns.length)] : [line];
+  }
+
+  #setOpen(key, isOpen) {
+    const [opened, closed] = ["opened", "closed"].map((list) => this.#keys.list(list).filter((one) => one !== key));
+    (isOpen ? opened : closed).push(key);
+    this.#keys.change({ opened, closed }, this.#grid);
   }
 }

@@ -6,8 +6,6 @@
 import { formatCount } from "./format.js";
 import { clamped, runningSums } from "./numbers.js";
 
-// The last state is drawn for this further share of the history, or a failure would be a sliver at the edge.
-const LAST_STATE_SHARE = 0.025;
 const FEWEST_EVENTS_IN_VIEW = 12;
 
 export class Timeline {
@@ -20,12 +18,12 @@ export class Timeline {
     this.blocks.first = runningSums(data.blocks.first);
     for (const category of this.categories) {
       category.levels = runningSums(category.levels);
-      category.culpritLevels = this.culprit && this.#culpritLevelsOf(category.name);
+      category.culpritLevels = this.hasCulprit && this.#culpritLevelsOf(category.name);
     }
     // A snapshot without a history has one instant.
     this.isDump = this.events.length === 1 && !this.nodes;
     this.last = this.events.at(-1);
-    this.fullRange = [this.events[0], Math.ceil((this.last + 1) * (this.nodes ? 1 : 1 + LAST_STATE_SHARE))];
+    this.fullRange = [this.events[0], this.last + 1];
   }
 
   // Returns the bytes that the culprit holds in a category, at each row.
@@ -90,13 +88,14 @@ export class Timeline {
     if (this.isDump) return "at the dump";
     if (event < 0) return "before the first event";
     if (this.nodes) return `at node ${this.nodes[event]}`;
-    const phase = this.stretchAt("phases", event);
+    const wordsOf = (strip) => {
+      const stretch = this.stretchAt(strip, event);
+      return stretch?.words ?? stretch?.name;
+    };
     const parts = [
       `at event ${formatCount(event)}`,
       this.microseconds && `${(this.microseconds[row] / 1e6).toFixed(3)} s`,
-      this.stretchAt("activities", event)?.name,
-      this.stretchAt("steps", event)?.name,
-      phase?.words ?? phase?.name,
+      ...["activities", "steps", "phases"].map(wordsOf),
     ];
     return [...new Set(parts.filter(Boolean))].join(", ");
   }

@@ -8,28 +8,28 @@ import { clamped } from "./numbers.js";
 // All of these are chosen by eye. A zoomed y axis omits zero if memory varies by less than this share of its peak.
 const CUT_BELOW_SHARE = 0.25;
 const PADDING_SHARE = 0.1;
-// Reserved memory or a ceiling is taken into view if that stretches the axis by no more than this factor.
+// Reserved memory or a limit is taken into view if that stretches the axis by no more than this factor.
 const NEAR_FACTOR = 1.6;
 // An arrow crosses the view in this many presses, and so does Page Down where there are no phases.
 const ARROW_PRESSES = 50;
 const PAGE_PRESSES = 10;
+// Going to the peak or the failure zooms in on this share of the history.
+const LANDMARK_SHARE = 0.1;
 const DIRECTIONS = { ArrowLeft: -1, ArrowRight: 1, PageUp: -1, PageDown: 1 };
 
 // Returns the range of the y axis that fits the memory of a range of events.
 function fittedByteRange(timeline, [from, to]) {
-  const { allocated, reserved, failure, request, ceilings, top } = timeline;
+  const { allocated, reserved, failure, request, limits, top } = timeline;
   let [least, most, mostReserved] = [Number.POSITIVE_INFINITY, 1, 0];
   for (let row = timeline.rowOf(from), last = timeline.rowOf(to - 1); row <= last; row++) {
     least = Math.min(least, allocated[row]);
     most = Math.max(most, allocated[row]);
     mostReserved = Math.max(mostReserved, reserved?.[row] ?? 0);
   }
-  if (failure !== null && from <= failure && failure < to) {
-    most = Math.max(most, Math.min(top, allocated[timeline.rowOf(failure)] + request));
-  }
+  if (request && from <= failure && failure < to) most = Math.max(most, Math.min(top, request.end));
   const span = most - least;
   const low = span > 0 && span < CUT_BELOW_SHARE * most ? Math.floor(least - 2 * PADDING_SHARE * span) : 0;
-  const lines = [mostReserved, ...ceilings.map(({ bytes }) => bytes)];
+  const lines = [mostReserved, ...limits.map(({ size }) => size)];
   const high = Math.max(most, ...lines.filter((bytes) => bytes - low <= NEAR_FACTOR * (most - low)));
   return [low, Math.ceil(high + (PADDING_SHARE / 2) * (high - low))];
 }
@@ -55,22 +55,18 @@ export function rowAfterKey({ key, shiftKey }, { timeline, eventRange, row }) {
 
 // Reads one timeline's view from the address, and writes changes of it there.
 export class ViewState {
-  #address;
+  #keys;
   #settings;
 
-  // `settings` has the id of the `section`, the `prefix` of its keys in the address, whether it `opensAt` the "peak" or
-  // the "failure", and the `top` of the y axis that all the page's timelines share.
-  constructor(address, settings) {
-    this.#address = address;
+  // `settings` says whether it `opensAt` the "peak" or the "failure", and has the `top` of the y axis that all the page's
+  // timelines share.
+  constructor(keys, settings) {
+    this.#keys = keys;
     this.#settings = settings;
   }
 
-  #read(key) {
-    return this.#address.number(this.#settings.prefix + key);
-  }
-
   viewOf(timeline) {
-    const [from, to, low, high] = ["from", "to", "low", "high"].map((key) => this.#read(key));
+    const [from, to, low, high] = ["from", "to", "low", "high"].map((key) => this.#keys.number(key));
     const isZoomed = from !== null && to !== null && from < to;
     const eventRange = isZoomed ? timeline.rangeAround((from + to) / 2, to - from) : timeline.fullRange;
     let byteRange = isZoomed ? fittedByteRange(timeline, eventRange) : [0, this.#settings.top];
@@ -78,16 +74,8 @@ export class ViewState {
     if (isZoomed && low !== null && high !== null) {
       byteRange = [Math.min(low, byteRange[0]), Math.max(high, byteRange[1])];
     }
-    const row = timeline.rowOf(this.#read("at") ?? timeline[this.#settings.opensAt] ?? timeline.peak);
+    const row = timeline.rowOf(this.#keys.number("at") ?? timeline[this.#settings.opensAt] ?? timeline.peak);
     return { timeline, eventRange, byteRange, row, isZoomed };
-  }
-
-  #prefixed(changes) {
-    return Object.fromEntries(Object.entries(changes).map(([key, value]) => [this.#settings.prefix + key, value]));
-  }
-
-  #change(changes, gesture) {
-    this.#address.change({ section: this.#settings.section, ...this.#prefixed(changes) }, gesture);
   }
 
   // Returns the changes to the address that show `span` events around `centre`, on a y axis that fits them.
@@ -100,22 +88,29 @@ export class ViewState {
   // The view follows an instant that would lie outside it.
   choose({ timeline, eventRange: [from, to] }, row, gesture) {
     const at = timeline.events[row];
-    this.#change(from <= at && at < to ? { at } : { at, ...this.#zoomChanges(timeline, at, to - from) }, gesture);
+    this.#keys.change(from <= at && at < to ? { at } : { at, ...this.#zoomChanges(timeline, at, to - from) }, gesture);
+  }
+
+  // Chooses an event and zooms in on it, unless the view is closer already.
+  goTo({ timeline, eventRange: [from, to] }, at) {
+    const [first, stop] = timeline.fullRange;
+    const span = Math.min(to - from, LANDMARK_SHARE * (stop - first));
+    this.#keys.change({ at, ...this.#zoomChanges(timeline, at, span) });
   }
 
   // Multiplies the width of the view by `factor`, around the chosen instant if that is in view.
   zoom({ timeline, eventRange: [from, to], row }, factor, gesture) {
     const at = timeline.events[row];
     const centre = from <= at && at < to ? at : (from + to) / 2;
-    this.#change(this.#zoomChanges(timeline, centre, (to - from) * factor), gesture);
+    this.#keys.change(this.#zoomChanges(timeline, centre, (to - from) * factor), gesture);
   }
 
   showBetween({ timeline }, from, to) {
-    this.#change(this.#zoomChanges(timeline, (from + to) / 2, to - from));
+    this.#keys.change(this.#zoomChanges(timeline, (from + to) / 2, to - from));
   }
 
   showAllAt({ timeline }, row, gesture) {
-    this.#change({ at: timeline.events[row], ...this.#zoomChanges(timeline, 0, Number.POSITIVE_INFINITY) }, gesture);
+    this.#keys.change({ at: timeline.events[row], ...this.#zoomChanges(timeline, 0, Number.POSITIVE_INFINITY) }, gesture);
   }
 
   // Returns the changes to the address that show the same stretch and instant of another device, on the same axis.
@@ -123,9 +118,9 @@ export class ViewState {
     const there = (event) => timeline.matchingEvent(event, other);
     const at = there(timeline.events[row]);
     if (isZoomed) {
-      return this.#prefixed({ at, from: there(eventRange[0]), to: there(eventRange[1] - 1) + 1, low, high });
+      return this.#keys.spelled({ at, from: there(eventRange[0]), to: there(eventRange[1] - 1) + 1, low, high });
     }
     // Until the reader has chosen anything, each device opens at its own peak or failure.
-    return this.#read("at") === null ? {} : this.#prefixed({ at });
+    return this.#keys.number("at") === null ? {} : this.#keys.spelled({ at });
   }
 }
