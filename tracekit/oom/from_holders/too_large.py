@@ -27,7 +27,7 @@ _MOST_TEMPORARIES = 6
 # A square with sides this long has an entry for each pair of items. A smaller one may be an image. It is chosen.
 _LEAST_PAIRED = 8192
 # Both are chosen. A batch is outsized at this many times the largest before it, of which there must be so many.
-_OUTSIZED_RATIO = 2
+OUTSIZED_RATIO = 2
 _LEAST_EARLIER_PASSES = 2
 
 _ATTENTION_CODE = re.compile(r"\bq\w* @ k|(matmul|bmm)\(q|einsum\(.*\bq\w*, k|softmax\(")
@@ -52,7 +52,9 @@ def broadcast(oom: CapturedOom) -> Culprit | None:
     if len(flat.shape) == len(column.shape) or math.prod(flat.shape) != math.prod(column.shape):
         return None
     fixes = (
-        for_holders.MAKE_SHAPES_AGREE(name=column.name, shape=spelled_shape(flat.shape), at=request.broadcast_at),
+        for_holders.MAKE_SHAPES_AGREE(
+            name=column.name, other=flat.name, shape=spelled_shape(flat.shape), at=request.broadcast_at
+        ),
         for_holders.PAIRS_IN_PIECES(),
     )
     reason = _ONE_REQUEST(size=oom.account.request, tensor=request.tensor)
@@ -96,7 +98,7 @@ def _fixes_for(request: Request, oom: CapturedOom) -> list[Fix]:
     is_trained = oom.failure and oom.failure.grad_enabled and oom.failure.backward_follows is not False
     if not request.is_by_rows:  # Pieces of an unknown computation may not add up to it.
         return [for_holders.ASK_FOR_LESS(at=own), for_holders.PIECES_IF_INDEPENDENT()]
-    return [for_holders.CHECKPOINTED_PIECES(at=own) if is_trained else for_culprits.COMPUTE_IN_PIECES(line=own)]
+    return [for_holders.CHECKPOINTED_PIECES(at=own) if is_trained else for_culprits.COMPUTE_IN_PIECES(at=own)]
 
 
 def own_attention(oom: CapturedOom) -> Culprit | None:
@@ -160,7 +162,7 @@ def outsized_batch(oom: CapturedOom) -> Culprit | None:
     """Finds a batch far larger than any before it. Stacks show that, so this finder also runs without a recording."""
     now = oom.memory.steps.at(oom.instant)[1]
     ratio = batch_ratio(oom.history, now, pl.col("micro_step") < now, _LEAST_EARLIER_PASSES)
-    if ratio is None or ratio < _OUTSIZED_RATIO:
+    if ratio is None or ratio < OUTSIZED_RATIO:
         return None
     fixes = for_holders.LIMIT_THE_LONGEST(), for_holders.BATCH_BY_SIZE()
     culprit = Culprit(None, _OUTSIZED_BATCH(ratio=ratio), fixes, cause=causes.ACTIVATIONS)
