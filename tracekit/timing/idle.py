@@ -58,7 +58,8 @@ class IdleTime:
     def with_causes(self, pieces: pl.DataFrame) -> pl.DataFrame:
         """Gives the pieces of `other` a `cause`, cutting them where it changes.
 
-        A gap that a blocking call leaves has that call's number as `sync_row`.
+        A gap that a blocking call leaves has that call's number as `sync_row`. It is charged to that call's operator,
+        and not to whatever the host went on to, so that a read such as .item() has one cost wherever it is shown.
         """
         pieces = pieces.sort("start_ns")
         if not self.follows_launches:
@@ -73,7 +74,13 @@ class IdleTime:
             _claims_of(silences.filter(LENGTH >= _SILENCE_NS), step_parts.UNEXPLAINED),
             _claims_of(self._gaps_at_syncs(), step_parts.SYNC, pl.col("sync_row")),
         ]
-        return divide(pieces, claims).with_columns(pl.col("cause").fill_null(step_parts.LAUNCH))
+        callers = self._blocking.select("sync_row", caller=pl.coalesce("call", NAME).cast(pieces["operator"].dtype))
+        return (
+            divide(pieces, claims)
+            .join(callers, on="sync_row", how="left", maintain_order="left")
+            .with_columns(pl.col("cause").fill_null(step_parts.LAUNCH), operator=pl.coalesce("caller", "operator"))
+            .drop("caller")
+        )
 
     def sync_points(self, pieces: pl.DataFrame) -> tuple[SyncPoint, ...]:
         """Sums the blocking calls by operator and place, longest gaps first. It takes the rows of `with_causes`."""
