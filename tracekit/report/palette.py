@@ -25,7 +25,7 @@ CATEGORIES = {
     categories.KV_CACHE: "#e47290",
     categories.CHECKPOINT: "#9078c0",
     categories.WORKSPACE: "#b9b070",
-    categories.USER: "#5c2e00",
+    categories.USER: "#114274",
     categories.BEFORE_CAPTURE: "#d0d0d0",
     categories.UNKNOWN: "#2b2b2b",
 }
@@ -34,7 +34,7 @@ ON_DARK = {
     categories.PARAMETER: "#6654d9",
     categories.GRADIENT: "#1f9148",
     categories.ACTIVATION_GRADIENT: "#b03572",
-    categories.USER: "#94591c",
+    categories.USER: "#0a61b8",
     categories.BEFORE_CAPTURE: "#48545a",
     categories.UNKNOWN: "#c9c9c9",
     phases.SETUP: "#272e37",

@@ -174,7 +174,7 @@ def time_change(change: TimeChange) -> Chart:
 def _waterfall(
     sides: Sequence[str], start: float, deltas: Mapping[str, float], format_amount: Callable[[float], str]
 ) -> list[Bar]:
-    """Returns a bar for each side's total, and between them an arrow for each change. Those too small to see are one."""
+    """Returns a bar for each side's total, and between them an arrow for each change, with the smallest in one."""
     end = start + sum(deltas.values())
     shown = {name: delta for name, delta in deltas.items() if abs(delta) > _LEGEND_SHARE * max(start, end)}
     smaller = [name for name in deltas if name not in shown]

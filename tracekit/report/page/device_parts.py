@@ -169,7 +169,8 @@ TIME_TABLES = (
     DeviceTable(
         "Critical path",
         DeviceParts.critical_path,
-        "The chain of work that sets the length of a step. Work that it hides is not listed.",
+        "The chain of work that sets the length of a step. Work that it hides is not listed. "
+        "Here the gap after a read such as `.item()` goes to whatever the host ran during it.",
     ),
     DeviceTable("Steps", DeviceParts.steps),
 )

@@ -43,8 +43,8 @@ def of_diff(comparison: ComparedRuns) -> Page:
     is_same_peak = memory_change and abs(memory_change.delta) <= memory_change.noise and not has_failure
     is_same_step = time_change and not (time_change.significant or time_change.overall.significant)
     order = [
-        Section("Memory", memory, "The peak did not change beyond noise" if is_same_peak else ""),
-        Section("Time", time, "The step did not change beyond noise" if is_same_step else ""),
+        Section("Memory", memory, folded_under="The peak did not change beyond noise" if is_same_peak else ""),
+        Section("Time", time, folded_under="The step did not change beyond noise" if is_same_step else ""),
     ]
     return Page(
         header.of_diff(comparison), diff_screen.screen(comparison), picture, order[::-1] if time_leads else order

@@ -1,4 +1,4 @@
-"""The first picture: one bar of what fills the GPU, or of what a step is spent on, and the limit that it is up against."""
+"""The first picture: one bar of what fills the GPU, with the limit that it is up against, or of what fills a step."""
 
 from __future__ import annotations
 

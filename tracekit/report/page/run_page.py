@@ -56,7 +56,8 @@ def of_tuning(run: Run, history: MemoryTimeline | None, tuning: TuneAnswer) -> P
     time = recorded.time()
     if tuning.best.step:
         time.insert(0, Panel("Predicted step of each candidate", "bars", predictions.step_time_chart(tuning, best)))
-    order = [Section("Time", time), Section("Memory", memory)]
+    remark = "Whatever is not called a prediction shows the job as it was recorded."
+    order = [Section("Time", time, remark), Section("Memory", memory, remark)]
     return Page(header.of_tuning(run, tuning), tune_screen.screen(tuning), picture, order, devices=recorded.in_menu)
 
 

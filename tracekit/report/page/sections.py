@@ -57,6 +57,7 @@ class Section:
 
     name: str
     panels: Sequence[Panel]
+    remark: str = ""
     folded_under: str = ""  # Where nothing changed, this sentence says so, and the panels are folded away under it.
 
     @property
