@@ -13,7 +13,7 @@ from tests.builders import FIXTURES, GIB, Snapshot, Trace, first_device, oom_log
 from tests.report.page.captures import failing_evaluation
 from tracekit.report.palette import ON_DARK, colour_of
 from tracekit.report.plots import bars, timeline
-from tracekit.vocabulary.categories import MEANINGS
+from tracekit.vocabulary.categories import MEANINGS, in_words
 
 FAILED, FIXED = FIXTURES / "oom-buckets", FIXTURES / "oom-buckets-fixed"
 
@@ -56,7 +56,8 @@ def test_the_time_axis_is_in_seconds(failed, ax):
 
 @pytest.mark.parametrize("plot", ["plot_timeline", "plot_segments", "plot_ranks"])
 def test_a_category_has_one_colour_everywhere(failed, ax, plot):
-    shown = {name: handle for name, handle in legend(getattr(failed, plot)(ax)).items() if name in MEANINGS}
+    handles = legend(getattr(failed, plot)(ax))
+    shown = {name: handles[in_words(name)] for name in MEANINGS if in_words(name) in handles}
     assert "comm_buffer" in shown
     assert all(to_hex(handle.get_facecolor()) == colour_of(name) for name, handle in shown.items())
 
@@ -88,7 +89,7 @@ def test_the_waterfall_runs_from_one_peak_to_the_other(failed, ax):
     peaks = [first_device(run)["peak"]["bytes"] / GIB for run in (failed, fixed)]
     assert [first.get_width(), last.get_width()] == pytest.approx(peaks)
     assert first.get_width() + sum(step.get_width() for step in steps) == pytest.approx(peaks[1])
-    assert ax.get_yticklabels()[1].get_text() == "comm_buffer"
+    assert ax.get_yticklabels()[1].get_text() == "communication buffers"
 
 
 @pytest.mark.slow
@@ -122,7 +123,7 @@ def test_plot_draws_what_each_input_has(tmp_path, cli):
     trace = Trace()
     trace.call("aten::mm")
     for arguments, expected in (
-        (["demo"], ["activations fill the GPU", "Memory by category", "segments at the failure"]),
+        (["demo"], ["Out of memory", "Memory by category", "Segments at the failure"]),
         (["analyze", oom_log(tmp_path)], ["at the failure, of 80.00 GiB", "wanted"]),
         (["analyze", trace.save(tmp_path)], ["Step time on"]),
         (["diff", FAILED, FIXED], ["Peak memory from A to B: -1.10 GiB"]),
@@ -174,4 +175,19 @@ def test_evaluation_is_shaded_and_is_no_step(ax, tmp_path):
 def test_a_graph_profile_is_drawn_node_by_node(cli, tmp_path):
     cli("analyze", FIXTURES / "released/graph-profile-1.json", "--plot", tmp_path / "graph.svg")
     drawn = words(tmp_path / "graph.svg")
-    assert all(text in drawn for text in ("Memory by node: 193 KiB at _1", "parameter", "activation"))
+    assert all(text in drawn for text in ("Memory by node: 193 KiB at _1", "weights", "activations"))
+
+
+@pytest.mark.parametrize("name", ["oom-fragmentation", "oom-neighbour", "oom-buckets"])
+def test_the_failed_request_crosses_the_limit(ax, name):
+    tracekit.analyze(FIXTURES / name).plot_timeline(ax)
+    foot, head = max(ax.lines, key=lambda line: line.get_linewidth()).get_ydata()
+    (limit,) = (line.get_ydata()[0] for line in ax.lines if line.get_linestyle() == "--")
+    assert foot < limit < head
+
+
+@pytest.mark.parametrize("plot", ["plot_timeline", "plot_segments", "plot_ranks"])
+def test_only_the_plot_of_a_plan_is_stamped_as_simulated(failed, plot):
+    for analysis, is_plan in ((tracekit.analyze(FIXTURES / "plan-1"), True), (failed, False)):
+        texts = getattr(analysis, plot)(Figure().subplots()).texts
+        assert any("simulated" in text.get_text() for text in texts) == is_plan

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from importlib.resources import files
+from itertools import filterfalse
 
 import jinja2
 from markupsafe import Markup, escape
 
 from tracekit.privacy import shareable
-from tracekit.report.blocks import Advice, Block, Headline, Notes, Screen, Table
+from tracekit.report.blocks import Advice, Block, Headline, Notes, Screen, Table, is_empty
 from tracekit.report.labels import plain, with_arrows
 from tracekit.report.palette import themed_colour_of
 
@@ -33,32 +34,33 @@ class Outline:
     """A screen's blocks, gathered by topic."""
 
     answer: list[Topic]
-    findings: list[Topic]  # These are the details that have a headline.
-    tables: list[Table]  # These are the other details.
+    explained_as: str | None  # `tracekit explain` says more of the answer under this name.
+    also: list[Topic]  # These are the other findings that a reader of the answer should hear of.
+    details: list[Topic]
     notes: list[str]
 
 
 def outline_of(screen: Screen) -> Outline:
-    answer = _topics(screen.answer, titled_tables_stand_alone=False)
-    details = _topics(screen.details, titled_tables_stand_alone=True)
-    return Outline(
-        answer,
-        [topic for topic in details if topic.headline or topic.advice],
-        [table for topic in details if not (topic.headline or topic.advice) for table in topic.tables],
-        [line for block in screen.everything() if isinstance(block, Notes) for line in block.lines],
-    )
+    also, details = [], []
+    for topic in _topics(screen.details, titled_tables_stand_alone=True):
+        if topic.headline and any(line.startswith(topic.headline.title) for line in screen.also):
+            also.append(topic)
+        else:
+            details.append(topic)
+    notes = [line for block in screen.everything() if isinstance(block, Notes) for line in block.lines]
+    return Outline(_topics(screen.answer, titled_tables_stand_alone=False), screen.topic, also, details, notes)
 
 
 def _topics(blocks: Iterable[Block], titled_tables_stand_alone: bool) -> list[Topic]:
     current = Topic(None)
     topics = [current]
-    for block in blocks:
+    for block in filterfalse(is_empty, blocks):
         if isinstance(block, Headline):
             current = Topic(block)
             topics.append(current)
-        elif isinstance(block, Advice) and (block.fixes or block.wont_help):
+        elif isinstance(block, Advice):
             current.advice.append(block)
-        elif isinstance(block, Table) and block.rows:
+        elif isinstance(block, Table):
             if block.title and titled_tables_stand_alone:
                 topics.append(Topic(None, [block]))
             else:

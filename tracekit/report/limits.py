@@ -11,6 +11,7 @@ from tracekit.runs.timeline import MemoryTimeline
 from tracekit.units import format_bytes
 
 CAPACITY, MEMORY_CAP, LIMIT_FOR_PYTORCH = "capacity", "memory cap", "limit for PyTorch"
+ROOM = "room on the GPU"  # A prediction is sure to fit within this.
 OUTSIDE_PYTORCH, OTHER_PROCESSES, THE_REST = "outside PyTorch", "other processes", "the rest"
 OUT_OF_REACH = "out of PyTorch's reach, at least"
 

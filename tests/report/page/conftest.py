@@ -6,6 +6,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.report.page.reader import Reader
 
+WAIT_MS = 15_000
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -42,6 +43,7 @@ def report(browser, written, tmp_path, cli):
             assert cli(*arguments, "--html", path, "--jobs", 1).exit_code == 0
             written[arguments] = path.as_uri()
         page, own = browser.new_page(offline=True, **window), (written[arguments], "data:")
+        page.set_default_timeout(WAIT_MS)
         pages.append(page)
         page.on("console", lambda message: troubles.append(message.text))
         page.on("pageerror", lambda error: troubles.append(error.stack))

@@ -8,6 +8,9 @@ from urllib.parse import parse_qsl
 import numpy as np
 from matplotlib.image import imread
 
+import tracekit
+from tracekit.report.screens import run as run_screen
+
 _ROWS = """rows => rows.map(row => [
     [...row.cells].map(cell => cell.textContent),
     [...row.cells].map(cell => cell.title ? Number(cell.title.split(" ")[0].replaceAll(",", "")) : null),
@@ -16,8 +19,9 @@ _ROWS = """rows => rows.map(row => [
 _BOXES = """boxes => boxes.map(box => [
     box.title, Number(box.style.getPropertyValue("--row")), parseFloat(box.style.width) / 100,
 ])"""
+_EDGES = "one => (({left, top, right, bottom}) => [left, top, right, bottom])(one.getBoundingClientRect())"
 # A picture of the chart has only what the chart itself paints.
-_CHART_ALONE = "body { background: none !important; } nav, .tip { visibility: hidden; }"
+_CHART_ALONE = "body, .card { background: none !important; } nav, .tip { visibility: hidden; }"
 
 
 class Row(NamedTuple):
@@ -34,6 +38,13 @@ class Box(NamedTuple):
     title: str
     depth: int
     width: float
+
+
+class Edges(NamedTuple):
+    left: float
+    top: float
+    right: float
+    bottom: float
 
 
 class Reader:
@@ -61,6 +72,28 @@ class Reader:
                 for (let shut; (shut = table.querySelector("[aria-expanded=false]")); ) shut.click();
             }"""
         )
+
+    def bars(self, within):
+        """The name and the figure of each bar."""
+        rows = self.page.locator(f"{within} .bars tr")
+        return [
+            tuple(row)
+            for row in rows.evaluate_all("all => all.map(({cells}) => [cells[0].textContent, cells[2].textContent])")
+        ]
+
+    def box(self, selector):
+        """The edges of the first element that matches, in pixels."""
+        return Edges(*self.page.locator(selector).first.evaluate(_EDGES))
+
+    def switch(self, rank):
+        self.page.locator("select").first.select_option(label=f"rank {rank}, cuda:0")
+        self.page.wait_for_url(f"**device=rank-{rank}-*")
+
+    def open_tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
+
+    def open_every_fold(self):
+        self.page.locator("details").evaluate_all("all => all.forEach(fold => fold.open = true)")
 
     def boxes(self, within=".explorer"):
         return [Box(*box) for box in self.page.locator(f"{within} .boxes button").evaluate_all(_BOXES)]
@@ -105,6 +138,15 @@ class Reader:
         self.chart.focus()
         for key in keys:
             self.page.keyboard.press(key)
+
+
+def as_read(sentence):
+    """One of the product's sentences as a page shows it."""
+    return sentence.replace("`", "").replace(" -> ", " → ").replace(" <- ", " ← ")
+
+
+def screen_of(path):
+    return run_screen.screen(tracekit.analyze(path, jobs=1)._run)
 
 
 def children_of(rows):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.builders import FIXTURES, GIB, MIB, Snapshot
 from tests.report.page.captures import small_last_straw
-from tracekit.report.palette import ALARM, CATEGORIES, ON_DARK
+from tracekit.report.palette import CATEGORIES, ON_DARK
 
 RANKS = "analyze", FIXTURES / "zero2-ranks"
 FAILURE = "analyze", FIXTURES / "oom-logits"
@@ -65,8 +65,7 @@ def test_zooming_rescales_the_axis_until_a_small_request_shows(report, tmp_path)
     reader = report("analyze", small_last_straw().save(tmp_path))
 
     def request_height():
-        rows = [y for _, y in reader.pixels(ALARM)]
-        return sum(rows.count(y) >= 4 for y in set(rows) if y > 80)
+        return float(reader.chart.locator(".request").get_attribute("height"))
 
     assert 0 < request_height() < 10
     reader.press("+", "+", "+")
@@ -106,7 +105,7 @@ def test_a_dark_theme_reaches_the_text_the_chart_and_the_swatches(report):
     assert lightness(paper) < 0.2 < 0.8 < lightness(ink)
     assert reader.pixels(ON_DARK["parameter"])
     assert not reader.pixels(CATEGORIES["parameter"])
-    swatches = reader.page.locator("span:text-is('parameter') .swatch, td:text-is('parameter') .swatch")
+    swatches = reader.page.locator("span:text-is('weights') .swatch, td:text-is('weights') .swatch")
     colours = set(swatches.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))
     assert colours == {f"rgb{tuple(bytes.fromhex(ON_DARK['parameter'][1:]))}"}
     reader.page.emulate_media(color_scheme="light")
@@ -120,7 +119,8 @@ def test_forced_colours_keep_lines_and_swatches(report):
     )
     assert len(set(swatches)) == len(swatches) > 5
     # The line of reserved memory crosses the chart in the system's own white.
-    assert len({x for x, _ in reader.pixels("#ffffff", (0.5, 0.9))}) > 450
+    crossed = 0.4 * reader.chart.bounding_box()["width"]
+    assert len({x for x, _ in reader.pixels("#ffffff", (0.5, 0.9))}) > 0.9 * crossed
 
 
 @pytest.mark.parametrize("command", [RANKS, FAILURE], ids=["ranks", "failure"])
@@ -130,6 +130,57 @@ def test_nothing_leaves_a_narrow_window(report, command):
         reader.click(share)
         tip = reader.page.locator(".tip").bounding_box()
         assert 0 <= tip["x"] < tip["x"] + tip["width"] <= 340
+    reader.open_every_fold()
     assert reader.page.evaluate("document.documentElement.scrollWidth") <= 340
-    remarks = reader.page.locator("#details td.remark:visible").evaluate_all("all => all.map(one => one.clientWidth)")
-    assert min(remarks) > 250
+
+
+def test_a_line_number_stays_with_its_file_in_a_narrow_window(report):
+    reader = report(
+        "analyze", FIXTURES / "oom-fragmentation", address="by=stack", viewport={"width": 400, "height": 700}
+    )
+    reader.open_every_fold()
+    lines_of_each_place = reader.page.evaluate(
+        r"""() => {
+            const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT), found = [];
+            while (texts.nextNode()) {
+                for (const match of texts.currentNode.data.matchAll(/\w+\.py:\d+/g)) {
+                    const range = new Range();
+                    range.setStart(texts.currentNode, match.index);
+                    range.setEnd(texts.currentNode, match.index + match[0].length);
+                    found.push(new Set([...range.getClientRects()].map(({ top }) => top)).size);
+                }
+            }
+            return found;
+        }"""
+    )
+    assert len(lines_of_each_place) > 20
+    assert max(lines_of_each_place) == 1
+
+
+def test_going_to_the_failure_zooms_and_the_axis_ends_at_the_last_event(report):
+    reader = report(*FAILURE)
+    failure = reader.event
+    reader.press("End")
+    last = reader.event
+    reader.click(0.2)
+    reader.page.click("text=Go to the failure")
+    first, stop = int(reader.address["from"]), int(reader.address["to"])
+    assert first <= reader.event == failure < stop <= last + 1
+    assert stop - first < last / 4
+    ticks = reader.chart.locator(".events text").all_text_contents()
+    assert first <= max(int(tick.replace(",", "")) for tick in ticks) <= last
+
+
+@pytest.mark.parametrize("width", [400, 1280])
+def test_the_peak_and_the_failure_each_have_a_label_at_their_own_mark(report, tmp_path, width):
+    snapshot = Snapshot()
+    for line in range(100):
+        snapshot.free(snapshot.alloc(GIB if line == 85 else MIB))
+    snapshot.oom(2 * GIB)
+    reader = report("analyze", snapshot.save(tmp_path), viewport={"width": width, "height": 700})
+    peak, failure = reader.box("text.peak"), reader.box("text.failure")
+    assert reader.chart.locator("text.peak").text_content() == "peak 1.00 GiB"
+    assert peak.right == pytest.approx(reader.box("path.peak").left, abs=8)
+    assert failure.right == pytest.approx(reader.box("path.failure").left, abs=8)
+    assert peak.right < reader.box("path.failure").left
+    assert failure.bottom <= peak.top

@@ -10,10 +10,12 @@ import tracekit
 from tests.builders import FIXTURES, FORWARD, MIB, Snapshot, Trace, oom_log, stack
 from tests.files import write
 from tests.report.page.captures import failing_evaluation
+from tests.report.page.reader import as_read
 from tracekit.report.page import sections
 from tracekit.report.palette import ACTIVITIES, CATEGORIES
 from tracekit.units import format_bytes
 from tracekit.vocabulary.activities import Activity
+from tracekit.vocabulary.categories import in_words
 
 MARKUP = "<b id=loose>&amp;<!--"
 
@@ -24,7 +26,6 @@ def test_a_click_shows_what_the_library_says_was_alive(report, monkeypatch, tmp_
     (folder := tmp_path / "run").symlink_to(FIXTURES / "oom-fragmentation")
     reader, analysis = report("analyze", folder), tracekit.analyze(folder)
     page = reader.page
-    assert page.inner_text("main").startswith("Out of memory in forward pass 2")
     assert page.locator(".advice").first.bounding_box()["y"] < reader.chart.bounding_box()["y"]
     assert ("Thinned" in page.inner_text(".history")) == (budget == 12000)
     assert reader.instant.endswith("forward pass 2 (the failure)")
@@ -32,12 +33,13 @@ def test_a_click_shows_what_the_library_says_was_alive(report, monkeypatch, tmp_
 
     reader.click(0.4)
     alive = analysis.live_at(reader.event)
-    assert reader.sizes() == dict(alive.group_by("category").agg(pl.sum("size")).iter_rows()) != at_failure
+    sizes = alive.group_by("category").agg(pl.sum("size")).iter_rows()
+    assert reader.sizes() == {in_words(category): size for category, size in sizes} != at_failure
     assert format_bytes(alive["size"].sum()) in page.inner_text(".tip")
     for by, name in (("module", "layer 1"), ("stack", alive["site"].drop_nulls()[0])):
         page.click(f"[data-by={by}]")
         assert sum(row.bytes["size"] for row in reader.rows() if not row.depth) == alive["size"].sum()
-        assert name in reader.names()
+        assert as_read(name) in reader.names()
 
 
 def test_activities_are_bands(report, tmp_path):
@@ -55,7 +57,7 @@ def test_activities_are_bands(report, tmp_path):
 def test_the_culprits_blocks_are_hatched_and_can_be_listed_alone(report):
     folder = FIXTURES / "oom-logits"
     reader, oom = report("analyze", folder), tracekit.analyze(folder).to_dict()["devices"][0]["oom"]
-    assert f"the culprit: {oom['culprit']}" in reader.page.inner_text(".history")
+    assert "the culprit" in reader.page.inner_text(".history")
     everything, blamed = reader.sizes(), {name: size for name, size in reader.sizes("culprit").items() if size}
     assert 0 < sum(blamed.values()) < sum(everything.values()) == oom["live_bytes"]
     assert len(reader.pixels("#ffffff")) > 100  # Only the hatching is painted in the paper's colour.
@@ -63,7 +65,7 @@ def test_the_culprits_blocks_are_hatched_and_can_be_listed_alone(report):
     reader.page.click("text=Only the culprit")
     assert reader.sizes() == blamed
     assert 0 < len(reader.pixels(CATEGORIES["activation"])) < before
-    assert reader.boxes()[0].title.startswith(f"the culprit: {oom['culprit']}: {format_bytes(sum(blamed.values()))}")
+    assert reader.boxes()[0].title.startswith(f"the culprit: {format_bytes(sum(blamed.values()))}")
 
 
 def test_names_stay_text(report, tmp_path):
@@ -75,7 +77,7 @@ def test_names_stay_text(report, tmp_path):
         reader.page.click(f"[data-by={by}]")
         assert MARKUP in reader.names()[0]
         assert MARKUP in reader.boxes()[1].title
-    assert all(MARKUP in reader.page.inner_text(part) for part in ("#memory-by-operator", "#modules"))
+    assert all(MARKUP in reader.page.text_content(f"{part} tbody") for part in ("#memory-by-operator", "#modules"))
     reader.page.fill(".alive input", "(</script>[")
     assert reader.page.locator("#loose").count() == len(reader.rows()) == 0
 
@@ -89,7 +91,7 @@ def test_a_log_alone_has_a_verdict_and_no_timeline(report, tmp_path):
     page = report("analyze", oom_log(tmp_path)).page
     assert page.title().startswith("Out of memory")
     assert page.locator(".chart").count() == 0
-    expect(page.locator("#memory-at-the-failure tr", has_text="wanted")).to_contain_text("1.00 GiB")
+    expect(page.locator(".figures div", has_text="wanted")).to_contain_text("1.00 GiB")
 
 
 def test_a_snapshot_without_a_history_lists_its_blocks(report, tmp_path):
@@ -100,7 +102,7 @@ def test_a_snapshot_without_a_history_lists_its_blocks(report, tmp_path):
     reader = report("analyze", snapshot.save(tmp_path), address="by=stack")
     assert reader.instant == "3.0 MiB alive at the dump"
     assert reader.chart.is_hidden()
-    reader.page.fill(".alive input", "_call_impl")
+    reader.page.fill(".alive input", "module.py")
     assert reader.page.inner_text(".alive .hint") == "1 match; size in all: 2.0 MiB"
 
 
@@ -108,7 +110,7 @@ def test_a_graph_profile_has_a_timeline_of_nodes(report, tmp_path):
     csv = "node,memory,delta,max_mem\nprimals_1,1000,0,1000\nmm,3000,2000,5000\n<i>,2500,-500,3000\n"
     reader = report("analyze", write(tmp_path, csv, "graph.csv"))
     assert reader.instant.endswith("alive at node mm (the peak)")
-    assert reader.sizes() == {"before_capture": 1000, "activation": 2000, "temporary": 2000}
+    assert reader.sizes() == {"older than the capture": 1000, "activations": 2000, "temporaries": 2000}
     reader.press("ArrowRight")
     assert reader.instant.endswith("at node <i>")
     rises = [(row.name, row.bytes["rise"]) for row in reader.rows("#nodes")]

@@ -71,11 +71,11 @@ def test_the_keyboard_walks_the_graph_and_widens_a_box(report, tmp_path):
     assert widths(reader)["decoder layer 1 (DecoderLayer_0): 7.0 MiB"] == 0.25
 
 
-def test_a_diffs_graph_is_signed_and_ignores_lines_that_moved(report, tmp_path):
+def test_a_diffs_graph_is_signed_and_follows_lines_that_moved(report, tmp_path):
     reader = report("diff", *sides(tmp_path, model(12, 4), model(10, 10, line=30)))
     shown = widths(reader, ".difference")
-    assert shown["allocated: +4.0 MiB"] == shown["forward  model.py: +4.0 MiB"] == 1
-    assert (shown["expand  model.py: +6.0 MiB"], shown["attend  model.py: -2.0 MiB"]) == (0.75, 0.25)
+    assert shown["allocated: +4.0 MiB"] == shown["forward  model.py:7 → 37: +4.0 MiB"] == 1
+    assert (shown["expand  model.py:9 → 39: +6.0 MiB"], shown["attend  model.py:9 → 39: -2.0 MiB"]) == (0.75, 0.25)
     assert not [title for title in shown if "__init__" in title]
     tints = [reader.page.get_attribute(f".difference [title^={name}]", "style") for name in ("expand", "attend")]
     assert "--worse" in tints[0]
@@ -86,27 +86,73 @@ def test_a_diffs_graph_is_signed_and_ignores_lines_that_moved(report, tmp_path):
 
 def test_a_diff_has_its_waterfall_and_both_timelines(report):
     reader = report("diff", FIXTURES / "oom-buckets", FIXTURES / "oom-buckets-fixed")
-    assert reader.page.inner_text("main").startswith("Peak memory 2.77 -> 1.67 GiB")
-    assert reader.page.locator("#change-in-peak-memory th").all_inner_texts()[:2] == ["A, out of memory", "comm_buffer"]
-    assert [text[:8] for text in reader.page.locator(".instant").all_inner_texts()] == ["2.77 GiB", "1.67 GiB"]
-    assert reader.names("#categories")[0] == "comm_buffer"
+    bars = reader.bars("#answer #change-in-peak-memory")
+    assert (bars[0], bars[1][0], bars[-1]) == (
+        ("A, out of memory", "2.77 GiB"),
+        "communication buffers",
+        ("B", "1.67 GiB"),
+    )
+    assert [text[:8] for text in reader.page.locator(".instant").all_text_contents()] == ["2.77 GiB", "1.67 GiB"]
+    assert reader.names("#categories")[0] == "communication buffers"
 
 
-def test_a_diff_gives_each_name_one_figure_and_no_negative_zero(report, tmp_path):
-    def run(pageable):
-        def work(trace):
-            trace.copy(20)
-            trace.copy(*((400, "HtoD", "Pageable") if pageable else (20,)))
-            trace.idle(10 if pageable else 1)
+def test_a_diffs_graph_has_the_lines_of_a_program_that_was_not_edited(report, tmp_path):
+    shown = widths(report("diff", *sides(tmp_path, model(12, 4), model(10, 10))), ".difference")
+    assert (shown["expand  model.py:9: +6.0 MiB"], shown["attend  model.py:9: -2.0 MiB"]) == (0.75, 0.25)
 
-        return timed(work, compute=99.998 if pageable else 100)
 
-    reader = report("diff", *sides(tmp_path, run(False), run(True)))
-    text = reader.page.inner_text("main")
-    assert text.count("everything else") == 1
-    assert not re.search(r"-0(\.0+)?\s", text)
-    assert {row.name: row.text["change (ms)"] for row in reader.rows("#parts-of-the-step")}["compute"] == "0.00"
-    # The finding speaks of the pageable half and the table of all the copies, so the finding must say so.
-    assert "host_to_device: 1.00 GB of 2.00 GB per step is pageable, at 2.5 GB/s" in text
-    assert "which takes the whole from 50.0 to 4.8 GB/s" in text
-    assert "2.00 GB per step, 50.0 -> 4.8 GB/s" in text
+def test_drilling_narrows_the_table(report, tmp_path):
+    reader = report("analyze", model(12, 4).save(tmp_path), address="by=stack")
+    reader.page.click(".boxes [title^=attend]")
+    assert [row.bytes["size"] for row in reader.rows()] == [12 * MIB]
+    assert "attend" in reader.page.inner_text(".alive .hint")
+    reader.page.click(".boxes [title^=allocated]")
+    assert sum(row.bytes["size"] for row in reader.rows()) == 20 * MIB
+
+
+def copying(pageable):
+    def work(trace):
+        trace.copy(20)
+        trace.copy(*((400, "HtoD", "Pageable") if pageable else (20,)))
+        trace.idle(10 if pageable else 1)
+
+    return timed(work, compute=99.998 if pageable else 100)
+
+
+def test_a_diff_folds_rows_that_did_not_change_and_has_no_negative_zero(report, tmp_path):
+    reader = report("diff", *sides(tmp_path, copying(False), copying(True)))
+    assert reader.names("#parts-of-the-step") == ["copies to the GPU", "GPU idle"]
+    reader.page.click("#parts-of-the-step >> text=/Show \\d unchanged/")
+    assert {row.name: row.text["change (ms)"] for row in reader.rows("#parts-of-the-step")}["GPU compute"] == "0.00"
+    assert not re.search(r"-0(\.0+)?\s", reader.page.inner_text("main"))
+
+
+def test_a_diffs_kernels_include_the_copies(report, tmp_path):
+    reader = report("diff", *sides(tmp_path, copying(False), copying(True)))
+    changes = [(row.name, row.text["change (ms)"]) for row in reader.rows("#kernels")]
+    assert changes == [("copies to the GPU, pageable", "+400.00"), ("copies to the GPU, pinned", "-20.00")]
+
+
+def test_the_waterfalls_arrows_lead_from_a_to_b(report, tmp_path):
+    def run(copy, compute):
+        return timed(lambda trace: trace.copy(copy), compute=compute)
+
+    reader = report("diff", *sides(tmp_path, run(20, 100), run(220, 60)))
+    first, last = reader.box(".bars tr:first-child .track span"), reader.box(".bars tr:last-child .track span")
+    rise, fall = reader.box(".bars .rises"), reader.box(".bars .falls")
+    assert (rise.left, fall.right, fall.left) == pytest.approx((first.right, rise.right, last.right), abs=1)
+
+    def covers_its_corner(selector, x, y):
+        return reader.page.evaluate("([name, x, y]) => document.elementFromPoint(x, y).matches(name)", [selector, x, y])
+
+    # An arrow has corners at its tail, and none at its head.
+    for selector, edges, corners in ((".rises", rise, [True, False]), (".falls", fall, [False, True])):
+        assert [covers_its_corner(selector, x, edges.top + 1) for x in (edges.left + 1, edges.right - 1)] == corners
+
+
+def test_a_diff_folds_away_the_section_that_did_not_change(report, tmp_path):
+    page = report("diff", *sides(tmp_path, model(12, 4), model(12, 4))).page
+    assert page.is_hidden(".difference")
+    page.click("#memory summary")
+    assert page.is_visible(".difference")
+    page.locator(".chart .drawing path").first.wait_for(state="attached")

@@ -1,5 +1,7 @@
 """The page's tables: their trees, their filters, and their agreement with the verdict."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,9 +10,9 @@ import tracekit
 from tests.builders import BACKWARD, CALL, FIXTURES, FORWARD, MIB, Snapshot, stack
 from tests.report.page.captures import layered_trace
 from tests.report.page.reader import children_of
-from tests.timed import timed
+from tests.timed import timed, timer_log
 from tracekit.report.html import asset
-from tracekit.units import format_bytes
+from tracekit.units import format_bytes, format_ms
 
 DDP = "analyze", FIXTURES / "ddp-gpt2"
 TIMED = "analyze", FIXTURES / "time-zero2-offload"
@@ -60,7 +62,7 @@ def test_modules_are_named_outside_the_traced_steps_and_said_to_be_inferred(repo
 
     def at_the_end_of_forward(step):
         reader.press("Home", *["Shift+PageDown"] * step, "PageDown", "Shift+ArrowLeft")
-        assert f"step {step}, forward" in reader.instant
+        assert re.search(f"step {step}.*, forward", reader.instant)
         reader.page.fill(".alive input", "GPT2MLP")
         return [(row.name, row.bytes["size"]) for row in reader.rows() if row.name.startswith("GPT2MLP")]
 
@@ -84,8 +86,54 @@ def test_the_verdicts_layer_has_its_name_in_both_trees(report, tmp_path):
 def test_the_table_of_steps_numbers_them_as_the_timeline_does(report, tmp_path):
     # Of this job's three steps, the trace saw the last.
     assert [row.text["step"] for row in report(*DDP).rows("#steps")] == ["3"]
-    without_memory = report("analyze", timed().save(tmp_path))
-    assert [row.text["timed step"] for row in without_memory.rows("#steps")] == ["1", "2", "3"]
+    without_a_timeline = report("analyze", timed().save(tmp_path))
+    assert without_a_timeline.names("#steps") == ["ProfilerStep#3", "ProfilerStep#4", "ProfilerStep#5"]
+
+
+def test_a_step_has_the_same_names_on_the_timeline_and_in_the_table(report):
+    reader = report("analyze", FIXTURES / "ranks-pauses")
+    steps = [(row.text["step"], row.text["in the trace"]) for row in reader.rows("#steps")]
+    assert steps == [(str(number), f"ProfilerStep#{number + 2}") for number in (1, 2, 3, 4)]
+    reader.press("End")
+    for number, name in reversed(steps):
+        reader.press("Shift+PageUp")
+        assert f"step {number} ({name})" in reader.instant
+
+
+def test_a_read_has_one_cost_in_the_finding_and_in_the_tables(report, tmp_path):
+    def work(trace):
+        for _ in range(10):
+            trace.kernel(0.5)
+            trace.at(trace.now - 0.1, 0.2, "aten::item")
+            trace.at(trace.now - 0.05, 0.1, "cudaStreamSynchronize", "cuda_runtime")
+            trace.idle(0.1)
+            for _ in range(19):
+                trace.host("aten::view", 0.1)
+
+    reader = report("analyze", timed(work).save(tmp_path))
+    # After each of the ten reads the GPU idles for 2 ms, nearly all of it while the host is in another operator.
+    by_operator = [row.text["per step (ms)"] for row in reader.rows("#time-by-operator") if row.name == "aten::item"]
+    by_cause = [row.text["idle (ms)"] for row in reader.rows("#idle-causes") if row.text["operator"] == "aten::item"]
+    assert by_operator == by_cause == ["20.00"]
+    assert format_ms(20) in reader.page.locator(".evidence li", has_text=".item()").text_content()
+
+
+def test_a_log_has_its_timers_in_words_and_no_table_of_operators(report, tmp_path):
+    reader = report("analyze", timer_log(tmp_path / "job.log"))
+    assert [name for name, _ in reader.bars("#step-time-by-part")] == ["backward pass", "forward pass", "optimizer"]
+    assert reader.page.locator("#time-by-operator").count() == 0
+
+
+def test_a_filter_matches_only_what_the_table_shows(report, tmp_path):
+    snapshot = Snapshot()
+    snapshot.alloc(2 * MIB, FORWARD[:1] + stack("~/library/blocks.py:user_hook:175") + CALL)
+    snapshot.alloc(5 * MIB, BACKWARD)
+    reader = report("analyze", snapshot.save(tmp_path), address="by=stack")
+    reader.page.fill(".alive input", "user")
+    assert reader.rows() == []
+    reader.page.fill(".alive input", "blocks.py:175")
+    assert [row.bytes["size"] for row in reader.rows()] == [2 * MIB]
+    assert reader.page.locator(".alive .frames li").all_inner_texts() == ["user_hook  library/blocks.py:175"]
 
 
 def test_idle_time_is_divided_and_the_gpus_work_is_listed(report, tmp_path):
@@ -95,10 +143,12 @@ def test_idle_time_is_divided_and_the_gpus_work_is_listed(report, tmp_path):
             trace.host("aten::view", 0.1)
 
     reader = report("analyze", timed(work).save(tmp_path))
-    bars = [" ".join(text.split()) for text in reader.page.locator("#step-time-by-part tr").all_inner_texts()]
-    assert bars[2:] == ["other 20.0 ms, 13.3%", "launch 20.0 ms, 13.3%"]
+    assert reader.bars("#step-time-by-part")[2:] == [
+        ("GPU idle", "20.0 ms, 13.3%"),
+        ("launching kernels", "20.0 ms, 13.3%"),
+    ]
     idle = reader.rows("#idle-causes")[0].text
-    assert (idle["cause"], idle["operator"], round(float(idle["idle (ms)"]))) == ("launch", "aten::view", 20)
+    assert (idle["cause"], idle["operator"], round(float(idle["idle (ms)"]))) == ("launching kernels", "aten::view", 20)
     assert sum(float(row.text["runs (ms)"]) for row in reader.rows("#kernels") if row.name == "gemm") == 100
     assert [(row.name, row.text["runs (ms)"]) for row in reader.rows("#collectives")] == [("all_reduce", "30.00")]
     path = [float(row.text["critical (ms)"]) for row in reader.rows("#critical-path")]
@@ -111,9 +161,8 @@ def test_a_line_has_one_size_and_the_largest_holder_needs_no_stack(report, tmp_p
         snapshot.alloc(size, FORWARD[:1] + stack(f"~/library/blocks.py:forward:{caller}") + CALL)
     snapshot.alloc(20 * MIB, BACKWARD)
     reader = report("analyze", snapshot.save(tmp_path), address="by=stack")
-    details = [line.split("\t") for line in reader.page.locator("#details tr").all_inner_texts()]
-    listed = [(site, size) for _, size, _, site in details]
-    assert listed == [("(no Python stack)", "20 MiB"), ("model.py:7", "8.0 MiB")]
+    listed = [("(no Python stack)", "20 MiB"), ("model.py:7", "8.0 MiB")]
+    assert all(size in reader.page.locator("#details tr", has_text=site).text_content() for site, size in listed)
     assert [(row.name, row.text["size"]) for row in reader.rows()] == listed
     reader.open_every_row()
     assert [(row.name, row.bytes["size"]) for row in reader.rows() if row.depth] == [
@@ -128,7 +177,7 @@ def test_an_operator_has_the_time_that_the_verdict_gives_it(report):
     assert sum(float(row.text["per step (ms)"]) for row in rows) == pytest.approx(
         time["step_ms"], abs=0.005 * len(rows)
     )
-    assert f"{rows[0].name} {float(rows[0].text['per step (ms)']):.0f} ms" in reader.page.inner_text("main")
+    assert f"{rows[0].name} {float(rows[0].text['per step (ms)']):.0f} ms" in reader.page.text_content("main")
     assert not [title for title in reader.rows("#memory-by-operator")[0].text if "ms" in title]
 
 
@@ -152,6 +201,7 @@ def test_every_column_is_defined_under_its_table(report, command):
 
 def test_sorting_goes_both_ways_and_returns_to_the_top(report):
     reader = report(*DDP)
+    reader.open_tab("Memory by operator")
     scroller = reader.page.locator("#memory-by-operator .scroll")
     for descending in (True, False):
         assert scroller.evaluate("box => { box.scrollTop = 200; return box.scrollTop; }") > 0

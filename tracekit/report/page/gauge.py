@@ -69,7 +69,7 @@ def at_failure(device: Device) -> Gauge | None:
     if shortage.missing:
         start = max(limit.size, shortage.in_use)
         pieces.append(Piece(start, reach - start, BEYOND_THE_LIMIT, f"beyond the {limit.name}", "beyond"))
-    end = max(limit.size / _LIMIT_AT, min(reach, limits.REQUEST_IN_VIEW * limit.size))
+    end = max(limit.size / _LIMIT_AT, min(reach, limits.REQUEST_IN_VIEW * limit.size)) or reach
     tracks = [Track(_scaled(pieces, 0, end))]
     if shortage.wanted < _CLOSE_UP_BELOW * end:
         # The close-up has the limit in the same place, so that one line runs through both.
@@ -108,7 +108,11 @@ def at_peak(device: Device, peak: Moment) -> Gauge:
         parts.append(_sized("cached, up to the most reserved", device.peak_reserved - peak.size, CACHED))
         figures["reserved"] = format_bytes(device.peak_reserved)
     limit = Limit(limits.CAPACITY, device.capacity) if device.capacity else None
-    if device.is_gpu and device.facts.memory_cap:
+    need = device.ranked_fixes.need if device.ranked_fixes else None
+    # A plan is judged by what is left once the libraries have had their share.
+    if device.facts.simulation and need and need.room:
+        limit = Limit(limits.ROOM, need.room.least)
+    elif device.is_gpu and device.facts.memory_cap:
         limit = Limit(limits.MEMORY_CAP, device.facts.memory_cap)
     elif limit:
         elsewhere = {limits.OUTSIDE_PYTORCH: device.facts.outside_torch, limits.OTHER_PROCESSES: device.held_by_others}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from tracekit.prose import plural
-from tracekit.report.limits import Limit
+from tracekit.report.limits import ROOM, Limit
 from tracekit.report.page.bars import (
     BETTER,
     NEUTRAL,
@@ -65,7 +65,7 @@ def _host_part(name: str, size: int) -> Part:
 def room_of(tuning: TuneAnswer) -> Limit | None:
     """Returns what PyTorch can have of the GPU that the job is tuned for."""
     room = tuning.best.estimate.room
-    return Limit("room on the GPU", room.least) if room else None
+    return Limit(ROOM, room.least) if room else None
 
 
 def peak_chart(tuning: TuneAnswer, best: Candidate | None = None) -> Chart:

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from tracekit.attribution.waiting import CollectivesAcrossRanks
 from tracekit.device import Device, shown_devices
-from tracekit.findings import slowdown
+from tracekit.findings import leading, memory_growth, rank_imbalance
 from tracekit.findings.finding import Finding
 from tracekit.fixes.for_host import offloaded_job
 from tracekit.memory.levels import in_stacking_order
 from tracekit.memory.segments import segments_at
 from tracekit.prose import plural
-from tracekit.report.blocks import Screen, title_of
 from tracekit.report.curves import curves_of
 from tracekit.report.export import run_tables
 from tracekit.report.limits import Limit
@@ -31,20 +30,20 @@ from tracekit.runs.tuning import TuneAnswer
 from tracekit.vocabulary.step_parts import PARTS
 
 _MOST_DEVICES = 8  # The page's menu has as many devices as one machine, and so has the picture under the verdict.
+_EACH_PEAK, _EACH_STEP = "Each device at its peak", "A step on each device"
 
 
 def of_run(run: Run, history: MemoryTimeline | None, tuning: TuneAnswer | None) -> Page:
     """Returns the page of `analyze`. `history` is the main device's timeline, which the caller has built already."""
-    screen = run_screen.screen(run)
-    finding = _finding_behind(run, screen)
+    finding = leading(run.findings)
     recorded = _RecordedPanels(run, history, finding.device if finding else run.devices[0])
-    is_about_time = bool(finding.claim.ms) if finding else not (run.devices[0].oom or run.devices[0].peak)
+    is_about_time = bool(finding.claim.ms) if finding else any(device.steady_time for device in run.devices)
     picture = _time_picture(run, finding) if is_about_time else _memory_picture(run, finding)
     memory = Section("Memory", _without(picture, recorded.memory(_host_panels(run, tuning))))
     time = Section("Time", _without(picture, recorded.time()))
     asides = predictions.other_settings(tuning) if tuning else []
     order = [time, memory] if is_about_time else [memory, time]
-    return Page(header.of_run(run), screen, picture, order, asides, recorded.in_menu)
+    return Page(header.of_run(run), run_screen.screen(run), picture, order, asides, recorded.in_menu)
 
 
 def of_tuning(run: Run, history: MemoryTimeline | None, tuning: TuneAnswer) -> Page:
@@ -61,11 +60,6 @@ def of_tuning(run: Run, history: MemoryTimeline | None, tuning: TuneAnswer) -> P
     return Page(header.of_tuning(run, tuning), tune_screen.screen(tuning), picture, order, devices=recorded.in_menu)
 
 
-def _finding_behind(run: Run, screen: Screen) -> Finding | None:
-    """Returns the finding that the screen opens with, if it opens with one."""
-    return next((finding for finding in run.findings if finding.claim.title == title_of(screen.answer)), None)
-
-
 def _without(picture: Panel | None, panels: Sequence[Panel]) -> list[Panel]:
     """Leaves out the panel that stands under the verdict already."""
     return [panel for panel in panels if picture is None or panel.name != picture.name]
@@ -80,7 +74,12 @@ def _memory_picture(run: Run, finding: Finding | None) -> Panel | None:
     # A job that ended in another way is not explained by its memory.
     if run.ending:
         return None
-    if not device.footprint and (curves := _curve_panels([device], of_time=False)):
+    code = finding.code if finding else None
+    if code == rank_imbalance.CHECK.code:
+        return Panel(_EACH_PEAK, "bars", bars.peaks(shown_devices(run.devices)))
+    if (code == memory_growth.CHECK.code or not device.footprint) and (
+        curves := _curve_panels([device], of_time=False)
+    ):
         return curves[0]
     if device.peak and device.peak.size:
         instant = "at the dump" if device.lacks_history and device.footprint else "at the peak"
@@ -93,11 +92,10 @@ def _time_picture(run: Run, finding: Finding | None) -> Panel | None:
     devices = shown_devices(run.devices)
     timed = [device for device in devices if _has_parts(device)]
     curves = _curve_panels(devices, of_time=True)
-    slows_down = finding is not None and finding.code == slowdown.CHECK.code
-    if curves and (slows_down or not timed):
+    if curves and (not timed or (finding and finding.claim.is_over_the_run)):
         return curves[0]
     if len(timed) > 1:
-        name = "A step on each device" if len(timed) <= _MOST_DEVICES else "A step on some of the devices"
+        name = _EACH_STEP if len(timed) <= _MOST_DEVICES else "A step on some of the devices"
         return Panel(name, "bars", bars.steps_by_rank(timed, finding.device if finding else None, _MOST_DEVICES))
     if timed and (time := timed[0].steady_time):
         return Panel("Where a step goes", "gauge", gauge.of_step(time))
@@ -162,7 +160,7 @@ class _RecordedPanels:
         panels = [*self._explorer(), *_curve_panels(self._devices, of_time=False), *self._segments()]
         has_peaks = sum(device.peak is not None for device in self._devices) > 1
         if has_peaks:
-            panels.append(Panel("Each device at its peak", "bars", bars.peaks(self._devices)))
+            panels.append(Panel(_EACH_PEAK, "bars", bars.peaks(self._devices)))
         tables = self._tables(device_parts.MEMORY_TABLES)
         if has_peaks:
             tables += table_panel("Memory by rank", self._ranks(of_time=False))
@@ -177,7 +175,7 @@ class _RecordedPanels:
             panels.append(Panel("Step time by part", "bars_by_device", charts, follows_device=True))
         timed = [device for device in self._devices if _has_parts(device)]
         if len(timed) > 1:
-            panels.append(Panel("A step on each device", "bars", bars.steps_by_rank(timed)))
+            panels.append(Panel(_EACH_STEP, "bars", bars.steps_by_rank(timed)))
         tables = self._tables(device_parts.TIME_TABLES)
         remark = "Only the ranks in the menu are compared." if len(self._devices) > len(self.in_menu) else ""
         tables += table_panel("Collectives", pack_table(self._collectives.table(), columns.COLLECTIVES), remark)
