@@ -76,7 +76,7 @@ def test_reads_that_drain_the_gpu_are_named_in_one_run_and_in_a_diff(tmp_path, o
     result = diffed(tmp_path, reading(None), reading(operator))
     found = findings(result)["host-sync"]
     assert codes(result) == ["host-sync"]
-    assert operator in found["evidence"] and "10 a step" in found["evidence"]
+    assert operator in found["evidence"] and "10 times a step" in found["evidence"]
     assert advice in found["fix"] and "wins back up to 18" in found["fix"]
 
 
@@ -100,7 +100,7 @@ def test_a_wait_for_nvme_is_named_with_its_setting(tmp_path):
     assert "nvme-wait" not in codes(ram)
     for result in (disk, tracekit.diff(ram, disk)):
         assert codes(result) == ["nvme-wait"]
-        assert 'offload_optimizer.device to "cpu" (wins back up to 200 ms' in findings(result)["nvme-wait"]["fix"]
+        assert 'offload_optimizer: "device": "cpu" (wins back up to 200 ms' in findings(result)["nvme-wait"]["fix"]
 
 
 def test_a_disk_that_only_one_config_names_is_no_change(tmp_path):
@@ -145,7 +145,7 @@ def test_pageable_activations_are_one_finding_and_deepspeeds_are_spelled_for_it(
     (tmp_path / "ds.json").write_text(json.dumps(settings))
     result = training(10**8, 10**8, memory="Pageable").analyze(tmp_path, tmp_path / "ds.json")
     assert codes(result) == ["activation-offload"]
-    assert "cpu_checkpointing to false" in findings(result)["activation-offload"]["fix"].split("\n")[0]
+    assert '"cpu_checkpointing": false' in findings(result)["activation-offload"]["fix"].split("\n")[0]
 
 
 @pytest.mark.slow
@@ -157,7 +157,11 @@ def test_copies_that_make_no_round_trip_are_no_activations(tmp_path, out, back):
 def test_forward_operators_inside_backward_are_recomputation(tmp_path):
     result = diffed(tmp_path, training(), training(rerun=True))
     assert codes(result) == ["recomputation"]
-    assert "turn checkpointing off (wins back up to 20 ms" in findings(result)["recomputation"]["fix"]
+    first = findings(result)["recomputation"]["fixes"][0]
+    assert (first["claim"], first["saves_ms"]) == (
+        "run without checkpointing, as the first run does",
+        pytest.approx(20),
+    )
     assert codes(diffed(tmp_path, training(rerun=True), training(rerun=True, product=30))) == ["more-compute"]
 
 
@@ -166,7 +170,7 @@ def test_forward_operators_inside_backward_are_recomputation(tmp_path):
     ("before", "stage", "advice"),
     [
         ({}, None, "torch.autocast"),
-        ({}, 2, "bf16.enabled"),
+        ({}, 2, '"bf16": {"enabled": true}'),
         ({"element": "float", "name": "sm80_xmma_gemm_f32f32_tf32f32_f32"}, None, "set_float32_matmul_precision"),
     ],
 )
@@ -199,10 +203,10 @@ def test_a_fix_wins_nothing_from_work_that_is_off_the_critical_path(tmp_path):
     assert "wins back" not in copying(host=45)
 
 
-def late_ranks(folder, late_in_step, delay=None):
-    """Three ranks, whose clocks are an hour apart. In each step one may be 100 ms late, and the others wait for it."""
-    for rank in range(3):
-        trace = Queued(rank, 3)
+def late_ranks(folder, late_in_step, delay=None, ranks=3):
+    """The ranks' clocks are an hour apart. In each step one may be 100 ms late, and the others wait for it."""
+    for rank in range(ranks):
+        trace = Queued(rank, ranks)
         trace.now += rank * 3_600_000
         for late in late_in_step:
             with trace.in_step():
@@ -220,7 +224,15 @@ def test_a_rank_that_is_always_late_is_named_with_what_it_does(tmp_path):
     found = findings(result)["straggler"]
     assert codes(result) == ["straggler", "data-loading"]
     assert found["rank"] == 1
-    assert "100 ms a step more in data_loading" in found["evidence"] and "3 of 3 steps" in found["evidence"]
+    assert "100 ms a step more on data loading" in found["evidence"] and "3 of 3 steps" in found["evidence"]
+
+
+def test_the_late_rank_of_many_is_the_first_line_and_has_a_row(tmp_path, cli):
+    late_ranks(tmp_path, [37, 37], ranks=40)
+    for option in ((), ["--all"]):
+        first, *lines = cli("analyze", tmp_path, "--jobs=1", *option).stdout.splitlines()
+        assert first.startswith("Rank 37 keeps the others waiting")
+        assert {line.split(",")[0].strip() for line in lines if line.endswith("latest")} == {"rank 37"}
 
 
 def test_lateness_that_moves_from_rank_to_rank_is_found(tmp_path):
