@@ -64,12 +64,22 @@ function drawCategories(layer, { y, left, rows }, { timeline, onlyCulprit }, hat
 // Draws what takes room and is no tensor: the allocator's cache, and under the capacity what PyTorch cannot have.
 function drawBeyondTensors(layer, { y, left, right, bottom, rows }, { reserved, bands }) {
   for (const { start, size, colour } of bands) {
-    shape(layer, "path", { class: "band", fill: colour, d: `M${left},${y(start)}H${right}V${y(start + size)}H${left}Z` });
+    shape(layer, "path", {
+      class: "band",
+      fill: colour,
+      d: `M${left},${y(start)}H${right}V${y(start + size)}H${left}Z`,
+    });
   }
   if (!reserved) return;
   // Half a pixel down, a line covers one row of pixels and stays sharp.
   const heights = rows.map((row) => y(reserved[row]) + 0.5);
-  const area = d3.area((pixel) => left + pixel, bottom, (pixel) => heights[pixel]).curve(d3.curveStepAfter);
+  const area = d3
+    .area(
+      (pixel) => left + pixel,
+      bottom,
+      (pixel) => heights[pixel],
+    )
+    .curve(d3.curveStepAfter);
   const outline = area.lineY1().defined((pixel) => reserved[rows[pixel]] <= y.domain()[1]);
   shape(layer, "path", { class: "cached", d: area(cornersOf(heights)) });
   shape(layer, "path", { class: "reserved", d: outline(cornersOf(heights)) });
@@ -80,8 +90,12 @@ function drawLimits(layer, { y, left, right }, { limits }) {
   const [low, high] = y.domain();
   limits.forEach(({ name, size }, index) => {
     if (size < low || size > high) return;
-    shape(layer, "path", { class: index ? "limit further" : "limit", d: `M${left},${y(size)}H${right + MARGIN.right}` });
-    if (!index) shape(layer, "text", { class: "limit", x: left + 6, y: y(size) + 15 }).text(`${name} ${formatBytes(size)}`);
+    shape(layer, "path", {
+      class: index ? "limit further" : "limit",
+      d: `M${left},${y(size)}H${right + MARGIN.right}`,
+    });
+    if (!index)
+      shape(layer, "text", { class: "limit", x: left + 6, y: y(size) + 15 }).text(`${name} ${formatBytes(size)}`);
   });
 }
 

@@ -57,7 +57,12 @@ export function drawMarks(layer, plot, { timeline, eventRange: [from, to], row }
 function drawRequest(layer, { x, y }, timeline) {
   const { failure, request, limits, categories } = timeline;
   const box = (foot, head) =>
-    shape(layer, "rect", { x: x(failure + 0.5) - REQUEST_WIDTH / 2, y: head, width: REQUEST_WIDTH, height: foot - head });
+    shape(layer, "rect", {
+      x: x(failure + 0.5) - REQUEST_WIDTH / 2,
+      y: head,
+      width: REQUEST_WIDTH,
+      height: foot - head,
+    });
   const foot = y(request.start);
   box(y(0), foot).classed("cached", true);
   let level = 0;

@@ -15,15 +15,16 @@ function linesByFunction({ frames }) {
   return d3.rollup(Object.values(frames), linesOf, ({ key }) => key);
 }
 
-// Returns a function that names a step of a path alike in both runs. A line that an edit moved is no change, so where
-// a function's lines differ between the runs it is one box, with the lines of both.
+// Returns a function that names a step of a path alike in both runs. A line that an edit moved is no change, so the
+// lines of a function that only A has share a box with those that only B has.
 function namerOf(timelines) {
   const [inA, inB] = timelines.map(linesByFunction);
   const listed = (lines) => lines.slice(0, MOST_LINES_NAMED).join(", ") + (lines[MOST_LINES_NAMED] ? ", \u2026" : "");
-  return ({ key, name }) => {
+  return ({ key, name, line }) => {
     const [before, after] = [inA.get(key) ?? [], inB.get(key) ?? []];
-    const hasMoved = !d3.subset(before, after) && !d3.subset(after, before);
-    return hasMoved ? `${key}:${listed(before)} \u2192 ${listed(after)}` : name;
+    const [onlyBefore, onlyAfter] = [[...d3.difference(before, after)], [...d3.difference(after, before)]];
+    const mayHaveMoved = onlyBefore.length && onlyAfter.length && !(before.includes(line) && after.includes(line));
+    return mayHaveMoved ? `${key}:${listed(onlyBefore)} in A and ${listed(onlyAfter)} in B` : name;
   };
 }
 

@@ -140,6 +140,9 @@ export class Explorer {
     this.#find(".remark").textContent = remarkOn(view, groups);
     const name = onlyCulprit ? "the culprit" : "allocated";
     const widened = this.#flame.show(name, withPaths, treeOf(withPaths));
-    this.#table.show({ ...aliveTable(widened.groups, view), within: widened.groups === withPaths ? null : widened.name });
+    this.#table.show({
+      ...aliveTable(widened.groups, view),
+      within: widened.groups === withPaths ? null : widened.name,
+    });
   }
 }

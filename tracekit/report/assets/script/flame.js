@@ -64,7 +64,8 @@ export class Flame {
     this.#addChildren(zoomed);
     this.#boxes.style.setProperty("--rows", 1 + Math.max(...this.#drawn.map(({ path }) => path.length)));
     this.#boxes.replaceChildren(...this.#drawn.map(({ button }) => button));
-    this.#caption.textContent = "A box includes those under it. Click one to see only that, and the top one to see all again.";
+    this.#caption.textContent =
+      "A box includes those under it. Click one to see only that, and the top one to see all again.";
     zoomed.button.tabIndex = 0;
     if (hadFocus) zoomed.button.focus({ preventScroll: true });
     return zoomed.node;

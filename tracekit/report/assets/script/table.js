@@ -87,7 +87,9 @@ export class Table {
   // The address names the column, after a minus if the largest comes first.
   get #order() {
     const sort = this.#keys.text("sort") ?? "";
-    return sort.startsWith("-") ? { title: sort.slice(1), direction: "descending" } : { title: sort, direction: "ascending" };
+    return sort.startsWith("-")
+      ? { title: sort.slice(1), direction: "descending" }
+      : { title: sort, direction: "ascending" };
   }
 
   #changeFromTheTop(changes, gesture) {

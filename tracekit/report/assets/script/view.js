@@ -110,7 +110,10 @@ export class ViewState {
   }
 
   showAllAt({ timeline }, row, gesture) {
-    this.#keys.change({ at: timeline.events[row], ...this.#zoomChanges(timeline, 0, Number.POSITIVE_INFINITY) }, gesture);
+    this.#keys.change(
+      { at: timeline.events[row], ...this.#zoomChanges(timeline, 0, Number.POSITIVE_INFINITY) },
+      gesture,
+    );
   }
 
   // Returns the changes to the address that show the same stretch and instant of another device, on the same axis.
