@@ -75,7 +75,10 @@ def test_a_diffs_graph_is_signed_and_follows_lines_that_moved(report, tmp_path):
     reader = report("diff", *sides(tmp_path, model(12, 4), model(10, 10, line=30)))
     shown = widths(reader, ".difference")
     assert shown["allocated: +4.0 MiB"] == shown["forward  model.py:7 in A and 37 in B: +4.0 MiB"] == 1
-    assert (shown["expand  model.py:9 in A and 39 in B: +6.0 MiB"], shown["attend  model.py:9 in A and 39 in B: -2.0 MiB"]) == (0.75, 0.25)
+    assert (
+        shown["expand  model.py:9 in A and 39 in B: +6.0 MiB"],
+        shown["attend  model.py:9 in A and 39 in B: -2.0 MiB"],
+    ) == (0.75, 0.25)
     assert not [title for title in shown if "__init__" in title]
     tints = [reader.page.get_attribute(f".difference [title^={name}]", "style") for name in ("expand", "attend")]
     assert "--worse" in tints[0]

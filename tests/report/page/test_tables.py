@@ -155,6 +155,15 @@ def test_idle_time_is_divided_and_the_gpus_work_is_listed(report, tmp_path):
     assert sum(path) == pytest.approx(150, abs=0.05)
 
 
+def test_a_site_of_the_flame_graph_is_found_by_the_filter(report):
+    reader = report("analyze", FIXTURES / "oom-fragmentation")
+    (box,) = (box for box in reader.boxes() if box.title.startswith("modeling_llama.py:175"))
+    reader.page.fill(".alive input", "modeling_llama.py:175")
+    category, site = reader.rows()
+    assert category.name == "activations"
+    assert box.title.startswith(f"{site.name}: {site.text['size']}")
+
+
 def test_a_line_has_one_size_and_the_largest_holder_needs_no_stack(report, tmp_path):
     snapshot = Snapshot()
     for caller, size in ((20, 2 * MIB), (21, 3 * MIB), (21, 3 * MIB)):

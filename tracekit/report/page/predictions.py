@@ -20,8 +20,7 @@ from tracekit.report.page.bars import (
 )
 from tracekit.report.page.sections import Panel
 from tracekit.report.palette import themed_colour_of
-from tracekit.report.screens import tune as tune_screen
-from tracekit.runs.tuning import TuneAnswer
+from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.scenario import LOADING
 from tracekit.units import GIB, format_bytes, format_ms
 from tracekit.vocabulary import categories
@@ -78,10 +77,11 @@ def peak_chart(tuning: TuneAnswer, best: Candidate | None = None) -> Chart:
         figure = f"{estimate.peak / GIB:.1f} GiB, {VERDICTS[estimate.fits]}"
         if estimate.fits is not True and candidate.host_shortage and not candidate.gpu_shortage:
             figure += " in RAM"
-        bars.append(Bar(tune_screen.label(candidate), [*stacked(stacks[-1]), likely], figure, _style(candidate, best)))
+        bars.append(Bar(label(candidate), [*stacked(stacks[-1]), likely], figure, _style(candidate, best)))
     room, caption = room_of(tuning), "The thin line across the end of a bar is its likely range."
     if room and room.size > _ROOM_IN_VIEW * max(candidate.estimate.high for candidate in tuning.candidates):
-        room, caption = None, f"{caption} The {room.name}, {format_bytes(room.size)}, is off the scale."
+        caption += f" The {room.name}, {format_bytes(room.size)}, is off the scale."
+        room = None
     return Chart(bars, caption, legend_of(stacks), room)
 
 
@@ -94,7 +94,7 @@ def step_time_chart(tuning: TuneAnswer, best: Candidate | None = None) -> Chart:
                 Piece(0, step.ms, _COLOURS_BY_FIT[candidate.estimate.fits]),
                 Piece(step.low, step.high - step.low, _RANGE, words, "range"),
             ]
-            bars.append(Bar(tune_screen.label(candidate), pieces, format_ms(step.ms), _style(candidate, best)))
+            bars.append(Bar(label(candidate), pieces, format_ms(step.ms), _style(candidate, best)))
     verdicts = {VERDICTS[one.estimate.fits]: _COLOURS_BY_FIT[one.estimate.fits] for one in tuning.candidates}
     return Chart(bars, "A step with no profiler running. The thin line is its likely range.", verdicts)
 

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from tracekit.report.palette import INK, MUTED
 from tracekit.report.plots.style import SMALL, label_axes, mark_if_simulated, safe_text
-from tracekit.report.screens.tune import label
+from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.units import GIB
 from tracekit.whatif.estimate import VERDICTS
-
-if TYPE_CHECKING:
-    from tracekit.runs.tuning import TuneAnswer
 
 HEIGHT = 4.6
 _MARKERS_BY_FIT = {True: ("o", "#2a7f62"), None: ("s", "#c98a1b"), False: ("X", "#b3403a")}

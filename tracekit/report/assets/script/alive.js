@@ -128,10 +128,14 @@ function largestFirst(groups, keyOf) {
   return d3.sort(d3.group(groups, keyOf), ([, members]) => -d3.sum(members, ({ size }) => size));
 }
 
+// The sites under a category are those that the flame graph shows, so that the filter finds them.
 function categoryRows(groups, figuresOf) {
+  const siteRowsOf = (members) =>
+    largestFirst(members, ({ site }) => site).map(([site, own]) => ({ cells: [site, ...figuresOf(own)] }));
   return largestFirst(groups, ({ category }) => category).map(([category, members]) => ({
     cells: [category, ...figuresOf(members)],
     colours: [members[0].colour],
+    children: members[0].site ? siteRowsOf(members) : null,
   }));
 }
 
