@@ -110,3 +110,7 @@ def test_the_segment_map_follows_the_theme_and_is_to_the_requests_scale(report, 
         reader.box(".segments path:has(title:text-is('activations'))"),
     )
     assert (request.left, request.right) == pytest.approx((largest.left, largest.right), abs=1)
+
+
+def test_a_reading_from_set_up_is_not_drawn_as_the_peak(report):
+    assert report("analyze", FIXTURES / "field/setup-reading-as-peak").page.locator(".gauge").count() == 0

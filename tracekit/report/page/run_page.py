@@ -81,7 +81,7 @@ def _memory_picture(run: Run, finding: Finding | None) -> Panel | None:
         curves := _curve_panels([device], of_time=False)
     ):
         return curves[0]
-    if device.peak and device.peak.size:
+    if device.peak and device.peak.size and not device.has_only_setup_readings:
         instant = "at the dump" if device.lacks_history and device.footprint else "at the peak"
         name = "Simulated memory" if device.facts.simulation else "Memory"
         return Panel(f"{name} {instant}{where}", "gauge", gauge.at_peak(device, device.peak))
