@@ -114,3 +114,17 @@ def test_the_segment_map_follows_the_theme_and_is_to_the_requests_scale(report, 
 
 def test_a_reading_from_set_up_is_not_drawn_as_the_peak(report):
     assert report("analyze", FIXTURES / "field/setup-reading-as-peak").page.locator(".gauge").count() == 0
+
+
+def test_the_peak_of_a_job_that_did_not_fail_is_drawn_within_its_cap(report):
+    reader = report("analyze", FIXTURES / "limited-by-cap")
+    assert reader.page.inner_text(".limit-label").startswith("memory cap")
+    assert reader.box(f"{WHOLE} .track span:last-child").right <= reader.box(".limit-label").right
+
+
+def test_a_plan_that_does_not_fit_is_drawn_past_its_room_and_as_simulated(report):
+    reader = report("analyze", FIXTURES / "plan-1")
+    assert reader.box(f"{WHOLE} [title^=cached]").left > reader.box(".limit-label").right
+    assert all(
+        "simulat" in reader.page.inner_text(part).lower() for part in ("header", ".picture", "#memory-over-time")
+    )
