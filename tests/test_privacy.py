@@ -97,7 +97,7 @@ def test_masking_again_reveals_nothing_and_fails_on_nothing(text):
 def unpacked(page):
     """Returns a page with all that is compressed inside it."""
     blobs = re.findall(r"H4sI[A-Za-z0-9+/=]+", page)
-    assert blobs
+    assert blobs or "octet-stream" not in page
     return re.sub(r"[A-Za-z0-9+/=]{100,}", "", page) + "".join(
         gzip.decompress(base64.b64decode(blob)).decode() for blob in blobs
     )

@@ -2,7 +2,7 @@
 
 from tracekit.fixes.instructions import Instruction
 from tracekit.report import html, markdown, terminal
-from tracekit.report.blocks import Advice, Headline, Notes, Row, Table
+from tracekit.report.blocks import Advice, Headline, Notes, Row, Screen, Table
 
 RAGGED = Table([Row("a", ["1", "22"], "why"), Row("b", ["333"], strong=True), Row("c", [], "none")], ["x", "y"])
 
@@ -34,6 +34,6 @@ def test_every_field_of_every_block_stays_text_in_html():
         Advice([Instruction(name)], [name]),
         Notes([name]),
     ]
-    markup = html.for_notebook(blocks)
+    markup = html.for_notebook(Screen(blocks))
     assert markup.count(r"&lt;i&gt;{{ 1 }}\x1b") == 3 + 5 + 2 + 1
     assert "<i>" not in markup

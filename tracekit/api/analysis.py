@@ -251,7 +251,7 @@ class Analysis:
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(run_screen.screen(self._run).everything())
+        return html.for_notebook(run_screen.screen(self._run))
 
     def __repr__(self) -> str:
         titles = [finding.claim.title for finding in self._run.findings]

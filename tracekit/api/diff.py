@@ -97,7 +97,7 @@ class Diff:
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(diff_screen.screen(self._comparison).everything())
+        return html.for_notebook(diff_screen.screen(self._comparison))
 
     def __repr__(self) -> str:
         return f"<Diff {self._comparison.trade!r}>"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +12,7 @@ from tracekit.lifetimes.replay import bytes_of
 from tracekit.memory.holders import account_of, blocks_of
 from tracekit.parsers.sidecar import read_walk
 from tracekit.report import terminal
-from tracekit.report.blocks import Block
+from tracekit.report.blocks import Screen
 from tracekit.report.export import json_documents, run_tables
 from tracekit.report.screens import holders as holders_screen
 
@@ -35,16 +34,16 @@ class Holders:
         """The device, and its holders in the form that `oom.holders` has in the JSON."""
         return json_documents.holders_document(self._walk, self._holders)
 
-    def _blocks(self) -> Iterator[Block]:
-        return holders_screen.blocks(self._walk, self._holders)
+    def _screen(self) -> Screen:
+        return Screen(list(holders_screen.blocks(self._walk, self._holders)))
 
     def __repr__(self) -> str:
-        return terminal.render(self._blocks())
+        return terminal.render(self._screen().everything())
 
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(self._blocks())
+        return html.for_notebook(self._screen())
 
 
 def holders(device: str | int | None = None) -> Holders:

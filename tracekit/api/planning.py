@@ -47,7 +47,7 @@ class Plan(Prediction):
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(plan_screen.screen(self._planned).everything())
+        return html.for_notebook(plan_screen.screen(self._planned))
 
     def __repr__(self) -> str:
         return f"<Plan {format_bytes(self.peak_bytes)}, fits={self.fits}, simulated>"

@@ -71,7 +71,7 @@ class Prediction:
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(whatif_screen.screen(self._answer).everything())
+        return html.for_notebook(whatif_screen.screen(self._answer))
 
     def __repr__(self) -> str:
         return f"<Prediction {format_bytes(self.peak_bytes)}, fits={self.fits}>"
@@ -112,7 +112,7 @@ class Tuning:
     def _repr_html_(self) -> str:
         from tracekit.report import html
 
-        return html.for_notebook(tune_screen.screen(self._answer).everything())
+        return html.for_notebook(tune_screen.screen(self._answer))
 
     def __repr__(self) -> str:
         return f"<Tuning {self.best}>"

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     "--write-config", "config_path", type=PATH, metavar="FILE", help="Write the first candidate's DeepSpeed config."
 )
 @click.option("--plot", type=PATH, metavar="FILE", help="Also draw step time against memory, as a .png or .svg file.")
-@click.option("--html", type=PATH, metavar="FILE", help="Also write the run's page, with these candidates on it.")
+@click.option("--html", type=PATH, metavar="FILE", help="Also write a page with this answer, and the run behind it.")
 @all_option
 @json_option
 @reading_options

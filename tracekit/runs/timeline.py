@@ -15,11 +15,6 @@ from tracekit.memory.levels import TOTALS, levels, thinned
 from tracekit.vocabulary import phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING, Activity
 
-# Both are chosen for the eye. A ceiling more than this many times as high as the data would flatten the picture.
-_CEILING_IN_VIEW = 1.6
-# So would a huge failed request, which raises the scale to at most this many times what was held.
-_REQUEST_IN_VIEW = 3
-
 
 @dataclass(frozen=True, eq=False)
 class MemoryTimeline:
@@ -83,30 +78,3 @@ class MemoryTimeline:
             if self.memory.activities.at(start) not in OUTSIDE_TRAINING:
                 starts.setdefault(step + 1, start)
         return [(start, number) for number, start in starts.items()]
-
-    @property
-    def highest(self) -> int:
-        """Returns the most that was allocated, reserved or asked for."""
-        lifetimes, oom = self.memory.lifetimes, self.device.oom
-        held = max(lifetimes.allocated_at(self.peak), self.device.peak_reserved or 0)
-        if not oom or self.failure is None:
-            return held
-        wanted = lifetimes.allocated_at(self.failure) + oom.account.request
-        return max(held, min(wanted, _REQUEST_IN_VIEW * held))
-
-    @property
-    def top(self) -> int:
-        """Returns the bytes at which a picture's scale ends."""
-        return max(self.highest, *(size for _, size, near in self.ceilings() if near), 1)
-
-    def ceilings(self) -> list[tuple[str, int, bool]]:
-        """Lists what bounds the allocator: each bound's name, its bytes, and whether it is near enough to draw."""
-        account = self.device.oom.account if self.device.oom else None
-        found = [("capacity", self.device.capacity or (account.capacity if account else None))]
-        if account and account.cap:
-            found.append(("memory cap", account.cap))
-        elif account and account.other_processes and account.headroom is not None:
-            found.append(("left by other processes", account.reserved + account.headroom))
-        elif self.device.is_gpu:
-            found.append(("memory cap", self.device.facts.memory_cap))
-        return [(name, size, size <= _CEILING_IN_VIEW * self.highest) for name, size in found if size]

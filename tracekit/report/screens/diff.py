@@ -46,7 +46,7 @@ _SAME_VOLUME_SHARE = 0.05
 
 def screen(comparison: ComparedRuns) -> Screen:
     memory, time, findings = comparison.change.memory, comparison.change.time, comparison.findings
-    time_leads = _time_leads(comparison)
+    time_leads = is_about_time(comparison)
     tables = []
     if time:
         tables.append(_time_table(time, titled=not time_leads))
@@ -70,11 +70,8 @@ def screen(comparison: ComparedRuns) -> Screen:
     return Screen(answer, details, also=also, topic=topic).with_notes(comparison.notes)
 
 
-def blocks(comparison: ComparedRuns) -> list[Block]:
-    return screen(comparison).everything()
-
-
-def _time_leads(comparison: ComparedRuns) -> bool:
+def is_about_time(comparison: ComparedRuns) -> bool:
+    """Tells whether the verdict is about the step, and not about the peak."""
     memory, time = comparison.change.memory, comparison.change.time
     if time is None or memory is None:
         return time is not None

@@ -16,7 +16,6 @@ from tracekit.findings import (
     straggler,
 )
 from tracekit.findings.finding import Finding
-from tracekit.oom.accounting import Account
 from tracekit.prose import plural
 from tracekit.report.blocks import Block, Headline, Screen, Table, advice_of, headline_of, is_empty
 from tracekit.report.screens import logged_job, memory, ranks
@@ -165,19 +164,3 @@ def _tables(run: Run, timed: Device | None) -> Iterator[Block]:
         yield memory.sites_table(device, moment)
     if device.expected_state:
         yield model_state_table(device, device.expected_state)
-
-
-def blocks(run: Run) -> list[Block]:
-    return screen(run).everything()
-
-
-def account_figures(account: Account) -> dict[str, int]:
-    """Returns how the GPU's memory was divided at a failure, for a chart. Figures that are not known are left out."""
-    sizes = {
-        "allocated": account.allocated,
-        "cached": account.cached,
-        "outside PyTorch": account.outside_torch,
-        "other processes": account.other_processes or None,
-        "free, beyond the cap" if account.capped else "free": account.free,
-    }
-    return {name: size for name, size in sizes.items() if size is not None}

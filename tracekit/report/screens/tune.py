@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tracekit.fixes.instructions import Instruction
 from tracekit.frameworks.deepspeed import config_keys
-from tracekit.report.blocks import Advice, Block, Headline, Row, Screen, Table
+from tracekit.report.blocks import Advice, Headline, Row, Screen, Table
 from tracekit.report.screens.whatif import VERDICT_SEVERITIES
 from tracekit.runs.tuning import TuneAnswer, label
 from tracekit.units import GIB, format_bytes, format_ms
@@ -32,10 +32,6 @@ def screen(answer: TuneAnswer) -> Screen:
     others = [one for one in answer.candidates if one not in first]
     details = [_table(answer, others, "Other candidates")]
     return Screen([headline, _table(answer, first), Advice(list(fixes))], details).with_notes(answer.notes)
-
-
-def blocks(answer: TuneAnswer) -> list[Block]:
-    return screen(answer).everything()
 
 
 def _table(answer: TuneAnswer, candidates: Sequence[Candidate], title: str = "") -> Table:
