@@ -23,7 +23,7 @@ from tracekit.vocabulary.activities import Activity
 from tracekit.vocabulary.note import Note
 
 # Under this share of its GPU a job has room. It is chosen to allow for a longer batch than any that was recorded.
-_ROOMY_SHARE = 0.85
+ROOMY_SHARE = 0.85
 # Less than this is the driver's, not another process's. Recordings of a job alone on its GPU show up to 32 MiB.
 _LEAST_OTHER_PROCESS = 128 * MIB
 
@@ -78,9 +78,9 @@ class MeasuredDevice:
         if not (self.capacity and self.peak) or self.facts.simulation or self.oom or self.growth or self.lacks_history:
             return False
         reserved = self.peak_reserved or self.peak.size
-        if self.facts.memory_cap and reserved >= _ROOMY_SHARE * self.facts.memory_cap:
+        if self.facts.memory_cap and reserved >= ROOMY_SHARE * self.facts.memory_cap:
             return False
-        return reserved + self._most_outside_torch < _ROOMY_SHARE * (self.capacity - self.held_by_others)
+        return reserved + self._most_outside_torch < ROOMY_SHARE * (self.capacity - self.held_by_others)
 
     @property
     def held_by_others(self) -> int:

@@ -27,12 +27,12 @@ _MEMORY_CAUSE_DIVISOR = 10
 # Those for time are chosen too.
 # A part that makes up this share of a change is tested alone. It must exceed its own noise this many times, since a
 # second test gives chance a second try.
-_DOMINANT_SHARE = 0.75
-_PART_NOISE_MARGIN = 2
+DOMINANT_SHARE = 0.75
+PART_NOISE_MARGIN = 2
 # A part is new if it always takes this many times as long as in any step of the other run. New parts must together
 # make up this share of the change.
 _NEW_PART_RATIO = 10
-_NEW_PARTS_SHARE = 0.5
+NEW_PARTS_SHARE = 0.5
 # A cause is reported only if it exceeds a share of the regression, and a share of the least change that counts.
 _TIME_CAUSE_SHARE = 0.15
 _TIME_CAUSE_SHARE_OF_FLOOR = 0.5
@@ -282,9 +282,9 @@ class TimeChange:
     def _has_a_steady_part(self) -> bool:
         """Tells whether one part makes up most of the change, and moved by well more than its own noise."""
         for part in PARTS:
-            if self.rise(part) / self.delta > _DOMINANT_SHARE:
+            if self.rise(part) / self.delta > DOMINANT_SHARE:
                 own_noise = noise.time_noise(self.before.samples(part), self.after.samples(part))
-                if abs(self.rise(part)) > _PART_NOISE_MARGIN * own_noise:
+                if abs(self.rise(part)) > PART_NOISE_MARGIN * own_noise:
                     return True
         return False
 
@@ -296,7 +296,7 @@ class TimeChange:
         fast, slow = sorted((self.before, self.after), key=lambda time: time.step)
         new = [part for part in PARTS if min(slow.samples(part)) > _NEW_PART_RATIO * max(fast.samples(part))]
         apart = len(slow.steps) > 1 and min(slow.totals) > max(fast.totals)
-        return apart and self.rise(*new) / self.delta > _NEW_PARTS_SHARE
+        return apart and self.rise(*new) / self.delta > NEW_PARTS_SHARE
 
     @property
     def worse(self) -> bool:

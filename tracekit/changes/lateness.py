@@ -13,7 +13,7 @@ from tracekit.timing.step_time import Timing
 from tracekit.vocabulary.step_parts import COMMUNICATION, OTHER
 
 # The part `other` differs by chance: by up to 6.1 ms a step between four even ranks that shared an H100.
-_JITTER_MS = 10
+JITTER_MS = 10
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def late_steps(ranks: Ranks, least_share: float) -> list[LateStep]:
         # A delay after a step's last collective is waited for in the next step's first.
         waiting = max(_longer_wait(one, late.device) for one in steps[index : index + 2])
         in_gaps = late.own.get(OTHER, 0) - usual.own.get(OTHER, 0) > lateness / 2
-        least = max(least_share * (late.work + late.communication), _JITTER_MS if in_gaps else 0)
+        least = max(least_share * (late.work + late.communication), JITTER_MS if in_gaps else 0)
         if lateness > least and waiting >= lateness / 2:
             more = differences(usual.own, late.own), differences(usual.operators, late.operators)
             found.append(LateStep(name, late.device, usual.device, lateness, waiting, *more))

@@ -15,12 +15,12 @@ from tracekit.vocabulary import phases
 
 # A node's time has changed if it moved by a share of the shorter time, and by so many times the spread of its repeats.
 # The second share holds once the whole graph's time is known to have changed. All are chosen.
-_LEAST_TIME_SHARE, _LEAST_TIME_SHARE_IN_A_CHANGE = 0.5, 0.15
-_SPREADS = 2
+LEAST_TIME_SHARE, LEAST_TIME_SHARE_IN_A_CHANGE = 0.5, 0.15
+SPREADS = 2
 # With fewer nodes than this, their median does not show how the machine's speed changed. It is chosen.
 _NODES_FOR_DRIFT = 8
 # A change lies in a module that has this share of it. It is chosen.
-_MOST_OF_A_CHANGE = 0.75
+MOST_OF_A_CHANGE = 0.75
 
 
 class NodeChange(NamedTuple):
@@ -67,14 +67,14 @@ def _is_rounding(change: NodeChange) -> bool:
 
 def time_changes(pairs: Sequence[NodePair], whole_changed: bool) -> list[NodeChange]:
     """Returns the nodes whose time changed beyond their noise, and beyond that of the usual node. Largest first."""
-    share = _LEAST_TIME_SHARE_IN_A_CHANGE if whole_changed else _LEAST_TIME_SHARE
+    share = LEAST_TIME_SHARE_IN_A_CHANGE if whole_changed else LEAST_TIME_SHARE
     drift, changes = _usual_ratio(pairs), []
     for pair in pairs:
         change = _change_in(pair, lambda node: node.ms)
         noise = 0.0
         if pair.before and pair.after:
             spread = pair.before.spread_ms + pair.after.spread_ms
-            noise = max(share * min(change.before, change.after), _SPREADS * spread)
+            noise = max(share * min(change.before, change.after), SPREADS * spread)
         if min(abs(change.delta), abs(change.after - drift * change.before)) > noise:
             changes.append(change)
     return _largest_first(changes)
@@ -110,7 +110,7 @@ def place_of(changes: Sequence[NodeChange]) -> str | None:
 
     That is a node, a module, or one module of every layer, such as `layers.*.mlp`. `changes` has the largest first.
     """
-    enough = _MOST_OF_A_CHANGE * sum(abs(change.delta) for change in changes)
+    enough = MOST_OF_A_CHANGE * sum(abs(change.delta) for change in changes)
     if abs(changes[0].delta) >= enough:
         return f"node {changes[0].label}"
     module, pattern = (_deepest(changes, enough, spell) for spell in (str, without_numbers))

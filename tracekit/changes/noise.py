@@ -11,11 +11,11 @@ from tracekit.units import MIB
 
 # Two runs of one job differ by more than the steps of either, which no capture can show. So a change must also
 # exceed a share of the smaller figure. The shares are chosen, and larger where less is known.
-_TIME_FLOOR = 0.03
-_TIME_FLOOR_WITHOUT_SPREAD = 0.10
-_MEMORY_FLOOR = 0.01
+TIME_FLOOR = 0.03
+TIME_FLOOR_WITHOUT_SPREAD = 0.10
+MEMORY_FLOOR = 0.01
 # A trace counts whole blocks, and a snapshot the bytes that were asked for.
-_MEMORY_FLOOR_ACROSS_KINDS = 0.05
+MEMORY_FLOOR_ACROSS_KINDS = 0.05
 # A change of memory must also exceed this size, or in a tiny job its peak divided by the next. Both are chosen.
 _LEAST_BYTES = MIB
 _TINY_JOB_DIVISOR = 10
@@ -27,7 +27,7 @@ _FREEDOM_DECIMALS = 6
 
 def time_floor(a: Sequence[float], b: Sequence[float]) -> float:
     """Returns the least change in step time that counts, however steady the steps of both runs are."""
-    share = _TIME_FLOOR if max(len(a), len(b)) > 1 else _TIME_FLOOR_WITHOUT_SPREAD
+    share = TIME_FLOOR if max(len(a), len(b)) > 1 else TIME_FLOOR_WITHOUT_SPREAD
     return share * min(fmean(a), fmean(b))
 
 
@@ -58,5 +58,5 @@ def memory_spread(step_peaks: Sequence[Sequence[int]]) -> int:
 
 def memory_floor(a: int, b: int, measured_alike: bool) -> int:
     """Returns the least difference between two peaks that counts, however steady the steps are."""
-    share = _MEMORY_FLOOR if measured_alike else _MEMORY_FLOOR_ACROSS_KINDS
+    share = MEMORY_FLOOR if measured_alike else MEMORY_FLOOR_ACROSS_KINDS
     return round(max(share * min(a, b), min(_LEAST_BYTES, max(a, b) / _TINY_JOB_DIVISOR)))

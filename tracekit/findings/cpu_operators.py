@@ -10,6 +10,7 @@ from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.idle import COMPUTING_NS
 from tracekit.vocabulary.step_parts import CPU_OPERATOR, OTHER
 
 # The finding is raised from this share of a step. It is chosen.
@@ -17,8 +18,8 @@ _SHARE_OF_STEP = 0.1
 
 _EXPLANATION = f"""\
 An operator runs where its tensors are, and a tensor that is made without a device is on the CPU. One
-that takes a quarter of a millisecond or more and makes no call to the GPU counts as such work. One run
-raises this when the GPU is idle during them for {_SHARE_OF_STEP:.0%} of a step, and a diff when that time grew.
+that takes {COMPUTING_NS / 1e6:g} ms or more and makes no call to the GPU counts as such work. One run raises this
+when the GPU is idle during them for {_SHARE_OF_STEP:.0%} of a step, and a diff when that time grew.
 
 An optimizer on the host and a DataLoader have findings of their own."""
 

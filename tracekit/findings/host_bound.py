@@ -8,6 +8,7 @@ from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.measure import PROFILER_MS_IN_DETAIL
 from tracekit.timing.step_time import Timing
 from tracekit.timing.untraced import divide_launch_gaps
 from tracekit.units import format_ms
@@ -26,10 +27,10 @@ operators, or with the Python between them, the step waits for the host. One run
 is {_SHARE_OF_STEP:.0%} of a step of at least {_LEAST_KERNELS} kernels. A faster GPU would not help; fewer and larger
 kernels do.
 
-The profiler itself slows the host: by about 7 microseconds an operator with shapes and memory, and
-by far more with stacks. `tracekit record` times the untraced steps too, and what the traced ones take
-longer is not counted. Without such steps, where the profiler could account for the gaps, the finding
-is only a remark, and first asks for a step timed without the profiler."""
+The profiler itself slows the host: by about {PROFILER_MS_IN_DETAIL * 1000:g} microseconds an operator with shapes
+and memory, and by far more with stacks. `tracekit record` times the untraced steps too, and what the
+traced ones take longer is not counted. Without such steps, where the profiler could account for the
+gaps, the finding is only a remark, and first asks for a step timed without the profiler."""
 
 # The profiler's cost is mentioned, and a fused optimizer advised, from this share of the gaps. It is chosen.
 _WORTH_NAMING = 0.15

@@ -11,8 +11,9 @@ from tracekit.findings.exposed_parameter_fetch import gaps_from_late_fetches
 from tracekit.findings.finding import Check, Claim, Severity, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.idle import BULK_BYTES
 from tracekit.timing.step_time import SyncPoint, Timing
-from tracekit.units import format_ms
+from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary import step_parts
 
 # The finding is raised from this share of a step. It is chosen.
@@ -22,7 +23,7 @@ _EXPLANATION = f"""\
 .item(), .cpu(), an `if` on a tensor, nonzero() and torch.cuda.synchronize() all wait until the GPU has
 finished everything before them. The GPU then idles until the host has launched something again. One run
 raises this when those gaps are {_SHARE_OF_STEP:.0%} of a step. A diff raises it when the host stops more often, and
-the gaps grew. Waits for copies of a mebibyte or more belong to the findings on copies.
+the gaps grew. Waits for copies of {format_bytes(BULK_BYTES)} or more belong to the findings on copies.
 
 A stop also costs the host its lead over the GPU. So the gain of a fix includes the later gaps for
 want of launches, as far as the time that the host was blocked would have covered them."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracekit.changes.deltas import DevicePair
-from tracekit.changes.nodes import memory_changes
+from tracekit.changes.nodes import MOST_OF_A_CHANGE, memory_changes
 from tracekit.findings import needs, node_wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.units import format_bytes
 
-_EXPLANATION = """\
+_EXPLANATION = f"""\
 Raised by `tracekit diff` on two graph profiles, when nodes allocate more or less than they did. It
-names the node or the module that has three quarters of the change, and lists the largest. Nodes are
-paired by their module, pass, target and order, so one that was only renumbered is no change.
+names the node or the module that has {MOST_OF_A_CHANGE:.0%} of the change, and lists the largest. Nodes are paired
+by their module, pass, target and order, so one that was only renumbered is no change.
 
 A node's figure is its rise: the most that memory rose while it ran. The rises need not sum to the
 change in the peak, since much is freed before it. It is a warning if they grew and so did the peak.

@@ -5,7 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tracekit.changes.deltas import DevicePair
-from tracekit.changes.nodes import time_changes
+from tracekit.changes.nodes import (
+    LEAST_TIME_SHARE,
+    LEAST_TIME_SHARE_IN_A_CHANGE,
+    MOST_OF_A_CHANGE,
+    SPREADS,
+    time_changes,
+)
 from tracekit.findings import needs, node_wording
 from tracekit.findings.finding import Check, Claim
 
@@ -14,14 +20,14 @@ _LEAST_SHARE, _LEAST_MS = 0.05, 0.05
 
 _EXPLANATION = f"""\
 Raised by `tracekit diff` on two graph profiles, when some nodes' time changed and the others' did not.
-It names the node or the module that has three quarters of the change, and lists the largest. Nodes are
+It names the node or the module that has {MOST_OF_A_CHANGE:.0%} of the change, and lists the largest. Nodes are
 paired as for `node-memory`.
 
 A node counts if it was added or removed, or if its time moved beyond the change of the median node: by
-twice the spreads of its repeats in A and B together, and by 50%, or 15% if the whole graph's time
-changed. So a machine that is slower throughout blames no node. Together they must make up {_LEAST_SHARE:.0%} of the
-graph's time, and {_LEAST_MS} ms. It is a warning if they and the whole graph got slower. As a gate it fails on
-any such change, for better or worse."""
+{SPREADS} times the spreads of its repeats in A and B together, and by {LEAST_TIME_SHARE:.0%}, or
+{LEAST_TIME_SHARE_IN_A_CHANGE:.0%} if the whole graph's time changed. So a machine that is slower throughout blames
+no node. Together they must make up {_LEAST_SHARE:.0%} of the graph's time, and {_LEAST_MS} ms. It is a warning if
+they and the whole graph got slower. As a gate it fails on any such change, for better or worse."""
 
 
 _TIMED_PROFILES = replace(

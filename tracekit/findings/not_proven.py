@@ -5,25 +5,36 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tracekit.changes.deltas import STEP_WITH_PAUSES, DevicePair, MemoryChange, TimeChange
+from tracekit.changes.deltas import (
+    DOMINANT_SHARE,
+    NEW_PARTS_SHARE,
+    PART_NOISE_MARGIN,
+    STEP_WITH_PAUSES,
+    DevicePair,
+    MemoryChange,
+    TimeChange,
+)
+from tracekit.changes.noise import MEMORY_FLOOR, MEMORY_FLOOR_ACROSS_KINDS, TIME_FLOOR, TIME_FLOOR_WITHOUT_SPREAD
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_evidence
 from tracekit.prose import signed
+from tracekit.timing.untraced import MOST_STRETCHES
 from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary import categories
 
-_EXPLANATION = """\
+_EXPLANATION = f"""\
 Raised by `tracekit diff` in place of a guess: when a change is within the spread of the runs' own
 steps, when the causes found account for less than half of it, or when the runs are of different
 models, are on different GPUs, or do not both show an optimizer step.
 
 Step time counts as changed if the difference of the means is outside Welch's 95% interval, or if one
-part makes up three quarters of it and is outside twice its own, or if half of it is in a part that
-only the slower run has and all its steps are longer. It must also exceed 3%, or 10% if each run has
-a single step. Where `tracekit record` timed both runs, their untraced steps decide, by the same
-interval over up to ten stretches of each. Peak memory counts as changed beyond 1% (5% from a trace to
-a snapshot), and beyond half of the usual difference between neighbouring steps."""
+part makes up {DOMINANT_SHARE:.0%} of it and is outside {PART_NOISE_MARGIN} times its own, or if
+{NEW_PARTS_SHARE:.0%} of it is in a part that only the slower run has and all its steps are longer. It must also
+exceed {TIME_FLOOR:.0%}, or {TIME_FLOOR_WITHOUT_SPREAD:.0%} if each run has a single step. Where `tracekit record`
+timed both runs, their untraced steps decide, by the same interval over up to {MOST_STRETCHES} stretches of each.
+Peak memory counts as changed beyond {MEMORY_FLOOR:.0%} ({MEMORY_FLOOR_ACROSS_KINDS:.0%} from a trace to a snapshot),
+and beyond half of the usual difference between neighbouring steps."""
 
 # A better recording is advised if this share of the unexplained bytes has no name. It is chosen.
 _UNNAMED_SHARE = 0.25

@@ -10,6 +10,7 @@ from tracekit.findings.finding import Check, Claim
 from tracekit.fix_catalogue import for_culprits, for_evidence, for_room
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fixes import candidates
+from tracekit.measured_device import ROOMY_SHARE
 from tracekit.memory.composition import Composition
 from tracekit.memory.labelled import Moment
 from tracekit.prose import listed, plural
@@ -18,11 +19,11 @@ from tracekit.vocabulary import categories, causes, phases
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.whatif.estimate import VERDICTS
 
-_EXPLANATION = """\
-The instant of most allocated bytes, where in the step it falls, and the largest kind of memory at
-that instant, grouped as for an out-of-memory error. Nothing is wrong: the advice is what to try
-first if you need room. A job that is known to use under 85% of what its GPU, its memory cap and other
-processes leave it gets none. After a change the peak may move to another part of the step."""
+_EXPLANATION = f"""\
+The instant of most allocated bytes, where in the step it falls, and the largest kind of memory at that
+instant, grouped as for an out-of-memory error. Nothing is wrong: the advice is what to try first if you
+need room. A job that is known to use under {ROOMY_SHARE:.0%} of what its GPU, its memory cap and other processes
+leave it gets none. After a change the peak may move to another part of the step."""
 
 _NOUNS = {
     causes.ACTIVATIONS: "activations and their gradients",

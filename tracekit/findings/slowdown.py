@@ -12,12 +12,19 @@ from tracekit.findings.finding import Check, Claim
 from tracekit.findings.needs import Need
 from tracekit.fix_catalogue import for_evidence, for_room
 from tracekit.timing.from_series import without_warm_up
-from tracekit.timing.slowdown import LEAST_RATIO, LEAST_STEPS, Slowdown, can_be_judged, find_slowdown
+from tracekit.timing.slowdown import (
+    LEAST_PASSING_SHARE,
+    LEAST_RATIO,
+    LEAST_STEPS,
+    Slowdown,
+    can_be_judged,
+    find_slowdown,
+)
 from tracekit.units import format_bytes, format_duration, format_ms
 
 _EXPLANATION = f"""\
-From some step on, the usual step takes {LEAST_RATIO - 1:.0%} longer or more, for at least
-{LEAST_STEPS} steps, at once or gradually. If the run recovers, the slow stretch must be a twentieth of it.
+From some step on, the usual step takes {LEAST_RATIO - 1:.0%} longer or more, for at least {LEAST_STEPS} steps, at
+once or gradually. If the run recovers, the slow stretch must be {LEAST_PASSING_SHARE:.0%} of it.
 
 It needs the times of the whole run: a recording, or a log with DeepSpeed's timers, Megatron's or
 ms-swift's reports, or a progress bar. Warm-up, pauses for evaluation and saving, and times that only

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tracekit.changes.deltas import TimeChange
-from tracekit.changes.lateness import LateStep, added_lateness, count_shared_steps, late_steps, timed_ranks
+from tracekit.changes.lateness import JITTER_MS, LateStep, added_lateness, count_shared_steps, late_steps, timed_ranks
 from tracekit.device import Device
 from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, with_gain
@@ -25,8 +25,8 @@ _EXPLANATION = f"""\
 Collectives keep ranks in step, so a slow rank's step is no longer than the others'. It shows as the
 rank that waits least in them. Each step is judged by itself: a rank is late if its own work, all but
 communication, exceeds the median of the others by {_SHARE_OF_STEP:.0%} of the step, and they wait for most of that
-difference. Where it lies in `other`, it must also exceed 10 ms, since gaps differ by chance. Steps are
-matched by their numbers and only lengths are compared, so the ranks' clocks need not agree.
+difference. Where it lies in `other`, it must also exceed {JITTER_MS} ms, since gaps differ by chance. Steps
+are matched by their numbers and only lengths are compared, so the ranks' clocks need not agree.
 
 This is raised when the lateness comes to {_SHARE_OF_STEP:.0%} of the mean step, whether one rank is always late or
 the ranks take turns. Lateness that comes and goes with no one cause must reach {_SHARE_WITHOUT_A_CAUSE:.0%}. The

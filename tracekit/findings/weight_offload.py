@@ -8,6 +8,7 @@ from tracekit.findings import needs, wording
 from tracekit.findings.finding import Check, Claim, with_gain
 from tracekit.fix_catalogue import for_speed
 from tracekit.fix_catalogue.fix import Fix
+from tracekit.timing.offload import LEAST_LAYERS
 from tracekit.timing.step_time import WEIGHTS, Timing, Traffic
 from tracekit.units import format_ms
 from tracekit.vocabulary import step_parts
@@ -21,7 +22,7 @@ weights off the GPU, and upload them for each forward pass. One run raises this 
 those copies for {_SHARE_OF_STEP:.0%} of a step, and a diff when that wait grew, together with the gaps around them.
 Pinning the batch does not shorten them.
 
-They are known by uploads that have the shape of a layer's weight, or that come before each of four or
+They are known by uploads that have the shape of a layer's weight, or that come before each of {LEAST_LAYERS} or
 more layers in a row. A model that is moved whole shows only in a trace with shapes. The fetches of
 ZeRO-3 and FSDP have a finding of their own."""
 

@@ -37,9 +37,9 @@ _DISK_SILENCE_NS = 1_000_000
 _DISK_CODE = r"deepspeed/(runtime/swap_tensor|ops/aio|nvme)/"
 # An operator whose own body takes this long, and asks nothing of the GPU, computes on the host. It is chosen: one that
 # only makes a view or takes a cached block needs a few microseconds, and some tens where it is traced with its stack.
-_COMPUTING_NS = 250_000
+COMPUTING_NS = 250_000
 # A call that copies this much waits for the copy, and is no mere read of a value. It is chosen.
-_BULK_BYTES = MIB
+BULK_BYTES = MIB
 # A summary keeps this many of the places where the host waits for the GPU. It is chosen to keep it small.
 _SYNC_POINTS_KEPT = 12
 
@@ -162,7 +162,7 @@ def _blocking_calls(capture: Capture, owners: TimeOwners) -> pl.DataFrame:
     waits = pl.concat([named(capture.spans, SYNCHRONISE), named(launches, "(?i)memcpy")])
     waits = waits.filter(pl.col("thread").is_in(owners.driving_threads)).select("name", "thread", START, END)
     waits = enclosing(waits, "start_ns", owners.calls, call=NAME, called_ns=START)
-    large = copies.filter((pl.col("size") >= _BULK_BYTES) | (pl.col("purpose") == ACTIVATIONS))
+    large = copies.filter((pl.col("size") >= BULK_BYTES) | (pl.col("purpose") == ACTIVATIONS))
     waits = waits.with_columns(bulk=pl.col("called_ns").is_in(large["called_ns"].implode()).fill_null(False))
     # A read blocks in its copy, and then once more to be sure of it. That counts as one call.
     return (
@@ -182,9 +182,9 @@ def _computing_on_cpu(spans: pl.DataFrame) -> pl.DataFrame:
     """
     operators = spans.filter(kind=OPERATOR)
     edges = pl.concat([operators["start_ns"], operators["end_ns"]]).sort()
-    stretches = edges.to_frame("start_ns").with_columns(end_ns=START.shift(-1)).filter(LENGTH >= _COMPUTING_NS)
+    stretches = edges.to_frame("start_ns").with_columns(end_ns=START.shift(-1)).filter(LENGTH >= COMPUTING_NS)
     calls = pl.lit(spans.filter(pl.col("kind").is_in([RUNTIME, LAUNCH]))["start_ns"].sort())
-    long = operators.filter(LENGTH >= _COMPUTING_NS).with_columns(
+    long = operators.filter(LENGTH >= COMPUTING_NS).with_columns(
         computes=NAME.str.starts_with("aten::") & (calls.search_sorted(START) == calls.search_sorted(END))
     )
     return stretches.filter(long["computes"].gather(innermost(long, stretches["start_ns"])))

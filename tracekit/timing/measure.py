@@ -35,7 +35,7 @@ _INSTANTS_SAMPLED = 500
 _WORTH_A_NOTE = 0.25
 # Recording an operator costs the host this long. With shapes and memory, three jobs on an H100's host took 6.0 to
 # 7.3 microseconds an operator longer than untraced. The figure without them is chosen.
-_PROFILER_MS_IN_DETAIL = 0.007
+PROFILER_MS_IN_DETAIL = 0.007
 _PROFILER_MS = 0.002
 
 _NO_LAUNCHES = NoteKind(
@@ -205,7 +205,7 @@ def _profiler_cost(capture: Capture, steps: Steps) -> float:
     """Estimates the milliseconds that recording its operators adds to the host's side of a step."""
     operators = capture.spans.filter(within(steps.on_host, START), kind=OPERATOR)
     in_detail = operators["shapes"].count() or capture.events.height
-    return operators.height / len(steps.kept) * (_PROFILER_MS_IN_DETAIL if in_detail else _PROFILER_MS)
+    return operators.height / len(steps.kept) * (PROFILER_MS_IN_DETAIL if in_detail else _PROFILER_MS)
 
 
 def _sum_traffic(capture: Capture, owners: TimeOwners, steps: Steps, owned: pl.DataFrame) -> tuple[Traffic, ...]:

@@ -22,7 +22,7 @@ _WEIGHT_ARGUMENT = {
 }
 # A batch comes once for a whole model, and an offloaded cache once for a block of layers. So uploads before each of
 # this many layers in a row bring their weights. It is chosen: a transformer's block has at least four.
-_LEAST_LAYERS = 4
+LEAST_LAYERS = 4
 # A smaller upload before a layer is a scale or an index, and shows no weight. It is chosen.
 _LEAST_WEIGHT_BYTES = 64 * 1024
 _ONE_SHAPE = r"\[[\d,]*\]"
@@ -86,7 +86,7 @@ def _operand_shapes(layers: pl.DataFrame) -> tuple[pl.Series, pl.Series]:
 
 
 def _uploads_layer_by_layer(uploads: pl.DataFrame, layers: pl.DataFrame, breaks: pl.Series) -> pl.DataFrame:
-    """Returns the uploads that alternate with layers: one or more before each of `_LEAST_LAYERS` layers in a row."""
+    """Returns the uploads that alternate with layers: one or more before each of `LEAST_LAYERS` layers in a row."""
     instants = pl.lit(breaks.sort())
     # Each layer's turn lasts from the start of the one before it, or from the last break, to its own start.
     last_break = instants.gather((instants.search_sorted(START, "right").cast(pl.Int64) - 1).clip(0))
@@ -96,4 +96,4 @@ def _uploads_layer_by_layer(uploads: pl.DataFrame, layers: pl.DataFrame, breaks:
     fed = uploads.select(turn).to_series().drop_nulls()
     turns = turns.with_columns(turn=pl.int_range(pl.len())).with_columns(fed=pl.col("turn").is_in(fed.implode()))
     in_a_row = pl.len().over(pl.struct("fed", "after").rle_id())
-    return uploads.filter(turn.is_in(turns.filter("fed", in_a_row >= _LEAST_LAYERS)["turn"].implode()))
+    return uploads.filter(turn.is_in(turns.filter("fed", in_a_row >= LEAST_LAYERS)["turn"].implode()))

@@ -20,7 +20,7 @@ LEAST_ROWS, LEAST_STEPS = 5, 20
 # A level is the median of such a share of the rows. The wider ones see past a stall that the narrower stop at.
 _WINDOWS_ONE_IN = (100, 20, 5)
 # A slow stretch that ends before the run does must be this share of its steps.
-_LEAST_PASSING_SHARE = 0.05
+LEAST_PASSING_SHARE = 0.05
 # This share of the steps must be on the right side, inside the stretch and outside. Otherwise the times only swing.
 _CONSISTENT_SHARE = 0.8
 # A change is gradual if the levels on either side of its middle are less than this share of it apart.
@@ -118,7 +118,7 @@ def _is_lasting(steps: list[int], is_slow: list[bool], start: int, end: int) -> 
     inside = sum(steps[start:end])
     if min(start, end - start) < LEAST_ROWS or min(sum(steps[:start]), inside) < LEAST_STEPS:
         return False
-    if end < len(steps) and inside < _LEAST_PASSING_SHARE * sum(steps):
+    if end < len(steps) and inside < LEAST_PASSING_SHARE * sum(steps):
         return False
     slow_inside = sum(is_slow[start:end])
     slow_outside = sum(is_slow) - slow_inside

@@ -23,7 +23,7 @@ STACKS_SLOWDOWN = 1.18
 _LEAST_STEPS = 3
 # Neighbouring steps are alike, since a machine's speed drifts. So the spread is that of stretches of the run: as many
 # as each has steps, and at most this many.
-_MOST_STRETCHES = 10
+MOST_STRETCHES = 10
 # The first steps are warm-up for as long as they take this many times the usual, and for at most so many rows.
 _WARM_UP_RATIO = 1.25
 _MOST_WARM_UP_ROWS = 10
@@ -60,7 +60,7 @@ def with_untraced_steps(traced: Timing | None, recorded: RecordedSteps) -> Timin
     count = int(rows["untraced_steps"].sum())
     if count < _LEAST_STEPS:
         return traced
-    stretch_count = max(1, min(_MOST_STRETCHES, isqrt(len(rows)), len(rows) // _LEAST_STEPS))
+    stretch_count = max(1, min(MOST_STRETCHES, isqrt(len(rows)), len(rows) // _LEAST_STEPS))
     stretches = rows.group_by(pl.int_range(pl.len()) * stretch_count // pl.len(), maintain_order=True).agg(
         median=pl.median("median_ms"), mean=pl.sum("untraced_ms") / pl.sum("untraced_steps")
     )
