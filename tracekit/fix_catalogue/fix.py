@@ -49,6 +49,8 @@ class Fix:
     changes: Changes  # These let the predictor try it. They are empty for a fix that it has no model of.
     saves_ms: float | None = None  # It wins back at most so much of a step.
     is_known_to_fit: bool = False  # Another run of the job had room without what this undoes.
+    # This is the user's statement, split where an edit such as `.detach()` goes.
+    split_line: tuple[str, str] | None = None
 
     def applies_to(self, facts: JobFacts) -> bool:
         return all(condition.is_met(facts) is not False for condition in self.kind.preconditions)

@@ -12,12 +12,13 @@ from tracekit.frameworks import registry
 from tracekit.frameworks.framework import Framework
 from tracekit.prose import can_fill, fill
 from tracekit.settings import Value
-from tracekit.vocabulary.edits import Edit, Place, Wording, Words
+from tracekit.vocabulary.edits import Edit, Place, Wording, Words, script
 from tracekit.vocabulary.frameworks import DEEPSPEED
 
 PRESENT = "PRESENT"  # In an edit, this stands for a value that the input does not show.
 
 _WHERE_IT_IS_MADE = "the line that stores them was not found; they are made at {made_at}"
+_IN_ITS_PLACE = "in place of that line"
 _WHAT_PRESENT_IS = f"{PRESENT} stands for the value that it has now"
 _ON_EVERY_MACHINE = "set it on every machine (under DeepSpeed's pdsh launcher, in .deepspeed_env)"
 _NO_RESUMING = "DeepSpeed will not load earlier checkpoints as they are"
@@ -50,6 +51,9 @@ def word(fix: Fix, facts: JobFacts) -> WordedFix:
         for edit in wording.edits
         if can_fill(edit.code, details) and can_fill(edit.detail, details)
     ]
+    if fix.split_line:
+        before, after = fix.split_line
+        edits = [script(before + edit.code + after, _IN_ITS_PLACE) if edit.is_ending else edit for edit in edits]
     caveats = list(filter(None, [filled(_WHERE_IT_IS_MADE), filled(wording.caveat)]))
     for condition in fix.kind.preconditions:
         needs = condition.also_needs(facts) if condition.also_needs else []

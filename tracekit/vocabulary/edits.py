@@ -25,6 +25,11 @@ class Edit:
     detail: str = ""  # This narrows the place down, as in "under zero_optimization" or "after model.train()".
 
     @property
+    def is_ending(self) -> bool:
+        """Whether the code goes after an expression of the user's, as `.detach()` does."""
+        return self.place is Place.SCRIPT and self.code.startswith(".")
+
+    @property
     def heading(self) -> str:
         """The words that stand above the code."""
         place = f"{'on' if self.place is Place.COMMAND_LINE else 'in'} the {self.place.value}"

@@ -18,6 +18,7 @@ from tracekit.memory.holders import IS_GRAPH, IS_OF_A_MODEL, IS_WEIGHT, LEAST_PA
 from tracekit.memory.models import ModelRole
 from tracekit.oom.captured import CapturedOom
 from tracekit.oom.culprit import Culprit, FixEffect
+from tracekit.oom.from_holders.storing_line import split_after_tensor
 from tracekit.vocabulary import categories, causes, culprits, holder_kinds
 from tracekit.vocabulary.activities import OUTSIDE_TRAINING
 from tracekit.vocabulary.note import Note, NoteKind
@@ -122,7 +123,10 @@ def fixes(variable: HoldingVariable, made_at: str | None, backward_follows: bool
         return [for_holders.CUT_THE_RETAINED_GRAPH(name=variable.name, at=backward)]
     at = variable.holder.adding_lines
     kinds = _for_graphs(variable, backward_follows) if variable.keeps is Keeps.GRAPHS else _for_tensors(variable)
-    return [kind(name=variable.name, at=at, made_at=None if at else made_at) for kind in kinds]
+    details = {"name": variable.name, "at": at, "made_at": None if at else made_at}
+    lines = variable.holder.added_at
+    split_line = split_after_tensor(lines[0].text or "", variable.tensors_beside) if len(lines) == 1 else None
+    return [Fix(kind, details, {}, split_line=split_line) for kind in kinds]
 
 
 def _for_graphs(variable: HoldingVariable, backward_follows: bool | None) -> list[FixKind]:

@@ -22,7 +22,10 @@ def memory_by_rank(devices: Sequence[Device], remarks: Mapping[Device, str]) -> 
     largest = {category: max(peak.of(category) for peak in peaks) for one in peaks for category in one.by_category}
     largest.pop(categories.UNKNOWN, None)
     named = sorted(largest, key=lambda category: -largest[category])[:_CATEGORIES_SHOWN]
-    header = ["peak", *map(categories.in_words, named), "rest"] if named else ["peak"]
+    # A log of a failure may have no rank's peak.
+    header, title = (["peak"], f"Memory by rank, in {name}") if peaks else ([], "Failures by rank")
+    if named:
+        header += [*map(categories.in_words, named), "rest"]
     rows = []
     for device in shown:
         peak = device.peak
@@ -30,7 +33,7 @@ def memory_by_rank(devices: Sequence[Device], remarks: Mapping[Device, str]) -> 
         cells = [f"{size / unit:.2f}" for size in sizes[: len(header)]] or ["-"] * len(header)
         remark = f"out of memory: {causes.in_words(device.oom.cause)}" if device.oom else remarks.get(device, "")
         rows.append(Row(device.label(), cells, remark))
-    return Table([*rows, *_the_others(measured, shown)], header, f"Memory by rank, in {name}")
+    return Table([*rows, *_the_others(measured, shown)], header, title)
 
 
 def time_by_rank(devices: Sequence[Device], remarks: Mapping[Device, str], is_brief: bool = False) -> Table:
