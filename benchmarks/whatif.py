@@ -12,7 +12,6 @@ import tracekit
 from tracekit.units import GIB
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
-DEMO = Path(tracekit.__file__).parent / "demo"
 # Each has the capture, the settings, and the changed job's own counters.
 RUNS: list[dict[str, Any]] = json.loads((FIXTURES / "changed-runs.json").read_text())
 
@@ -25,7 +24,7 @@ def described(run: dict[str, Any]) -> str:
 def predict(run: dict[str, Any], analyses: dict[str, tracekit.Analysis]) -> dict[str, Any]:
     """Predicts one changed run from its capture. `analyses` keeps each capture's analysis for the next call."""
     if run["case"] not in analyses:
-        folder = DEMO if run["case"] == "demo" else FIXTURES / run["case"]
+        folder = FIXTURES / run["case"]
         inputs = [folder / name for name in ("rank0.snapshot.pickle.gz", "rank0.log", "ds_config.json")]
         analyses[run["case"]] = tracekit.analyze(*(path for path in inputs if path.exists()))
     return analyses[run["case"]].whatif(**run["set"]).to_dict()

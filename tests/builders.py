@@ -8,6 +8,7 @@ from pathlib import Path
 import tracekit
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+DEMO = Path(tracekit.__file__).parent / "demo"  # This is a recording of a job whose running metric keeps its graphs.
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 

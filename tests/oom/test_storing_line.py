@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tracekit
-from tests.builders import FIXTURES
+from tests.builders import DEMO, FIXTURES
 from tracekit.oom.from_holders.storing_line import split_after_tensor
 
 
@@ -48,12 +48,12 @@ def test_no_line_is_given_unless_one_sure_tensor_is_stored(line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("case", "code"),
+    ("folder", "code"),
     [
-        ("walked-running-metric", "ssim_meter.update(score.detach())"),
-        ("walked-views", "vectors.append(cls.clone())"),
+        (DEMO, "ssim_meter.update(score.detach())"),
+        (FIXTURES / "walked-views", "vectors.append(cls.clone())"),
     ],
 )
-def test_a_recording_shows_which_variables_are_tensors(case, code):
-    (edit,) = tracekit.analyze(FIXTURES / case).to_dict()["devices"][0]["oom"]["fixes"][0]["edits"]
+def test_a_recording_shows_which_variables_are_tensors(folder, code):
+    (edit,) = tracekit.analyze(folder).to_dict()["devices"][0]["oom"]["fixes"][0]["edits"]
     assert edit["code"] == code

@@ -3,7 +3,7 @@
 import pytest
 
 import tracekit
-from tests.builders import FIXTURES, MIB
+from tests.builders import DEMO, FIXTURES, MIB
 from tests.oom.jobs import Failure
 
 CASES = {
@@ -29,7 +29,7 @@ REQUESTS = {"broadcast": [65536, 65536], "duplicate-search": [60000, 60000]}
 @pytest.mark.parametrize("name", CASES)
 def test_the_holder_and_the_first_fix(name):
     holder, fix = CASES[name]
-    failure = Failure(tracekit.analyze(FIXTURES / f"walked-{name}"))
+    failure = Failure(tracekit.analyze(DEMO if name == "running-metric" else FIXTURES / f"walked-{name}"))
     holders, live = failure.oom["holders"], failure.oom["live_bytes"]
     assert holder in [one["path"] for one in holders[:4]]
     assert fix in failure.first_fix

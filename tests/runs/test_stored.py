@@ -86,7 +86,7 @@ def refusal(cli, *arguments):
         ("zero2-ranks", "zero2-accumulate"),
         ("oom-buckets-fixed", "oom-buckets"),
         ("plain-gpt2", "oom-leak"),
-        ("walked-views", "walked-running-metric"),
+        ("walked-views", "walked-retained-graph"),
         ("steps-alone", "steps-late-trace"),
         ("plan-1", "plain-gpt2"),
         ("field/slurm-exceeded-limit", "field/logits-cross-entropy"),

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import tracekit
-from benchmarks.whatif import DEMO, FIXTURES
+from benchmarks.whatif import FIXTURES
 from tests.advice import codes
 from tests.whatif.jobs import JOB, analysed
 from tracekit.allocator import replay
@@ -185,7 +185,7 @@ def test_no_config_is_written_that_would_not_run(tmp_path, ram, message):
 
 @pytest.mark.slow
 def test_a_script_that_calls_zero_init_keeps_stage_3():
-    answer = tracekit.tune(DEMO).to_dict()
+    answer = tracekit.tune(FIXTURES / "oom-zero3-13b").to_dict()
     assert answer["candidates"][0]["fits"]
     assert all("zero_stage" not in one["set"] for one in answer["candidates"])
     assert any("zero.Init" in note for note in answer["notes"])

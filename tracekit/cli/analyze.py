@@ -56,7 +56,7 @@ def analyze(
 @picture_options
 @verbose_option
 def demo(show_all: bool, as_json: bool, html: Path | None, plot: Path | None) -> None:
-    """Analyse a real ZeRO-3 out-of-memory error that ships with tracekit."""
+    """Analyse the recording of a real out-of-memory error, which ships with tracekit."""
     _show([_DEMO], Output(as_json, show_all=show_all), (), Pictures(html, plot), {})
 
 

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.builders import FIXTURES
+from tests.builders import DEMO, FIXTURES
 from tests.report.page.reader import as_read, screen_of
 from tests.timed import Timed
 from tracekit.fixes.instructions import Instruction
@@ -15,7 +15,6 @@ from tracekit.report.screens import run as run_screen
 from tracekit.vocabulary import categories, step_parts
 from tracekit.vocabulary.edits import Edit, Place
 
-HOLDER = FIXTURES / "walked-running-metric"
 WINDOW = {"width": 1280, "height": 800}
 CODE = 'if a < b:\n    print("x -> y", `z`)'
 FIX = Instruction(
@@ -53,8 +52,8 @@ def test_the_header_names_the_command_the_run_the_gpu_and_the_ranks(report):
 
 
 def test_the_first_screen_has_the_verdict_a_picture_and_the_first_edit(report):
-    page = report("analyze", HOLDER, viewport=WINDOW).page
-    assert page.inner_text("h1") == as_read(screen_of(HOLDER).answer[0].title)
+    page = report("analyze", DEMO, viewport=WINDOW).page
+    assert page.inner_text("h1") == as_read(screen_of(DEMO).answer[0].title)
     for part in ("h1", ".gauge", ".first .edit pre"):
         expect(page.locator(part).first).to_be_in_viewport(ratio=1)
 
