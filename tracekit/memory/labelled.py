@@ -247,7 +247,7 @@ def _newest_sizeable(saved: pl.DataFrame, bytes_per_layer: int) -> int:
 
 
 def _sums(rows: pl.DataFrame) -> dict[str, int]:
-    return dict(rows.group_by("category").agg(SIZE.sum()).iter_rows())
+    return dict(sorted(rows.group_by("category").agg(SIZE.sum()).iter_rows()))
 
 
 def _reconciled(parts: dict[str, int], total: int) -> dict[str, int]:

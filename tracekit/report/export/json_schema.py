@@ -5,6 +5,7 @@ A field's name is its key, and the fields are in the order in which they are pri
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from msgspec import Struct, to_builtins
@@ -18,8 +19,8 @@ Value = bool | int | float | str | None
 
 
 def to_dict(document: Struct) -> dict[str, Any]:
-    """Returns a document, or a part of one, as plain dicts and lists."""
-    plain: dict[str, Any] = to_builtins(document)
+    """Returns a document, or a part of one, as it reads back from JSON: plain dicts and lists, and no tuples."""
+    plain: dict[str, Any] = json.loads(json.dumps(to_builtins(document)))
     return plain
 
 
