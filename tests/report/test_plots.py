@@ -175,7 +175,7 @@ def test_evaluation_is_shaded_and_is_no_step(ax, tmp_path):
 def test_a_graph_profile_is_drawn_node_by_node(cli, tmp_path):
     cli("analyze", FIXTURES / "released/graph-profile-1.json", "--plot", tmp_path / "graph.svg")
     drawn = words(tmp_path / "graph.svg")
-    assert all(text in drawn for text in ("Memory by node: 193 KiB at _1", "weights", "activations"))
+    assert all(text in drawn for text in ("Memory by node: 193 KiB at _1", "parameter tensors", "activations"))
 
 
 @pytest.mark.parametrize("name", ["oom-fragmentation", "oom-neighbour", "oom-buckets"])

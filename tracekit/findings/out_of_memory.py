@@ -183,8 +183,13 @@ def _evidence(verdict: Verdict) -> list[str]:
         wanted += "" if for_message.is_not_the_gpu(verdict) else ", as under a memory cap"
     elif account.free is not None:
         wanted += f", {format_bytes(account.free)} free"
-    lines = [f"{wanted}, at {wording.site(verdict.moment.site)}" if verdict.moment.site else wanted]
-    lines += _statement(verdict.request) if verdict.request else ()
+    site = wording.site(verdict.moment.site) if verdict.moment.site else None
+    lines = _statement(verdict.request) if verdict.request else []
+    if site and lines and lines[0].startswith(f"{site}: "):  # The user's own statement has the place already.
+        lines[0] = f"at {lines[0]}"
+    elif site:
+        wanted += f", at {site}"
+    lines.insert(0, wanted)
     lines += (
         [shorten(verdict.statement, _STATEMENT_CHARACTERS)]
         if verdict.statement and verdict.moment.phase != phases.BACKWARD

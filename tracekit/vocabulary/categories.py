@@ -60,7 +60,7 @@ STACKING_ORDER = (
 
 # Screens, plots and pages use these words. The JSON and the tables keep the names.
 _WORDS = {
-    PARAMETER: "weights",
+    PARAMETER: "parameter tensors",
     PARAMETER_GATHERED: "gathered weights",
     MASTER_WEIGHT: "master weights",
     OPTIMIZER_STATE: "optimizer state",

@@ -62,7 +62,7 @@ def test_a_run_of_keys_is_one_step_back(report):
 def test_a_mangled_address_still_shows_the_first_device(report, address):
     reader = report(*RANKS, address=address)
     assert reader.page.input_value("#memory-over-time select") == "rank-0-cuda-0"
-    assert "weights" in reader.names()
+    assert "parameter tensors" in reader.names()
 
 
 def test_switching_rank_keeps_the_place_in_the_step_and_the_axis(report):

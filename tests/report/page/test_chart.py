@@ -105,7 +105,7 @@ def test_a_dark_theme_reaches_the_text_the_chart_and_the_swatches(report):
     assert lightness(paper) < 0.2 < 0.8 < lightness(ink)
     assert reader.pixels(ON_DARK["parameter"])
     assert not reader.pixels(CATEGORIES["parameter"])
-    swatches = reader.page.locator("span:text-is('weights') .swatch, td:text-is('weights') .swatch")
+    swatches = reader.page.locator("span:text-is('parameter tensors') .swatch, td:text-is('parameter tensors') .swatch")
     colours = set(swatches.evaluate_all("all => all.map(one => getComputedStyle(one).backgroundColor)"))
     assert colours == {f"rgb{tuple(bytes.fromhex(ON_DARK['parameter'][1:]))}"}
     reader.page.emulate_media(color_scheme="light")

@@ -102,7 +102,7 @@ def test_the_segment_map_follows_the_theme_and_is_to_the_requests_scale(report, 
         return bytes(map(int, fill[4:-1].split(",")))
 
     assert page.locator("img").count() == 0
-    assert fill_of(".segments path:has(title:text-is('weights'))").hex() == colours["parameter"][1:]
+    assert fill_of(".segments path:has(title:text-is('parameter tensors'))").hex() == colours["parameter"][1:]
     assert (max(fill_of(".segments .cached")) < 128) == (theme == "dark")
     # This job failed on a second copy of its largest block, which fills the first row.
     request, largest = (

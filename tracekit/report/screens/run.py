@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tracekit.device import Device, shown_devices
 from tracekit.findings import (
@@ -101,7 +102,10 @@ def _evidence_for(finding: Finding, run: Run) -> Iterator[Table]:
     if finding.code == straggler.CHECK.code:
         yield ranks.time_by_rank(devices, _remarks_on_ranks(run, straggler.CHECK.code), is_brief=True)
     elif finding.code in _OF_MEMORY and moment:
-        yield holders_table(moment.holders) if moment.holders else memory.categories_table(device, moment)
+        if moment.holders:
+            yield replace(holders_table(moment.holders), title="What keeps the memory alive")
+        else:
+            yield memory.categories_table(device, moment)
         if device.oom and not device.footprint:
             yield logged_job.job_table(device)
     elif finding.claim.ms and device.steady_time and not finding.claim.is_over_the_run:
