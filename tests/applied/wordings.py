@@ -42,6 +42,7 @@ _DETAILS = {
     "factor": 2,
     "length": 1,
     "steps": 2,
+    "total": 64,
     "live": 0,
     "reuse": 0,
     "rank": 4,

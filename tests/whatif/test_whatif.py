@@ -219,6 +219,27 @@ def test_the_written_config_keeps_the_global_batch_and_everything_else(cli, tmp_
     }
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"micro_batch": 2},
+        {"gradient_accumulation_steps": 3},
+        {"world_size": 16},
+        {"micro_batch": 2, "gradient_accumulation_steps": 2},
+    ],
+    ids=str,
+)
+def test_pasted_edits_leave_the_global_batch_the_product_of_the_other_three(tmp_path, changes):
+    config = json.loads((BASE / "ds_config.json").read_text()) | {"train_batch_size": 32}
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    analysis = tracekit.analyze(BASE / "rank0.snapshot.pickle.gz", tmp_path / "ds.json")
+    for edit in analysis.whatif(**changes).to_dict()["fix"]["edits"]:
+        if edit["where"] == "config":
+            config |= json.loads(f"{{{edit['code']}}}")
+    per_rank = config["train_micro_batch_size_per_gpu"] * config["gradient_accumulation_steps"]
+    assert config["train_batch_size"] == per_rank * changes.get("world_size", 8)
+
+
 def test_a_batch_that_cannot_keep_the_global_one_writes_nothing(cli, tmp_path):
     assert "global batch of 32 cannot be kept" in written(cli, tmp_path, [BASE], "micro_batch=3")
     assert list(tmp_path.iterdir()) == []

@@ -31,10 +31,11 @@ class FixKind:
     # These templates say what the user gives up, and what they gain where no predictor says so.
     cost: str = field(default="", compare=False)
     gain: str = field(default="", compare=False)
-    only_if: str = field(
-        default="", compare=False
-    )  # The claim begins with this doubt on room, unless a run settles it.
+    # The claim begins with this doubt on room, unless a run settles it.
+    only_if: str = field(default="", compare=False)
     breaks_resuming: bool = field(default=False, compare=False)  # DeepSpeed then cannot load earlier checkpoints.
+    # Its edits are those that multiply the accumulation by this, which depend on the job's present settings.
+    accumulation_factor: int | None = field(default=None, compare=False)
 
     def __call__(self, changes: Changes | None = None, /, **details: object) -> Fix:
         return Fix(self, details, changes or {})

@@ -20,6 +20,13 @@ SET_BATCH_IN_THE_CONFIG = FixKind(
         config('"gradient_accumulation_steps": {steps}', "<unless it is {auto}>"),
     ),
 )
+SET_GLOBAL_BATCH = FixKind("set-global-batch", worded("change the global batch", config('"train_batch_size": {total}')))
+SCALE_GLOBAL_BATCH = FixKind(
+    "scale-global-batch",
+    worded(
+        "change the global batch", caveat="if the config has a number for train_batch_size, multiply it by {factor}"
+    ),
+)
 USE_DEEPSPEED = FixKind(
     "use-deepspeed",
     worded("run the job under DeepSpeed", caveat="give the config and the model to deepspeed.initialize"),

@@ -21,6 +21,7 @@ FEWER_OPTIMIZER_STEPS = FixKind(
     "double gradient_accumulation_steps, so that the optimizer runs half as often",
     gain="wins back {saved:ms} for the samples that a step has now",
     cost="twice the global batch",
+    accumulation_factor=2,
 )
 OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "keep the optimizer on the GPU", only_if="its state fits")
 REBUILD_CPU_ADAM = FixKind(

@@ -11,6 +11,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.fix_catalogue.fix import Fix
 from tracekit.fix_catalogue.wording import word
 from tracekit.fixes.priced import PredictedFix
+from tracekit.fixes.setting_edits import scaled_accumulation
 from tracekit.settings import SETTINGS, Changes
 from tracekit.units import format_bytes, format_ms
 from tracekit.vocabulary.edits import Edit, Place, command
@@ -75,7 +76,10 @@ def instructions(fixes: Iterable[Fix | PredictedFix], facts: JobFacts) -> list[I
 def instruction_for(fix: Fix, facts: JobFacts) -> Instruction:
     words = word(fix, facts)
     gain = f"wins back up to {format_ms(fix.saves_ms)} a step" if fix.saves_ms else words.gain
-    return replace(with_edits_of([fix], facts, words.claim), gain=gain, cost=words.cost, saves_ms=fix.saves_ms)
+    made_by = scaled_accumulation(factor, facts) if (factor := fix.kind.accumulation_factor) else ()
+    return replace(
+        with_edits_of([fix, *made_by], facts, words.claim), gain=gain, cost=words.cost, saves_ms=fix.saves_ms
+    )
 
 
 def with_edits_of(fixes: Sequence[Fix], facts: JobFacts, claim: str) -> Instruction:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 
 from tracekit.evidence.job import JobFacts
@@ -10,7 +11,7 @@ from tracekit.fix_catalogue import for_culprits, for_room, for_settings, for_spe
 from tracekit.fix_catalogue.fix import Fix, FixKind
 from tracekit.fix_catalogue.wording import PRESENT, allocator_assignment
 from tracekit.frameworks.deepspeed import sizing
-from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, MICRO_BATCH
+from tracekit.frameworks.deepspeed.config_keys import ACCUMULATION, AUTO, GLOBAL_BATCH, MICRO_BATCH
 from tracekit.measured_device import MeasuredDevice
 from tracekit.scenario import Scenario
 from tracekit.settings import ADAFACTOR, ADAMW_8BIT, NF4, NVME, SDPA, SETTINGS, Changes, Times, Value
@@ -68,32 +69,51 @@ def _stated_accumulation(facts: JobFacts) -> int | None:
     return facts.gradient_accumulation_steps
 
 
+def scaled_accumulation(factor: float, facts: JobFacts) -> tuple[Fix, ...]:
+    """Returns the fixes that multiply the accumulation, and so the global batch."""
+    return tuple(_setting_the_batch(None, Times(factor), factor, factor, facts))
+
+
 def _for_the_batch(changes: Changes, facts: JobFacts, now: Scenario) -> Iterator[Fix]:
     size, steps = changes.get("micro_batch"), changes.get(ACCUMULATION)
-    if size is None and steps is None:
-        return
-    factor = None
-    if isinstance(steps, Times):
-        factor = steps.factor
-    elif isinstance(steps, int):
-        factor = steps / now.gradient_accumulation_steps
+    present_ranks = facts.certain.world_size or (now.world_size if "world_size" in now.inferred else None)
+    steps_factor = _factor(steps, now.gradient_accumulation_steps)
+    global_factor = _factor(size, now.micro_batch) * steps_factor * _factor(changes.get("world_size"), present_ranks)
+    if size is not None or steps is not None or "world_size" in changes:
+        yield from _setting_the_batch(size, steps, steps_factor, global_factor, facts)
+
+
+def _factor(value: Value, present: int | None) -> float:
+    if isinstance(value, Times):
+        return value.factor
+    return value / present if isinstance(value, int) and present else 1
+
+
+def _setting_the_batch(
+    size: Value, steps: Value, steps_factor: float, global_factor: float, facts: JobFacts
+) -> Iterator[Fix]:
     new_size, new_steps = _number(size, facts.certain.micro_batch), _number(steps, _stated_accumulation(facts))
-    yield for_settings.SET_BATCH(size=new_size, steps=new_steps, factor=factor and f"{factor:.4g}")
+    yield for_settings.SET_BATCH(size=new_size, steps=new_steps, factor=new_steps and f"{steps_factor:.4g}")
     if facts.strategy != DEEPSPEED:
         return
-    document = facts.config.document if facts.config else None
-    if document:
+    if facts.config and (document := facts.config.document):
         # These libraries fill in "auto" from their own arguments, and Lightning refuses an accumulation there.
         holds_size = document.get(MICRO_BATCH, AUTO) != AUTO
         holds_steps = document.get(ACCUMULATION, AUTO if LIGHTNING in facts.frameworks else None) != AUTO
         yield for_settings.SET_BATCH_IN_THE_CONFIG(
             size=new_size if holds_size else None, steps=new_steps if holds_steps else None
         )
+        # DeepSpeed refuses a global batch that is not the product of the other three.
+        total = facts.config.count(GLOBAL_BATCH)
+        if total and (new_total := round(total * global_factor)) != total:
+            yield for_settings.SET_GLOBAL_BATCH(total=new_total)
     elif LIGHTNING not in facts.frameworks:
         may_be_auto = TRAINER in facts.frameworks or ACCELERATE in facts.frameworks
         yield for_settings.SET_BATCH_IN_THE_CONFIG(
             size=new_size, steps=new_steps, auto='"auto"' if may_be_auto else None
         )
+        if not math.isclose(global_factor, 1):
+            yield for_settings.SCALE_GLOBAL_BATCH(factor=f"{global_factor:.4g}")
 
 
 def _number(value: Value, present: int | None) -> str | None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import deepspeed
+import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
 from deepspeed.launcher.runner import parse_args
@@ -141,6 +142,18 @@ def accumulating(kind, *lines):
     assert job.engine.train_batch_size() == size * steps * torch.distributed.get_world_size()
     job.train(range(steps))
     assert job.engine.global_steps == 1
+    job.engine.destroy()
+
+
+@trial(MODELS, "set-global-batch")
+def doubling_the_global_batch(kind, line):
+    (key, total), ranks = line.setting(), torch.distributed.get_world_size()
+    config = config_with(2) | {key: total // 2, "gradient_accumulation_steps": 2}
+    config["train_micro_batch_size_per_gpu"] = total // (2 * ranks)
+    with pytest.raises(AssertionError, match=key):
+        EngineJob(kind, config)
+    job = EngineJob(kind, changed(config, line))
+    assert job.engine.train_batch_size() == total
     job.engine.destroy()
 
 
