@@ -37,7 +37,7 @@ NEEDS_ANOTHER_MACHINE = {
 # These are no part of a library that the tests have.
 OTHER_NAMES = {
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "ASCEND_RT_VISIBLE_DEVICES"),
-    *("OMP_NUM_THREADS", "PYTORCH_ALLOC_CONF"),
+    *("OMP_NUM_THREADS", "CORES_OF_A_RANK", "PYTORCH_ALLOC_CONF"),
     *("gpu_memory_utilization", "max_model_len", "tensor_parallel_size"),  # These are vLLM's.
 }
 

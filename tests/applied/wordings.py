@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracekit.evidence.job import JobFacts
-from tracekit.fix_catalogue import all_kinds
+from tracekit.fix_catalogue import all_kinds, for_settings
 from tracekit.fix_catalogue.wording import framework_that_spells, job_details, word
 from tracekit.frameworks import registry
 from tracekit.frameworks.deepspeed.config import DeepSpeedConfig
@@ -104,6 +104,8 @@ def example_of(kind):
     required = re.findall(r"(?<!\{)\{(\w+)", _OPTIONAL.sub("", " ".join(templates_of(kind.words))))
     given = job_details(JobFacts())
     details = _DETAILS | ({"key": "pin_memory"} if "block" in required else {})
+    if kind is for_settings.SET_IN_THE_JOB:  # It is for the settings that no config has a key for.
+        details |= {"key": "a setting", "value": "its value"}
     return kind(**{name: "it" for name in required if name not in given} | details)
 
 

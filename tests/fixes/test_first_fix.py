@@ -81,3 +81,29 @@ def test_a_constructors_own_tensors_are_not_taken_for_weights(tmp_path):
     failure = job.fail(tmp_path, constructor, 8 * GIB)
     assert (failure.blame, failure.oom["inferred"]) == (("setup", None), True)
     assert failure.first_fix.startswith("if it is data")
+
+
+@pytest.mark.slow
+def test_a_change_that_does_not_fit_is_not_advised_alone():
+    analysis = tracekit.analyze(FIXTURES / "opt-offload")
+    short, roomy = (analysis.whatif(offload_optimizer="none", capacity=size).to_dict() for size in ("12GiB", "40GiB"))
+    assert (short["fits"], roomy["fits"]) == (False, True)
+    assert ["only with another" in one["fix"]["claim"] for one in (short, roomy)] == [True, False]
+
+
+@pytest.mark.slow
+def test_one_rank_is_not_told_to_shard_its_weights():
+    finding = tracekit.diff(FIXTURES / "time-zero2-offload", FIXTURES / "time-zero2").to_dict()["findings"][0]
+    assert "offload the optimizer" in finding["fix"]
+    assert "ZeRO-3" not in finding["fix"]
+
+
+@pytest.mark.slow
+def test_no_fix_wins_back_more_than_the_step_lost():
+    diff = tracekit.diff(FIXTURES / "ranks-even", FIXTURES / "ranks-pauses").to_dict()
+    assert 0 < diff["findings"][0]["fixes"][0]["saves_ms"] <= diff["time"]["step_delta_ms"] + 0.01
+
+
+def test_a_diff_opens_by_saying_that_the_failure_is_gone(cli):
+    first_line = cli("diff", FIXTURES / "oom-buckets", FIXTURES / "oom-buckets-fixed").stdout.splitlines()[0]
+    assert first_line.endswith("only A fails")

@@ -91,7 +91,7 @@ def _where(part: str) -> str:
     return "with its GPU idle" if part == step_parts.OTHER else f"on {step_parts.in_words(part)}"
 
 
-def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -> Claim:
+def _claim(late: Sequence[LateStep], steps: int, length: float, gain: float, how_long: str) -> Claim:
     """Names who is late and what it does meanwhile. `how_long` ends the title."""
     rank, takes_turns = _latest(late).rank, len({step.device for step in late}) > 1
     part, more, operators = _largest_part(late, steps)
@@ -106,7 +106,7 @@ def _claim(late: Sequence[LateStep], steps: int, length: float, how_long: str) -
         when,
         f"the others wait {format_ms(sum(step.waiting for step in late) / steps)} a step longer in collectives",
     )
-    fix = with_gain(_fix(part, takes_turns), length)
+    fix = with_gain(_fix(part, takes_turns), gain)
     return Claim("warning", f"{who} the others waiting{how_long}", evidence, (fix,), ms=length, rank=rank)
 
 
@@ -119,7 +119,7 @@ def _across_devices(devices: Sequence[Device]) -> Iterator[tuple[Device, Claim]]
     always = sum(step.device is latest for step in late) == steps
     if lateness < (_SHARE_OF_STEP if always or _has_a_cause(late, steps) else _SHARE_WITHOUT_A_CAUSE) * time.step:
         return
-    claim = _claim(late, steps, lateness, f": {wording.of_step(lateness, time)}")
+    claim = _claim(late, steps, lateness, lateness, f": {wording.of_step(lateness, time)}")
     if len({step.device for step in late}) > 1:
         claim = replace(claim, rank=None)  # No one rank is to blame.
     # A diff leaves the waiting out of these findings, so there they are no symptoms.
@@ -132,7 +132,9 @@ def _on_time_change(time: TimeChange) -> Claim | None:
     # Some rank is last in every step. Only a step with half of the mean rise tells which ranks are to blame.
     if not (late := late_steps(time.ranks_after, rise / 2 / time.after.step)):
         return None
-    return _claim(late, count_shared_steps(time.ranks_after), rise, f" {format_ms(rise)} longer")
+    # The step may have got faster elsewhere, and no fix wins back more than was lost.
+    gain = min(rise, time.delta)
+    return _claim(late, count_shared_steps(time.ranks_after), rise, gain, f" {format_ms(rise)} longer")
 
 
 CHECK = Check(

@@ -52,7 +52,7 @@ BOUND_THE_METRIC = FixKind(
     "bound-the-metric",
     worded(
         "stop the metric from keeping every prediction in {name}",
-        script("thresholds=100", "where it is built, if it is a curve"),
+        script("thresholds=100", "among the metric's arguments, if it computes a curve such as a ROC"),
         caveat="reset any other metric once it is computed, or give it fewer samples",
     ),
 )

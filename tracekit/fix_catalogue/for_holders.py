@@ -62,6 +62,9 @@ KEEP_LESS = FixKind(
         caveat="or store only the figure that you need, or empty it once it is used",
     ),
 )
+KEEP_LESS_ON_THE_HOST = FixKind(
+    "keep-less-on-the-host", "store in {name} only the figure that you need, or empty it once it is used"
+)
 BOUND_THE_CACHE = FixKind("bound-the-cache", "let the cache {name} keep only its last few entries, or do without it")
 KEEP_NO_MODELS = FixKind(
     "keep-no-models",

@@ -19,11 +19,16 @@ MORE_CORES = FixKind("more-cores", worded("give each rank more cores", variable(
 FEWER_OPTIMIZER_STEPS = FixKind(
     "fewer-optimizer-steps",
     "double gradient_accumulation_steps, so that the optimizer runs half as often",
-    gain="wins back {saved:ms} for the samples that a step has now",
+    gain="saves {saved:ms} for each batch of the present size",
     cost="twice the global batch",
     accumulation_factor=2,
 )
-OPTIMIZER_ON_GPU = FixKind("optimizer-on-gpu", "keep the optimizer on the GPU", only_if="its state fits")
+OPTIMIZER_ON_GPU = FixKind(
+    "optimizer-on-gpu",
+    "keep the optimizer on the GPU",
+    only_if="its state fits",
+    cost="GPU memory for the optimizer's state",
+)
 REBUILD_CPU_ADAM = FixKind(
     "rebuild-cpu-adam",
     "rebuild DeepSpeed's cpu_adam on this machine: the log says that it has no vector instructions",

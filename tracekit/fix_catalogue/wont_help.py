@@ -20,7 +20,7 @@ ALREADY_RELEASED = NoteKind("empty_cache() at the failure (the allocator had alr
 LITTLE_CACHED = NoteKind("expandable_segments (only {size:bytes} is cached)")
 LITTLE_STATE = NoteKind("offload (it saves {size:bytes} at most)")
 LITTLE_TO_RECOMPUTE = NoteKind("checkpointing (it saves {size:bytes} at most)")
-FEW_ACTIVATIONS = NoteKind("a smaller batch or checkpointing (activations are only {size:bytes})")
+FEW_ACTIVATIONS = NoteKind("a smaller batch or checkpointing (activations and their gradients are only {size:bytes})")
 CYCLES_OUTLIVE_DEL = NoteKind("del or empty_cache() alone (the objects still refer to each other)")
 
 _TRAINING_BATCH = (for_room.SMALLER_MICRO_BATCH, for_room.DIVIDE_MICRO_BATCH, for_room.HALVE_MICRO_BATCH)

@@ -19,7 +19,8 @@ PRESENT = "PRESENT"  # In an edit, this stands for a value that the input does n
 
 _WHERE_IT_IS_MADE = "the line that stores them was not found; they are made at {made_at}"
 _IN_ITS_PLACE = "in place of that line"
-_WHAT_PRESENT_IS = f"{PRESENT} stands for the value that it has now"
+# An edit may have one of these names in place of a number that only the user knows.
+_PLACEHOLDERS = {PRESENT: "the value that it has now", "CORES_OF_A_RANK": "a machine's cores divided by its ranks"}
 _ON_EVERY_MACHINE = "set it on every machine (under DeepSpeed's pdsh launcher, in .deepspeed_env)"
 _NO_RESUMING = "DeepSpeed will not load earlier checkpoints as they are"
 # torch reads the first of its allocator's variables that is set, in this order.
@@ -61,8 +62,9 @@ def word(fix: Fix, facts: JobFacts) -> WordedFix:
         caveats += [need for need in needs if isinstance(need, str)]
         if condition.is_met(facts) is None:
             claim = condition.if_unknown.format(claim)
-    if any(PRESENT in edit.code for edit in edits):
-        caveats.append(_WHAT_PRESENT_IS)
+    for name, meaning in _PLACEHOLDERS.items():
+        if any(name in edit.code for edit in edits):
+            caveats.append(f"{name} stands for {meaning}")
     if facts.spans_machines and any(edit.place is Place.ENVIRONMENT for edit in edits):
         caveats.append(_ON_EVERY_MACHINE)
     if fix.kind.breaks_resuming and facts.strategy == DEEPSPEED:

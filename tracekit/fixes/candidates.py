@@ -176,7 +176,10 @@ def _for_deepspeed_state(facts: JobFacts, moment: Moment) -> list[Fix]:
     fixes = []
     if not (is_only_weights and facts.adapters):
         fixes.append(_OFFLOAD_OPTIMIZER if facts.zero_stage else for_room.ADOPT_OFFLOAD())
-    fixes.append(_OFFLOAD_WEIGHTS if facts.zero_stage == 3 else _ZERO_STAGE_3)
+    if facts.zero_stage == 3:
+        fixes.append(_OFFLOAD_WEIGHTS)
+    elif facts.world_size != 1:  # One rank has no other to share the weights with.
+        fixes.append(_ZERO_STAGE_3)
     if facts.zero_stage:
         fixes.append(for_room.MORE_GPUS())
     return fixes

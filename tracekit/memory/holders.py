@@ -98,6 +98,7 @@ class HoldingVariable:
     outlived_backward: bool  # A backward pass has come and gone since its oldest block was made.
     also: str | None  # Another reference, if that keeps most of the same blocks.
     tensors_beside: frozenset[str]  # These variables of its function were seen to be tensors.
+    is_on_host: bool  # The job runs on the CPU.
 
     @property
     def name(self) -> str:
@@ -240,6 +241,7 @@ class WalkedBlocks:
             own_tensors_grow=_OWN_TENSORS_DIVISOR * bytes_of(tensors) > size and tensors.select(PASSES).item() > 1,
             outlived_backward=any(start > oldest for start in self._steps.starts(phases.BACKWARD)),
             also=holder.also if 2 * bytes_of(own.filter("is_shared")) > size else None,
+            is_on_host=self.walks[0].device == "cpu",
             tensors_beside=frozenset(
                 one.path for one in self._holders if one.function == function and one.holds == holder_kinds.TENSORS
             ),

@@ -276,7 +276,8 @@ class Recorder:
                 self._walks["caught"] = self._walks["oom"]
             self._allocations_at_failure = machine.allocation_count()
             self._walks["oom"] = walk(occasion.device, failure, error)
-        elif occasion.gpu_index is not None or not self._walks:
+        # Without a GPU the trace is the only history, so the walk that counts is the one at the latest trace's end.
+        elif occasion.gpu_index is not None or occasion.name == "steps" or not self._walks:
             # SIGTERM may come during backward, whose thread frees saved tensors without waiting for Python.
             self._walks[occasion.name] = walk(occasion.device, follows_graphs=occasion.name != "sigterm")
 

@@ -111,7 +111,8 @@ def predict_with(run: Run, target: PredictionTarget, changes: Changes, capacity:
     largest = largest_micro_batch(predictor, others)
     fix = None
     if after.changes:
-        fix = as_predicted(by_hand("make this change", after.changes, device.facts, predictor.now), after)
+        claim = "make this change only with another that saves memory" if after.fits is False else "make this change"
+        fix = as_predicted(by_hand(claim, after.changes, device.facts, predictor.now), after)
     return WhatIfAnswer(device, predictor.now, before, after, largest, fixes, notes, step_before, step_after, fix)
 
 

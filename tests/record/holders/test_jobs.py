@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import tracekit
 from tests.record.jobs import ADAM, HANG_SECONDS, needs, record, record_one_rank, record_two_ranks, sidecar
 
 FAILING = """
@@ -148,6 +149,28 @@ def test_a_leak_is_named_under_zero_3(tmp_path):
     """
     record_one_rank(tmp_path, FAILING + LEAKING + textwrap.dedent(script))
     assert_leak_is_named(walk_at_failure(tmp_path))
+
+
+def test_a_leak_on_the_cpu_is_named_at_the_latest_traces_end_and_no_move_is_advised(tmp_path):
+    script = """
+        import torch
+        from tracekit.record import recorder
+        model = torch.nn.Linear(8, 4096)
+        optimizer, kept = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for number in range(12):
+            output = model(torch.ones(256, 8))
+            output.sum().backward()
+            optimizer.step()
+            kept.append(output.detach())
+            if number == 0:  # A slow start ends an early trace, and a later one replaces it.
+                recorder._active[0].on_tracing_over()
+    """
+    status, _, errors = record(tmp_path, textwrap.dedent(script))
+    assert status == 0, errors
+    finding = tracekit.analyze(tmp_path / "run").findings.filter(code="memory-growth").row(0, named=True)
+    assert finding["title"].endswith("kept keeps more and more tensors")
+    assert "kept.append" in finding["fix"]
+    assert ".cpu()" not in finding["fix"]
 
 
 def test_a_leak_is_named_on_each_rank_under_fsdp(tmp_path):

@@ -34,8 +34,8 @@ _NAMED_AS_A_CACHE = re.compile(r"cache|memo(?!r)", re.IGNORECASE)
 _ALSO_KEPT = NoteKind("{also} refers to most of the same tensors, and must let go too")
 _KEEPS_GRAPHS = NoteKind("{name} keeps every pass's graph alive")
 _KEEPS_VIEWS = NoteKind("{name} keeps views, and each keeps the whole tensor that it is a slice of")
-_KEEPS_MODELS = NoteKind("{name} keeps earlier models on the GPU")
-_KEEPS_TENSORS = NoteKind("{name} keeps more and more tensors on the GPU")
+_KEEPS_MODELS = NoteKind("{name} keeps earlier models< on the {gpu}>")
+_KEEPS_TENSORS = NoteKind("{name} keeps more and more tensors< on the {gpu}>")
 _REASONS = {
     Keeps.GRAPHS: _KEEPS_GRAPHS,
     Keeps.VIEWS: _KEEPS_VIEWS,
@@ -103,7 +103,7 @@ def _earlier_models(oom: CapturedOom, blocks: pl.DataFrame) -> pl.DataFrame:
 
 def reason(variable: HoldingVariable) -> Note:
     """Says what the variable keeps."""
-    return _REASONS[variable.keeps](name=variable.name)
+    return _REASONS[variable.keeps](name=variable.name, gpu=None if variable.is_on_host else "GPU")
 
 
 def fixes(variable: HoldingVariable, made_at: str | None, backward_follows: bool | None = False) -> list[Fix]:
@@ -137,19 +137,21 @@ def _for_graphs(variable: HoldingVariable, backward_follows: bool | None) -> lis
         return [*each_term, for_holders.CHECKPOINT_THE_LOOP]
     if variable.is_scalar:
         return [for_holders.KEEP_A_NUMBER]
-    return [for_holders.KEEP_DETACHED_ON_THE_HOST if variable.own_tensors_grow else for_holders.KEEP_DETACHED]
+    should_move = variable.own_tensors_grow and not variable.is_on_host
+    return [for_holders.KEEP_DETACHED_ON_THE_HOST if should_move else for_holders.KEEP_DETACHED]
 
 
 def _for_tensors(variable: HoldingVariable) -> list[FixKind]:
     if variable.name.endswith("_hooks"):
         return [for_holders.REMOVE_HOOKS]
+    keep_less = for_holders.KEEP_LESS_ON_THE_HOST if variable.is_on_host else for_holders.KEEP_LESS
     if variable.keeps is Keeps.VIEWS:
-        return [for_holders.KEEP_A_COPY, for_holders.KEEP_LESS]
+        return [for_holders.KEEP_A_COPY, keep_less]
     if variable.keeps is Keeps.MODELS:
         return [for_holders.KEEP_NO_MODELS]
     if variable.holder.is_cache or _NAMED_AS_A_CACHE.search(variable.name):
         return [for_holders.BOUND_THE_CACHE]
-    return [for_holders.KEEP_LESS]
+    return [keep_less]
 
 
 def _may_be_trained_on(variable: HoldingVariable, backward_follows: bool | None) -> bool:

@@ -106,6 +106,8 @@ def _verdict(comparison: ComparedRuns) -> tuple[str, str]:
     change = comparison.change
     if change.a.failed and change.b.failed:
         return "both runs fail", "info"
+    if change.a.failed:
+        return "only A fails", "good" if comparison.comparable else "info"
     if not comparison.comparable:
         return "the runs are not alike", "info"
     if comparison.rate and comparison.rate.worse:

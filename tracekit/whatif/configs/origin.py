@@ -48,7 +48,7 @@ _FROM_RECORDED_COPY = NoteKind(
 )
 _ORIGINAL_DIFFERS = NoteKind("The file at that path now has another {key}, so it is not the one that the job ran with.")
 _FROM_RECORDED_DICTIONARY = NoteKind(
-    "The script passes its config as a dictionary, not as a file: load this file there, or make the same edits. "
+    "The script passes its config as a dictionary, not as a file: load this file there. "
     "The recording's copy lacks any key or password that the original has.",
     Importance.TO_DO,
 )
