@@ -112,7 +112,7 @@ def test_a_config_gives_what_the_same_settings_give(tmp_path):
     assert plan_llama(tmp_path, config).peak_bytes == plan_llama(tmp_path, **settings).peak_bytes
 
 
-@pytest.mark.parametrize(("steps", "expected"), [(8, "micro-batch 4 x 8"), (1, "micro-batch 32,")])
+@pytest.mark.parametrize(("steps", "expected"), [(8, "micro-batch 4 in 8 passes"), (1, "micro-batch 32,")])
 def test_the_micro_batch_follows_from_the_global_one(tmp_path, steps, expected):
     config = zero(2) | {"train_batch_size": 64, "gradient_accumulation_steps": 4}
     assert expected in str(plan_llama(tmp_path, config, world_size=2, gradient_accumulation_steps=steps))

@@ -96,7 +96,7 @@ def _setting_the_batch(
     yield for_settings.SET_BATCH(size=new_size, steps=new_steps, factor=new_steps and f"{steps_factor:.4g}")
     if facts.strategy != DEEPSPEED:
         return
-    if facts.config and (document := facts.config.document):
+    if facts.config and (document := facts.config.document) is not None:
         # These libraries fill in "auto" from their own arguments, and Lightning refuses an accumulation there.
         holds_size = document.get(MICRO_BATCH, AUTO) != AUTO
         holds_steps = document.get(ACCUMULATION, AUTO if LIGHTNING in facts.frameworks else None) != AUTO

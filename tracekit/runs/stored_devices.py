@@ -142,10 +142,11 @@ def _footprint(stored: shape.Footprint, micro_steps: int, holders: tuple[Holder,
 def _facts(path: Path, job: shape.Job) -> JobFacts:
     facts: dict[str, Any] = asdict(job)
     del facts["estimated"], facts["lengths"]
+    config = job.config
     return replace(
         JobFacts(**facts),
         frameworks=tuple(job.frameworks),
-        config=DeepSpeedConfig(path, job.config.settings, job.config.version) if job.config else None,
+        config=DeepSpeedConfig(path, config.settings, config.version, config.written_batch) if config else None,
         dimensions=Dimensions(**asdict(job.dimensions)) if job.dimensions else None,
         arguments=Arguments(lengths=tuple(job.lengths)),
         sources={name: FactSource.SIZES for name in job.estimated if name in facts},

@@ -264,6 +264,8 @@ class Job(Sparse):
 class Config(Struct):
     settings: dict[str, Value]
     version: str | None
+    # These are the batch's keys as the user wrote them, "auto" included. They decide where an edit of the batch goes.
+    written_batch: dict[str, Value] | None = None
 
 
 class Dimensions(Sparse):

@@ -20,6 +20,7 @@ from tracekit.evidence.job import JobFacts
 from tracekit.findings import catalogue
 from tracekit.findings.finding import Finding
 from tracekit.formats import BASELINE_VERSION
+from tracekit.frameworks.deepspeed.config_keys import AUTO, BATCH_KEYS
 from tracekit.gates.gate import needs_of_gates
 from tracekit.memory.footprint import Footprint
 from tracekit.parsers.stored import shape
@@ -170,7 +171,7 @@ def _job(facts: JobFacts) -> shape.Job:
     config, plan = None, None
     if facts.config:
         settings = {key: shown_value(key, value) for key, value in facts.config.given.items()}
-        config = shape.Config(settings, facts.config.version)
+        config = shape.Config(settings, facts.config.version, _written_batch(facts.config.document))
     if facts.simulation:  # Its configs may hold anything, and its assumptions are among the notes.
         plan = msgspec.structs.replace(facts.simulation, model_config=None, deepspeed_config=None, assumptions=())
     return _copied(
@@ -183,6 +184,12 @@ def _job(facts: JobFacts) -> shape.Job:
         dimensions=_copied(shape.Dimensions, facts.dimensions) if facts.dimensions else None,
         lengths=list(facts.given.lengths),
     )
+
+
+def _written_batch(document: Mapping[str, Any] | None) -> dict[str, shape.Value] | None:
+    if document is None:
+        return None
+    return {key: value for key in BATCH_KEYS if (value := document.get(key)) == AUTO or isinstance(value, int | float)}
 
 
 def _in_brief(time: Timing) -> Timing:
